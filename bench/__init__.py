@@ -1,0 +1,6 @@
+"""The throughput benchmark.
+
+Private: nothing in this package is covered by the compatibility promise.
+"""
+
+__all__: list[str] = []

@@ -1,0 +1,190 @@
+"""The flags of a run. The command line, config files and their help all come from one class."""
+
+import ast
+import json
+import math
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from functools import partial
+from typing import Any
+
+from ringrl.errors import RefusedError, unknown_name
+from ringrl.quantities import parse_count, parse_duration, parse_number, parse_size, parse_switch
+
+Flags = dict[str, Any]
+"""The flags that the user gave, parsed, under the names of RunConfig's fields."""
+
+FREE = math.inf
+"""The `samples_per_insert` that throttles neither side."""
+
+
+def _parse_text(value: object) -> str:
+    if not isinstance(value, str) or not value.strip():
+        raise ValueError("some text")
+    return value
+
+
+def _parse_matching(pattern: str, allowed: str) -> Callable[[object], str]:
+    def parse(value: object) -> str:
+        if not re.fullmatch(pattern, str(value)):
+            raise ValueError(allowed)
+        return str(value)
+
+    return parse
+
+
+def _parse_ratio(value: object) -> float:
+    if value == "free":
+        return FREE
+    try:
+        if (ratio := parse_number(value)) > 0:
+            return ratio
+    except ValueError:
+        pass
+    raise ValueError("a number above 0, or 'free'")
+
+
+def _parse_keywords(value: object) -> dict[str, Any]:
+    try:
+        if isinstance(value, str):
+            try:
+                value = json.loads(value)
+            except ValueError:
+                value = ast.literal_eval(value.strip())  # Python's quotes, True and None
+        if isinstance(value, dict):
+            return dict(json.loads(json.dumps(value)))
+    except (ValueError, SyntaxError, TypeError):
+        pass
+    raise ValueError("""a JSON object, such as '{"size": 8, "slippery": true}'""")
+
+
+def _parse_settings(value: object) -> dict[str, Any]:
+    """Takes KEY=VALUE pairs or nested tables, and gives dotted keys."""
+    if isinstance(value, list) and all(isinstance(pair, str) and "=" in pair for pair in value):
+        value = dict(pair.split("=", 1) for pair in value)
+    if not isinstance(value, dict):
+        raise ValueError("KEY=VALUE, such as lr=1e-4")
+    settings = {}
+    for written, setting in value.items():
+        key = written.strip().replace("-", "_")
+        if isinstance(setting, dict):
+            settings |= {f"{key}.{inner}": item for inner, item in _parse_settings(setting).items()}
+        else:
+            settings[key] = setting if isinstance(setting, int | float | list) else str(setting)
+    return settings
+
+
+def _flag(parse: Callable[[object], object], metavar: str, help: str, **default: Any) -> Any:
+    return field(metadata={"parse": parse, "metavar": metavar, "help": help}, **default)
+
+
+_parse_count_or_zero = partial(parse_count, least=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunConfig:
+    """A run's flags with every default filled in. A field with no default here gets one from
+    the machine, the environment's spaces or the algorithm."""
+
+    env: str = _flag(
+        _parse_text,
+        "ENV",
+        "a Gymnasium id, module:id, package.module:Factory or path/file.py:Factory",
+        default="CartPole-v1",
+    )
+    env_kwargs: dict[str, Any] = _flag(
+        _parse_keywords, "JSON", "arguments for the environment", default_factory=dict
+    )
+    max_episode_steps: int | None = _flag(parse_count, "N", "truncate episodes here", default=None)
+    algo: str = _flag(_parse_text, "NAME", "the algorithm", default="dqn")
+    set: dict[str, Any] = _flag(
+        _parse_settings,
+        "KEY=VALUE",
+        "an algorithm or Atari setting, such as lr=1e-4 or atari.size=96; repeatable",
+        default_factory=dict,
+    )
+
+    actors: int = _flag(parse_count, "N", "actor processes (default: from the cores)")
+    envs_per_actor: int = _flag(parse_count, "N", "environments in each (default: up to 8)")
+    max_actors: int = _flag(
+        parse_count, "N", "actors to leave room for, those of `ringrl actor` included"
+    )
+    serial: bool = _flag(
+        parse_switch, "", "everything in one process, reproducible from the seed", default=False
+    )
+
+    steps: int | None = _flag(parse_count, "N", "stop after this many agent steps", default=None)
+    time: float | None = _flag(parse_duration, "DURATION", "stop after this long", default=None)
+    stop_return: float | None = _flag(
+        parse_number,
+        "R",
+        "stop at this mean return: of evaluation where that is on, else of training episodes",
+        default=None,
+    )
+    eval_every: int = _flag(
+        _parse_count_or_zero, "N", "steps between greedy evaluations; 0 is never", default=0
+    )
+    eval_episodes: int = _flag(parse_count, "N", "episodes in an evaluation", default=20)
+    eval_max_steps: int = _flag(
+        parse_count, "N", "the longest that an evaluation episode may be", default=27_000
+    )
+
+    seed: int = _flag(_parse_count_or_zero, "N", "the source of all randomness", default=0)
+    device: str = _flag(
+        _parse_matching(r"auto|cpu|cuda(:(0|[1-9]\d*))?", "auto, cpu, cuda or cuda:N"),
+        "DEVICE",
+        "the learner's device: auto, cpu, cuda or cuda:N",
+        default="auto",
+    )
+    precision: str = _flag(
+        _parse_matching("auto|fp32|bf16", "auto, fp32 or bf16"),
+        "TYPE",
+        "auto, fp32 or bf16; auto is bf16 for images on a processor that has it",
+        default="auto",
+    )
+    threads: int = _flag(parse_count, "N", "the learner's threads (default: from the cores)")
+
+    replay_capacity: int | None = _flag(
+        parse_count, "N", "the most transitions that the ring keeps", default=None
+    )
+    replay_memory: int | None = _flag(parse_size, "SIZE", "the ring's bytes", default=None)
+    memory_limit: int | None = _flag(
+        parse_size, "SIZE", "a budget for the whole run (default: what is free)", default=None
+    )
+
+    batch_size: int = _flag(parse_count, "N", "samples in an update")
+    samples_per_insert: float = _flag(
+        _parse_ratio, "RATIO", "the replay ratio; 'free' throttles neither side"
+    )
+    learning_starts: int = _flag(_parse_count_or_zero, "N", "steps before the first update")
+
+    run_dir: str | None = _flag(
+        _parse_text, "DIR", "where the run lives (default: a new folder in runs/)", default=None
+    )
+
+    @property
+    def streams(self) -> int:
+        """The most environments that can write to the ring at once."""
+        return self.max_actors * self.envs_per_actor
+
+
+def flag_name(key: str) -> str:
+    return "--" + key.replace("_", "-")
+
+
+def parse_flags(written: Mapping[str, object]) -> Flags:
+    """Checks and converts flags as they came from the command line or a config file."""
+    parsers = {flag.name: flag.metadata["parse"] for flag in fields(RunConfig)}
+    flags = {}
+    for name, value in written.items():
+        key = name.replace("-", "_")
+        if key not in parsers:
+            raise unknown_name("key", name, parsers)
+        if key in flags:
+            raise RefusedError(f"{key} is given twice, once with '-' and once with '_'.")
+        try:
+            flags[key] = parsers[key](value)
+        except ValueError as allowed:
+            raise RefusedError(f"{flag_name(key)} got {value!r}, but takes {allowed}.") from None
+    return flags

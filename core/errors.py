@@ -1,0 +1,24 @@
+"""Errors whose message is all that the user needs: they are shown without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class RingrlError(Exception):
+    """The run failed."""
+
+    exit_code = 1
+
+
+class RefusedError(RingrlError):
+    """The run cannot start: bad input, or it does not fit."""
+
+    exit_code = 2
+
+
+def unknown_name(kind: str, name: str, known: Iterable[str]) -> RefusedError:
+    """The error for a misspelt name, with the nearest known one."""
+    by_lower_case = {candidate.lower(): candidate for candidate in known}
+    nearest = difflib.get_close_matches(name.lower(), by_lower_case, n=1, cutoff=0)
+    hint = f" The nearest is {by_lower_case[nearest[0]]!r}." if nearest else ""
+    return RefusedError(f"Unknown {kind} {name!r}.{hint}")

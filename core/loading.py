@@ -1,0 +1,58 @@
+"""Finding users' code from `package.module:Name` or `path/file.py:Name`."""
+
+import importlib
+import importlib.util
+import sys
+import zlib
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from ringrl.errors import RefusedError, unknown_name
+
+
+def with_absolute_path(reference: str) -> str:
+    """The same reference in a form that holds from any working folder."""
+    source, _, name = reference.rpartition(":")
+    return f"{Path(source).expanduser().resolve()}:{name}" if source.endswith(".py") else reference
+
+
+def import_source(source: str) -> ModuleType:
+    """Imports a module or a file, once."""
+    if source.endswith(".py"):
+        return _import_file(Path(source).expanduser().resolve())
+    if not all(part.isidentifier() for part in source.split(".")):
+        raise RefusedError(f"{source!r} is neither a module's name nor a file ending in .py.")
+    _search_last(Path.cwd())
+    return importlib.import_module(source)
+
+
+def load_object(reference: str) -> Any:
+    source, _, name = reference.rpartition(":")
+    module = import_source(source)
+    if not hasattr(module, name):
+        raise unknown_name(f"name in {source}:", name, public_names(module))
+    return getattr(module, name)
+
+
+def public_names(module: ModuleType) -> list[str]:
+    return [name for name, value in vars(module).items() if callable(value) and name[0] != "_"]
+
+
+def _search_last(folder: Path) -> None:
+    # Last, so that a user's `random.py` or `torch.py` shadows nothing.
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
+
+
+def _import_file(path: Path) -> ModuleType:
+    name = f"_ringrl_user_{zlib.crc32(bytes(path)):08x}"
+    if name in sys.modules:
+        return sys.modules[name]
+    spec = importlib.util.spec_from_file_location(name, path)
+    if not path.is_file() or spec is None or spec.loader is None:
+        raise RefusedError(f"There is no file {path}.")
+    _search_last(path.parent)
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

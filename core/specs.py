@@ -1,0 +1,95 @@
+"""What the processes of a run agree on before the first step."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ringrl.config import RunConfig
+
+Array = NDArray[Any]
+
+
+@dataclass(frozen=True)
+class ArraySpec:
+    shape: tuple[int, ...]
+    dtype: str
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+
+def specs_of(arrays: Mapping[str, Array]) -> dict[str, ArraySpec]:
+    return {name: ArraySpec(array.shape, array.dtype.name) for name, array in arrays.items()}
+
+
+@dataclass(frozen=True, kw_only=True)
+class EnvSpec:
+    observation: ArraySpec
+    """One frame, before stacking."""
+    action_count: int
+    """Actions are 0 to `action_count - 1` everywhere but inside the environment."""
+    frame_stack: int = 1
+    clip_rewards: bool = False
+    """Whether it is the custom to learn from clipped rewards. Stored ones are never clipped."""
+    solved_return: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplaySpec:
+    """What an algorithm needs from the ring."""
+
+    history: int = 1
+    """Observations in a window up to its start, the start included."""
+    lookahead: int = 1
+    """Steps in a window after its start."""
+    extras: dict[str, ArraySpec] = field(default_factory=dict)
+    """Columns that the policy fills beside each action."""
+    priority_exponent: float = 0.0
+    """Alpha of Schaul et al. 2016. 0 is uniform sampling."""
+    importance_exponent: float = 0.0
+    """Beta of the same paper."""
+
+    @property
+    def window(self) -> int:
+        return self.history + self.lookahead
+
+
+@dataclass(frozen=True, kw_only=True)
+class RingShape:
+    blocks: int
+    block_bytes: int
+    rows_per_block: int
+    capacity: int | None = None
+    """The most transitions to keep. None keeps all that fit."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSpec:
+    """All that a process needs to take part in a run."""
+
+    config: RunConfig
+    env: EnvSpec
+    replay: ReplaySpec
+    ring: RingShape
+    weights: dict[str, ArraySpec]
+    working_dir: str
+    """Where the run was started: an environment's imports and relative paths begin here."""
+
+
+class Lease(NamedTuple):
+    block: int
+    generation: int
+
+
+class BlockRows(NamedTuple):
+    """How far a writer has come in a leased block."""
+
+    block: int
+    generation: int
+    rows: int
+    closed: bool
