@@ -1,0 +1,149 @@
+"""The rows of one block, compressed without loss.
+
+A block is an array of 64-bit words: a table with one header for each row, then the rows' data.
+
+    header:  bits 0-31 where the row's data ends | 32-47 its parent row | 48-55 its flags
+
+A row that is its own parent is stored raw. Any other holds only the words that differ from its
+parent, in groups: one word of eight gaps (how many words to skip), then up to eight new values.
+
+Invariants:
+1. Row 0 is raw, so a block decodes without any other.
+2. A parent is the row itself, the row before, or a raw row.
+3. Every KEY_EVERY-th row is a key: its parent is a raw row. That bounds the work of decoding,
+   and where the background stands still a key costs little more than any other row.
+4. Appending changes no word of an earlier row, even when it fails.
+"""
+
+from ringrl.shm.kernel import Int, Ints, Ints2, ReadOnlyInts, inline, kernel
+from ringrl.specs import Array
+
+FIRST = 1
+"""An episode's first observation. No action led to it."""
+TERMINATED = 2
+TRUNCATED = 4
+COPIED = 8
+"""Also in the stream's previous block."""
+CONTEXT = 16
+"""Copied only as history for later starts: its own window completed in the previous block."""
+ENDED = TERMINATED | TRUNCATED
+
+KEY_EVERY = 16
+_LONGEST_GAP = 255
+
+
+@inline
+def flags_of(block: Array, row: int) -> int:
+    return block[row] >> 48  # type: ignore[no-any-return]
+
+
+@inline
+def _parent_of(block: Array, row: int) -> int:
+    return (block[row] >> 32) & 0xFFFF  # type: ignore[no-any-return]
+
+
+@inline
+def _data_start(block: Array, table_rows: int, row: int) -> int:
+    return block[row - 1] & 0xFFFFFFFF if row else table_rows
+
+
+@inline
+def _data_of(block: Array, table_rows: int, row: int) -> Array:
+    return block[_data_start(block, table_rows, row) : block[row] & 0xFFFFFFFF]
+
+
+@inline
+def copy_words(target: Array, source: Array) -> None:
+    # A slice assignment is several times slower in numba.
+    for i in range(len(source)):
+        target[i] = source[i]
+
+
+@kernel(ReadOnlyInts, Int, Int)
+def words_used(block: Array, table_rows: int, rows: int) -> int:
+    return _data_start(block, table_rows, rows)
+
+
+@kernel(Ints, ReadOnlyInts, ReadOnlyInts)
+def _write_changes(out: Array, record: Array, parent: Array) -> int:
+    """Returns the words written, or -1 if `out` is too short."""
+    used = needed = group = in_group = 0
+    last = -1
+    for i in range(len(record)):
+        changed = record[i] != parent[i]
+        # A gap too long for a byte is bridged by a word that did not change.
+        if changed or i - last > _LONGEST_GAP:
+            if used + (2 if in_group == 0 else 1) > len(out):
+                return -1
+            if in_group == 0:
+                group = used
+                out[group] = 0
+                used += 1
+            out[group] |= (i - last - 1) << (8 * in_group)
+            out[used] = record[i]
+            used += 1
+            in_group = (in_group + 1) % 8
+            last = i
+            if changed:
+                needed = used
+    return needed
+
+
+@inline
+def _apply_changes(record: Array, changes: Array) -> None:
+    position = -1
+    for group in range(0, len(changes), 9):
+        gaps = changes[group]
+        for i in range(group + 1, min(group + 9, len(changes))):
+            position += (gaps & 0xFF) + 1
+            gaps >>= 8
+            record[position] = changes[i]
+
+
+@kernel(Ints, Int, Int, ReadOnlyInts, ReadOnlyInts, Int)
+def append_row(
+    block: Array, table_rows: int, row: int, record: Array, previous: Array, flags: int
+) -> bool:
+    """Stores `record` as `row`, given the record of the row before. False if it does not fit."""
+    if row == table_rows:
+        return False
+    start = _data_start(block, table_rows, row)
+    # Changes that save less than a quarter are not worth their decoding time.
+    out = block[start : start + len(record) * 3 // 4]
+    parent, size = row - 1, -1
+    if row % KEY_EVERY:
+        size = _write_changes(out, record, previous)
+    elif row:
+        while _parent_of(block, parent) != parent:
+            parent = _parent_of(block, parent)
+        size = _write_changes(out, record, _data_of(block, table_rows, parent))
+    if size < 0:
+        parent, size = row, len(record)
+        if start + size > len(block):
+            return False
+        copy_words(block[start:], record)
+    block[row] = (start + size) | parent << 32 | flags << 48
+    return True
+
+
+@kernel(ReadOnlyInts, Int, Int, Ints)
+def _decode_row(block: Array, table_rows: int, row: int, out: Array) -> None:
+    key = row
+    while _parent_of(block, key) == key - 1:
+        key -= 1
+    raw = _parent_of(block, key)
+    copy_words(out, _data_of(block, table_rows, raw))
+    for later in range(key + (raw == key), row + 1):
+        _apply_changes(out, _data_of(block, table_rows, later))
+
+
+@kernel(ReadOnlyInts, Int, Int, Ints2)
+def decode_rows(block: Array, table_rows: int, first: int, out: Array) -> None:
+    """Fills `out` [rows, words] with the rows from `first` on."""
+    for i in range(len(out)):
+        row = first + i
+        if i and _parent_of(block, row) == row - 1:
+            copy_words(out[i], out[i - 1])
+            _apply_changes(out[i], _data_of(block, table_rows, row))
+        else:
+            _decode_row(block, table_rows, row, out[i])

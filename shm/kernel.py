@@ -1,0 +1,45 @@
+"""Compiling with numba: at import, so that forked processes share the code, and cached on disk."""
+
+import contextlib
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+Int = numba.int64
+Float = numba.float64
+Ints = Int[::1]
+Ints2 = Int[:, ::1]
+Ints3 = Int[:, :, ::1]
+Bools = numba.boolean[::1]
+Floats32 = numba.float32[::1]
+Floats64 = Float[::1]
+ReadOnlyInts = Ints.copy(readonly=True)
+ReadOnlyInts2 = Ints2.copy(readonly=True)
+
+# numba notices a change to a kernel's own file, but not to a kernel or a constant that it takes
+# from another. All of those are in this package, so its sources go into every cache key.
+_SOURCES = zlib.crc32(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py")))))
+
+
+def kernel(*argument_types: Any) -> Callable[[Function], Function]:
+    def compile_now(function: Function) -> Function:
+        function.__qualname__ += f"_{_SOURCES:08x}"
+        compiled = numba.njit(function)
+        # With no writable cache folder, a slower start is better than none.
+        with contextlib.suppress(RuntimeError):
+            compiled.enable_caching()
+        compiled.compile(argument_types)
+        compiled.disable_compile()
+        return cast(Function, compiled)
+
+    return compile_now
+
+
+def inline(function: Function) -> Function:
+    """A helper that only kernels call."""
+    return cast(Function, numba.njit(inline="always")(function))

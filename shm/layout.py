@@ -1,0 +1,108 @@
+"""Where everything lies in the ring's memory.
+
+    | counters | ledger | priorities | their sums | block 0 | block 1 | ...
+
+The learner alone writes all that comes before the blocks; actors alone write the blocks.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ringrl.shm.memory import PAGE_BYTES, map_bytes, round_up
+from ringrl.specs import Array, ArraySpec, EnvSpec, ReplaySpec, RingShape
+
+WORD_BYTES = 8
+MOST_ROWS_PER_BLOCK = 2**16
+FANOUT = 16
+"""Children of a node in the tree of priorities: sixteen float32 leaves are one cache line."""
+
+LEASES_PER_STREAM = 2
+"""The block being written, and a spare, so that no actor waits for a lease."""
+
+FREE, LEASED, CLOSED = 0, 1, 2
+
+COUNTERS = np.dtype([("env_steps", "i8"), ("closed_blocks", "i8"), ("max_priority", "f8")])
+LEDGER_ENTRY = np.dtype(
+    [
+        ("state", "i8"),
+        ("owner", "i8"),  # the epoch of the actor that has or had the lease
+        ("generation", "i8"),  # how often the block has been leased
+        ("order", "i8"),  # how many blocks closed before this one
+        ("rows", "i8"),  # committed
+        ("frontier", "i8"),  # the starts before this row can be sampled
+        ("transitions", "i8"),  # how many those are
+    ]
+)
+
+
+def record_dtype(env: EnvSpec, replay: ReplaySpec) -> np.dtype[np.void]:
+    """One row's values, padded to whole words. The codec sees only the words."""
+    columns = {
+        "observation": env.observation,
+        "action": ArraySpec((), "int64"),
+        "reward": ArraySpec((), "float32"),
+    }
+    if clash := columns.keys() & replay.extras.keys():
+        raise ValueError(f"an extra column cannot be called {clash.pop()!r}")
+    columns |= replay.extras
+    # The int64 action aligns the whole record to a word.
+    return np.dtype([(name, spec.dtype, spec.shape) for name, spec in columns.items()], align=True)
+
+
+def as_words(records: Array) -> Array:
+    """[...] records -> [..., words], as a view."""
+    return records[..., None].view(np.int64)
+
+
+def tree_levels(slots: int) -> list[int]:
+    """The padded length of each level of the tree of priorities, from the leaves up."""
+    levels = [round_up(slots, FANOUT)]
+    while levels[-1] > FANOUT:
+        levels.append(round_up(levels[-1] // FANOUT, FANOUT))
+    return [*levels, 1]
+
+
+@dataclass(frozen=True)
+class RingViews:
+    counters: Array
+    ledger: Array
+    priorities: Array
+    priority_sums: Array
+    blocks: Array
+    """[blocks, words], read-only."""
+
+
+class RingLayout:
+    def __init__(self, shape: RingShape) -> None:
+        if shape.block_bytes % PAGE_BYTES or shape.rows_per_block > MOST_ROWS_PER_BLOCK:
+            raise ValueError(f"blocks must be whole pages, of {MOST_ROWS_PER_BLOCK} rows at most")
+        self.shape = shape
+        leaves, *sums = tree_levels(shape.blocks * shape.rows_per_block)
+        self._tables: list[tuple[int, int, np.dtype[np.generic]]] = []
+        end = 0
+        for count, dtype in [
+            (1, COUNTERS),
+            (shape.blocks, LEDGER_ENTRY),
+            (leaves, np.dtype("f4")),
+            (sum(sums), np.dtype("f8")),
+        ]:
+            start = round_up(end, 64)
+            end = start + count * dtype.itemsize
+            self._tables.append((start, end, dtype))
+        self._tables_bytes = round_up(end, PAGE_BYTES)
+        self.total_bytes = self.block_offset(shape.blocks)
+
+    def block_offset(self, block: int) -> int:
+        return self._tables_bytes + block * self.shape.block_bytes
+
+    def map(self, fd: int) -> RingViews:
+        """The whole ring, as the learner sees it."""
+        tables = map_bytes(fd, 0, self._tables_bytes, writable=True)
+        counters, ledger, priorities, sums = (
+            tables[start:end].view(dtype) for start, end, dtype in self._tables
+        )
+        blocks_bytes = self.total_bytes - self._tables_bytes
+        blocks = map_bytes(fd, self._tables_bytes, blocks_bytes, writable=False)
+        words = blocks.view(np.int64).reshape(self.shape.blocks, -1)
+        return RingViews(counters, ledger, priorities, sums, words)

@@ -1,0 +1,73 @@
+"""Shared memory that is reserved in full, cannot be resized, and cannot leak.
+
+A memfd has no name: it does not depend on the size of /dev/shm, and the kernel frees it with its
+last holder, however that one ends. Mappings go through libc because Python's `mmap` keeps a
+descriptor for each, and cannot replace one in place.
+"""
+
+import ctypes
+import fcntl
+import mmap
+import os
+import weakref
+
+import numpy as np
+
+from ringrl import libc
+from ringrl.specs import Array
+
+PAGE_BYTES = mmap.PAGESIZE
+
+_F_ADD_SEALS = 1033
+_SEAL_SEALS_SHRINK_AND_GROW = 0b111
+_READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+def reserve(name: str, size: int) -> int:
+    """A descriptor for `size` zero bytes. Check that they fit first: past a container's limit,
+    the kernel kills a process instead of returning an error."""
+    fd = libc.memfd_create(name)
+    try:
+        os.posix_fallocate(fd, 0, size)
+        fcntl.fcntl(fd, _F_ADD_SEALS, _SEAL_SEALS_SHRINK_AND_GROW)
+    except BaseException:
+        os.close(fd)
+        raise
+    return fd
+
+
+def map_bytes(fd: int, offset: int, size: int, *, writable: bool) -> Array:
+    """Maps a page-aligned range until the last view of the array is gone."""
+    protection = _READ_WRITE if writable else mmap.PROT_READ
+    array = _owning_array(libc.mmap(0, size, protection, mmap.MAP_SHARED, fd, offset), size)
+    array.flags.writeable = writable
+    return array
+
+
+class BlockMappings:
+    """A row of address ranges, each showing one block of a memfd at a time.
+
+    A writer reaches the blocks that it has open and no others. That keeps its page tables small,
+    and a simulator's stray writes away from the rest of the ring.
+    """
+
+    def __init__(self, fd: int, count: int, block_bytes: int) -> None:
+        self._fd = fd
+        size = count * block_bytes
+        address = libc.mmap(0, size, mmap.PROT_READ, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
+        self.words = _owning_array(address, size).view(np.int64).reshape(count, -1)
+
+    def show(self, index: int, offset: int) -> None:
+        place = self.words[index]
+        flags = mmap.MAP_SHARED | libc.MAP_FIXED | libc.MAP_POPULATE
+        libc.mmap(place.ctypes.data, place.nbytes, _READ_WRITE, flags, self._fd, offset)
+
+
+def _owning_array(address: int, size: int) -> Array:
+    buffer = (ctypes.c_uint8 * size).from_address(address)
+    weakref.finalize(buffer, libc.munmap, address, size).atexit = False
+    return np.frombuffer(buffer, np.uint8)

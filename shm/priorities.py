@@ -1,0 +1,88 @@
+"""A tree of sums over the ring's slots, for drawing each in proportion to its priority.
+
+Invariants:
+1. A slot's priority is above 0 exactly when it is a start that can be sampled.
+2. A node is recomputed from its children, never adjusted, so rounding errors do not add up.
+
+Uniform sampling is the case in which every start has the priority 1.
+"""
+
+import numpy as np
+
+from ringrl.shm.kernel import Floats32, Floats64, Int, Ints, inline, kernel
+from ringrl.shm.layout import FANOUT, tree_levels
+from ringrl.specs import Array
+
+
+class PriorityTree:
+    def __init__(self, leaves: Array, sums: Array) -> None:
+        self.leaves = leaves
+        """After writing to a range of these, `refresh` it."""
+        self._sums = sums
+        self._level_starts = np.cumsum([0, *tree_levels(len(leaves))[1:-1]])
+
+    @property
+    def total(self) -> float:
+        return float(self._sums[-1])
+
+    def refresh(self, first: int, end: int) -> None:
+        _refresh(self.leaves, self._sums, self._level_starts, first, end)
+
+    def update(self, slots: Array, priorities: Array) -> None:
+        _update(self.leaves, self._sums, self._level_starts, slots, priorities)
+
+    def find(self, points: Array, slots: Array) -> None:
+        """With the priorities laid end to end, puts the slot under each point in `slots`."""
+        _find(self.leaves, self._sums, self._level_starts, points, slots)
+
+
+@inline
+def _sum_of_children(level: Array, parent: int) -> float:
+    total = 0.0
+    for child in level[parent * FANOUT : (parent + 1) * FANOUT]:
+        total += child
+    return total
+
+
+@inline
+def _child_under(level: Array, parent: int, point: float) -> tuple[int, float]:
+    """The child that holds `point`, and the point within it. Never an empty one: a point that
+    rounding has pushed past the end goes to the last child that is not."""
+    chosen, before = 0, 0.0
+    running = 0.0
+    for i, child in enumerate(level[parent * FANOUT : (parent + 1) * FANOUT]):
+        if child > 0 and running <= point:
+            chosen, before = i, running
+        running += child
+    return parent * FANOUT + chosen, point - before
+
+
+@kernel(Floats32, Floats64, Ints, Int, Int)
+def _refresh(leaves: Array, sums: Array, level_starts: Array, first: int, end: int) -> None:
+    last = end - 1
+    for level in range(len(level_starts)):
+        first, last = first // FANOUT, last // FANOUT
+        for node in range(first, last + 1):
+            if level == 0:
+                total = _sum_of_children(leaves, node)
+            else:
+                total = _sum_of_children(sums[level_starts[level - 1] :], node)
+            sums[level_starts[level] + node] = total
+
+
+@kernel(Floats32, Floats64, Ints, Ints, Floats32)
+def _update(
+    leaves: Array, sums: Array, level_starts: Array, slots: Array, priorities: Array
+) -> None:
+    for i, slot in enumerate(slots):
+        leaves[slot] = priorities[i]
+        _refresh(leaves, sums, level_starts, slot, slot + 1)
+
+
+@kernel(Floats32, Floats64, Ints, Floats64, Ints)
+def _find(leaves: Array, sums: Array, level_starts: Array, points: Array, slots: Array) -> None:
+    for i, point in enumerate(points):
+        node = 0
+        for level in range(len(level_starts) - 2, -1, -1):
+            node, point = _child_under(sums[level_starts[level] :], node, point)
+        slots[i], _ = _child_under(leaves, node, point)

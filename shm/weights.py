@@ -1,0 +1,90 @@
+"""The acting network's weights, from the learner to the actors, through two shared slots.
+
+Invariants:
+1. One writer. Version n goes to slot n % 2, so the newest whole version is never written over.
+2. A slot's checksum covers its version and its weights.
+3. A reader checks its own copy, and uses nothing that fails.
+
+So nobody acts on torn weights, whatever the order in which the writes become visible, and nobody
+waits: a reader that was overtaken tries again later.
+"""
+
+import zlib
+from collections.abc import Mapping
+
+import numpy as np
+
+from ringrl.shm.memory import PAGE_BYTES, map_bytes, round_up
+from ringrl.specs import Array, ArraySpec
+
+_CHECKSUM, _VERSION, _ENV_STEPS = range(3)
+_ALIGNMENT = 64
+
+
+class _Slot:
+    def __init__(self, memory: Array, specs: Mapping[str, ArraySpec]) -> None:
+        self.memory = memory
+        self.header = memory[:_ALIGNMENT].view(np.int64)
+        self.arrays: dict[str, Array] = {}
+        offset = _ALIGNMENT
+        for name, spec in specs.items():
+            self.arrays[name] = np.ndarray(spec.shape, spec.dtype, memory.data, offset)
+            offset += round_up(spec.nbytes, _ALIGNMENT)
+
+    def checksum(self) -> int:
+        return zlib.crc32(self.memory[self.header.itemsize :].data)
+
+
+def _slot_bytes(specs: Mapping[str, ArraySpec]) -> int:
+    return _ALIGNMENT + sum(round_up(spec.nbytes, _ALIGNMENT) for spec in specs.values())
+
+
+def weights_memory_bytes(specs: Mapping[str, ArraySpec]) -> int:
+    return round_up(2 * _slot_bytes(specs), PAGE_BYTES)
+
+
+def _map_slots(fd: int, specs: Mapping[str, ArraySpec], writable: bool) -> list[_Slot]:
+    memory = map_bytes(fd, 0, 2 * _slot_bytes(specs), writable=writable)
+    return [_Slot(half, specs) for half in np.split(memory, 2)]
+
+
+class WeightsWriter:
+    def __init__(self, fd: int, specs: Mapping[str, ArraySpec]) -> None:
+        self._slots = _map_slots(fd, specs, writable=True)
+        self.version = max(int(slot.header[_VERSION]) for slot in self._slots)
+        """0 until something is published."""
+
+    def publish(self, arrays: Mapping[str, Array], env_steps: int) -> None:
+        slot = self._slots[(self.version + 1) % 2]
+        shapes = {name: array.shape for name, array in arrays.items()}
+        planned = {name: array.shape for name, array in slot.arrays.items()}
+        if shapes != planned:
+            differences = dict(shapes.items() ^ planned.items())
+            raise ValueError(f"these weights differ from the planned ones: {sorted(differences)}")
+        for name, array in arrays.items():
+            slot.arrays[name][...] = array
+        self.version += 1
+        slot.header[_ENV_STEPS] = env_steps
+        slot.header[_VERSION] = self.version
+        slot.header[_CHECKSUM] = slot.checksum()
+
+
+class WeightsReader:
+    def __init__(self, fd: int, specs: Mapping[str, ArraySpec]) -> None:
+        self._slots = _map_slots(fd, specs, writable=False)
+        self._copy = _Slot(np.zeros(_slot_bytes(specs), np.uint8), specs)
+        self.version = 0
+        self.env_steps = 0
+        """The run's steps when that version was published."""
+
+    def read_newer(self) -> dict[str, Array] | None:
+        """Whole weights newer than the last that were read, if any. Valid until the next call."""
+        for slot in sorted(self._slots, key=lambda slot: -int(slot.header[_VERSION])):
+            if slot.header[_VERSION] <= self.version:
+                break
+            np.copyto(self._copy.memory, slot.memory)
+            header = self._copy.header
+            if header[_CHECKSUM] == self._copy.checksum():
+                self.version, self.env_steps = int(header[_VERSION]), int(header[_ENV_STEPS])
+                return self._copy.arrays
+        return None

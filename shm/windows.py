@@ -1,0 +1,88 @@
+"""Which rows of a block are starts, and the gather that reads their windows.
+
+A start is a row from which a step was taken. Its window is complete once `lookahead` rows follow
+it or its episode has ended, and it belongs to the one block in which that first happens. So each
+transition is in exactly one block, and a final observation is never a start.
+"""
+
+from ringrl.shm.codec import CONTEXT, COPIED, ENDED, FIRST, TERMINATED, decode_rows, flags_of
+from ringrl.shm.kernel import (
+    Bools,
+    Float,
+    Floats32,
+    Int,
+    Ints,
+    Ints3,
+    ReadOnlyInts,
+    ReadOnlyInts2,
+    kernel,
+)
+from ringrl.specs import Array
+
+
+@kernel(ReadOnlyInts, Int, Int)
+def frontier_of(block: Array, rows: int, lookahead: int) -> int:
+    """The first row whose window is not complete yet."""
+    frontier = rows
+    while frontier > max(rows - lookahead, 0) and not flags_of(block, frontier - 1) & ENDED:
+        frontier -= 1
+    return frontier
+
+
+@kernel(ReadOnlyInts, Int, Int)
+def oldest_row_of(block: Array, start: int, history: int) -> int:
+    """Where a start's history begins: never before its episode does."""
+    row = start
+    while row > start - history + 1 and not flags_of(block, row) & FIRST:
+        row -= 1
+    return row
+
+
+@kernel(ReadOnlyInts, Int, Int)
+def count_steps(block: Array, first: int, end: int) -> int:
+    """The environment steps that these rows add to their stream."""
+    steps = 0
+    for row in range(first, end):
+        steps += not flags_of(block, row) & (FIRST | COPIED)
+    return steps
+
+
+@kernel(ReadOnlyInts, Int, Int, Floats32, Float)
+def mark_starts(block: Array, first: int, end: int, priorities: Array, priority: float) -> int:
+    """Gives the starts among these rows a priority, and counts them."""
+    starts = 0
+    for row in range(first, end):
+        if not flags_of(block, row) & (ENDED | CONTEXT):
+            priorities[row] = priority
+            starts += 1
+    return starts
+
+
+@kernel(ReadOnlyInts2, Int[:], Int, Int, Ints, Ints3, Ints, Bools)
+def gather(
+    blocks: Array,
+    committed_rows: Array,
+    rows_per_block: int,
+    history: int,
+    slots: Array,
+    windows: Array,
+    steps: Array,
+    terminated: Array,
+) -> None:
+    """Decodes each slot's window into `windows` [B, history + lookahead, words], with zeros
+    outside its episode. `steps` and `terminated` say how the lookahead ended."""
+    lookahead = windows.shape[1] - history
+    for i in range(len(slots)):
+        index, start = divmod(slots[i], rows_per_block)
+        block = blocks[index]
+        oldest = oldest_row_of(block, start, history)
+        newest = start + 1
+        limit = min(start + lookahead, committed_rows[index] - 1)
+        while newest < limit and not flags_of(block, newest) & ENDED:
+            newest += 1
+        begin, end = history - 1 - (start - oldest), history + newest - start
+        windows[i, :begin] = 0
+        decode_rows(block, rows_per_block, oldest, windows[i, begin:end])
+        windows[i, end:] = 0
+        steps[i] = newest - start
+        terminated[i] = flags_of(block, newest) & TERMINATED != 0
