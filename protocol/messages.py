@@ -1,0 +1,108 @@
+"""Every message of a run. They carry indices and counts, never observations or weights.
+
+    actor      -- Commit -->  learner                 over zmq
+    actor      <-- Grant --   learner
+
+    anyone     -- Join -->    supervisor              over a Unix socket, which can carry
+    anyone     <-- Welcome or Refusal --              the memory's descriptors
+    learner    <-- Roster, Stop -- | -- Progress -->
+    evaluator  <-- Evaluate --     | -- Evaluation -->
+
+An epoch names one incarnation of one process. The supervisor hands them out in rising order.
+
+Commit, Grant and Roster each state all that their sender knows rather than a change, so losing
+or repeating one does no harm, and a newcomer needs no replay of earlier ones.
+"""
+
+from dataclasses import dataclass, field
+
+from ringrl.specs import BlockRows, Lease, RunSpec
+
+ACTOR, LEARNER, EVALUATOR = "actor", "learner", "evaluator"
+
+
+@dataclass(frozen=True)
+class Commit:
+    actor_epoch: int
+    steps: int
+    """This incarnation's steps so far."""
+    blocks: list[BlockRows]
+    returns: list[float]
+    """Of the episodes that ended since the last commit."""
+
+
+@dataclass(frozen=True)
+class Grant:
+    learner_epoch: int
+    actor_epoch: int
+    limit: int
+    """The actor may step while its `steps` are below this."""
+    leases: list[Lease]
+    env_steps: int
+
+
+@dataclass(frozen=True)
+class Join:
+    role: str
+    seat: int | None
+    """The run's own actors have theirs reserved. Any other gets one that is free."""
+
+
+@dataclass(frozen=True)
+class Welcome:
+    """Comes with two descriptors: the ring's and the weights'."""
+
+    run: RunSpec
+    epoch: int
+    seat: int
+    """An actor's index, which its successor takes over."""
+    endpoint: str
+    """Where the learner listens."""
+
+
+@dataclass(frozen=True)
+class Refusal:
+    reason: str
+
+
+@dataclass(frozen=True)
+class Roster:
+    live_actors: list[int]
+    next_epoch: int
+
+    def confirms_death(self, epoch: int) -> bool:
+        # An actor newer than this roster may reach the learner before the next one does.
+        return epoch < self.next_epoch and epoch not in self.live_actors
+
+
+@dataclass(frozen=True)
+class Stop:
+    """Asks the learner to publish its weights and end."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Progress:
+    env_steps: int = 0
+    updates: int = 0
+    episodes: int = 0
+    mean_return: float | None = None
+    transitions: int = 0
+    bytes_used: int = 0
+    out_of_blocks: bool = False
+    """Whether the ring has evicted for want of bytes, rather than to keep to its capacity."""
+    dropped_messages: int = 0
+    metrics: dict[str, float] = field(default_factory=dict)
+    reached: str | None = None
+    """The stop criterion that the learner has met."""
+
+
+@dataclass(frozen=True)
+class Evaluate:
+    """Asks the evaluator to play the newest weights."""
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    env_steps: int
+    """When those weights were published."""
+    mean_return: float

@@ -1,0 +1,82 @@
+"""The zmq sockets between the actors and the learner. Sending never blocks."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+
+import zmq
+
+from ringrl.protocol.messages import Commit, Grant
+from ringrl.protocol.wire import MAX_MESSAGE_BYTES, MalformedError, decode, encode
+
+_MOST_QUEUED = 64
+# Plain ints: arithmetic on zmq's enums costs more than the calls themselves.
+_EVENTS, _POLLIN, _NOBLOCK = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK)
+
+
+class _Socket:
+    def __init__(self, kind: int, wake_fd: int | None) -> None:
+        self.dropped = 0
+        """Malformed messages so far."""
+        self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(kind)
+        self._socket.linger = 0  # or exit would wait for a dead peer
+        self._socket.maxmsgsize = MAX_MESSAGE_BYTES
+        self._socket.hwm = _MOST_QUEUED
+        self._poller = zmq.Poller()
+        self._poller.register(self._socket, zmq.POLLIN)
+        if wake_fd is not None:
+            self._poller.register(wake_fd, zmq.POLLIN)
+
+    def wait(self, timeout_s: float) -> None:
+        """Sleeps until a message comes, `wake_fd` is readable, or the time is up."""
+        self._poller.poll(math.ceil(timeout_s * 1000))
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def _receive_waiting(self) -> Iterator[list[bytes]]:
+        # Bounded, so that busy senders cannot keep the receiver from its own work.
+        for _ in range(4 * _MOST_QUEUED):
+            if not self._socket.get(_EVENTS) & _POLLIN:  # type: ignore[operator]
+                return
+            yield self._socket.recv_multipart()
+
+
+class LearnerSocket(_Socket):
+    def __init__(self, endpoint: str, wake_fd: int | None = None) -> None:
+        super().__init__(zmq.ROUTER, wake_fd)
+        self._socket.bind(endpoint)
+
+    def receive(self) -> Iterator[tuple[bytes, Commit]]:
+        """The commits that have arrived, each with the address to answer to."""
+        for address, *frames in self._receive_waiting():
+            try:
+                yield address, decode(b"".join(frames), Commit)
+            except MalformedError:
+                self.dropped += 1
+
+    def send(self, address: bytes, grant: Grant) -> None:
+        # A ROUTER drops what it cannot deliver. That is safe: a waiting actor commits again.
+        self._socket.send_multipart([address, encode(grant)], _NOBLOCK)
+
+
+class ActorSocket(_Socket):
+    def __init__(self, endpoint: str, wake_fd: int | None = None) -> None:
+        super().__init__(zmq.DEALER, wake_fd)
+        self._socket.immediate = True  # queue nothing while there is no learner
+        self._socket.reconnect_ivl = 20
+        self._socket.connect(endpoint)
+
+    def receive(self) -> Iterator[Grant]:
+        for frames in self._receive_waiting():
+            try:
+                yield decode(b"".join(frames), Grant)
+            except MalformedError:
+                self.dropped += 1
+
+    def send(self, commit: Commit) -> bool:
+        """False if no learner is listening."""
+        with contextlib.suppress(zmq.Again):
+            self._socket.send(encode(commit), _NOBLOCK)
+            return True
+        return False

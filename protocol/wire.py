@@ -1,0 +1,102 @@
+"""Dataclasses to msgpack and back, checked against their annotations.
+
+Only plain values can be encoded: an array, a tensor or any other object is an error. Decoding
+builds nothing but the types that the receiver names.
+"""
+
+import dataclasses
+import functools
+import types
+from collections.abc import Callable
+from typing import Any, TypeVar, get_args, get_origin, get_type_hints
+
+import msgpack
+import numpy as np
+
+PROTOCOL_VERSION = 1
+MAX_MESSAGE_BYTES = 192 * 1024
+"""Under the default buffer of a Unix socket, which must hold a whole message."""
+
+Message = TypeVar("Message")
+_Reader = Callable[[Any], Any]
+
+
+class MalformedError(ValueError):
+    """Bytes that are not one of the expected messages."""
+
+
+class OtherVersionError(MalformedError):
+    """A message from a ringrl that speaks another version of the protocol."""
+
+
+def encode(message: object) -> bytes:
+    data: bytes = msgpack.packb(
+        (PROTOCOL_VERSION, type(message).__name__, message), default=_plain_value
+    )
+    if len(data) > MAX_MESSAGE_BYTES:
+        raise ValueError(
+            f"a {type(message).__name__} of {len(data)} bytes is over {MAX_MESSAGE_BYTES}"
+        )
+    return data
+
+
+def decode(data: bytes, *expected: type[Message]) -> Message:
+    try:
+        # unpackb bounds every length by that of the data.
+        version, name, body = msgpack.unpackb(data)
+    except (ValueError, TypeError, msgpack.UnpackException) as error:
+        raise MalformedError(f"not a message: {error}") from None
+    if version != PROTOCOL_VERSION:
+        raise OtherVersionError(f"protocol version {version!r}, not {PROTOCOL_VERSION}")
+    for kind in expected:
+        if name == kind.__name__:
+            message: Message = _reader(kind)(body)
+            return message
+    raise MalformedError(f"unexpected message {name!r}")
+
+
+def _plain_value(value: object) -> object:
+    if dataclasses.is_dataclass(value):
+        return [getattr(value, name) for name in value.__dataclass_fields__]
+    if isinstance(value, np.generic):
+        return value.item()
+    raise TypeError(f"a message cannot carry a {type(value).__name__}")
+
+
+def _expect(kind: type, value: Any) -> Any:
+    if type(value) is kind or (kind is float and type(value) is int):
+        return value
+    raise MalformedError(f"expected {kind.__name__}, got {type(value).__name__}")
+
+
+@functools.cache
+def _reader(hint: Any) -> _Reader:
+    origin, arguments = get_origin(hint), get_args(hint)
+    if hint is Any:
+        return lambda value: value
+    if hint in (bool, int, float, str, bytes):
+        return functools.partial(_expect, hint)
+    if origin is types.UnionType and arguments[1:] == (types.NoneType,):
+        read = _reader(arguments[0])
+        return lambda value: None if value is None else read(value)
+    if origin is list or (origin is tuple and arguments[1:] == (...,)):
+        read = _reader(arguments[0])
+        return lambda value: origin(map(read, _expect(list, value)))
+    if origin is dict:
+        read_key, read = map(_reader, arguments)
+        return lambda value: {read_key(k): read(v) for k, v in _expect(dict, value).items()}
+    if dataclasses.is_dataclass(hint) or hasattr(hint, "_fields"):
+        return _record_reader(hint)
+    raise TypeError(f"a message cannot have a field of type {hint}")
+
+
+def _record_reader(kind: Any) -> _Reader:
+    readers = [(name, _reader(hint)) for name, hint in get_type_hints(kind).items()]
+
+    def read_record(values: Any) -> Any:
+        if len(_expect(list, values)) != len(readers):
+            raise MalformedError(f"{kind.__name__} has {len(readers)} fields, got {len(values)}")
+        pairs = zip(readers, values, strict=True)
+        return kind(**{name: read(value) for (name, read), value in pairs})
+
+    return read_record
