@@ -1,0 +1,57 @@
+"""Flow control: holds samples per insert at the configured ratio, by throttling either side.
+
+The learner may update while it owes samples. Actors get new limits while it owes few. What it
+owes therefore stays under BACKLOG_STEPS plus the actors' quotas, however long the run is.
+
+Each actor's quota is its own: there is no shared pool for a stopped or slow one to sit on.
+"""
+
+import math
+
+from ringrl.config import FREE, RunConfig
+
+BACKLOG_STEPS = 48
+"""Enough work for the learner while the actors answer."""
+SHARED_QUOTA_STEPS = 128
+"""With the backlog, under 2% of 10,000 steps."""
+FREE_QUOTA_STEPS = 4096
+
+
+class FlowControl:
+    def __init__(self, config: RunConfig, env_steps: int) -> None:
+        self._config = config
+        self._first_step = max(config.learning_starts, env_steps)
+        self._samples = 0
+        steps_per_update = config.batch_size / config.samples_per_insert
+        self._backlog_bound = max(BACKLOG_STEPS, steps_per_update)
+        self._shared_quota = max(SHARED_QUOTA_STEPS, 2 * steps_per_update)
+
+    def count_update(self) -> None:
+        self._samples += self._config.batch_size
+
+    def may_update(self, env_steps: int) -> bool:
+        if self._config.samples_per_insert == FREE:
+            return env_steps >= self._first_step and not self.has_all_steps(env_steps)
+        return self._backlog_steps(env_steps) > 0
+
+    def may_grant(self, env_steps: int) -> bool:
+        if self._config.samples_per_insert == FREE:
+            return True
+        return self._backlog_steps(env_steps) < self._backlog_bound
+
+    def has_all_steps(self, env_steps: int) -> bool:
+        return self._config.steps is not None and env_steps >= self._config.steps
+
+    def quota(self, env_steps: int, actors: int) -> int:
+        """How far past its committed steps each actor may go: whole vector steps, at least one."""
+        if self._config.samples_per_insert == FREE:
+            steps: float = FREE_QUOTA_STEPS
+        else:
+            steps = self._shared_quota / actors
+        if self._config.steps is not None:
+            steps = min(steps, (self._config.steps - env_steps) / actors)
+        width = self._config.envs_per_actor
+        return width * max(math.floor(steps / width), 1)
+
+    def _backlog_steps(self, env_steps: int) -> float:
+        return env_steps - self._first_step - self._samples / self._config.samples_per_insert

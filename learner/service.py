@@ -1,0 +1,85 @@
+"""Serving the actors: their commits in, their leases and limits out."""
+
+import statistics
+from collections import deque
+
+from ringrl.config import RunConfig
+from ringrl.learner.flow import FlowControl
+from ringrl.learner.ledger import Ledger
+from ringrl.protocol.messages import Commit, Grant, Roster
+from ringrl.protocol.sockets import LearnerSocket
+from ringrl.shm.layout import LEASES_PER_STREAM
+
+RECENT_EPISODES = 20
+
+
+class ActorService:
+    def __init__(
+        self,
+        config: RunConfig,
+        epoch: int,
+        socket: LearnerSocket,
+        ledger: Ledger,
+        flow: FlowControl,
+    ) -> None:
+        self._config = config
+        self._epoch = epoch
+        self._socket = socket
+        self._ledger = ledger
+        self._flow = flow
+        self._roster = Roster([], 0)
+        self._addresses: dict[int, bytes] = {}
+        self._unanswered: dict[int, int] = {}
+        """The committed steps of each actor that has committed since its last grant."""
+        self._recent_returns: deque[float] = deque(maxlen=RECENT_EPISODES)
+        self.episodes = 0
+        self.reached_return = False
+        """Whether training episodes have met `--stop-return`, where they are its measure."""
+
+    @property
+    def mean_return(self) -> float | None:
+        return statistics.fmean(self._recent_returns) if self._recent_returns else None
+
+    def follow(self, roster: Roster) -> None:
+        self._take_commits()  # what the dead sent last
+        self._roster = roster
+        for epoch in filter(roster.confirms_death, self._ledger.owners()):
+            self._ledger.cut(epoch)
+            self._addresses.pop(epoch, None)
+            self._unanswered.pop(epoch, None)
+
+    def serve(self) -> None:
+        self._take_commits()
+        env_steps = self._ledger.env_steps
+        if not self._unanswered or self._flow.has_all_steps(env_steps):
+            return
+        # With no complete window the learner cannot work its backlog off: only actors can help.
+        if self._flow.may_grant(env_steps) or not self._ledger.transitions:
+            self._grant(env_steps)
+
+    def _take_commits(self) -> None:
+        for address, commit in self._socket.receive():
+            if not self._roster.confirms_death(commit.actor_epoch):
+                self._take(address, commit)
+
+    def _take(self, address: bytes, commit: Commit) -> None:
+        self._ledger.commit(commit.actor_epoch, commit.blocks)
+        self._addresses[commit.actor_epoch] = address
+        self._unanswered[commit.actor_epoch] = commit.steps
+        self.episodes += len(commit.returns)
+        goal = None if self._config.eval_every else self._config.stop_return
+        for episode_return in commit.returns:
+            if self.reached_return:
+                break  # the run's last mean stays the one that met the goal
+            self._recent_returns.append(episode_return)
+            if goal is not None and len(self._recent_returns) == RECENT_EPISODES:
+                self.reached_return = statistics.fmean(self._recent_returns) >= goal
+
+    def _grant(self, env_steps: int) -> None:
+        quota = self._flow.quota(env_steps, len(self._addresses))
+        blocks = LEASES_PER_STREAM * self._config.envs_per_actor
+        for epoch, steps in self._unanswered.items():
+            leases = self._ledger.lease_up_to(epoch, blocks)
+            grant = Grant(self._epoch, epoch, steps + quota, leases, env_steps)
+            self._socket.send(self._addresses[epoch], grant)
+        self._unanswered.clear()
