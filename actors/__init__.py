@@ -1,0 +1,6 @@
+"""Environments, the acting loop and evaluation.
+
+Private: nothing in this package is covered by the compatibility promise.
+"""
+
+__all__: list[str] = []

@@ -1,0 +1,95 @@
+"""Greedy play over whole episodes. It writes no rows."""
+
+import contextlib
+import math
+import statistics
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from ringrl.actors.playing import Player, environment_seeds, load_weights
+from ringrl.actors.vector import Environments
+from ringrl.algorithm import Policy, weights_of
+from ringrl.policy_file import BEST_POLICY, save_policy
+from ringrl.protocol.link import ClosedError
+from ringrl.protocol.membership import Membership
+from ringrl.protocol.messages import Evaluate, Evaluation
+from ringrl.shm.weights import WeightsReader
+
+
+def play_episodes(
+    player: Player,
+    episodes: int,
+    max_steps: int,
+    seeds: list[int] | None,
+    env_steps: int,
+    cancelled: Callable[[], bool] = lambda: False,
+) -> list[float]:
+    """The returns of `episodes` episodes, each cut at `max_steps`. Fewer if it is cancelled."""
+    environments = player.environments
+    # Each environment plays a fixed share. Taking the first to finish would favour short episodes.
+    remaining = np.bincount(np.arange(episodes) % environments.count, minlength=environments.count)
+    returns: list[float] = []
+    player.reset(np.ones(environments.count, bool), seeds)
+    while remaining.any() and not cancelled():
+        _, ended = player.step(env_steps, evaluation=True)
+        ended |= environments.episode_steps >= max_steps
+        if ended.any():
+            counted = ended & (remaining > 0)
+            returns += environments.episode_returns[counted].tolist()
+            remaining -= counted
+            player.reset(ended)
+    return returns
+
+
+class Evaluator:
+    """Plays the newest weights on request, and keeps the best so far in the run folder."""
+
+    def __init__(self, membership: Membership, environments: Environments, policy: Policy) -> None:
+        run = self._run = membership.run
+        self._supervisor = membership.supervisor
+        self._player = Player(environments, policy, run.replay.history, run.config.streams)
+        self._weights = WeightsReader(membership.weights_fd, run.weights)
+        self._seeds: list[int] | None = environment_seeds(run.config, membership.epoch)[
+            : environments.count
+        ]
+        self._best_return = -math.inf
+
+    def run(self) -> None:
+        assert self._supervisor is not None
+        with contextlib.suppress(ClosedError):
+            while True:
+                self._supervisor.receive(Evaluate)
+                self._supervisor.send(self.evaluate())
+
+    def evaluate(self) -> Evaluation:
+        """Raises ClosedError if the run ends meanwhile."""
+        config, policy = self._run.config, self._player.policy
+        if (arrays := self._weights.read_newer()) is not None:
+            load_weights(policy, arrays)
+        env_steps = self._weights.env_steps
+        returns = play_episodes(
+            self._player,
+            config.eval_episodes,
+            config.eval_max_steps,
+            self._seeds,
+            env_steps,
+            self._run_has_ended,
+        )
+        if len(returns) < config.eval_episodes:
+            raise ClosedError
+        self._seeds = None  # later evaluations go on to new episodes
+        mean_return = statistics.fmean(returns)
+        if mean_return >= self._best_return:
+            self._best_return = mean_return
+            assert config.run_dir is not None
+            path = Path(config.run_dir, BEST_POLICY)
+            save_policy(path, weights_of(policy.network), self._run.env, env_steps)
+        return Evaluation(env_steps, mean_return)
+
+    def close(self) -> None:
+        self._player.environments.close()
+
+    def _run_has_ended(self) -> bool:
+        return self._supervisor is not None and self._supervisor.readable()

@@ -1,0 +1,51 @@
+"""Several environments stepped together: what the actor needs of them, whatever their kind."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import numpy as np
+
+from ringrl.specs import Array, EnvSpec
+
+
+class Environments(ABC):
+    """Nothing resets by itself, so after an episode's last step `observations` holds its true
+    final observation. Results land in the arrays below, which every call reuses."""
+
+    def __init__(self, spec: EnvSpec, count: int, max_episode_steps: int | None) -> None:
+        self.spec = spec
+        self.count = count
+        self.observations = np.zeros((count, *spec.observation.shape), spec.observation.dtype)
+        self.rewards = np.zeros(count)
+        self.terminated = np.zeros(count, bool)
+        self.truncated = np.zeros(count, bool)
+        self.episode_returns = np.zeros(count)
+        self.episode_steps = np.zeros(count, np.int64)
+        self._max_episode_steps = max_episode_steps
+
+    def reset(self, which: Array, seeds: Sequence[int] | None = None) -> None:
+        """Starts a new episode where the mask is true. `seeds` has one for each of those."""
+        self._reset(which, seeds)
+        self.episode_returns[which] = 0
+        self.episode_steps[which] = 0
+
+    def step(self, actions: Array) -> Array:
+        """Gives a mask of the episodes that ended."""
+        # ALE hangs on an action that is out of range.
+        if actions.min() < 0 or actions.max() >= self.spec.action_count:
+            raise ValueError(f"actions must be 0 to {self.spec.action_count - 1}, got {actions}")
+        self._step(actions)
+        self.episode_returns += self.rewards
+        self.episode_steps += 1
+        if self._max_episode_steps is not None:
+            self.truncated |= self.episode_steps >= self._max_episode_steps
+        return self.terminated | self.truncated
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    @abstractmethod
+    def _reset(self, which: Array, seeds: Sequence[int] | None) -> None: ...
+
+    @abstractmethod
+    def _step(self, actions: Array) -> None: ...
