@@ -1,0 +1,189 @@
+"""DQN (Mnih et al. 2015). Double, dueling, n-step and prioritized replay are its options."""
+
+import copy
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ringrl.algorithm import Algorithm, Decision, PolicyInputs, RunDefaults, Update
+from ringrl.algorithms.encoders import Mlp, NatureCnn, image_layout
+from ringrl.algorithms.losses import bootstrap_values, dueling_q, huber_loss, td_errors
+from ringrl.batch import Batch
+from ringrl.settings import require
+from ringrl.specs import EnvSpec, ReplaySpec
+
+
+@dataclass(frozen=True, kw_only=True)
+class DQN(Algorithm):
+    """The defaults here are for vectors. `defaults_for` has those for images."""
+
+    lr: float = 1e-3
+    adam_eps: float = 1e-8
+    max_grad_norm: float = 0.0
+    """0 clips nothing."""
+    gamma: float = 0.99
+    n_step: int = 5
+    double: bool = True
+    dueling: bool = True
+    target_every: int = 100
+    """Updates between copies to the target network."""
+    clip_rewards: bool = False
+
+    prioritized: bool = False
+    priority_exponent: float = 0.6
+    importance_exponent: float = 0.4
+
+    epsilon_final: float = 0.02
+    epsilon_steps: int = 10_000
+    """Epsilon falls from 1 over this many of the run's steps, however many actors take them."""
+
+    hidden: tuple[int, ...] = (128, 128)
+    channels: int = 16
+    """Of the CNN's first layer. The others have twice as many."""
+    layer_norm: bool = False
+    publish_every: int = 16
+
+    def __post_init__(self) -> None:
+        positive = ("lr", "adam_eps", "n_step", "target_every", "channels", "publish_every")
+        require(self, "above 0", lambda value: value > 0, *positive)
+        require(self, "0 or more", lambda value: value >= 0, "max_grad_norm")
+        fractions = ("gamma", "priority_exponent", "importance_exponent", "epsilon_final")
+        require(self, "from 0 to 1", lambda value: 0 <= value <= 1, *fractions)
+
+    @classmethod
+    def defaults_for(cls, env: EnvSpec) -> Self:
+        if image_layout(env.observation) is None:
+            return cls(clip_rewards=env.clip_rewards)
+        return cls(
+            clip_rewards=env.clip_rewards,
+            lr=2.5e-4,
+            double=False,
+            target_every=250,
+            prioritized=True,
+            epsilon_final=0.01,
+            epsilon_steps=40_000,
+            hidden=(256,),
+            publish_every=32,
+        )
+
+    def run_defaults(self, env: EnvSpec) -> RunDefaults:
+        if image_layout(env.observation) is None:
+            return RunDefaults(
+                batch_size=128,
+                samples_per_insert=32,
+                learning_starts=1_000,
+                replay_capacity=100_000,
+                steps=500_000,
+                eval_every=2_500,
+                heavy_update=False,
+            )
+        return RunDefaults(
+            batch_size=32,
+            samples_per_insert=8,
+            learning_starts=10_000,
+            replay_capacity=100_000,
+            steps=10_000_000,
+            eval_every=100_000,
+            heavy_update=True,
+        )
+
+    def replay_spec(self, env: EnvSpec) -> ReplaySpec:
+        return ReplaySpec(
+            history=env.frame_stack,
+            lookahead=self.n_step,
+            priority_exponent=self.priority_exponent if self.prioritized else 0.0,
+            importance_exponent=self.importance_exponent,
+        )
+
+    def make_policy(self, env: EnvSpec, seed: int) -> "EpsilonGreedy":
+        return EpsilonGreedy(self, env, seed)
+
+    def make_trainer(self, env: EnvSpec, device: torch.device, dtype: torch.dtype) -> "DQNTrainer":
+        return DQNTrainer(self, env, device, dtype)
+
+
+class QNetwork(nn.Module):
+    def __init__(self, dqn: DQN, env: EnvSpec, dtype: torch.dtype = torch.float32) -> None:
+        super().__init__()
+        self._dueling = dqn.dueling
+        self._dtype = dtype
+        self.encoder: nn.Module
+        if image_layout(env.observation) is None:
+            self.encoder = Mlp(env.observation, env.frame_stack, dqn.hidden, dqn.layer_norm)
+        else:
+            self.encoder = NatureCnn(
+                env.observation, env.frame_stack, dqn.channels, dqn.hidden, dqn.layer_norm
+            )
+        self.head = nn.Linear(dqn.hidden[-1], env.action_count + dqn.dueling)
+        # Small first values, so that early targets are the rewards and not the network's noise.
+        nn.init.kaiming_uniform_(self.head.weight, nonlinearity="relu")
+        nn.init.zeros_(self.head.bias)
+        self.head.weight.data *= 0.1
+
+    def forward(self, stacks: Tensor) -> Tensor:
+        if self._dtype == torch.float32:
+            features = self.encoder(stacks)
+        else:
+            # The head stays in float32: actions often differ by less than bf16 can tell apart.
+            with torch.autocast(stacks.device.type, self._dtype):
+                features = self.encoder(stacks).float()
+        outputs: Tensor = self.head(features)
+        return dueling_q(outputs[:, :1], outputs[:, 1:]) if self._dueling else outputs
+
+
+class EpsilonGreedy:
+    def __init__(self, dqn: DQN, env: EnvSpec, seed: int) -> None:
+        self.network = QNetwork(dqn, env).requires_grad_(False)
+        self._dqn = dqn
+        self._action_count = env.action_count
+        self._rng = np.random.default_rng(seed)
+
+    def epsilon(self, env_steps: int) -> float:
+        remaining = max(1 - env_steps / max(self._dqn.epsilon_steps, 1), 0)
+        return self._dqn.epsilon_final + (1 - self._dqn.epsilon_final) * remaining
+
+    def act(self, inputs: PolicyInputs) -> Decision:
+        actions = self.network(torch.from_numpy(inputs.observations)).numpy().argmax(1)
+        if not inputs.evaluation:
+            exploring = self._rng.random(len(actions)) < self.epsilon(inputs.env_steps)
+            if count := np.count_nonzero(exploring):
+                actions[exploring] = self._rng.integers(self._action_count, size=count)
+        return Decision(actions, {})
+
+
+class DQNTrainer:
+    def __init__(self, dqn: DQN, env: EnvSpec, device: torch.device, dtype: torch.dtype) -> None:
+        self._dqn = dqn
+        self.acting_network = QNetwork(dqn, env, dtype).to(device)
+        self._target = copy.deepcopy(self.acting_network).requires_grad_(False)
+        # Kept in the compute dtype, these need no cast on each forward pass.
+        for layer in self._target.encoder.modules():
+            if isinstance(layer, nn.Linear):
+                layer.to(dtype)
+        self._parameters = list(self.acting_network.parameters())
+        self._optimizer = torch.optim.Adam(self._parameters, dqn.lr, eps=dqn.adam_eps, fused=True)
+        self._updates = 0
+
+    def update(self, batch: Batch) -> Update:
+        dqn, online = self._dqn, self.acting_network
+        with torch.no_grad():
+            after = batch.next_observations()
+            values = bootstrap_values(self._target(after), online(after) if dqn.double else None)
+            returns, discounts = batch.n_step_return(dqn.gamma, dqn.clip_rewards)
+            targets = returns + discounts * values
+        errors = td_errors(online(batch.observations()), batch.actions[:, 0], targets)
+        loss = huber_loss(errors, batch.weights)
+
+        self._optimizer.zero_grad()
+        loss.backward()  # type: ignore[no-untyped-call]
+        if dqn.max_grad_norm:
+            nn.utils.clip_grad_norm_(self._parameters, dqn.max_grad_norm)
+        self._optimizer.step()
+
+        self._updates += 1
+        if self._updates % dqn.target_every == 0:
+            self._target.load_state_dict(online.state_dict())
+        return Update(errors.detach().abs(), {"loss": loss.detach(), "mean_target": targets.mean()})

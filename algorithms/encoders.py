@@ -1,0 +1,123 @@
+"""Encoders: stacks of observations [B, H, *observation], in their stored dtype, to features."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ringrl.specs import ArraySpec
+
+_SMALLEST_IMAGE = 36  # three convolutions leave one pixel of it
+
+
+class ImageLayout(NamedTuple):
+    channels: int
+    height: int
+    width: int
+    channels_last: bool
+
+
+def image_layout(observation: ArraySpec) -> ImageLayout | None:
+    """Reads a shape as HW, HWC or CHW. None if it is no image, or too small for the CNN."""
+    match observation.shape:
+        case (height, width):
+            layout = ImageLayout(1, height, width, False)
+        case (height, width, channels) if channels < height:
+            layout = ImageLayout(channels, height, width, True)
+        case (channels, height, width):
+            layout = ImageLayout(channels, height, width, False)
+        case _:
+            return None
+    return layout if min(layout.height, layout.width) >= _SMALLEST_IMAGE else None
+
+
+def _input_scale(observation: ArraySpec) -> float:
+    return 1 / 255 if observation.dtype == "uint8" else 1.0
+
+
+def _dense_layers(features: int, hidden: Sequence[int], layer_norm: bool) -> nn.Sequential:
+    layers = nn.Sequential()
+    for size in hidden:
+        layers.append(nn.Linear(features, size))
+        if layer_norm:
+            layers.append(nn.LayerNorm(size))
+        layers.append(nn.ReLU(inplace=True))
+        features = size
+    return layers
+
+
+class Mlp(nn.Module):
+    def __init__(
+        self, observation: ArraySpec, history: int, hidden: Sequence[int], layer_norm: bool
+    ) -> None:
+        super().__init__()
+        self._scale = _input_scale(observation)
+        self.dense = _dense_layers(history * math.prod(observation.shape), hidden, layer_norm)
+
+    def forward(self, stacks: Tensor) -> Tensor:
+        inputs = stacks.flatten(1).float()
+        features: Tensor = self.dense(inputs if self._scale == 1 else inputs * self._scale)
+        return features
+
+
+class NatureCnn(nn.Module):
+    """The network of Mnih et al. 2015: `channels` is 32 there, and `hidden` is 512.
+
+    The first layer's filters are reparameterised to respond more to contrast than to overall
+    brightness. It can represent the same functions, but a ball of a few pixels no longer drowns
+    in a bright background's gradient. The input's scale is folded into the same small tensor,
+    which saves a pass over the batch.
+    """
+
+    CONTRAST_GAIN = 4.0
+    BRIGHTNESS_GAIN = 0.25
+
+    def __init__(
+        self,
+        observation: ArraySpec,
+        history: int,
+        channels: int,
+        hidden: Sequence[int],
+        layer_norm: bool,
+    ) -> None:
+        super().__init__()
+        layout = image_layout(observation)
+        if layout is None:
+            raise ValueError(f"{observation.shape} is not the shape of an image")
+        self._layout = layout
+        self._scale = _input_scale(observation)
+        self.first = nn.Conv2d(history * layout.channels, channels, 8, stride=4)
+        self.later = nn.Sequential(
+            nn.ReLU(inplace=True),
+            nn.Conv2d(channels, 2 * channels, 4, stride=2),
+            nn.ReLU(inplace=True),
+            nn.Conv2d(2 * channels, 2 * channels, 3),
+            nn.ReLU(inplace=True),
+        )
+        height, width = ((side - _SMALLEST_IMAGE) // 8 + 1 for side in layout[1:3])
+        self.dense = _dense_layers(2 * channels * height * width, hidden, layer_norm)
+        for layer in self.modules():
+            if isinstance(layer, nn.Conv2d | nn.Linear):
+                nn.init.kaiming_uniform_(layer.weight, nonlinearity="relu")
+                nn.init.zeros_(layer.bias)  # type: ignore[arg-type]
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def forward(self, stacks: Tensor) -> Tensor:
+        if self._layout.channels_last:
+            stacks = stacks.movedim(-1, 2)
+        planes = stacks.reshape(len(stacks), -1, self._layout.height, self._layout.width)
+        autocast = torch.is_autocast_enabled(planes.device.type)
+        dtype = torch.get_autocast_dtype(planes.device.type) if autocast else torch.float32
+        images = planes.to(dtype, memory_format=torch.channels_last)
+        maps = self.later(nn.functional.conv2d(images, self._filters(), self.first.bias, stride=4))
+        # In the order in which the maps already lie in memory, so that flattening copies nothing.
+        features: Tensor = self.dense(maps.permute(0, 2, 3, 1).flatten(1))
+        return features
+
+    def _filters(self) -> Tensor:
+        weight = self.first.weight
+        brightness = weight.mean((1, 2, 3), keepdim=True)
+        kept = self.BRIGHTNESS_GAIN / self.CONTRAST_GAIN
+        return weight.sub(brightness, alpha=1 - kept) * (self.CONTRAST_GAIN * self._scale)

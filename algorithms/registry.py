@@ -1,0 +1,29 @@
+"""From `--algo` and `--set` to an algorithm."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from ringrl.algorithm import Algorithm
+from ringrl.algorithms.dqn import DQN
+from ringrl.errors import RefusedError, unknown_name
+from ringrl.loading import load_object
+from ringrl.settings import apply_settings, split_settings
+from ringrl.specs import EnvSpec
+
+_BUILT_IN: dict[str, type[Algorithm]] = {"dqn": DQN}
+
+
+def find_algorithm(name: str, settings: Mapping[str, Any], env: EnvSpec) -> Algorithm:
+    if name in _BUILT_IN:
+        kind = _BUILT_IN[name]
+    elif ":" in name:
+        kind = load_object(name)
+        if not (isinstance(kind, type) and issubclass(kind, Algorithm)):
+            raise RefusedError(f"{name} is not a subclass of ringrl's Algorithm.")
+        if not dataclasses.is_dataclass(kind):
+            raise RefusedError(f"{name} must be a dataclass: its fields are the keys of --set.")
+    else:
+        raise unknown_name("algorithm", name, _BUILT_IN)
+    own_settings, _ = split_settings(settings)
+    return apply_settings(kind.defaults_for(env), own_settings)
