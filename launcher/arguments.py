@@ -1,0 +1,124 @@
+"""The command line's grammar. It imports nothing heavy, so `--help` is instant."""
+
+import argparse
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import MISSING, fields
+from functools import partial
+from typing import Any, NoReturn
+
+from ringrl import __version__
+from ringrl.config import RunConfig, flag_name
+from ringrl.errors import RefusedError, unknown_name
+from ringrl.quantities import parse_count, parse_duration
+
+_COMMANDS = {
+    "train": "a whole run: the learner and its actors; with no flags it solves CartPole",
+    "learner": "a run with no actors of its own",
+    "actor": "join a run with actors, waiting for it if it has not started",
+    "plan": "show a run's memory plan, and train nothing",
+    "eval": "play a run's policy",
+    "bench": "measure throughput on this machine",
+}
+_UNITS = (
+    "Counts take 1000000, 1_000_000, 1e6 and 1M; sizes 512MiB, 2GB and 2g; durations 90, 90s, 30m "
+    "and 2h. Defaults that are not shown depend on the algorithm and the spaces: `ringrl plan` "
+    "prints them."
+)
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        self.flags: list[str] = []
+        super().__init__(allow_abbrev=False, **options)
+
+    def add_argument(self, *names: str, **options: Any) -> argparse.Action:
+        self.flags += [name for name in names if name.startswith("--")]
+        return super().add_argument(*names, **options)
+
+    def add_value(self, flag: str, parse: Callable[[str], object], **options: Any) -> None:
+        def checked(value: str) -> object:
+            try:
+                return parse(value)
+            except ValueError as allowed:
+                raise RefusedError(f"{flag} got {value!r}, but takes {allowed}.") from None
+
+        self.add_argument(flag, type=checked, **options)
+
+    def error(self, message: str) -> NoReturn:
+        raise RefusedError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
+
+
+def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
+    root = _Parser(prog="ringrl", description="Off-policy learning through a shared-memory ring.")
+    root.add_argument("--version", action="version", version=f"ringrl {__version__}")
+    subparsers = root.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    commands = {
+        name: subparsers.add_parser(name, help=summary, description=summary)
+        for name, summary in _COMMANDS.items()
+    }
+    for name in ("train", "learner", "plan"):
+        _add_run_flags(commands[name])
+    for name in ("plan", "eval", "bench"):
+        commands[name].add_argument("--json", action="store_true", help="print one JSON document")
+
+    actor = commands["actor"]
+    actor.add_argument("--run-dir", metavar="DIR", help="the run's folder (required)")
+    actor.add_value("--actors", parse_count, default=1, metavar="N", help="how many (default: 1)")
+
+    play = commands["eval"]
+    play.add_argument("run_dir", metavar="DIR", help="the run's folder")
+    play.add_value("--episodes", parse_count, default=10, metavar="N", help="default: 10")
+    play.add_value("--seed", partial(parse_count, least=0), metavar="N", help="default: the run's")
+    play.add_argument(
+        "--policy", choices=["best", "final"], help="default: the best, if the run evaluated any"
+    )
+    commands["bench"].add_value(
+        "--time",
+        parse_duration,
+        default=10.0,
+        metavar="DURATION",
+        help="of each training measurement (default: 10s)",
+    )
+    commands["bench"].add_value(
+        "--repeats", parse_count, default=3, metavar="N", help="of each measurement (default: 3)"
+    )
+
+    if argv and not argv[0].startswith("-") and argv[0] not in commands:
+        raise unknown_name("command", argv[0], commands)
+    arguments, unknown = root.parse_known_args(_with_negatives_attached(argv))
+    command = commands[arguments.command]
+    if unknown and unknown[0].startswith("-"):
+        raise unknown_name("flag", unknown[0].partition("=")[0], command.flags)
+    if unknown:
+        command.error(f"unexpected {unknown[0]!r}")
+    # Checked after the unknown flags, so that a misspelt one gets its correction.
+    if command is actor and arguments.run_dir is None:
+        command.error("--run-dir is required")
+    return arguments
+
+
+def _add_run_flags(parser: _Parser) -> None:
+    parser.epilog = _UNITS
+    for flag in fields(RunConfig):
+        options = {"default": argparse.SUPPRESS, "help": flag.metadata["help"]}
+        if flag.type is bool:
+            options["action"] = argparse.BooleanOptionalAction
+        else:
+            options["action"] = "append" if flag.name == "set" else "store"
+            options["metavar"] = flag.metadata["metavar"]
+            if flag.default not in (MISSING, None):
+                options["help"] += f" (default: {flag.default})"
+        parser.add_argument(flag_name(flag.name), **options)
+    parser.add_argument("--config", metavar="FILE", help="TOML with the same names; flags win")
+
+
+def _with_negatives_attached(argv: Sequence[str]) -> list[str]:
+    """argparse takes a value such as -1e3 for a flag, unless it is attached with "="."""
+    attached: list[str] = []
+    for word in argv:
+        if attached and re.match(r"-\.?\d", word) and re.fullmatch(r"--[\w-]+", attached[-1]):
+            attached[-1] += f"={word}"
+        else:
+            attached.append(word)
+    return attached

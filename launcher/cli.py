@@ -1,0 +1,30 @@
+"""The `ringrl` command."""
+
+import contextlib
+import sys
+from collections.abc import Sequence
+
+from ringrl.errors import RefusedError, RingrlError
+from ringrl.launcher.arguments import parse_arguments
+from ringrl.launcher.console import printable
+from ringrl.launcher.signals import Interrupted, StopSignals
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        arguments = parse_arguments(sys.argv[1:] if argv is None else argv)
+        if not sys.platform.startswith("linux"):
+            raise RefusedError(
+                f"ringrl needs Linux, and this is {sys.platform}. Run it in WSL or in a container."
+            )
+        signals = StopSignals()
+        from ringrl.launcher import commands
+
+        commands.run(arguments, signals)
+    except RingrlError as error:
+        with contextlib.suppress(OSError):
+            print(printable(str(error)), file=sys.stderr)
+        return error.exit_code
+    except Interrupted as interruption:
+        return interruption.exit_code
+    return 0

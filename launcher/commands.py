@@ -1,0 +1,113 @@
+"""What each command does. Those that need torch in this process import it only when they run."""
+
+import contextlib
+import os
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+from dataclasses import fields
+from pathlib import Path
+
+from ringrl import libc
+from ringrl.config import Flags, RunConfig, parse_flags
+from ringrl.errors import RefusedError
+from ringrl.launcher.config_file import read_config
+from ringrl.launcher.console import Console, printable
+from ringrl.launcher.plan import make_plan
+from ringrl.launcher.run_folder import RunFolder, strict_json
+from ringrl.launcher.signals import StopSignals
+from ringrl.launcher.supervisor import supervise
+from ringrl.launcher.visit import visit
+from ringrl.launcher.workers import Workers
+
+
+def run(arguments: Namespace, signals: StopSignals) -> None:
+    match arguments.command:
+        case "train" | "learner":
+            _train(_run_flags(arguments), signals, own_actors=arguments.command == "train")
+        case "actor":
+            visit(RunFolder(arguments.run_dir), arguments.actors, Console(sys.stdout))
+        case "plan":
+            _plan(_run_flags(arguments), arguments.json)
+        case "eval":
+            _eval(arguments)
+        case "bench":
+            _bench(arguments)
+
+
+def _run_flags(arguments: Namespace) -> Flags:
+    names = {flag.name for flag in fields(RunConfig)}
+    flags = parse_flags({key: value for key, value in vars(arguments).items() if key in names})
+    stored = read_config(Path(arguments.config)) if arguments.config is not None else {}
+    if "actors" in flags and stored.get("max_actors", flags["actors"]) < flags["actors"]:
+        del stored["max_actors"]  # or the file would overrule the flag
+    return stored | flags | {"set": stored.get("set", {}) | flags.get("set", {})}
+
+
+def _train(flags: Flags, signals: StopSignals, *, own_actors: bool) -> None:
+    console = Console(sys.stdout)
+    if "run_dir" in flags:
+        RunFolder(flags["run_dir"]).require_unused()
+    if not flags.get("serial"):
+        supervise(flags, console, signals, own_actors=own_actors)
+    elif own_actors:
+        from ringrl.launcher.serial import run_serially
+
+        run_serially(flags, console, signals)
+    else:
+        raise RefusedError("No actor can join a --serial run. Use `ringrl train --serial`.")
+
+
+def _plan(flags: Flags, as_json: bool) -> None:
+    if flags.get("serial"):
+        from ringrl.launcher.serial import call_here
+
+        with _output_to_stderr():
+            plan = make_plan(flags, call_here)
+    else:
+        with Workers(Console(sys.stderr)) as workers:
+            plan = make_plan(flags, workers.call)
+    if as_json:
+        print(strict_json(plan.memory.as_json() | {"replay_transitions": plan.transitions}))
+    else:
+        print(printable(plan.describe()))
+    plan.require_fit()
+
+
+def _eval(arguments: Namespace) -> None:
+    with _output_to_stderr():
+        from ringrl.launcher.play import play
+
+        folder = RunFolder(arguments.run_dir)
+        result = play(folder, arguments.episodes, arguments.policy, arguments.seed)
+    returns = result["returns"]
+    print(
+        strict_json(result)
+        if arguments.json
+        else f"Mean return {result['mean_return']:.1f} over {len(returns)} episodes (from "
+        f"{min(returns):g} to {max(returns):g}), with the {result['policy']} policy, "
+        f"of step {result['env_steps']:,}."
+    )
+
+
+def _bench(arguments: Namespace) -> None:
+    with _output_to_stderr():
+        from ringrl.bench.report import format_report, run_benchmark
+
+        report = run_benchmark(arguments.time, arguments.repeats, Console(sys.stderr))
+    print(strict_json(report, indent=2) if arguments.json else format_report(report))
+
+
+@contextlib.contextmanager
+def _output_to_stderr() -> Iterator[None]:
+    """Keeps what an environment prints, from C too, out of the command's own output."""
+    stdout = sys.stdout.fileno()
+    saved = os.dup(stdout)
+    os.dup2(sys.stderr.fileno(), stdout)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        libc.flush_streams()
+        os.dup2(saved, stdout)
+        os.close(saved)

@@ -1,0 +1,96 @@
+"""What the user reads: a live panel on a terminal, plain lines anywhere else, and the logs."""
+
+import contextlib
+import logging.handlers
+import os
+import re
+import time
+from pathlib import Path
+from typing import TextIO
+
+from ringrl.quantities import format_duration
+
+PLAIN_LINE_EVERY_S = 10.0
+LOG_BYTES = 4 << 20
+"""Each log keeps this much, and as much again in its `.1` file."""
+_WAITING_AFTER_S = 6.0
+_WAITING_EVERY_S = 60.0
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """Users' text stays text: it cannot move the cursor or retitle the terminal."""
+    return _CONTROL_CHARACTERS.sub(lambda found: repr(found[0])[1:-1], text)
+
+
+class Console:
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+        self._is_terminal = stream.isatty() and os.environ.get("TERM") != "dumb"
+        self._panel_lines = 0
+        self._next_plain_line_s = 0.0
+        self._told_waiting_s: dict[str, float] = {}
+        self._run_log: logging.Handler | None = None
+        self._output_log: logging.Handler | None = None
+
+    def open_logs(self, folder: Path) -> None:
+        self._run_log, self._output_log = (
+            logging.handlers.RotatingFileHandler(
+                folder / name, "a", LOG_BYTES, 1, "utf-8", errors="backslashreplace"
+            )
+            for name in ("run.log", "output.log")
+        )
+
+    def say(self, text: str) -> None:
+        self._write(self._erase_panel() + printable(text) + "\n")
+        self.log(text)
+
+    def log(self, text: str) -> None:
+        _append(self._run_log, f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}")
+
+    def record_output(self, name: str, data: bytes) -> None:
+        """What a process printed goes to a log alone, so that it cannot bury the display."""
+        lines = data.decode(errors="replace").splitlines()
+        _append(self._output_log, "\n".join(f"[{name}] {line}" for line in lines))
+
+    def waiting(self, purpose: str, waited_s: float) -> None:
+        """Call while waiting: once the wait is long, says now and then what it is for."""
+        now_s = time.monotonic()
+        told_s = self._told_waiting_s.get(purpose, -_WAITING_EVERY_S)
+        if waited_s >= _WAITING_AFTER_S and now_s - told_s >= _WAITING_EVERY_S:
+            self._told_waiting_s[purpose] = now_s
+            self.say(f"Waiting ({format_duration(waited_s)}) for {purpose}")
+
+    def show_progress(self, panel: list[str], line: str) -> None:
+        if self._is_terminal:
+            columns = 80
+            with contextlib.suppress(OSError):
+                columns = os.get_terminal_size(self._stream.fileno()).columns or columns
+            # A line that wrapped could not be erased.
+            text = "".join(printable(row)[: columns - 1] + "\n" for row in panel)
+            self._write(self._erase_panel() + text)
+            self._panel_lines = len(panel)
+        if time.monotonic() >= self._next_plain_line_s:
+            self._next_plain_line_s = time.monotonic() + PLAIN_LINE_EVERY_S
+            (self.log if self._is_terminal else self.say)(line)
+
+    def keep_panel(self) -> None:
+        self._panel_lines = 0
+
+    def _erase_panel(self) -> str:
+        lines, self._panel_lines = self._panel_lines, 0
+        return f"\x1b[{lines}F\x1b[J" if lines else ""
+
+    def _write(self, text: str) -> None:
+        try:
+            self._stream.write(text)
+            self._stream.flush()
+        except OSError:
+            # Nobody is reading any more. The run goes on, and its logs have everything.
+            with Path(os.devnull).open("w") as nowhere:
+                os.dup2(nowhere.fileno(), self._stream.fileno())
+
+
+def _append(log: logging.Handler | None, text: str) -> None:
+    if log is not None:
+        log.emit(logging.makeLogRecord({"msg": text}))

@@ -1,0 +1,58 @@
+"""The flags that the user left out, from the machine, the spaces and the algorithm."""
+
+from dataclasses import MISSING, fields
+from typing import Any
+
+from ringrl.config import FREE, Flags, RunConfig
+from ringrl.launcher.jobs import ActorFacts
+from ringrl.loading import with_absolute_path
+
+MOST_DEFAULT_ACTORS = 8
+_MOST_DEFAULT_THREADS = 8
+_DEFAULT_STREAMS = 64
+
+
+def before_probe(flags: Flags, cores: int, *, own_actors: bool) -> Flags:
+    """All the defaults that do not depend on the environment."""
+    values: dict[str, Any] = {}
+    for flag in fields(RunConfig):
+        if flag.default is not MISSING:
+            values[flag.name] = flag.default
+        elif flag.default_factory is not MISSING:
+            values[flag.name] = flag.default_factory()
+    values |= flags
+    values["env"], values["algo"] = map(with_absolute_path, (values["env"], values["algo"]))
+
+    most = values.get("max_actors", MOST_DEFAULT_ACTORS)
+    values.setdefault("actors", 1 if values["serial"] else min(max(cores - 1, 1), most))
+    expects_visitors = not own_actors and "actors" not in flags
+    values.setdefault("max_actors", MOST_DEFAULT_ACTORS if expects_visitors else values["actors"])
+    values.setdefault("envs_per_actor", min(max(_DEFAULT_STREAMS // values["max_actors"], 2), 8))
+    return values
+
+
+def after_probe(
+    flags: Flags, values: Flags, facts: ActorFacts, cores: int, bf16: bool
+) -> RunConfig:
+    defaults = facts.defaults
+    values = values | {"set": facts.settings, "device": facts.device}
+    values.setdefault("batch_size", defaults.batch_size)
+    values.setdefault("samples_per_insert", defaults.samples_per_insert)
+    values.setdefault("learning_starts", defaults.learning_starts)
+    if not flags.keys() & {"replay_capacity", "replay_memory"}:
+        values["replay_capacity"] = defaults.replay_capacity
+
+    if not flags.keys() & {"steps", "time", "stop_return"}:
+        values["steps"] = defaults.steps
+        values["stop_return"] = facts.env.solved_return
+        if facts.env.solved_return is not None:
+            values["eval_every"] = flags.get("eval_every", defaults.eval_every)
+
+    heavy_on_cpu = defaults.heavy_update and facts.device == "cpu"
+    if values["precision"] == "auto":
+        values["precision"] = "bf16" if heavy_on_cpu and bf16 else "fp32"
+    # Throttled actors sleep most of the time, so the learner may as well have their cores.
+    always_busy = values["samples_per_insert"] == FREE and not values["serial"]
+    spare_cores = max(cores - values["actors"], 1) if always_busy else cores
+    values.setdefault("threads", min(spare_cores, _MOST_DEFAULT_THREADS) if heavy_on_cpu else 1)
+    return RunConfig(**values)

@@ -1,0 +1,130 @@
+"""Where processes join a run: each gets an epoch, the run's description and its memory.
+
+A member stays connected for as long as it lives, so the end of its link confirms its death.
+"""
+
+import os
+import selectors
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from ringrl.launcher.live_run import LiveRun
+from ringrl.protocol.link import ClosedError, Link, Listener
+from ringrl.protocol.messages import (
+    ACTOR,
+    EVALUATOR,
+    LEARNER,
+    Evaluation,
+    Join,
+    Progress,
+    Refusal,
+    Roster,
+    Welcome,
+)
+from ringrl.protocol.wire import MalformedError, OtherVersionError
+
+
+@dataclass(frozen=True)
+class Member:
+    role: str
+    seat: int
+    epoch: int
+    pid: int
+
+
+class Door:
+    def __init__(
+        self,
+        run: LiveRun,
+        sockets_dir: Path,
+        selector: selectors.BaseSelector,
+        own_actors: int,
+        on_report: Callable[[Progress | Evaluation], None],
+    ) -> None:
+        self.address = str(sockets_dir / "door")
+        self._endpoint = f"ipc://{sockets_dir}/learner"
+        self._run = run
+        self._selector = selector
+        self._own_actors = own_actors
+        self._on_report = on_report
+        self._links: dict[Link, Member | None] = {}
+        self._next_epoch = 1
+        self._listener = Listener(self.address)
+        selector.register(self._listener, selectors.EVENT_READ, self._accept)
+
+    def members(self, role: str) -> list[Member]:
+        return [member for member in self._links.values() if member and member.role == role]
+
+    def roster(self) -> Roster:
+        return Roster([member.epoch for member in self.members(ACTOR)], self._next_epoch)
+
+    def tell(self, role: str, message: object) -> bool:
+        """False if nobody has that role, or is reading."""
+        links = [link for link, member in self._links.items() if member and member.role == role]
+        return bool(links) and links[0].send(message, wait=False)
+
+    def close(self) -> None:
+        """Every member takes this as the end of the run."""
+        for link in list(self._links):
+            self._drop(link)
+        self._selector.unregister(self._listener)
+        self._listener.close()
+
+    def _accept(self) -> None:
+        link = self._listener.accept()
+        self._links[link] = None
+        self._selector.register(link, selectors.EVENT_READ, partial(self._hear, link))
+
+    def _hear(self, link: Link) -> None:
+        try:
+            if self._links[link] is None:
+                self._admit(link, link.receive(Join))
+            else:
+                report: Progress | Evaluation = link.receive(Progress, Evaluation)
+                self._on_report(report)
+        except ClosedError:
+            self._drop(link)
+        except MalformedError as error:
+            if self._links[link] is None:
+                same = (
+                    "Use the same ringrl for both." if isinstance(error, OtherVersionError) else ""
+                )
+                self._refuse(link, f"The run cannot read this request ({error}). {same}")
+
+    def _admit(self, link: Link, join: Join) -> None:
+        pid, uid = link.peer()
+        if uid != os.geteuid():
+            self._refuse(link, "That run belongs to another user.")
+            return
+        taken = {member.seat for member in self.members(join.role)}
+        seat = next((seat for seat in self._seats_for(join) if seat not in taken), None)
+        if seat is None:
+            most = self._run.spec.config.max_actors
+            self._refuse(
+                link,
+                f"The run has no room for another {join.role}: it was planned for {most} actors. "
+                f"Start it with --max-actors {most + 1} or more.",
+            )
+            return
+        member = self._links[link] = Member(join.role, seat, self._next_epoch, pid)
+        self._next_epoch += 1
+        welcome = Welcome(self._run.spec, member.epoch, seat, self._endpoint)
+        link.send(welcome, [self._run.ring_fd, self._run.weights_fd])
+
+    def _seats_for(self, join: Join) -> range:
+        if join.role != ACTOR:
+            return range(1 if join.role in (LEARNER, EVALUATOR) else 0)
+        if join.seat is not None:
+            return range(max(join.seat, 0), min(join.seat + 1, self._own_actors))
+        return range(self._own_actors, self._run.spec.config.max_actors)
+
+    def _refuse(self, link: Link, reason: str) -> None:
+        link.send(Refusal(reason))
+        self._drop(link)
+
+    def _drop(self, link: Link) -> None:
+        del self._links[link]
+        self._selector.unregister(link)
+        link.close()

@@ -1,0 +1,82 @@
+"""What this process may really use. In a container, that is not what the host has."""
+
+import contextlib
+import math
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+_PROC = Path("/proc")
+
+
+class Budget(NamedTuple):
+    size: int
+    source: str
+    """Completes "... but {source} 2 GiB"."""
+
+
+def available_cores(proc: Path = _PROC) -> int:
+    cores = len(os.sched_getaffinity(0))
+    for group in _cgroups("cpu", proc):
+        v1_files = [group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us"]
+        for files in ([group / "cpu.max"], v1_files):
+            # No such file, or "max": this level sets no limit.
+            with contextlib.suppress(OSError, ValueError):
+                quota, period = map(int, " ".join(map(Path.read_text, files)).split())
+                if quota > 0:
+                    cores = min(cores, max(math.floor(quota / period), 1))
+    return cores
+
+
+def free_memory(proc: Path = _PROC) -> Budget:
+    """The least headroom of the machine, our cgroup and its ancestors. File cache is free."""
+    budgets = [Budget(read_numbers(proc / "meminfo")["MemAvailable"], "the machine has free")]
+    for group in _cgroups("memory", proc):
+        for limit, usage, prefix in [
+            ("memory.max", "memory.current", ""),
+            ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+        ]:
+            with contextlib.suppress(OSError, ValueError):
+                free = int((group / limit).read_text()) - int((group / usage).read_text())
+                stat = read_numbers(group / "memory.stat")
+                free += sum(stat.get(prefix + kind, 0) for kind in ("active_file", "inactive_file"))
+                budgets.append(Budget(max(free, 0), "the container has free"))
+    return min(budgets)
+
+
+def has_bf16(proc: Path = _PROC) -> bool:
+    """Whether the processor does bf16 arithmetic itself. Emulated, it is slower than float32."""
+    return re.search(r"\b(avx512|amx)_bf16\b", (proc / "cpuinfo").read_text()) is not None
+
+
+def processor_name(proc: Path = _PROC) -> str:
+    found = re.search(r"^model name\s*:\s*(.+)", (proc / "cpuinfo").read_text(), re.MULTILINE)
+    return found[1] if found else os.uname().machine
+
+
+def read_numbers(path: Path) -> dict[str, int]:
+    """The "name: number [kB]" lines of a kernel file, with sizes in bytes."""
+    lines = re.findall(r"^(\w+):?\s+(\d+)( kB)?$", path.read_text(errors="replace"), re.MULTILINE)
+    return {name: int(number) * (1024 if unit else 1) for name, number, unit in lines}
+
+
+def _cgroups(controller: str, proc: Path) -> Iterator[Path]:
+    """The folders of this process's cgroup and of its visible ancestors, v1 and v2 alike."""
+    paths = {}
+    with contextlib.suppress(FileNotFoundError):
+        for line in (proc / "self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if not controllers or controller in controllers.split(","):
+                paths["cgroup" if controllers else "cgroup2"] = Path(path)
+    for line in (proc / "self/mountinfo").read_text(errors="replace").splitlines():
+        mount, _, source = line.partition(" - ")
+        root, mount_point = mount.split()[3:5]
+        kind, *_, options = source.split()
+        if kind not in paths or (kind == "cgroup" and controller not in options.split(",")):
+            continue
+        # A container may have only its own group mounted, and may not be told the same path.
+        below = paths[kind].relative_to(root) if paths[kind].is_relative_to(root) else Path()
+        for folder in (below, *below.parents):
+            yield mount_point / folder

@@ -1,0 +1,83 @@
+"""A run's memory, part by part, against what is available."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ringrl.launcher.machine import Budget
+from ringrl.quantities import format_size
+
+_HEAP_MARGIN = 1.1
+_SOCKETS_BYTES = 4 << 20  # zmq's threads and queues, and the shared pages that a process dirties
+_PAGE_TABLE_SHARE = 8 / 4096
+
+
+def with_margin(probed_bytes: int) -> int:
+    """What to plan for a process that the probe found to hold this much."""
+    return int(probed_bytes * _HEAP_MARGIN) + _SOCKETS_BYTES
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemoryPlan:
+    budget: Budget
+    replay_bytes: int
+    learner_bytes: int
+    actor_bytes: int
+    actors: int
+    evaluators: int
+    rest_bytes: int
+    """The supervisor, the libraries that all processes share, and the weights' slots."""
+
+    @property
+    def parts(self) -> dict[str, int]:
+        return {
+            "replay": self.replay_bytes,
+            # The learner maps the whole ring.
+            "learner": self.learner_bytes + int(self.replay_bytes * _PAGE_TABLE_SHARE),
+            "actors": self.actors * self.actor_bytes,
+            "evaluator": self.evaluators * self.actor_bytes,
+            "rest": self.rest_bytes,
+        }
+
+    @property
+    def planned_bytes(self) -> int:
+        return sum(self.parts.values())
+
+    @property
+    def fits(self) -> bool:
+        return self.planned_bytes <= self.budget.size
+
+    def room_for_replay(self, share: float) -> int:
+        """The largest ring with which the run would fill this share of the budget."""
+        others = self.planned_bytes - self.replay_bytes * (1 + _PAGE_TABLE_SHARE)
+        return int((self.budget.size * share - others) / (1 + _PAGE_TABLE_SHARE))
+
+    def shortfall(self) -> str:
+        parts = ", ".join(
+            f"{name} {format_size(size)}" for name, size in self.parts.items() if size
+        )
+        return (
+            f"This run needs {format_size(self.planned_bytes)} ({parts}), "
+            f"but {self.budget.source} {format_size(self.budget.size)}."
+        )
+
+    def table(self, transitions: int) -> str:
+        remarks = {
+            "replay": f"about {transitions:,} transitions",
+            "actors": f"{self.actors} x {format_size(self.actor_bytes)}",
+            "rest": "supervisor, shared libraries, weights",
+            "total": f"{self.budget.source} {format_size(self.budget.size)}",
+        }
+        rows = {name: size for name, size in self.parts.items() if size}
+        return "\n".join(
+            f"  {name:<10}{format_size(size):>10}   {remarks.get(name, '')}".rstrip()
+            for name, size in (rows | {"total": self.planned_bytes}).items()
+        )
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "fits": self.fits,
+            "planned_bytes": self.planned_bytes,
+            "available_bytes": self.budget.size,
+            "replay_bytes": self.replay_bytes,
+            "parts": self.parts,
+        }

@@ -1,0 +1,143 @@
+"""Measuring a run before it starts: its spaces, how its frames compress, and its memory."""
+
+import contextlib
+import math
+import os
+import time
+
+import numpy as np
+import torch
+
+from ringrl.actors.playing import Player, seed_process
+from ringrl.actors.sources import find_env
+from ringrl.actors.vector import Environments
+from ringrl.algorithm import weights_of
+from ringrl.algorithms.registry import find_algorithm
+from ringrl.errors import RefusedError
+from ringrl.launcher.jobs import ActorFacts, LearnerFacts, ProbeActor, ProbeLearner, RowCosts
+from ringrl.launcher.process_tree import descendants, private_bytes
+from ringrl.learner.sampler import Sample
+from ringrl.learner.staging import Staging
+from ringrl.learner.training import make_trainer
+from ringrl.settings import list_settings
+from ringrl.shm.codec import append_row, words_used
+from ringrl.shm.layout import WORD_BYTES, as_words, record_dtype
+from ringrl.specs import ReplaySpec, specs_of
+
+_SMALL_RECORD_BYTES = 256
+_STEPS_FOR_SMALL, _STEPS_FOR_LARGE = 64, 512
+_MOST_PROBED_BYTES = 64 << 20
+_PLAY_FOR_S = 1.0
+
+
+def probe_actor(job: ProbeActor) -> ActorFacts:
+    # A forked process is new, so all that it holds alone counts. A serial run's is not.
+    before = _own_bytes() if job.serial else 0
+    torch.set_num_threads(1)
+    seed_process(0)
+    source = find_env(job.env, job.env_kwargs, job.set, job.max_episode_steps)
+    with contextlib.closing(source.make(1)) as environments:
+        env = environments.spec
+        algorithm = find_algorithm(job.algo, job.set, env)
+        replay = algorithm.replay_spec(env)
+        policy = algorithm.make_policy(env, seed=0)
+        weights = specs_of(weights_of(policy.network))
+        player = Player(environments, policy, replay.history)
+        player.reset(np.ones(1, bool), [0])
+        player.step(0, evaluation=False)
+        with_one = _own_bytes()
+
+        # The first environment also pays for imports, so a second shows what each more costs.
+        each_more = 0
+        if job.envs_per_actor > 1:
+            with contextlib.closing(source.make(1)) as second:
+                second.reset(np.ones(1, bool), [1])
+                each_more = max(_own_bytes() - with_one, 0)
+        # A time limit would make the ring's shape, and so a serial run, depend on the clock.
+        rows = _measure_rows(environments, replay, math.inf if job.serial else _PLAY_FOR_S)
+
+    # The frame stack, as stored and as floats, and the writer's copies.
+    each_more += rows.raw_bytes * (6 * replay.history + 3)
+    weights_copy = sum(spec.nbytes for spec in weights.values())
+    return ActorFacts(
+        env=env,
+        replay=replay,
+        defaults=algorithm.run_defaults(env),
+        settings=list_settings(algorithm) | source.settings,
+        weights=weights,
+        device=_choose_device(job.device),
+        rows=rows,
+        private_bytes=with_one - before + each_more * (job.envs_per_actor - 1) + weights_copy,
+    )
+
+
+def probe_learner(job: ProbeLearner) -> LearnerFacts:
+    config, env = job.config, job.env
+    before = _own_bytes() if config.serial else 0
+    algorithm = find_algorithm(config.algo, config.set, env)
+    trainer = make_trainer(algorithm, env, config)
+    replay = algorithm.replay_spec(env)
+    sample = Sample(env, replay, config.batch_size)
+    as_words(sample.windows).fill(0)  # untouched pages would not count
+    sample.steps.fill(replay.lookahead)
+    staging = Staging(sample, torch.device(config.device))
+    staging.upload()
+    for _ in range(3):  # the optimizer's state appears in the first, and the heap settles after
+        trainer.update(staging.batch)
+    return LearnerFacts(max(_own_bytes() - before, 0))
+
+
+def _own_bytes() -> int:
+    pid = os.getpid()
+    return private_bytes([pid, *descendants(pid)], "Private_Dirty")
+
+
+def _measure_rows(environments: Environments, replay: ReplaySpec, patience_s: float) -> RowCosts:
+    """Encodes a stretch of random play, as the writer would."""
+    record = np.zeros(1, record_dtype(environments.spec, replay))
+    words = as_words(record)[0]
+    most_steps = _STEPS_FOR_SMALL if record.nbytes < _SMALL_RECORD_BYTES else _STEPS_FOR_LARGE
+    most_steps = max(min(most_steps, _MOST_PROBED_BYTES // record.nbytes), 2)
+    table_rows = 2 * most_steps + 1
+    block = np.zeros(table_rows * (1 + len(words)), np.int64)
+    previous = np.zeros_like(words)
+    rows = steps = 0
+
+    def append() -> None:
+        nonlocal rows
+        record["observation"] = environments.observations
+        append_row(block, table_rows, rows, words, previous, 0)
+        previous[:] = words
+        rows += 1
+
+    rng = np.random.default_rng(0)
+    environments.reset(np.ones(1, bool), [0])
+    append()
+    deadline_s = time.monotonic() + patience_s
+    while steps < most_steps and (steps < 2 or time.monotonic() < deadline_s):
+        record["action"] = rng.integers(environments.spec.action_count)
+        ended = environments.step(record["action"])
+        record["reward"] = environments.rewards
+        steps += 1
+        append()
+        if ended.any():
+            environments.reset(ended)
+            append()
+    after_first = words_used(block, table_rows, rows) - words_used(block, table_rows, 1)
+    return RowCosts(
+        raw_bytes=record.nbytes,
+        typical_bytes=after_first * WORD_BYTES / (rows - 1),
+        rows_per_step=(rows - 1) / steps,
+    )
+
+
+def _choose_device(wanted: str) -> str:
+    gpus = torch.cuda.device_count() if wanted != "cpu" and torch.cuda.is_available() else 0
+    if wanted == "auto":
+        return "cuda" if gpus else "cpu"
+    if wanted != "cpu" and int(wanted.partition(":")[2] or 0) >= gpus:
+        raise RefusedError(
+            f"--device {wanted} is not there: torch {torch.__version__} sees {gpus} GPUs. "
+            "Pass --device cpu, or install a CUDA build of torch."
+        )
+    return wanted

@@ -1,0 +1,96 @@
+"""Choosing the ring's blocks, from what the probe saw and from a capacity or a size in bytes."""
+
+import bisect
+import math
+from dataclasses import dataclass, replace
+
+from ringrl.launcher.jobs import RowCosts
+from ringrl.shm.layout import LEASES_PER_STREAM, WORD_BYTES, RingLayout
+from ringrl.shm.memory import PAGE_BYTES, round_up
+from ringrl.specs import ReplaySpec, RingShape
+
+FRAME_MARGIN = 2.0
+"""A trained policy's frames change more than those of the probe's random one."""
+_EPISODE_MARGIN = 1.05
+_LEAST_BLOCKS = 32  # so that one eviction drops a small part of the replay
+_MOST_ROWS = 2048
+_MOST_DATA_BYTES = 4 << 20
+_SPARE_ROWS = 1.25  # room in the table for frames that compress better than the probe's
+
+
+def ring_bytes(shape: RingShape) -> int:
+    return RingLayout(shape).total_bytes
+
+
+@dataclass(frozen=True)
+class RingSizer:
+    costs: RowCosts
+    replay: ReplaySpec
+    streams: int
+
+    @property
+    def least_capacity(self) -> int:
+        """Open blocks cannot be evicted, so a smaller capacity could not be kept to."""
+        return self.streams * self._least_rows
+
+    @property
+    def least_bytes(self) -> int:
+        return ring_bytes(self._shape(0, None))
+
+    def for_capacity(self, capacity: int) -> RingShape:
+        shape = self._shape(capacity, capacity)
+        costs = self.costs
+        # Frames that hardly change in random play still get some room.
+        planned = max(FRAME_MARGIN * costs.typical_bytes, costs.raw_bytes / 32)
+        per_block = self._transitions_per_block(shape, planned) / _EPISODE_MARGIN
+        return replace(shape, blocks=shape.blocks + math.ceil(capacity / per_block))
+
+    def for_bytes(self, size: int, capacity: int | None) -> RingShape:
+        """The most blocks that fit in `size`, which must be `least_bytes` or more."""
+        transitions = size // math.ceil(self.costs.typical_bytes + 2 * WORD_BYTES)
+        transitions = min(transitions, capacity or transitions)
+        while transitions and ring_bytes(self._shape(transitions, capacity)) > size:
+            transitions //= 2
+        shape = self._shape(transitions, capacity)
+        counts = range(size // shape.block_bytes + 1)
+        too_many = bisect.bisect(
+            counts, size, lo=1, key=lambda n: ring_bytes(replace(shape, blocks=n))
+        )
+        return replace(shape, blocks=too_many - 1)
+
+    def expected_transitions(self, shape: RingShape) -> int:
+        """How many it holds when full, if frames go on compressing as they did in the probe."""
+        # Spare blocks are empty, and open ones half full.
+        blocks = shape.blocks - self.streams * (LEASES_PER_STREAM - 0.5)
+        fitting = int(blocks * self._transitions_per_block(shape, self.costs.typical_bytes))
+        return min(fitting, shape.capacity or fitting)
+
+    @property
+    def _least_rows(self) -> int:
+        # Each block repeats up to a window of the one before, and must get further than that.
+        return 2 * self.replay.window + 2
+
+    def _shape(self, transitions: int, capacity: int | None) -> RingShape:
+        """Blocks that suit a ring of about this many transitions, and as few as can work."""
+        raw, typical = self.costs.raw_bytes, max(self.costs.typical_bytes, WORD_BYTES)
+        least_rows = self._least_rows
+        most_rows = min(transitions // max(2 * self.streams, _LEAST_BLOCKS), _MOST_ROWS)
+        most_rows = max(most_rows, least_rows)
+        spare_rows = _SPARE_ROWS if typical < raw else 1
+        data = min(
+            raw + most_rows / spare_rows * typical, max(_MOST_DATA_BYTES, 4 * least_rows * raw)
+        )
+        data = max(data, least_rows * raw)
+        rows = min(math.ceil(data / typical * spare_rows), most_rows)
+        return RingShape(
+            blocks=LEASES_PER_STREAM * self.streams + 2,
+            block_bytes=round_up(rows * WORD_BYTES + math.ceil(data), PAGE_BYTES),
+            rows_per_block=rows,
+            capacity=capacity,
+        )
+
+    def _transitions_per_block(self, shape: RingShape, row_bytes: float) -> float:
+        raw = self.costs.raw_bytes
+        data = shape.block_bytes - shape.rows_per_block * WORD_BYTES
+        rows = min(1 + (data - raw) // min(max(row_bytes, 1), raw), shape.rows_per_block)
+        return (rows - (self.replay.window - 1)) / self.costs.rows_per_step

@@ -1,0 +1,83 @@
+"""Putting a learner, an actor or an evaluator together from a run's description."""
+
+import contextlib
+import os
+from pathlib import Path
+
+import torch
+
+from ringrl.actors.actor import Actor
+from ringrl.actors.evaluation import Evaluator
+from ringrl.actors.playing import environment_seeds, seed_process
+from ringrl.actors.sources import find_env
+from ringrl.actors.vector import Environments
+from ringrl.algorithm import Policy
+from ringrl.algorithms.registry import find_algorithm
+from ringrl.errors import RefusedError
+from ringrl.launcher.jobs import ActorFacts, Job, LearnerFacts, ProbeActor, ProbeLearner, TakePart
+from ringrl.launcher.probe import probe_actor, probe_learner
+from ringrl.learner.learner import Learner
+from ringrl.learner.training import Training, make_trainer
+from ringrl.protocol.link import ClosedError
+from ringrl.protocol.membership import Membership, join
+from ringrl.protocol.messages import ACTOR, LEARNER
+from ringrl.specs import RunSpec
+
+
+def perform(job: Job) -> ActorFacts | LearnerFacts | None:
+    match job:
+        case ProbeActor():
+            return probe_actor(job)
+        case ProbeLearner():
+            return probe_learner(job)
+        case TakePart():
+            _take_part(job)
+            return None
+
+
+def make_training(learner: Learner, run: RunSpec) -> Training:
+    algorithm = find_algorithm(run.config.algo, run.config.set, run.env)
+    return Training(learner, make_trainer(algorithm, run.env, run.config), algorithm.publish_every)
+
+
+def make_actor(membership: Membership) -> Actor:
+    return Actor(membership, *_make_players(membership, membership.run.config.envs_per_actor))
+
+
+def make_evaluator(membership: Membership) -> Evaluator:
+    config = membership.run.config
+    count = min(config.envs_per_actor, config.eval_episodes)
+    return Evaluator(membership, *_make_players(membership, count))
+
+
+def _make_players(membership: Membership, count: int) -> tuple[Environments, Policy]:
+    run = membership.run
+    config = run.config
+    seed = environment_seeds(config, membership.epoch)[0]
+    seed_process(seed)
+    source = find_env(config.env, config.env_kwargs, config.set, config.max_episode_steps)
+    environments = source.make(count)
+    if environments.spec != run.env:
+        raise RefusedError(f"The run has {run.env}, but here {config.env} has {environments.spec}.")
+    algorithm = find_algorithm(config.algo, config.set, run.env)
+    return environments, algorithm.make_policy(run.env, seed)
+
+
+def _take_part(job: TakePart) -> None:
+    try:
+        membership = join(job.address, job.role, job.seat)
+    except ClosedError:
+        return  # the run ended first
+    with contextlib.suppress(OSError):
+        os.chdir(membership.run.working_dir)
+    if job.role == LEARNER:
+        with Learner(membership) as learner:
+            make_training(learner, membership.run).run()
+        return
+    torch.set_num_threads(1)
+    # Left to itself, the kernel answers a leaking simulator by killing the biggest process: ours.
+    with contextlib.suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    player = make_actor(membership) if job.role == ACTOR else make_evaluator(membership)
+    with contextlib.closing(player):
+        player.run()

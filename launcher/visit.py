@@ -1,0 +1,54 @@
+"""`ringrl actor`: actors for a run that another command holds."""
+
+import time
+
+from ringrl.errors import RefusedError, RingrlError
+from ringrl.launcher.config_file import read_config
+from ringrl.launcher.console import Console
+from ringrl.launcher.jobs import TakePart
+from ringrl.launcher.run_folder import CONFIG, RunFolder
+from ringrl.launcher.supervisor import CLOSE_PATIENCE_S
+from ringrl.launcher.workers import Workers
+from ringrl.protocol.messages import ACTOR
+
+_POLL_S = 0.1
+
+
+def visit(folder: RunFolder, actors: int, console: Console) -> None:
+    if folder.path.exists() and not folder.path.is_dir():
+        raise RefusedError(f"{folder.path} is a file. Pass the run's folder as --run-dir.")
+    with Workers(console) as workers:
+        if not folder.has_started():
+            console.say(f"Waiting for a run to start in {folder.path}")
+            while not folder.has_started():
+                workers.poll(_POLL_S)
+        if (address := _wait_for_address(folder)) is not None:
+            console.say(f"Joining the run in {folder.path} with --actors {actors}")
+            for index in range(actors):
+                workers.start(f"{ACTOR} {index}", TakePart(address, ACTOR))
+            _follow(folder, workers)
+
+    summary = folder.summary()
+    if summary is None:
+        raise RingrlError(f"The run in {folder.path} is gone: its supervisor was killed.")
+    console.say(f"The run has ended ({summary['status']}) after {summary['env_steps']:,} steps.")
+
+
+def _wait_for_address(folder: RunFolder) -> str | None:
+    """None if the run is over. One that is live publishes its address within moments."""
+    while folder.is_live():
+        if (address := folder.address()) is not None:
+            return address
+        if read_config(folder.path / CONFIG).get("serial"):
+            raise RefusedError("That run is --serial, so no other process can join it.")
+        time.sleep(_POLL_S)
+    return None
+
+
+def _follow(folder: RunFolder, workers: Workers) -> None:
+    while folder.is_live():
+        workers.poll(_POLL_S)
+        for worker in workers.ended:
+            if worker.exit_code or worker.outcome is None:
+                raise worker.failure()
+    workers.wait_until(lambda: not workers.running, "the environments to close", CLOSE_PATIENCE_S)
