@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ringrl.algorithm import Algorithm, Decision, PolicyInputs, RunDefaults, Update
+from ringrl.algorithms.adam import FusedAdam
 from ringrl.algorithms.encoders import Mlp, NatureCnn, image_layout
 from ringrl.algorithms.losses import bootstrap_values, dueling_q, huber_loss, td_errors
 from ringrl.batch import Batch
@@ -163,8 +164,7 @@ class DQNTrainer:
         for layer in self._target.encoder.modules():
             if isinstance(layer, nn.Linear):
                 layer.to(dtype)
-        self._parameters = list(self.acting_network.parameters())
-        self._optimizer = torch.optim.Adam(self._parameters, dqn.lr, eps=dqn.adam_eps, fused=True)
+        self._optimizer = FusedAdam(self.acting_network.parameters(), dqn.lr, dqn.adam_eps)
         self._updates = 0
 
     def update(self, batch: Batch) -> Update:
@@ -176,12 +176,7 @@ class DQNTrainer:
             targets = returns + discounts * values
         errors = td_errors(online(batch.observations()), batch.actions[:, 0], targets)
         loss = huber_loss(errors, batch.weights)
-
-        self._optimizer.zero_grad()
-        loss.backward()  # type: ignore[no-untyped-call]
-        if dqn.max_grad_norm:
-            nn.utils.clip_grad_norm_(self._parameters, dqn.max_grad_norm)
-        self._optimizer.step()
+        self._optimizer.minimize(loss, dqn.max_grad_norm)
 
         self._updates += 1
         if self._updates % dqn.target_every == 0:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ringrl.specs import ArraySpec
 
 _SMALLEST_IMAGE = 36  # three convolutions leave one pixel of it
+_PATCH = 4
 
 
 class ImageLayout(NamedTuple):
@@ -62,10 +63,29 @@ class Mlp(nn.Module):
         return features
 
 
+def to_patches(stacks: Tensor, layout: ImageLayout) -> Tensor:
+    """[B, H, *image] -> [B, height / 4, width / 4, values], without any ragged edge. A patch's
+    values are ordered by frame, then as they lie in that frame."""
+    count, rows, columns = len(stacks), layout.height // _PATCH, layout.width // _PATCH
+    per_pixel = layout.channels if layout.channels_last else 1
+    planes = stacks.reshape(count, -1, layout.height, layout.width * per_pixel)
+    planes = planes[:, :, : rows * _PATCH, : columns * _PATCH * per_pixel]
+    # Each band of four pixel rows is transposed by itself, which stays within the cache.
+    bands = planes.unflatten(2, (rows, _PATCH)).transpose(1, 2).contiguous()  # type: ignore[no-untyped-call]
+    if bands.dtype == torch.uint8:
+        bands = bands.flatten().view(torch.int32)  # four pixels move as one
+    bands = bands.view(count * rows, planes.shape[1] * _PATCH, columns, -1)
+    patches: Tensor = bands.transpose(1, 2).contiguous().flatten().view(stacks.dtype)
+    return patches.view(count, rows, columns, -1)
+
+
 class NatureCnn(nn.Module):
     """The network of Mnih et al. 2015: `channels` is 32 there, and `hidden` is 512.
 
-    The first layer's filters are reparameterised to respond more to contrast than to overall
+    Its first layer, 8x8 with a stride of 4, runs as the equivalent 2x2 layer over patches of 4x4
+    pixels. That is the quickest way from stored frames to channels-last floats.
+
+    That layer's filters are also reparameterised to respond more to contrast than to overall
     brightness. It can represent the same functions, but a ball of a few pixels no longer drowns
     in a bright background's gradient. The input's scale is folded into the same small tensor,
     which saves a pass over the batch.
@@ -88,7 +108,7 @@ class NatureCnn(nn.Module):
             raise ValueError(f"{observation.shape} is not the shape of an image")
         self._layout = layout
         self._scale = _input_scale(observation)
-        self.first = nn.Conv2d(history * layout.channels, channels, 8, stride=4)
+        self.first = nn.Conv2d(history * layout.channels * _PATCH**2, channels, 2)
         self.later = nn.Sequential(
             nn.ReLU(inplace=True),
             nn.Conv2d(channels, 2 * channels, 4, stride=2),
@@ -105,13 +125,10 @@ class NatureCnn(nn.Module):
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, stacks: Tensor) -> Tensor:
-        if self._layout.channels_last:
-            stacks = stacks.movedim(-1, 2)
-        planes = stacks.reshape(len(stacks), -1, self._layout.height, self._layout.width)
-        autocast = torch.is_autocast_enabled(planes.device.type)
-        dtype = torch.get_autocast_dtype(planes.device.type) if autocast else torch.float32
-        images = planes.to(dtype, memory_format=torch.channels_last)
-        maps = self.later(nn.functional.conv2d(images, self._filters(), self.first.bias, stride=4))
+        autocast = torch.is_autocast_enabled(stacks.device.type)
+        dtype = torch.get_autocast_dtype(stacks.device.type) if autocast else torch.float32
+        patches = to_patches(stacks, self._layout).to(dtype).permute(0, 3, 1, 2)
+        maps = self.later(nn.functional.conv2d(patches, self._filters(), self.first.bias))
         # In the order in which the maps already lie in memory, so that flattening copies nothing.
         features: Tensor = self.dense(maps.permute(0, 2, 3, 1).flatten(1))
         return features

@@ -17,7 +17,7 @@ import signal
 import socket
 import sys
 import traceback
-from typing import NoReturn
+from typing import NoReturn, cast
 
 from ringrl import libc
 from ringrl.errors import RingrlError
@@ -28,14 +28,11 @@ from ringrl.protocol.wire import decode, encode
 
 _REAP_EVERY_S = 0.02
 _LONGEST_ERROR = 20_000
-# torch's optimizers import the second on first use, which takes longer than torch itself.
-_PRELOADED = ("ringrl.launcher.roles", "torch._dynamo")
 
 
 def serve(supervisor: Link) -> None:
     gc.disable()
-    for module in _PRELOADED:
-        importlib.import_module(module)
+    importlib.import_module("ringrl.launcher.roles")
     gc.freeze()  # or each child's collector would write to, and so copy, the shared pages
     gc.enable()
     names: dict[int, str] = {}
@@ -90,7 +87,7 @@ def _run_job(start: Start, supervisor: Link) -> int:
     from ringrl.launcher import roles
 
     try:
-        job: Job = decode(start.job, ProbeActor, ProbeLearner, TakePart)
+        job = cast(Job, decode(start.job, ProbeActor, ProbeLearner, TakePart))
         result = roles.perform(job)
         supervisor.send(Outcome(start.name, b"" if result is None else encode(result)))
     except RingrlError as error:
