@@ -31,7 +31,7 @@ class GymEnvironments(Environments):
             env.close()
 
     def _reset(self, which: Array, seeds: Sequence[int] | None) -> None:
-        for n, i in enumerate(np.flatnonzero(which)):
+        for n, i in enumerate(np.flatnonzero(which).tolist()):
             result = self._envs[i].reset(seed=None if seeds is None else seeds[n])
             self._store_observation(i, _unpack(result, "reset", "observation", "info")[0])
         self._check_finite()

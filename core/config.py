@@ -65,7 +65,7 @@ def _parse_settings(value: object) -> dict[str, Any]:
         value = dict(pair.split("=", 1) for pair in value)
     if not isinstance(value, dict):
         raise ValueError("KEY=VALUE, such as lr=1e-4")
-    settings = {}
+    settings: dict[str, Any] = {}
     for written, setting in value.items():
         key = written.strip().replace("-", "_")
         if isinstance(setting, dict):

@@ -13,6 +13,7 @@ from ringrl.config import Flags, RunConfig, parse_flags
 from ringrl.errors import RefusedError
 from ringrl.launcher.config_file import read_config
 from ringrl.launcher.console import Console, printable
+from ringrl.launcher.machine import THREAD_SETTINGS
 from ringrl.launcher.plan import make_plan
 from ringrl.launcher.run_folder import RunFolder, strict_json
 from ringrl.launcher.signals import StopSignals
@@ -22,6 +23,7 @@ from ringrl.launcher.workers import Workers
 
 
 def run(arguments: Namespace, signals: StopSignals) -> None:
+    os.environ.update(THREAD_SETTINGS | dict(os.environ))
     match arguments.command:
         case "train" | "learner":
             _train(_run_flags(arguments), signals, own_actors=arguments.command == "train")

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import cast
 
 from ringrl.launcher.live_run import LiveRun
 from ringrl.protocol.link import ClosedError, Link, Listener
@@ -82,8 +83,7 @@ class Door:
             if self._links[link] is None:
                 self._admit(link, link.receive(Join))
             else:
-                report: Progress | Evaluation = link.receive(Progress, Evaluation)
-                self._on_report(report)
+                self._on_report(cast(Progress | Evaluation, link.receive(Progress, Evaluation)))
         except ClosedError:
             self._drop(link)
         except MalformedError as error:

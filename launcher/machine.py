@@ -8,6 +8,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+THREAD_SETTINGS = {
+    "OPENBLAS_NUM_THREADS": "1",
+    # A thread that spins at a barrier keeps the core from the one that it waits for. With one busy
+    # neighbour on two cores, that made an update more than ten times as slow.
+    "OMP_WAIT_POLICY": "PASSIVE",
+}
+"""Defaults for the environment of any process that will import torch."""
+
 _PROC = Path("/proc")
 
 

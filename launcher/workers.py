@@ -20,6 +20,7 @@ from ringrl import libc
 from ringrl.errors import RefusedError, RingrlError
 from ringrl.launcher.console import Console
 from ringrl.launcher.jobs import Exited, Job, Outcome, Start
+from ringrl.launcher.machine import THREAD_SETTINGS
 from ringrl.launcher.process_tree import end_descendants
 from ringrl.protocol.link import ClosedError, Link
 from ringrl.protocol.wire import Message, decode, encode
@@ -73,7 +74,7 @@ class Workers:
             stdout=subprocess.DEVNULL,
             pass_fds=[far_end.fileno()],
             start_new_session=True,
-            env={"OPENBLAS_NUM_THREADS": "1"} | dict(os.environ),
+            env=THREAD_SETTINGS | dict(os.environ),
         )
         far_end.close()
         self.selector.register(self._link, selectors.EVENT_READ, self._hear_from_server)

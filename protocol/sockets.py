@@ -19,9 +19,9 @@ class _Socket:
         self.dropped = 0
         """Malformed messages so far."""
         self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(kind)
-        self._socket.linger = 0  # or exit would wait for a dead peer
-        self._socket.maxmsgsize = MAX_MESSAGE_BYTES
-        self._socket.hwm = _MOST_QUEUED
+        self._socket.set(zmq.LINGER, 0)  # or exit would wait for a dead peer
+        self._socket.set(zmq.MAXMSGSIZE, MAX_MESSAGE_BYTES)
+        self._socket.set_hwm(_MOST_QUEUED)
         self._poller = zmq.Poller()
         self._poller.register(self._socket, zmq.POLLIN)
         if wake_fd is not None:
@@ -63,8 +63,8 @@ class LearnerSocket(_Socket):
 class ActorSocket(_Socket):
     def __init__(self, endpoint: str, wake_fd: int | None = None) -> None:
         super().__init__(zmq.DEALER, wake_fd)
-        self._socket.immediate = True  # queue nothing while there is no learner
-        self._socket.reconnect_ivl = 20
+        self._socket.set(zmq.IMMEDIATE, 1)  # queue nothing while there is no learner
+        self._socket.set(zmq.RECONNECT_IVL, 20)
         self._socket.connect(endpoint)
 
     def receive(self) -> Iterator[Grant]:

@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import types
 from collections.abc import Callable
-from typing import Any, TypeVar, get_args, get_origin, get_type_hints
+from typing import Any, TypeVar, cast, get_args, get_origin, get_type_hints
 
 import msgpack
 import numpy as np
@@ -50,7 +50,7 @@ def decode(data: bytes, *expected: type[Message]) -> Message:
         raise OtherVersionError(f"protocol version {version!r}, not {PROTOCOL_VERSION}")
     for kind in expected:
         if name == kind.__name__:
-            message: Message = _reader(kind)(body)
+            message: Message = _reader(cast(type, kind))(body)
             return message
     raise MalformedError(f"unexpected message {name!r}")
 

@@ -70,4 +70,4 @@ class BlockMappings:
 def _owning_array(address: int, size: int) -> Array:
     buffer = (ctypes.c_uint8 * size).from_address(address)
     weakref.finalize(buffer, libc.munmap, address, size).atexit = False
-    return np.frombuffer(buffer, np.uint8)
+    return np.frombuffer(memoryview(buffer), np.uint8)

@@ -113,7 +113,7 @@ class RingWriter:
             self._closed.append(BlockRows(*self._open[stream], rows, True))
             flags = self._read_unfinished(block, rows)
         self._mappings.show(stream, self._layout.block_offset(lease.block))
-        for row, row_flags in enumerate(flags):
+        for row, row_flags in enumerate(flags.tolist()):
             record, previous = self._carried[row], self._carried[row - 1]
             append_row(block, self._table_rows, row, record, previous, row_flags)
         self._open[stream] = lease
