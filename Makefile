@@ -1,0 +1,35 @@
+PYTHON ?= python3
+BIN := .venv/bin
+TREE := build/tree
+
+.PHONY: setup run bench test test-slow lint
+
+setup: .venv/ready
+
+.venv/ready: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+run: setup
+	$(BIN)/python launch.py $(ARGS)
+
+bench: setup
+	$(BIN)/ringrl bench $(ARGS)
+
+test: setup
+	$(BIN)/pytest $(ARGS)
+
+test-slow: setup
+	$(BIN)/pytest -m slow $(ARGS)
+
+# mypy and import-linter cannot follow the folder mapping, so they read a tree of links.
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	rm -rf $(TREE) && mkdir -p $(TREE)
+	cp -rs "$(CURDIR)/core" $(TREE)/ringrl
+	cp -rs $(foreach folder,actors algorithms bench launcher learner protocol shm,"$(CURDIR)/$(folder)") $(TREE)/ringrl
+	MYPYPATH=$(TREE) $(BIN)/mypy --package ringrl
+	$(BIN)/mypy launch.py
+	PYTHONPATH=$(TREE) $(BIN)/lint-imports
