@@ -1,0 +1,29 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from ringrl.launcher.machine import THREAD_SETTINGS
+
+os.environ.update(THREAD_SETTINGS | {"OMP_NUM_THREADS": "1"})
+pytest.register_assert_rewrite("counting", "rigs", "runs")
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def ringrl(tmp_path):
+    """Starts `ringrl` commands in a folder of their own, and fails if a process outlives them."""
+    from runs import Commands
+
+    commands = Commands(tmp_path)
+    yield commands
+    commands.close()

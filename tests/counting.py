@@ -1,0 +1,164 @@
+"""An environment whose every observation says where it came from, and an agent that checks it."""
+
+import itertools
+import time
+from dataclasses import dataclass
+
+import gymnasium
+import numpy as np
+import torch
+
+from ringrl.algorithm import Algorithm, Decision, RunDefaults, Update
+from ringrl.specs import ArraySpec, ReplaySpec
+
+WORDS = 40
+LONGEST = 23
+IDENTITY, EPISODE, STEP, ACTION = range(4)
+
+
+def observation_at(identity, episode, step, action):
+    """Most words change seldom, but in every fifth episode all do: both kinds of row occur."""
+    identity, episode, step, action = np.broadcast_arrays(identity, episode, step, action)
+    period = 1 + 3 * np.arange(WORDS - 4)
+    noise = step * 1_000_003 * (episode % 5 == 4)
+    filler = (identity + 7919 * episode + noise)[..., None] + step[..., None] // period * period
+    return np.concatenate([np.stack([identity, episode, step, action], -1), filler + 1], -1)
+
+
+def length_of(identity, episode):
+    return (identity * 31 + episode * 17) % LONGEST + 1
+
+
+def reward_at(step, action):
+    return step + action / 4
+
+
+class Counting(gymnasium.Env):
+    """Even episodes terminate, and odd ones are truncated."""
+
+    observation_space = gymnasium.spaces.Box(0, 2**62, (WORDS,), np.int64)
+    action_space = gymnasium.spaces.Discrete(4)
+
+    def __init__(self, step_s=0.0):
+        self.step_s = step_s
+        self.identity, self.episode, self.t = 0, -1, 0
+
+    def reset(self, *, seed=None, options=None):
+        if seed is not None:
+            self.identity = seed + 1
+        self.episode, self.t = self.episode + 1, 0
+        return observation_at(self.identity, self.episode, 0, 0), {}
+
+    def step(self, action):
+        if self.step_s:
+            time.sleep(self.step_s)
+        self.t += 1
+        ended = self.t == length_of(self.identity, self.episode)
+        even = self.episode % 2 == 0
+        observation = observation_at(self.identity, self.episode, self.t, action)
+        return observation, reward_at(self.t, action), ended and even, ended and not even, {}
+
+
+def check_batch(batch, cuts=False):
+    """Every value of every window. With `cuts`, an episode may also end where its actor died."""
+    frames, history = batch.frames.numpy(), batch.history
+    steps, lookahead = batch.steps.numpy(), batch.rewards.shape[1]
+    identity, episode, start = frames[:, history - 1, :3].T
+    assert (identity > 0).all()
+    remaining = length_of(identity, episode) - start
+    assert (steps >= 1).all()
+    whole = np.minimum(remaining, lookahead)
+    assert (steps <= whole).all() if cuts else (steps == whole).all()
+    assert (batch.terminated.numpy() == (steps == remaining) & (episode % 2 == 0)).all()
+
+    offsets = np.arange(1 - history, lookahead + 1)
+    step = start[:, None] + offsets
+    happened = (step >= 0) & (offsets <= steps[:, None])
+    actions = frames[..., ACTION]
+    expected = observation_at(identity[:, None], episode[:, None], step, actions)
+    assert (frames == expected * happened[..., None]).all()
+
+    after = np.s_[:, history:]
+    assert (batch.actions.numpy() == actions[after]).all()
+    assert (batch.rewards.numpy() == (reward_at(step, actions) * happened)[after]).all()
+    # What the policy saw at the start is the stack that the ring rebuilds.
+    assert (batch.extras["seen"][:, 0] == batch.observations().sum(2)).all()
+
+
+@dataclass(frozen=True)
+class Checker(Algorithm):
+    history: int = 3
+    lookahead: int = 4
+    priority_exponent: float = 0.0
+    cuts: bool = False
+    update_s: float = 0.0
+
+    def run_defaults(self, env):
+        return RunDefaults(
+            batch_size=32,
+            samples_per_insert=4,
+            learning_starts=100,
+            replay_capacity=2_000,
+            steps=20_000,
+            eval_every=1_000,
+            heavy_update=False,
+        )
+
+    def replay_spec(self, env):
+        return ReplaySpec(
+            history=self.history,
+            lookahead=self.lookahead,
+            extras={"seen": ArraySpec((self.history,), "int64")},
+            priority_exponent=self.priority_exponent,
+        )
+
+    def make_policy(self, env, seed):
+        return RandomPolicy(seed)
+
+    def make_trainer(self, env, device, dtype):
+        return CheckingTrainer(self)
+
+
+class UpdateCount(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("updates", torch.zeros((), dtype=torch.int64))
+
+
+class RandomPolicy:
+    def __init__(self, seed):
+        self.network = UpdateCount()
+        self.rng = np.random.default_rng(seed)
+
+    def act(self, inputs):
+        actions = self.rng.integers(4, size=len(inputs.streams))
+        return Decision(actions, {"seen": inputs.observations.sum(2)})
+
+
+class CheckingTrainer(torch.nn.Module):
+    def __init__(self, checker):
+        super().__init__()
+        self.checker = checker
+        self.acting_network = UpdateCount()
+
+    def update(self, batch):
+        check_batch(batch, self.checker.cuts)
+        time.sleep(self.checker.update_s)
+        self.acting_network.updates += 1
+        return Update(batch.rewards[:, 0], {"mean_steps": batch.steps.float().mean()})
+
+
+def starts_in(batch):
+    """Each window's (identity, episode, step)."""
+    return list(map(tuple, batch.frames[:, batch.history - 1, :3].tolist()))
+
+
+def count_gaps(starts):
+    """How often, within one environment, a transition is not followed by the next."""
+    ordered = sorted(starts)
+    gaps = 0
+    for (identity, episode, step), following in itertools.pairwise(ordered):
+        is_last = step + 1 == length_of(identity, episode)
+        expected = (identity, episode + 1, 0) if is_last else (identity, episode, step + 1)
+        gaps += following[0] == identity and following != expected
+    return gaps

@@ -1,0 +1,90 @@
+"""A ring with its writers and its ledger in one process, for tests that need no other."""
+
+import os
+import weakref
+
+import numpy as np
+import torch
+
+from ringrl.actors.gym import GymEnvironments
+from ringrl.actors.playing import Player
+from ringrl.actors.recording import record_reset, record_step
+from ringrl.config import RunConfig
+from ringrl.learner.ledger import Ledger
+from ringrl.learner.sampler import Sample, Sampler
+from ringrl.learner.staging import Staging
+from ringrl.shm.layout import LEASES_PER_STREAM, RingLayout
+from ringrl.shm.memory import reserve
+from ringrl.shm.writer import RingWriter
+from ringrl.specs import RingShape
+
+from counting import Checker, Counting, RandomPolicy
+
+COUNTING = GymEnvironments(Counting, 1, None).spec
+SMALL_RING = RingShape(blocks=24, block_bytes=8192, rows_per_block=40)
+
+
+def read_everything(ledger, env, replay):
+    """One batch with the window of every slot that can be drawn, and those slots."""
+    slots = np.flatnonzero(ledger.tree.leaves)
+    sample = Sample(env, replay, len(slots))
+    sample.slots[:] = slots
+    Sampler(ledger, sample, np.random.default_rng(0)).read()
+    return Staging(sample, torch.device("cpu")).batch, slots
+
+
+class Ring:
+    def __init__(self, shape=SMALL_RING, env=COUNTING, replay=None, **checker):
+        self.shape, self.env = shape, env
+        self.replay = replay or Checker(**checker).replay_spec(env)
+        layout = RingLayout(shape)
+        self.fd = reserve("test-ring", layout.total_bytes)
+        weakref.finalize(self, os.close, self.fd)
+        # Poison, so that a read of anything unwritten shows.
+        os.pwrite(self.fd, b"\xa5" * shape.blocks * shape.block_bytes, layout.block_offset(0))
+        self.ledger = Ledger(self.fd, shape, self.replay.lookahead)
+
+    def everything(self):
+        return read_everything(self.ledger, self.env, self.replay)[0]
+
+    def sampler(self, batch_size, seed=0):
+        sample = Sample(self.env, self.replay, batch_size)
+        sampler = Sampler(self.ledger, sample, np.random.default_rng(seed))
+        return sampler, sample, Staging(sample, torch.device("cpu")).batch
+
+
+class Writer:
+    """What an actor does, with the ledger called directly."""
+
+    def __init__(self, ring, epoch=1, streams=2, environments=None, policy=None):
+        self.ring, self.epoch = ring, epoch
+        self.environments = environments or GymEnvironments(Counting, streams, None)
+        self.streams = self.environments.count
+        self.player = Player(self.environments, policy or RandomPolicy(epoch), ring.replay.history)
+        self.writer = RingWriter(ring.fd, ring.shape, ring.env, ring.replay, self.streams)
+        self.commit()
+        everything = np.ones(self.streams, bool)
+        self.player.reset(everything, [100 * epoch + i for i in range(self.streams)])
+        record_reset(self.writer, self.environments, everything)
+
+    def step(self, times=1):
+        for _ in range(times):
+            if not self.writer.has_room():
+                self.commit()
+            decision, ended = self.player.step(0, evaluation=False)
+            record_step(self.writer, self.environments, decision)
+            if ended.any():
+                self.player.reset(ended)
+                record_reset(self.writer, self.environments, ended)
+        return self
+
+    def commit(self):
+        ledger = self.ring.ledger
+        ledger.commit(self.epoch, self.writer.progress())
+        self.writer.hold(ledger.lease_up_to(self.epoch, LEASES_PER_STREAM * self.streams))
+
+
+def make_config(**flags):
+    required = {"actors": 1, "max_actors": 1, "envs_per_actor": 2, "threads": 1, "device": "cpu"}
+    required |= {"batch_size": 32, "samples_per_insert": 8, "learning_starts": 100}
+    return RunConfig(**required | flags)

@@ -1,0 +1,132 @@
+"""Running the real `ringrl` command, and watching what it leaves behind."""
+
+import contextlib
+import json
+import os
+import shlex
+import signal
+import subprocess
+import sys
+import time
+import uuid
+from pathlib import Path
+
+TESTS = Path(__file__).parent
+PATIENCE_S = 180
+"""Only a hang should take this long."""
+
+COUNTING = f"--env {shlex.quote(str(TESTS))}/counting.py:Counting"
+CHECKER = f"--algo {shlex.quote(str(TESTS))}/counting.py:Checker"
+
+
+def wait_for(condition, patience_s=PATIENCE_S):
+    deadline_s = time.monotonic() + patience_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline_s, "the condition never came true"
+        time.sleep(0.02)
+    return result
+
+
+def refuse_constant(name):
+    raise AssertionError(f"{name} is not JSON")
+
+
+def strict_loads(text):
+    return json.loads(text, parse_constant=refuse_constant)
+
+
+class Command:
+    def __init__(self, argv, folder, run_dir, **options):
+        self.run_dir = run_dir
+        name = uuid.uuid4().hex[:8]
+        self._out, self._error = folder / f"{name}.out", folder / f"{name}.err"
+        with self._out.open("w") as out, self._error.open("w") as error:
+            streams = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": error}
+            self.process = subprocess.Popen(
+                argv, cwd=folder, start_new_session=True, **streams | options
+            )
+        self.pid = self.process.pid
+
+    @property
+    def out(self):
+        return self._out.read_text()
+
+    @property
+    def error(self):
+        return self._error.read_text()
+
+    @property
+    def summary(self):
+        return strict_loads((self.run_dir / "summary.json").read_text())
+
+    @property
+    def log(self):
+        return (self.run_dir / "run.log").read_text()
+
+    @property
+    def metrics(self):
+        with contextlib.suppress(FileNotFoundError):
+            lines = (self.run_dir / "metrics.jsonl").read_text().split("\n")[:-1]
+            return list(map(strict_loads, lines))
+        return []
+
+    def wait_until(self, condition, patience_s=PATIENCE_S):
+        def holds():
+            result = condition()
+            assert result or self.process.poll() is None, f"it ended:\n{self.out}\n{self.error}"
+            return result
+
+        return wait_for(holds, patience_s)
+
+    def wait_for_updates(self, updates=1):
+        return self.wait_until(lambda: self.metrics and self.metrics[-1]["updates"] >= updates)
+
+    def exits(self, code=0, patience_s=PATIENCE_S):
+        assert self.process.wait(patience_s) == code, f"{self.out}\n{self.error}"
+        return self
+
+
+class Commands:
+    """Marks every process that it starts, and so all their descendants, in the environment."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self._mark = uuid.uuid4().hex
+        self._started = []
+
+    def __call__(self, line, run_dir="run", prefix=(), **options):
+        words = shlex.split(line)
+        if words[0] in ("train", "learner", "actor"):
+            words += ["--run-dir", run_dir]
+        return self.start([*prefix, sys.executable, "-m", "ringrl", *words], run_dir, **options)
+
+    def start(self, argv, run_dir="run", **options):
+        env = os.environ | {"RINGRL_TEST": self._mark, "PYTHONPATH": str(TESTS), "TERM": "xterm"}
+        self._started.append(Command(argv, self.folder, self.folder / run_dir, env=env, **options))
+        return self._started[-1]
+
+    def processes(self):
+        """The name of each live one, by its id."""
+        found = {}
+        for folder in Path("/proc").glob("[0-9]*"):
+            with contextlib.suppress(OSError):
+                if self._mark.encode() in (folder / "environ").read_bytes():
+                    found[int(folder.name)] = (folder / "comm").read_text().strip()
+        return found
+
+    def pid_of(self, name, other_than=None):
+        def matches():
+            named = [pid for pid, comm in self.processes().items() if comm == f"ringrl {name}"[:15]]
+            return [pid for pid in named if pid != other_than]
+
+        return min(wait_for(matches))
+
+    def close(self):
+        for command in self._started:
+            command.process.kill()
+            command.process.wait()
+        try:
+            wait_for(lambda: not self.processes(), 30)
+        finally:
+            for pid in self.processes():
+                os.kill(pid, signal.SIGKILL)

@@ -1,0 +1,104 @@
+import contextlib
+
+import gymnasium
+import numpy as np
+import pytest
+from ale_py.vector_env import AtariVectorEnv
+
+from ringrl.actors.atari import game_options
+from ringrl.actors.playing import Player
+from ringrl.actors.sources import find_env
+from ringrl.algorithm import Decision
+from ringrl.errors import RefusedError
+from ringrl.specs import ReplaySpec, RingShape
+
+from rigs import Ring, Writer
+
+
+class Watching:
+    """Plays at random, and keeps the stacks that it was shown."""
+
+    def __init__(self, action_count):
+        self.rng, self.action_count, self.stacks = np.random.default_rng(0), action_count, []
+
+    def act(self, inputs):
+        self.stacks.append(inputs.observations.copy())
+        return Decision(self.rng.integers(self.action_count, size=len(inputs.streams)), {})
+
+
+def make(env, count=1, max_episode_steps=None, **settings):
+    settings = {f"atari.{key}": value for key, value in settings.items()}
+    return contextlib.closing(find_env(env, {}, settings, max_episode_steps).make(count))
+
+
+@pytest.mark.parametrize(("env", "sticky"), [("ALE/Pong-v5", 0.25), ("PongNoFrameskip-v4", 0)])
+def test_each_spelling_equals_ales_own_stacks_with_its_sticky_actions(env, sticky):
+    assert game_options(gymnasium.spec(env), {})["repeat_action_probability"] == sticky
+    plain = AtariVectorEnv(
+        "pong", 1, num_threads=1, repeat_action_probability=sticky, use_fire_reset=False
+    )
+    with make(env) as environments:
+        policy = Watching(6)
+        player = Player(environments, policy, history=4)
+        player.reset(np.ones(1, bool), [5])
+        expected, _ = plain.reset(seed=np.array([5]))
+        for _ in range(120):
+            decision, _ = player.step(0, evaluation=False)
+            np.testing.assert_array_equal(policy.stacks[-1], expected)
+            expected, *_, info = plain.step(decision.actions)
+    assert 480 <= info["episode_frame_number"][0] <= 480 + 31  # frames are skipped once
+
+
+def test_an_episode_is_a_whole_game_with_its_unclipped_score():
+    with make("ALE/SpaceInvaders-v5") as environments:
+        environments.reset(np.ones(1, bool), [0])
+        rng, rewards = np.random.default_rng(0), []
+        while not environments.step(rng.integers(6, size=1)).any():
+            rewards.append(environments.rewards[0])
+        assert max(rewards) >= 10
+        assert environments.episode_returns[0] == sum(rewards) + environments.rewards[0]
+        assert environments.terminated[0]
+        assert len(rewards) > 270  # one life is shorter
+
+
+def test_resetting_one_game_leaves_the_others_alone():
+    with make("ALE/Pong-v5", 2) as ours, make("ALE/Pong-v5", 2) as untouched:
+        for step in range(60):
+            for environments in (ours, untouched):
+                if step == 0:
+                    environments.reset(np.ones(2, bool), [1, 2])
+                environments.step(np.array([step % 6, step % 5]))
+            if step == 30:
+                ours.reset(np.array([True, False]))
+        np.testing.assert_array_equal(ours.observations[1], untouched.observations[1])
+        assert (ours.observations[0] != untouched.observations[0]).any()
+
+
+def test_the_ring_rebuilds_the_stacks_that_the_policy_saw_in_under_500_bytes_each():
+    with make("ALE/Pong-v5", max_episode_steps=700) as environments:
+        shape = RingShape(blocks=20, block_bytes=128 << 10, rows_per_block=1024)
+        ring = Ring(shape, environments.spec, ReplaySpec(history=4, lookahead=3))
+        policy = Watching(6)
+        Writer(ring, environments=environments, policy=policy).step(1400).commit()
+    stacks = ring.everything().observations().numpy()
+    np.testing.assert_array_equal(stacks, np.concatenate(policy.stacks))
+    assert ring.ledger.bytes_used() / len(stacks) < 500
+
+
+def test_colour_and_size_are_settings():
+    with make("ALE/Pong-v5", grayscale="false", size="96") as environments:
+        environments.reset(np.ones(1, bool), [0])
+        assert environments.observations.shape == (1, 96, 96, 3)
+        assert (environments.observations[..., 0] != environments.observations[..., 2]).any()
+
+
+def test_an_action_out_of_range_is_an_error_and_not_a_hang():
+    with make("ALE/Pong-v5") as environments, pytest.raises(ValueError, match="0 to 5"):
+        environments.step(np.array([6]))
+
+
+def test_keywords_that_would_be_ignored_are_refused():
+    with pytest.raises(RefusedError, match="obs_type"):
+        find_env("ALE/Pong-v5", {"obs_type": "ram"}, {}, None)
+    with pytest.raises(RefusedError, match="needs an Atari id"):
+        find_env("CartPole-v1", {}, {"atari.size": 96}, None)

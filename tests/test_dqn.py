@@ -1,0 +1,150 @@
+import copy
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from ringrl.algorithm import PolicyInputs, weights_of
+from ringrl.algorithms.adam import FusedAdam
+from ringrl.algorithms.dqn import DQN
+from ringrl.algorithms.encoders import NatureCnn, image_layout
+from ringrl.algorithms.losses import bootstrap_values, dueling_q, huber_loss, td_errors
+from ringrl.learner.sampler import Sample
+from ringrl.learner.staging import Staging
+from ringrl.specs import ArraySpec, EnvSpec
+
+from counting import length_of, reward_at, starts_in
+from rigs import Ring, Writer
+
+CPU = torch.device("cpu")
+VECTORS = EnvSpec(observation=ArraySpec((4,), "float32"), action_count=3)
+FRAMES = EnvSpec(observation=ArraySpec((84, 84), "uint8"), action_count=6, frame_stack=4)
+
+
+def test_losses_on_values_worked_out_by_hand():
+    target, online = torch.tensor([[1.0, 5.0], [7.0, 2.0]]), torch.tensor([[9.0, 0.0], [0.0, 1.0]])
+    assert bootstrap_values(target).tolist() == [5, 7]
+    assert bootstrap_values(target, online).tolist() == [1, 2]
+    errors = td_errors(target, torch.tensor([1, 0]), torch.tensor([4.5, 10.0]))
+    assert errors.tolist() == [0.5, -3]
+    assert huber_loss(errors, torch.tensor([1.0, 0.5])) == (0.125 + 0.5 * 2.5) / 2
+    assert dueling_q(torch.tensor([[10.0]]), torch.tensor([[1.0, 3.0]])).tolist() == [[9, 11]]
+    with pytest.raises(ValueError, match="need"):
+        td_errors(target, torch.tensor([1, 0]), torch.zeros(2, 1))
+
+
+def test_n_step_returns_stop_at_termination_and_bootstrap_at_truncation():
+    ring = Ring(history=2, lookahead=3)
+    Writer(ring).step(150).commit()
+    batch = ring.everything()
+    returns, discounts = batch.n_step_return(0.5)
+    clipped, _ = batch.n_step_return(0.5, clip_rewards=True)
+    after = batch.next_observations()
+    for i, (identity, episode, step) in enumerate(starts_in(batch)):
+        length = length_of(identity, episode)
+        n = min(3, length - step)
+        rewards = [reward_at(step + k + 1, int(batch.actions[i, k])) for k in range(n)]
+        assert returns[i] == sum(0.5**k * reward for k, reward in enumerate(rewards))
+        assert clipped[i] == sum(0.5**k for k in range(n))
+        assert discounts[i] == (0 if step + n == length and episode % 2 == 0 else 0.5**n)
+        assert after[i, :, 2].tolist() == [step + n - 1, step + n]
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [
+        ((84, 84), "uint8"),
+        ((45, 38), "uint8"),
+        ((40, 43, 3), "uint8"),
+        ((3, 41, 48), "uint8"),
+        ((36, 36, 2), "float32"),
+    ],
+)
+def test_the_cnn_equals_the_plain_nature_network(shape, dtype):
+    torch.manual_seed(0)
+    spec = ArraySpec(shape, dtype)
+    layout, cnn = image_layout(spec), NatureCnn(spec, 2, 8, (16,), layer_norm=False)
+    stacks = torch.randint(256, (3, 5, *shape)).to(getattr(torch, dtype))[:, 1:3]
+
+    weight = cnn.first.weight.detach()
+    brightness = weight.mean((1, 2, 3), keepdim=True)
+    weight = cnn.CONTRAST_GAIN * (weight - brightness) + cnn.BRIGHTNESS_GAIN * brightness
+    if layout.channels_last:  # [out, frame, y, x, channel, patch row, patch column]
+        weight = weight.reshape(8, 2, 4, 4, layout.channels, 2, 2).permute(0, 1, 4, 5, 2, 6, 3)
+        planes = stacks.movedim(-1, 2)
+    else:
+        weight = weight.reshape(8, 2, layout.channels, 4, 4, 2, 2).permute(0, 1, 2, 5, 3, 6, 4)
+        planes = stacks
+    images = planes.reshape(3, -1, layout.height, layout.width) / (255 if dtype == "uint8" else 1)
+    maps = nn.functional.conv2d(images, weight.reshape(8, -1, 8, 8), cnn.first.bias, stride=4)
+    expected = cnn.dense(cnn.later(maps).permute(0, 2, 3, 1).flatten(1))
+    torch.testing.assert_close(cnn(stacks), expected, rtol=1e-3, atol=1e-4 * expected.max().item())
+
+
+@pytest.mark.parametrize("max_grad_norm", [0, 0.1])
+def test_fused_adam_equals_torchs_plain_one(max_grad_norm):
+    torch.manual_seed(0)
+    ours = nn.Conv2d(3, 4, 2).to(memory_format=torch.channels_last)
+    theirs = copy.deepcopy(ours)
+    fused = FusedAdam(ours.parameters(), lr=0.01, eps=1e-4)
+    plain = torch.optim.Adam(theirs.parameters(), lr=0.01, eps=1e-4, foreach=False)
+    for images in torch.randn(10, 2, 3, 5, 5):
+        fused.minimize(ours(images).square().mean(), max_grad_norm)
+        plain.zero_grad()
+        theirs(images).square().mean().backward()
+        nn.utils.clip_grad_norm_(theirs.parameters(), max_grad_norm or np.inf)
+        plain.step()
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
+def terminal_batch(env, dqn):
+    """Eight random states whose values are their rewards."""
+    rng = np.random.default_rng(0)
+    sample = Sample(env, dqn.replay_spec(env), 8)
+    observations = sample.windows["observation"]
+    observations[:] = rng.integers(256 if env is FRAMES else 5, size=observations.shape)
+    sample.windows["reward"][:, env.frame_stack] = np.linspace(-1, 1, 8)
+    sample.steps[:], sample.terminated[:] = 1, True
+    return Staging(sample, CPU).batch
+
+
+@pytest.mark.parametrize(
+    ("env", "dtype", "options"),
+    [
+        (VECTORS, torch.float32, {"double": False, "dueling": False, "lr": 0.01}),
+        (VECTORS, torch.float32, {"layer_norm": True, "max_grad_norm": 1.0}),
+        (FRAMES, torch.float32, {"channels": 4, "hidden": (32,)}),
+        (FRAMES, torch.bfloat16, {"channels": 4, "hidden": (32,), "layer_norm": True}),
+    ],
+)
+def test_the_trainer_fits_a_batch_and_the_policy_takes_its_weights(env, dtype, options):
+    torch.manual_seed(0)
+    dqn = DQN(target_every=10, **options)
+    trainer, batch = dqn.make_trainer(env, CPU, dtype), terminal_batch(env, dqn)
+    for _ in range(80):
+        priorities, _ = trainer.update(batch)
+    assert priorities.max() < 0.15
+    policy = dqn.make_policy(env, seed=0)
+    weights = weights_of(trainer.acting_network)
+    policy.network.load_state_dict({name: torch.from_numpy(a) for name, a in weights.items()})
+    values = policy.network(batch.observations())[:, 0]
+    torch.testing.assert_close(values, batch.rewards[:, 0], atol=0.15, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("env_steps", "evaluation", "epsilon"),
+    [(0, False, 1), (500, False, 0.55), (10**6, False, 0.1), (0, True, 0)],
+)
+def test_exploration_follows_the_runs_steps(env_steps, evaluation, epsilon):
+    policy = DQN(epsilon_final=0.1, epsilon_steps=1000).make_policy(VECTORS, seed=0)
+    observations = np.ones((6000, 1, 4), np.float32)
+    inputs = PolicyInputs(
+        observations=observations,
+        episode_starts=np.zeros(6000, bool),
+        streams=np.arange(6000),
+        env_steps=env_steps,
+        evaluation=evaluation,
+    )
+    greedy = policy.network(torch.from_numpy(observations[:1])).argmax().item()
+    assert (policy.act(inputs).actions != greedy).mean() == pytest.approx(epsilon * 2 / 3, abs=0.02)

@@ -1,0 +1,151 @@
+import gymnasium
+import numpy as np
+import pytest
+import torch
+from gymnasium.spaces import Box, Discrete
+
+from ringrl.actors.evaluation import play_episodes
+from ringrl.actors.gym import GymEnvironments
+from ringrl.actors.playing import Player, environment_seeds
+from ringrl.actors.sources import find_env
+from ringrl.algorithms.dqn import DQN
+from ringrl.errors import RefusedError, RingrlError
+
+from counting import Counting, RandomPolicy, length_of
+from rigs import Ring, Writer, make_config
+
+ONE = np.ones(1, bool)
+FLOATS = Box(-9, 9, (2,), np.float32)
+
+
+class Scripted(gymnasium.Env):
+    """Never ends, and returns what it is told to."""
+
+    def __init__(self, space=FLOATS, observe=lambda t: [t, t], reward=0.0, actions=None):
+        self.observation_space, self.action_space = space, actions or Discrete(4)
+        self.observe, self.reward, self.taken = observe, reward, []
+
+    def reset(self, *, seed=None, options=None):
+        return self.observe(len(self.taken)), {}
+
+    def step(self, action):
+        self.taken.append(action)
+        return self.observe(len(self.taken)), self.reward, False, False, {}
+
+
+def stepped(env, action=0):
+    environments = GymEnvironments(lambda: env, 1, None)
+    environments.reset(ONE)
+    environments.step(np.array([action]))
+    return environments
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (3, 5)])
+@pytest.mark.parametrize(
+    "dtype", ["bool", "uint8", "int8", "uint16", "int32", "uint64", "float16", "float64"]
+)
+def test_any_box_goes_through_the_ring_and_an_update(shape, dtype):
+    reused = np.zeros(shape, dtype)  # the same array each step, changed in place
+
+    def observe(t):
+        reused[...] = t % 2
+        return reused
+
+    environments = GymEnvironments(lambda: Scripted(Box(0, 1, shape, dtype), observe), 1, None)
+    spec, dqn = environments.spec, DQN(n_step=1, hidden=(4,))
+    ring = Ring(env=spec, replay=dqn.replay_spec(spec))
+    Writer(ring, environments=environments, policy=dqn.make_policy(spec, 0)).step(4).commit()
+    batch = ring.everything()
+    frames = batch.frames.numpy()
+    assert (frames.shape, frames.dtype) == ((4, 2, *shape), dtype)
+    assert frames.reshape(4, 2, -1)[..., -1].tolist() == [[0, 1], [1, 0]] * 2
+    update = dqn.make_trainer(spec, torch.device("cpu"), torch.float32).update(batch)
+    assert update.priorities.isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("space", "observation"),
+    [(FLOATS, np.array([0.1, 0.1])), (FLOATS, [0.1, 0.1]), (Box(0, 1, (1,), np.float32), 0.1)],
+)
+def test_float64_lists_and_scalars_are_converted(space, observation):
+    assert (stepped(Scripted(space, lambda _: observation)).observations == np.float32(0.1)).all()
+
+
+@pytest.mark.parametrize(
+    ("space", "observation", "words"),
+    [
+        (Box(0, 255, (2,), np.uint8), [0.25, 1.0], r"uint8.*float64.*from 0.25 to 1.0"),
+        (Box(0, 255, (2,), np.uint8), [0, 256], r"uint8.*from 0 to 256"),
+        (FLOATS, [1.0, 2.0, 3.0], r"shape \(2,\).*shape \(3,\)"),
+        (FLOATS, [1.0, [2.0, 3.0]], r"shape \(2,\).*list"),
+        (FLOATS, None, r"float32.*object"),
+        (FLOATS, [0, np.nan], "observation with NaN"),
+        (FLOATS, [0, 1e300], "observation with NaN or infinity"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:overflow")
+def test_a_wrong_observation_says_what_was_declared_and_what_came(space, observation, words):
+    with pytest.raises(RingrlError, match=words):
+        stepped(Scripted(space, lambda _: observation))
+
+
+@pytest.mark.parametrize("reward", [2, np.float32(2), np.array(2), np.array([2.0])])
+def test_a_reward_may_be_any_one_number(reward):
+    assert stepped(Scripted(reward=reward)).rewards.tolist() == [2]
+
+
+@pytest.mark.parametrize("reward", [np.nan, -np.inf, 1e39, None, np.ones(2)])
+def test_any_other_reward_is_an_error(reward):
+    with pytest.raises(RingrlError, match="reward"):
+        stepped(Scripted(reward=reward))
+
+
+def test_actions_are_moved_to_the_spaces_start():
+    env = Scripted(actions=Discrete(3, start=-1))
+    stepped(env, action=0).step(np.array([2]))
+    assert env.taken == [-1, 1]
+
+
+def test_the_step_limit_may_be_longer_than_the_ids_own():
+    environments = find_env("MountainCar-v0", {}, {}, 300).make(1)
+    environments.reset(ONE, [0])
+    while not environments.step(np.array([1])).any():
+        pass
+    assert (environments.episode_steps[0], environments.truncated[0]) == (300, True)
+
+
+@pytest.mark.parametrize(
+    ("env", "words"),
+    [
+        ("Cartpole-v1", "nearest is 'CartPole-v1'"),
+        ("counting:Countin", "nearest is 'Counting'"),
+        ("no_such_package:Env", "no_such_package.*Install"),
+        ("missing.py:Env", "no file"),
+        ("Pendulum-v1", "sac"),
+    ],
+)
+def test_an_environment_that_cannot_work_is_refused_with_a_way_out(env, words):
+    with pytest.raises(RefusedError, match=words):
+        find_env(env, {}, {}, None).make(1)
+
+
+def test_no_two_environments_share_a_seed():
+    configs = [make_config(seed=seed, envs_per_actor=8) for seed in range(5)]
+    seeds = [s for c in configs for epoch in range(200) for s in environment_seeds(c, epoch)]
+    assert len(set(seeds)) == 5 * 200 * 8
+
+
+def test_evaluation_is_bounded():
+    player = Player(GymEnvironments(lambda: Scripted(reward=1), 2, None), RandomPolicy(0), 1)
+    assert play_episodes(player, 3, max_steps=50, seeds=None, env_steps=0) == [50, 50, 50]
+
+
+def test_evaluation_does_not_favour_short_episodes():
+    class Unit(Counting):
+        def step(self, action):
+            observation, _, *rest = super().step(action)
+            return observation, 1, *rest
+
+    player = Player(GymEnvironments(Unit, 3, None), RandomPolicy(0), 1)
+    returns = play_episodes(player, 6, max_steps=99, seeds=[0, 1, 2], env_steps=0)
+    assert sorted(returns) == sorted(length_of(i, e) for i in (1, 2, 3) for e in (0, 1))

@@ -1,0 +1,57 @@
+"""Flow control against simulated actors, in any order of turns. Real ones are in test_training."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ringrl.config import FREE
+from ringrl.learner.flow import FlowControl
+
+from rigs import make_config
+
+
+@given(
+    actors=st.integers(1, 8),
+    width=st.sampled_from([1, 2, 8]),
+    ratio=st.sampled_from([0.5, 1, 8, 32]),
+    learner_share=st.floats(0.05, 0.95),
+    seed=st.integers(0, 99),
+)
+def test_the_ratio_holds_whichever_side_is_faster(actors, width, ratio, learner_share, seed):
+    rng = np.random.default_rng(seed)
+    flow = FlowControl(make_config(envs_per_actor=width, samples_per_insert=ratio), 0)
+    steps, limits, updates = [0] * actors, [0] * actors, 0
+    for _ in range(10**6):
+        total = sum(steps)
+        if total >= 10_100:
+            break
+        if rng.random() < learner_share:
+            if flow.may_update(total):
+                flow.count_update()
+                updates += 1
+            continue
+        actor = rng.integers(actors)
+        if flow.may_grant(total):
+            limits[actor] = steps[actor] + flow.quota(total, actors)
+        steps[actor] = limits[actor]
+    assert total >= 10_100
+    assert updates * 32 / (total - 100) == pytest.approx(ratio, rel=0.02)
+
+
+def test_nothing_is_learnt_before_learning_starts():
+    flow = FlowControl(make_config(learning_starts=100), 0)
+    assert (flow.may_update(100), flow.may_update(101), flow.may_grant(100)) == (False, True, True)
+
+
+def test_a_later_learner_starts_with_no_debt():
+    flow = FlowControl(make_config(), env_steps=50_000)
+    assert (flow.may_update(50_000), flow.may_grant(50_000)) == (False, True)
+
+
+def test_free_throttles_neither_side():
+    flow = FlowControl(make_config(samples_per_insert=FREE), 0)
+    assert flow.may_grant(10**9)
+    for _ in range(1000):
+        flow.count_update()
+    assert flow.may_update(100)
