@@ -48,7 +48,13 @@ class GymEnvironments(Environments):
 
     def _store_observation(self, index: int, observation: object) -> None:
         declared = self.spec.observation
-        came = np.asarray(observation)
+        try:
+            came = np.asarray(observation)
+        except ValueError:
+            raise RingrlError(
+                f"The environment's observation space declares the shape {declared.shape}, but it "
+                f"returned a {type(observation).__name__} whose items differ in shape."
+            ) from None
         fits = came.shape == declared.shape or came.size == self.observations[index].size == 1
         if fits and came.dtype.kind in "biuf":
             self.observations[index] = came.reshape(declared.shape)

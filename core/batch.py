@@ -48,8 +48,8 @@ class Batch:
         device = self.frames.device
         oldest = torch.arange(0, count * window, window, device=device) + self.steps
         picks = oldest[:, None] + torch.arange(self.history, device=device)
-        stacks = self.frames.flatten(0, 1).index_select(0, picks.flatten())
-        return stacks.view(count, self.history, *stacks.shape[1:])
+        stacks = self.frames.reshape(count * window, -1).index_select(0, picks.flatten())
+        return stacks.view(count, self.history, *self.frames.shape[2:])
 
     def n_step_return(self, gamma: float, clip_rewards: bool = False) -> tuple[Tensor, Tensor]:
         """The target is `returns + discounts * value(next_observations())`. Gives both, [B] each.

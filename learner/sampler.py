@@ -10,6 +10,7 @@ from ringrl.specs import Array, EnvSpec, ReplaySpec
 
 LEAST_PRIORITY = 1e-3
 """Added to every priority, so that a transition with no error can still be drawn."""
+_LARGEST_PRIORITY = float(np.finfo(np.float32).max)
 
 
 class Sample:
@@ -73,7 +74,7 @@ class Sampler:
                 f"need priorities of shape {self._slots.shape}, got {priorities.shape}"
             )
         least, most = priorities.min(), priorities.max()
-        if not 0 <= least <= most < np.inf:
+        if not 0 <= least <= most <= _LARGEST_PRIORITY:
             raise RingrlError(
                 f"An update gave priorities from {least} to {most}; they must be finite and at "
                 "least 0. If training has diverged, try a lower --set lr."

@@ -7,20 +7,25 @@ from collections.abc import Iterator
 import zmq
 
 from ringrl.protocol.messages import Commit, Grant
-from ringrl.protocol.wire import MAX_MESSAGE_BYTES, MalformedError, decode, encode
+from ringrl.protocol.wire import MalformedError, decode, encode
 
 _MOST_QUEUED = 64
+_CUT_OFF_BYTES = 1 << 20
+"""zmq drops a longer message unread, with its connection. It does not tell us, so those go
+uncounted; but nothing bounds the queues' memory otherwise."""
 # Plain ints: arithmetic on zmq's enums costs more than the calls themselves.
 _EVENTS, _POLLIN, _NOBLOCK = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK)
 
 
 class _Socket:
-    def __init__(self, kind: int, wake_fd: int | None) -> None:
+    def __init__(self, kind: int, endpoint: str, wake_fd: int | None) -> None:
         self.dropped = 0
-        """Malformed messages so far."""
-        self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(kind)
+        """Malformed or oversized messages so far."""
+        self._owns_context = not endpoint.startswith("inproc:")  # whose ends must share one
+        context = zmq.Context() if self._owns_context else zmq.Context.instance()
+        self._socket: zmq.Socket[bytes] = context.socket(kind)
         self._socket.set(zmq.LINGER, 0)  # or exit would wait for a dead peer
-        self._socket.set(zmq.MAXMSGSIZE, MAX_MESSAGE_BYTES)
+        self._socket.set(zmq.MAXMSGSIZE, _CUT_OFF_BYTES)
         self._socket.set_hwm(_MOST_QUEUED)
         self._poller = zmq.Poller()
         self._poller.register(self._socket, zmq.POLLIN)
@@ -31,8 +36,11 @@ class _Socket:
         """Sleeps until a message comes, `wake_fd` is readable, or the time is up."""
         self._poller.poll(math.ceil(timeout_s * 1000))
 
-    def close(self) -> None:
-        self._socket.close()
+    def close(self, linger_s: float = 0.0) -> None:
+        """Waits up to `linger_s` for what was sent to leave."""
+        self._socket.close(round(linger_s * 1000))
+        if self._owns_context:
+            self._socket.context.term()
 
     def _receive_waiting(self) -> Iterator[list[bytes]]:
         # Bounded, so that busy senders cannot keep the receiver from its own work.
@@ -44,7 +52,7 @@ class _Socket:
 
 class LearnerSocket(_Socket):
     def __init__(self, endpoint: str, wake_fd: int | None = None) -> None:
-        super().__init__(zmq.ROUTER, wake_fd)
+        super().__init__(zmq.ROUTER, endpoint, wake_fd)
         self._socket.bind(endpoint)
 
     def receive(self) -> Iterator[tuple[bytes, Commit]]:
@@ -62,7 +70,7 @@ class LearnerSocket(_Socket):
 
 class ActorSocket(_Socket):
     def __init__(self, endpoint: str, wake_fd: int | None = None) -> None:
-        super().__init__(zmq.DEALER, wake_fd)
+        super().__init__(zmq.DEALER, endpoint, wake_fd)
         self._socket.set(zmq.IMMEDIATE, 1)  # queue nothing while there is no learner
         self._socket.set(zmq.RECONNECT_IVL, 20)
         self._socket.connect(endpoint)

@@ -41,6 +41,8 @@ def encode(message: object) -> bytes:
 
 
 def decode(data: bytes, *expected: type[Message]) -> Message:
+    if len(data) > MAX_MESSAGE_BYTES:
+        raise MalformedError(f"{len(data)} bytes is over {MAX_MESSAGE_BYTES}")
     try:
         # unpackb bounds every length by that of the data.
         version, name, body = msgpack.unpackb(data)

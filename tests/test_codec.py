@@ -81,7 +81,7 @@ def test_noise_is_stored_raw_and_costs_no_more():
 
 def test_a_still_image_costs_one_frame():
     rows = changing_rows(0, 882, [0] * 100)
-    block, count = encode(rows, 882)
+    block, count = encode(rows, 890)
     assert (count, words_used(block, len(rows), count)) == (101, 101 + 882)
 
 
