@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 TREE := build/tree
 
-.PHONY: setup run bench test test-slow lint
+.PHONY: setup run bench test test-slow soak lint
 
 setup: .venv/ready
 
@@ -18,10 +18,13 @@ bench: setup
 	$(BIN)/ringrl bench $(ARGS)
 
 test: setup
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 3 $(ARGS)
 
 test-slow: setup
 	$(BIN)/pytest -m slow $(ARGS)
+
+soak: setup
+	$(BIN)/pytest -m slow -k long_soak $(ARGS)
 
 # mypy and import-linter cannot follow the folder mapping, so they read a tree of links.
 lint: setup

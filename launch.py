@@ -12,4 +12,4 @@ if __name__ == "__main__":
     if not Path(python).exists():
         print("ringrl is not installed. Run `make setup` or `pip install .` here.", file=sys.stderr)
         sys.exit(2)
-    os.execv(python, [python, "-P", "-m", "ringrl", "train", *sys.argv[1:]])
+    os.execv(python, [str(python), "-P", "-m", "ringrl", "train", *sys.argv[1:]])

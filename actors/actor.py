@@ -5,10 +5,12 @@ import time
 
 import numpy as np
 
-from ringrl.actors.playing import Player, environment_seeds, load_weights
+from ringrl import pulse
+from ringrl.actors.playing import Player, environment_seeds
 from ringrl.actors.recording import record_reset, record_step
 from ringrl.actors.vector import Environments
 from ringrl.algorithm import Policy
+from ringrl.networks import load_weights
 from ringrl.protocol.membership import Membership
 from ringrl.protocol.messages import Commit, Grant
 from ringrl.protocol.sockets import ActorSocket
@@ -18,6 +20,7 @@ from ringrl.shm.writer import RingWriter
 COMMIT_EVERY_S = 0.25
 """The longest that a slow environment's rows wait, and how often a waiting actor asks again."""
 _RETRY_S = 0.02
+_LAST_COMMIT_S = 0.5
 
 
 class Actor:
@@ -36,6 +39,7 @@ class Actor:
         self.steps = 0
         self._grant = Grant(learner_epoch=0, actor_epoch=0, limit=0, leases=[], env_steps=0)
         self._has_reset = False
+        self._linger_s = 0.0
         self._returns: list[float] = []
         self._committed_steps = 0
         self._committed_at_s: float | None = None
@@ -44,9 +48,15 @@ class Actor:
     def run(self) -> None:
         """Acts until the supervisor's link closes. It has nothing else to say to an actor."""
         assert self._supervisor is not None
-        while not self._supervisor.readable():
-            if not self.step():
-                self._socket.wait(_RETRY_S if self._committed_at_s is None else COMMIT_EVERY_S)
+        try:
+            while not self._supervisor.readable():
+                pulse.beat()
+                if not self.step():
+                    self._socket.wait(_RETRY_S if self._committed_at_s is None else COMMIT_EVERY_S)
+        except Exception:
+            self._commit()  # what happened before the environment failed is still true
+            self._linger_s = _LAST_COMMIT_S
+            raise
 
     def step(self) -> bool:
         """One step of every environment, if the learner allows it. Never waits."""
@@ -59,7 +69,7 @@ class Actor:
         return allowed
 
     def close(self) -> None:
-        self._socket.close()
+        self._socket.close(self._linger_s)
         self._player.environments.close()
 
     def _take_grants(self) -> None:
@@ -71,7 +81,7 @@ class Actor:
 
     def _has_weights(self) -> bool:
         if (arrays := self._weights.read_newer()) is not None:
-            load_weights(self._player.policy, arrays)
+            load_weights(self._player.policy.network, arrays)
         return self._weights.version > 0
 
     def _advance(self) -> None:
@@ -105,5 +115,7 @@ class Actor:
             self._returns = []
             self._committed_steps = self.steps
             self._committed_at_s = time.monotonic()
+            if self.steps:
+                pulse.reach(pulse.Stage.FRUITFUL)
         else:
             self._committed_at_s = None

@@ -1,21 +1,25 @@
 """Greedy play over whole episodes. It writes no rows."""
 
 import contextlib
-import math
 import statistics
 from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
-from ringrl.actors.playing import Player, environment_seeds, load_weights
+from ringrl import pulse
+from ringrl.actors.playing import Player, environment_seeds
 from ringrl.actors.vector import Environments
-from ringrl.algorithm import Policy, weights_of
-from ringrl.policy_file import BEST_POLICY, save_policy
+from ringrl.algorithm import Policy
+from ringrl.errors import RefusedError
+from ringrl.networks import load_weights, weights_of
+from ringrl.policy_file import BEST_POLICY, StoredPolicy, read_policy, save_policy
 from ringrl.protocol.link import ClosedError
 from ringrl.protocol.membership import Membership
 from ringrl.protocol.messages import Evaluate, Evaluation
 from ringrl.shm.weights import WeightsReader
+
+_IDLE_BEAT_S = 0.25
 
 
 def play_episodes(
@@ -54,20 +58,27 @@ class Evaluator:
         self._seeds: list[int] | None = environment_seeds(run.config, membership.epoch)[
             : environments.count
         ]
-        self._best_return = -math.inf
+        assert run.config.run_dir is not None
+        self._best_path = Path(run.config.run_dir, BEST_POLICY)
+        self._best_return: float | None = None
+        with contextlib.suppress(RefusedError):  # it may have a predecessor's best to beat
+            self._best_return = read_policy(self._best_path, run.env).mean_return
 
     def run(self) -> None:
         assert self._supervisor is not None
+        pulse.reach(pulse.Stage.FRUITFUL)  # learning does not depend on its results
         with contextlib.suppress(ClosedError):
             while True:
-                self._supervisor.receive(Evaluate)
-                self._supervisor.send(self.evaluate())
+                pulse.beat()
+                if self._supervisor.readable(_IDLE_BEAT_S):
+                    self._supervisor.receive(Evaluate)
+                    self._supervisor.send(self.evaluate())
 
     def evaluate(self) -> Evaluation:
         """Raises ClosedError if the run ends meanwhile."""
         config, policy = self._run.config, self._player.policy
         if (arrays := self._weights.read_newer()) is not None:
-            load_weights(policy, arrays)
+            load_weights(policy.network, arrays)
         env_steps = self._weights.env_steps
         returns = play_episodes(
             self._player,
@@ -81,11 +92,13 @@ class Evaluator:
             raise ClosedError
         self._seeds = None  # later evaluations go on to new episodes
         mean_return = statistics.fmean(returns)
-        if mean_return >= self._best_return:
+        if self._best_return is None or mean_return >= self._best_return:
+            best = StoredPolicy(weights_of(policy.network), env_steps, mean_return)
+            try:
+                save_policy(self._best_path, best, self._run.env)
+            except OSError as error:
+                return Evaluation(env_steps, mean_return, f"Cannot save {self._best_path}: {error}")
             self._best_return = mean_return
-            assert config.run_dir is not None
-            path = Path(config.run_dir, BEST_POLICY)
-            save_policy(path, weights_of(policy.network), self._run.env, env_steps)
         return Evaluation(env_steps, mean_return)
 
     def close(self) -> None:

@@ -7,6 +7,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
+from ringrl import pulse
 from ringrl.actors.vector import Environments
 from ringrl.errors import RefusedError, RingrlError
 from ringrl.specs import Array, ArraySpec, EnvSpec
@@ -22,7 +23,9 @@ class GymEnvironments(Environments):
     ) -> None:
         self._envs = [make()]
         spec = _spec_of(self._envs[0])
-        self._envs += [make() for _ in range(count - 1)]
+        for _ in range(count - 1):
+            pulse.beat()
+            self._envs.append(make())
         self._first_action = int(self._envs[0].action_space.start)  # type: ignore[attr-defined]
         super().__init__(spec, count, max_episode_steps)
 
@@ -32,12 +35,14 @@ class GymEnvironments(Environments):
 
     def _reset(self, which: Array, seeds: Sequence[int] | None) -> None:
         for n, i in enumerate(np.flatnonzero(which).tolist()):
+            pulse.beat()
             result = self._envs[i].reset(seed=None if seeds is None else seeds[n])
             self._store_observation(i, _unpack(result, "reset", "observation", "info")[0])
         self._check_finite()
 
     def _step(self, actions: Array) -> None:
         for i, action in enumerate(actions.tolist()):
+            pulse.beat()
             result = self._envs[i].step(action + self._first_action)
             observation, reward, self.terminated[i], self.truncated[i], _ = _unpack(
                 result, "step", "observation", "reward", "terminated", "truncated", "info"

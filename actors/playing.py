@@ -1,11 +1,11 @@
 """A policy playing in several environments: what acting and evaluation have in common."""
 
 import random
-from collections.abc import Mapping
 
 import numpy as np
 import torch
 
+from ringrl import pulse
 from ringrl.actors.vector import Environments
 from ringrl.algorithm import Decision, Policy, PolicyInputs
 from ringrl.config import RunConfig
@@ -29,10 +29,6 @@ def seed_process(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
 
 
-def load_weights(policy: Policy, arrays: Mapping[str, Array]) -> None:
-    policy.network.load_state_dict({name: torch.from_numpy(a) for name, a in arrays.items()})
-
-
 class Player:
     """Keeps each environment's frame stack exactly as the ring's gather will rebuild it."""
 
@@ -47,6 +43,7 @@ class Player:
         self._streams = first_stream + np.arange(len(frames))
 
     def reset(self, which: Array, seeds: list[int] | None = None) -> None:
+        pulse.reach(pulse.Stage.STEPPING)
         self.environments.reset(which, seeds)
         self._stacks[which] = 0
         self._stacks[which, -1] = self.environments.observations[which]
@@ -63,8 +60,10 @@ class Player:
         )
         with torch.no_grad():
             decision = self.policy.act(inputs)
+        pulse.beat()
         ended = self.environments.step(decision.actions)
         self._stacks[:, :-1] = self._stacks[:, 1:]
         self._stacks[:, -1] = self.environments.observations
         self._starts[:] = False
+        pulse.reach(pulse.Stage.WARM)
         return decision, ended

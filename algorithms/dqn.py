@@ -155,30 +155,40 @@ class EpsilonGreedy:
         return Decision(actions, {})
 
 
-class DQNTrainer:
+class DQNTrainer(nn.Module):
     def __init__(self, dqn: DQN, env: EnvSpec, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__()
         self._dqn = dqn
         self.acting_network = QNetwork(dqn, env, dtype).to(device)
-        self._target = copy.deepcopy(self.acting_network).requires_grad_(False)
+        self.target_network = copy.deepcopy(self.acting_network).requires_grad_(False)
         # Kept in the compute dtype, these need no cast on each forward pass.
-        for layer in self._target.encoder.modules():
+        for layer in self.target_network.encoder.modules():
             if isinstance(layer, nn.Linear):
                 layer.to(dtype)
-        self._optimizer = FusedAdam(self.acting_network.parameters(), dqn.lr, dqn.adam_eps)
+        self.optimizer = FusedAdam(self.acting_network.parameters(), dqn.lr, dqn.adam_eps)
         self._updates = 0
 
     def update(self, batch: Batch) -> Update:
         dqn, online = self._dqn, self.acting_network
+        # Before the first update too: the network may have been given another run's weights.
+        if self._updates % dqn.target_every == 0:
+            self.target_network.load_state_dict(online.state_dict())
+        self._updates += 1
+
         with torch.no_grad():
             after = batch.next_observations()
-            values = bootstrap_values(self._target(after), online(after) if dqn.double else None)
+            values = bootstrap_values(
+                self.target_network(after), online(after) if dqn.double else None
+            )
             returns, discounts = batch.n_step_return(dqn.gamma, dqn.clip_rewards)
             targets = returns + discounts * values
         errors = td_errors(online(batch.observations()), batch.actions[:, 0], targets)
         loss = huber_loss(errors, batch.weights)
-        self._optimizer.minimize(loss, dqn.max_grad_norm)
-
-        self._updates += 1
-        if self._updates % dqn.target_every == 0:
-            self._target.load_state_dict(online.state_dict())
+        self.optimizer.minimize(loss, dqn.max_grad_norm)
         return Update(errors.detach().abs(), {"loss": loss.detach(), "mean_target": targets.mean()})
+
+    def get_extra_state(self) -> int:
+        return self._updates
+
+    def set_extra_state(self, state: int) -> None:
+        self._updates = state

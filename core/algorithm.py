@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple, Protocol, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
 
-from ringrl.batch import Batch
 from ringrl.specs import Array, EnvSpec, ReplaySpec
 
 if TYPE_CHECKING:
     import torch
+
+    from ringrl.batch import Batch
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,9 +47,13 @@ class Policy(Protocol):
     def act(self, inputs: PolicyInputs) -> Decision: ...
 
 
-def weights_of(network: torch.nn.Module) -> dict[str, Array]:
-    """What travels to the actors and into a policy file."""
-    return {name: tensor.cpu().numpy() for name, tensor in network.state_dict().items()}
+class Stateful(Protocol):
+    """What a checkpoint can hold: a module, an optimizer, a schedule or anything like them."""
+
+    def state_dict(self) -> Mapping[str, Any]:
+        """Tensors, arrays, numbers and text, in dicts, lists and tuples."""
+
+    def load_state_dict(self, state: Any, /) -> object: ...
 
 
 class Update(NamedTuple):
@@ -57,8 +63,8 @@ class Update(NamedTuple):
     """Scalars. They stay tensors so that a GPU is only waited for when one is reported."""
 
 
-class Trainer(Protocol):
-    """Learns, on the learner's device."""
+class Trainer(Stateful, Protocol):
+    """Learns, on the learner's device. Its state is all that it needs to carry on."""
 
     @property
     def acting_network(self) -> torch.nn.Module:

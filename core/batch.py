@@ -1,12 +1,9 @@
 """A batch of windows, as a trainer receives it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from torch import Tensor
+import torch
+from torch import Tensor
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,8 +39,6 @@ class Batch:
 
     def next_observations(self) -> Tensor:
         """[B, H, *observation]: the stack after the last step that happened."""
-        import torch
-
         count, window = self.frames.shape[:2]
         device = self.frames.device
         oldest = torch.arange(0, count * window, window, device=device) + self.steps
@@ -57,8 +52,6 @@ class Batch:
         The discount is 0 after termination. A truncated episode bootstraps from its final
         observation.
         """
-        import torch
-
         rewards = self.rewards.clamp(-1, 1) if clip_rewards else self.rewards
         powers = gamma ** torch.arange(rewards.shape[1] + 1, device=rewards.device)
         return (rewards * powers[:-1]).sum(1), powers[self.steps] * ~self.terminated

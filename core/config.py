@@ -18,6 +18,8 @@ Flags = dict[str, Any]
 FREE = math.inf
 """The `samples_per_insert` that throttles neither side."""
 
+STOP_CRITERIA = frozenset({"steps", "time", "stop_return"})
+
 
 def _parse_text(value: object) -> str:
     if not isinstance(value, str) or not value.strip():
@@ -144,6 +146,9 @@ class RunConfig:
         default="auto",
     )
     threads: int = _flag(parse_count, "N", "the learner's threads (default: from the cores)")
+    tune_threads: bool = _flag(
+        parse_switch, "", "use fewer threads while that is faster (default: without --threads)"
+    )
 
     replay_capacity: int | None = _flag(
         parse_count, "N", "the most transitions that the ring keeps", default=None
@@ -159,8 +164,23 @@ class RunConfig:
     )
     learning_starts: int = _flag(_parse_count_or_zero, "N", "steps before the first update")
 
+    step_timeout: float = _flag(
+        parse_duration,
+        "DURATION",
+        "restart an actor that spends this long in one step or reset",
+        default=300.0,
+    )
+    checkpoint_every: float = _flag(
+        parse_duration, "DURATION", "time between checkpoints", default=300.0
+    )
     run_dir: str | None = _flag(
         _parse_text, "DIR", "where the run lives (default: a new folder in runs/)", default=None
+    )
+    resume: bool = _flag(
+        parse_switch, "", "continue the run in --run-dir; flags override its own", default=False
+    )
+    init_from: str | None = _flag(
+        _parse_text, "DIR", "start from this run's weights, with an empty replay", default=None
     )
 
     @property
@@ -171,6 +191,13 @@ class RunConfig:
 
 def flag_name(key: str) -> str:
     return "--" + key.replace("_", "-")
+
+
+def merge_flags(stored: Flags, given: Flags) -> Flags:
+    merged = stored | given | {"set": stored.get("set", {}) | given.get("set", {})}
+    if "max_actors" not in given and merged.get("max_actors", math.inf) < given.get("actors", 0):
+        del merged["max_actors"]  # or the file would overrule the flag
+    return merged
 
 
 def parse_flags(written: Mapping[str, object]) -> Flags:

@@ -16,6 +16,10 @@ class RefusedError(RingrlError):
     exit_code = 2
 
 
+def diverged(symptom: str) -> RingrlError:
+    return RingrlError(f"{symptom}. If training has diverged, try a lower learning rate.")
+
+
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> RefusedError:
     """The error for a misspelt name, with the nearest known one."""
     by_lower_case = {candidate.lower(): candidate for candidate in known}

@@ -1,16 +1,16 @@
 """A policy's weights on disk: safetensors, with one JSON note under the metadata key "ringrl"."""
 
 import json
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import numpy as np
 import safetensors
 import safetensors.numpy
 
 from ringrl.errors import RefusedError
-from ringrl.files import write_atomically
-from ringrl.specs import Array, EnvSpec
+from ringrl.files import drafting
+from ringrl.specs import Array, EnvSpec, first_difference
 
 FORMAT_VERSION = 1
 FINAL_POLICY = "policy.safetensors"
@@ -20,13 +20,24 @@ BEST_POLICY = "best_policy.safetensors"
 class StoredPolicy(NamedTuple):
     weights: dict[str, Array]
     env_steps: int
+    mean_return: float | None = None
+    """Of the evaluation that made it the best."""
 
 
-def save_policy(path: Path, weights: Mapping[str, Array], env: EnvSpec, env_steps: int) -> None:
-    note = {"format_version": FORMAT_VERSION, "env_steps": env_steps, "spaces": _spaces(env)}
+def save_policy(path: Path, policy: StoredPolicy, env: EnvSpec) -> None:
+    note = {
+        "format_version": FORMAT_VERSION,
+        "env_steps": policy.env_steps,
+        "mean_return": policy.mean_return,
+        "spaces": env.spaces(),
+    }
     # safetensors writes an array's memory as it lies, which scrambles a channels-last one.
-    in_order = {name: array.copy(order="C") for name, array in weights.items()}
-    write_atomically(path, safetensors.numpy.save(in_order, {"ringrl": json.dumps(note)}))
+    in_order = {name: np.asarray(array, order="C") for name, array in policy.weights.items()}
+    with drafting(path) as draft:
+        try:
+            safetensors.numpy.save_file(in_order, draft, {"ringrl": json.dumps(note)})
+        except safetensors.SafetensorError as error:
+            raise OSError(str(error)) from None
 
 
 def read_policy(path: Path, env: EnvSpec) -> StoredPolicy:
@@ -39,16 +50,6 @@ def read_policy(path: Path, env: EnvSpec) -> StoredPolicy:
         raise RefusedError(f"{path} is damaged, or is not a ringrl policy: {error}") from None
     if note["format_version"] > FORMAT_VERSION:
         raise RefusedError(f"{path} was written by a newer ringrl. Upgrade ringrl to open it.")
-    for part, now in _spaces(env).items():
-        if (then := note["spaces"][part]) != now:
-            raise RefusedError(f"{path} was trained with {part} {then}; the environment has {now}.")
-    return StoredPolicy(weights, note["env_steps"])
-
-
-def _spaces(env: EnvSpec) -> dict[str, Any]:
-    return {
-        "observation_shape": list(env.observation.shape),
-        "observation_dtype": env.observation.dtype,
-        "frame_stack": env.frame_stack,
-        "action_count": env.action_count,
-    }
+    if difference := first_difference(note["spaces"], env.spaces()):
+        raise RefusedError(f"{path} was trained with {difference}.")
+    return StoredPolicy(weights, note["env_steps"], note["mean_return"])

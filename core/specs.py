@@ -22,6 +22,9 @@ class ArraySpec:
     def nbytes(self) -> int:
         return math.prod(self.shape) * np.dtype(self.dtype).itemsize
 
+    def __str__(self) -> str:
+        return f"{self.dtype} {list(self.shape)}"
+
 
 def specs_of(arrays: Mapping[str, Array]) -> dict[str, ArraySpec]:
     return {name: ArraySpec(array.shape, array.dtype.name) for name, array in arrays.items()}
@@ -37,6 +40,22 @@ class EnvSpec:
     clip_rewards: bool = False
     """Whether it is the custom to learn from clipped rewards. Stored ones are never clipped."""
     solved_return: float | None = None
+
+    def spaces(self) -> dict[str, Any]:
+        """What a policy depends on, as JSON, under names that an error can use."""
+        return {
+            "observations": str(self.observation),
+            "frame stack": self.frame_stack,
+            "actions": self.action_count,
+        }
+
+
+def first_difference(then: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
+    """Completes "It was trained with ..."."""
+    for name in {**then, **now}:
+        if then.get(name) != now.get(name):
+            return f"{name} {then.get(name, 'absent')}, but this run has {now.get(name, 'none')}"
+    return None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,6 +99,12 @@ class RunSpec:
     working_dir: str
     """Where the run was started: an environment's imports and relative paths begin here."""
 
+    def fixed(self) -> dict[str, Any]:
+        """What a checkpoint depends on, as JSON, under names that an error can use."""
+        arrays = {f"weights {name}": spec for name, spec in self.weights.items()}
+        arrays |= {f"column {name}": spec for name, spec in self.replay.extras.items()}
+        return self.env.spaces() | {name: str(spec) for name, spec in arrays.items()}
+
 
 class Lease(NamedTuple):
     block: int
@@ -93,3 +118,6 @@ class BlockRows(NamedTuple):
     generation: int
     rows: int
     closed: bool
+    stream: int = 0
+    serial: int = 0
+    """How many blocks the writer opened before this one."""

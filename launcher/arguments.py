@@ -17,6 +17,7 @@ _COMMANDS = {
     "learner": "a run with no actors of its own",
     "actor": "join a run with actors, waiting for it if it has not started",
     "plan": "show a run's memory plan, and train nothing",
+    "status": "show a live or finished run: progress, rates, and each process with its memory",
     "eval": "play a run's policy",
     "bench": "measure throughput on this machine",
 }
@@ -59,15 +60,17 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     }
     for name in ("train", "learner", "plan"):
         _add_run_flags(commands[name])
-    for name in ("plan", "eval", "bench"):
+    for name in ("plan", "status", "eval", "bench"):
         commands[name].add_argument("--json", action="store_true", help="print one JSON document")
+
+    for name in ("status", "eval"):
+        commands[name].add_argument("run_dir", metavar="DIR", help="the run's folder")
 
     actor = commands["actor"]
     actor.add_argument("--run-dir", metavar="DIR", help="the run's folder (required)")
     actor.add_value("--actors", parse_count, default=1, metavar="N", help="how many (default: 1)")
 
     play = commands["eval"]
-    play.add_argument("run_dir", metavar="DIR", help="the run's folder")
     play.add_value("--episodes", parse_count, default=10, metavar="N", help="default: 10")
     play.add_value("--seed", partial(parse_count, least=0), metavar="N", help="default: the run's")
     play.add_argument(
@@ -76,9 +79,9 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     commands["bench"].add_value(
         "--time",
         parse_duration,
-        default=10.0,
+        default=6.0,
         metavar="DURATION",
-        help="of each training measurement (default: 10s)",
+        help="of each training measurement (default: 6s)",
     )
     commands["bench"].add_value(
         "--repeats", parse_count, default=3, metavar="N", help="of each measurement (default: 3)"

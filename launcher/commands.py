@@ -9,15 +9,18 @@ from dataclasses import fields
 from pathlib import Path
 
 from ringrl import libc
-from ringrl.config import Flags, RunConfig, parse_flags
+from ringrl.config import Flags, RunConfig, merge_flags, parse_flags
 from ringrl.errors import RefusedError
 from ringrl.launcher.config_file import read_config
 from ringrl.launcher.console import Console, printable
+from ringrl.launcher.live_run import live_run
 from ringrl.launcher.machine import THREAD_SETTINGS
 from ringrl.launcher.plan import make_plan
-from ringrl.launcher.run_folder import RunFolder, strict_json
+from ringrl.launcher.resume import read_past, resumed_flags
+from ringrl.launcher.run_folder import CONFIG, RunFolder, strict_json
 from ringrl.launcher.signals import StopSignals
-from ringrl.launcher.supervisor import supervise
+from ringrl.launcher.status import format_status, read_status
+from ringrl.launcher.supervisor import Supervisor
 from ringrl.launcher.visit import visit
 from ringrl.launcher.workers import Workers
 
@@ -31,6 +34,9 @@ def run(arguments: Namespace, signals: StopSignals) -> None:
             visit(RunFolder(arguments.run_dir), arguments.actors, Console(sys.stdout))
         case "plan":
             _plan(_run_flags(arguments), arguments.json)
+        case "status":
+            status = read_status(RunFolder(arguments.run_dir))
+            print(strict_json(status) if arguments.json else printable(format_status(status)))
         case "eval":
             _eval(arguments)
         case "bench":
@@ -41,17 +47,22 @@ def _run_flags(arguments: Namespace) -> Flags:
     names = {flag.name for flag in fields(RunConfig)}
     flags = parse_flags({key: value for key, value in vars(arguments).items() if key in names})
     stored = read_config(Path(arguments.config)) if arguments.config is not None else {}
-    if "actors" in flags and stored.get("max_actors", flags["actors"]) < flags["actors"]:
-        del stored["max_actors"]  # or the file would overrule the flag
-    return stored | flags | {"set": stored.get("set", {}) | flags.get("set", {})}
+    return merge_flags(stored, flags)
+
+
+def _is_serial(flags: Flags) -> bool:
+    stored = read_config(RunFolder.to_resume(flags).path / CONFIG) if flags.get("resume") else {}
+    return bool((stored | flags).get("serial"))
 
 
 def _train(flags: Flags, signals: StopSignals, *, own_actors: bool) -> None:
     console = Console(sys.stdout)
-    if "run_dir" in flags:
-        RunFolder(flags["run_dir"]).require_unused()
-    if not flags.get("serial"):
-        supervise(flags, console, signals, own_actors=own_actors)
+    if not _is_serial(flags):
+        with (
+            Workers(console) as workers,
+            live_run(flags, workers.call, console, signals, own_actors=own_actors) as run,
+        ):
+            Supervisor(run, workers, console, run.spec.config.actors if own_actors else 0).run()
     elif own_actors:
         from ringrl.launcher.serial import run_serially
 
@@ -61,6 +72,9 @@ def _train(flags: Flags, signals: StopSignals, *, own_actors: bool) -> None:
 
 
 def _plan(flags: Flags, as_json: bool) -> None:
+    if flags.get("resume"):
+        folder = RunFolder.to_resume(flags)
+        flags = resumed_flags(folder, flags, read_past(folder))
     if flags.get("serial"):
         from ringrl.launcher.serial import call_here
 

@@ -23,6 +23,11 @@ def printable(text: str) -> str:
     return _CONTROL_CHARACTERS.sub(lambda found: repr(found[0])[1:-1], text)
 
 
+class _Log(logging.handlers.RotatingFileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:  # noqa: N802
+        """A full disk is reported once, elsewhere, and not with a traceback for every line."""
+
+
 class Console:
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
@@ -35,9 +40,7 @@ class Console:
 
     def open_logs(self, folder: Path) -> None:
         self._run_log, self._output_log = (
-            logging.handlers.RotatingFileHandler(
-                folder / name, "a", LOG_BYTES, 1, "utf-8", errors="backslashreplace"
-            )
+            _Log(folder / name, "a", LOG_BYTES, 1, "utf-8", True, "backslashreplace")
             for name in ("run.log", "output.log")
         )
 

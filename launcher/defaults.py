@@ -1,9 +1,10 @@
 """The flags that the user left out, from the machine, the spaces and the algorithm."""
 
 from dataclasses import MISSING, fields
+from pathlib import Path
 from typing import Any
 
-from ringrl.config import FREE, Flags, RunConfig
+from ringrl.config import FREE, STOP_CRITERIA, Flags, RunConfig
 from ringrl.launcher.jobs import ActorFacts
 from ringrl.loading import with_absolute_path
 
@@ -22,6 +23,8 @@ def before_probe(flags: Flags, cores: int, *, own_actors: bool) -> Flags:
             values[flag.name] = flag.default_factory()
     values |= flags
     values["env"], values["algo"] = map(with_absolute_path, (values["env"], values["algo"]))
+    if values["init_from"] is not None:
+        values["init_from"] = str(Path(values["init_from"]).expanduser().resolve())
 
     most = values.get("max_actors", MOST_DEFAULT_ACTORS)
     values.setdefault("actors", 1 if values["serial"] else min(max(cores - 1, 1), most))
@@ -42,7 +45,7 @@ def after_probe(
     if not flags.keys() & {"replay_capacity", "replay_memory"}:
         values["replay_capacity"] = defaults.replay_capacity
 
-    if not flags.keys() & {"steps", "time", "stop_return"}:
+    if not flags.keys() & STOP_CRITERIA:
         values["steps"] = defaults.steps
         values["stop_return"] = facts.env.solved_return
         if facts.env.solved_return is not None:
@@ -55,4 +58,6 @@ def after_probe(
     always_busy = values["samples_per_insert"] == FREE and not values["serial"]
     spare_cores = max(cores - values["actors"], 1) if always_busy else cores
     values.setdefault("threads", min(spare_cores, _MOST_DEFAULT_THREADS) if heavy_on_cpu else 1)
+    values.setdefault("tune_threads", "threads" not in flags and values["threads"] > 1)
+    values["tune_threads"] &= not values["serial"]  # the count affects rounding
     return RunConfig(**values)

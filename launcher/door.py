@@ -5,8 +5,9 @@ A member stays connected for as long as it lives, so the end of its link confirm
 
 import os
 import selectors
+import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import cast
@@ -19,12 +20,17 @@ from ringrl.protocol.messages import (
     LEARNER,
     Evaluation,
     Join,
+    Notice,
     Progress,
     Refusal,
     Roster,
     Welcome,
 )
 from ringrl.protocol.wire import MalformedError, OtherVersionError
+
+Report = Progress | Evaluation | Notice
+
+_SETTLING_S = 10.0
 
 
 @dataclass(frozen=True)
@@ -33,6 +39,12 @@ class Member:
     seat: int
     epoch: int
     pid: int
+    joined_s: float = field(default_factory=time.monotonic)
+
+    @property
+    def has_settled(self) -> bool:
+        """For a visitor, whose pulse another command reads: a guess that it has warmed up."""
+        return time.monotonic() - self.joined_s >= _SETTLING_S
 
 
 class Door:
@@ -42,7 +54,7 @@ class Door:
         sockets_dir: Path,
         selector: selectors.BaseSelector,
         own_actors: int,
-        on_report: Callable[[Progress | Evaluation], None],
+        on_report: Callable[[Report], None],
     ) -> None:
         self.address = str(sockets_dir / "door")
         self._endpoint = f"ipc://{sockets_dir}/learner"
@@ -51,7 +63,6 @@ class Door:
         self._own_actors = own_actors
         self._on_report = on_report
         self._links: dict[Link, Member | None] = {}
-        self._next_epoch = 1
         self._listener = Listener(self.address)
         selector.register(self._listener, selectors.EVENT_READ, self._accept)
 
@@ -59,7 +70,9 @@ class Door:
         return [member for member in self._links.values() if member and member.role == role]
 
     def roster(self) -> Roster:
-        return Roster([member.epoch for member in self.members(ACTOR)], self._next_epoch)
+        return Roster(
+            [member.epoch for member in self.members(ACTOR)], self._run.monitor.next_epoch
+        )
 
     def tell(self, role: str, message: object) -> bool:
         """False if nobody has that role, or is reading."""
@@ -83,7 +96,7 @@ class Door:
             if self._links[link] is None:
                 self._admit(link, link.receive(Join))
             else:
-                self._on_report(cast(Progress | Evaluation, link.receive(Progress, Evaluation)))
+                self._on_report(cast(Report, link.receive(Progress, Evaluation, Notice)))
         except ClosedError:
             self._drop(link)
         except MalformedError as error:
@@ -108,8 +121,7 @@ class Door:
                 f"Start it with --max-actors {most + 1} or more.",
             )
             return
-        member = self._links[link] = Member(join.role, seat, self._next_epoch, pid)
-        self._next_epoch += 1
+        member = self._links[link] = Member(join.role, seat, self._run.monitor.take_epoch(), pid)
         welcome = Welcome(self._run.spec, member.epoch, seat, self._endpoint)
         link.send(welcome, [self._run.ring_fd, self._run.weights_fd])
 

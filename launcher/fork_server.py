@@ -19,15 +19,33 @@ import sys
 import traceback
 from typing import NoReturn, cast
 
-from ringrl import libc
+from ringrl import libc, pulse
 from ringrl.errors import RingrlError
-from ringrl.launcher.jobs import Exited, Job, Outcome, ProbeActor, ProbeLearner, Start, TakePart
-from ringrl.launcher.process_tree import end_descendants
+from ringrl.launcher.jobs import (
+    SHOW_STACK,
+    Exited,
+    Job,
+    Outcome,
+    ProbeActor,
+    ProbeLearner,
+    Signal,
+    Start,
+    Started,
+    TakePart,
+)
+from ringrl.launcher.process_tree import (
+    WORKER_VARIABLE,
+    ProcessTree,
+    end_descendants,
+    end_processes,
+    peek_at_ended_child,
+    process_title,
+)
 from ringrl.protocol.link import ClosedError, Link
 from ringrl.protocol.wire import decode, encode
 
 _REAP_EVERY_S = 0.02
-_LONGEST_ERROR = 20_000
+_LONGEST_ERROR, _LONGEST_HEADLINE = 20_000, 300
 
 
 def serve(supervisor: Link) -> None:
@@ -38,46 +56,41 @@ def serve(supervisor: Link) -> None:
     names: dict[int, str] = {}
     while True:
         if supervisor.readable(_REAP_EVERY_S):
-            start, (output,) = supervisor.receive_with_fds(Start)
-            names[_fork(start, output, supervisor)] = start.name
-            os.close(output)
-        while (ended := _reap_one()) is not None:
-            pid, code = ended
-            if (name := names.pop(pid, None)) is not None:
-                if not names:
-                    end_descendants()  # a probe's simulator must be gone before an actor's starts
+            message, fds = supervisor.receive_with_fds(Start, Signal)
+            if isinstance(message, Start):
+                names[pid := _fork(message, supervisor, *fds)] = message.name
+                supervisor.send(Started(message.name, pid))
+            elif isinstance(message, Signal) and message.pid in names:
+                os.kill(message.pid, message.number)
+            for fd in fds:
+                os.close(fd)
+        while (ended := peek_at_ended_child()) is not None:
+            code = os.waitstatus_to_exitcode(os.waitpid(ended, 0)[1])
+            if (name := names.pop(ended, None)) is not None:
+                # Its simulators must be gone before its successor's start: they may hold a port.
+                end_processes(lambda: ProcessTree().families(os.getpid(), names)[None])
                 supervisor.send(Exited(name, code))
 
 
-def _reap_one() -> tuple[int, int] | None:
-    try:
-        ended = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-    except ChildProcessError:
-        return None
-    if ended is None:
-        return None
-    # Before reaping it: until then, nobody else can be given its id.
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(ended.si_pid, signal.SIGKILL)
-    return ended.si_pid, os.waitstatus_to_exitcode(os.waitpid(ended.si_pid, 0)[1])
-
-
-def _fork(start: Start, output: int, supervisor: Link) -> int:
+def _fork(start: Start, supervisor: Link, output_fd: int, pulse_fd: int) -> int:
     server_pid = os.getpid()
     if pid := os.fork():
         return pid
     code = 1
     try:
-        os.setsid()  # out of Ctrl-C's reach, and one group with its simulator's processes
+        os.setsid()  # out of Ctrl-C's reach, and one session with its simulator's processes
         libc.signal_when_parent_dies(signal.SIGKILL)
         if os.getppid() == server_pid:
-            libc.set_process_name(f"ringrl {start.name}")
+            libc.set_process_name(process_title(start.name))
+            os.environ[WORKER_VARIABLE] = start.name
             for number in (signal.SIGINT, signal.SIGTERM):
                 signal.signal(number, signal.SIG_DFL)
-            os.dup2(output, sys.stdout.fileno())
-            os.dup2(output, sys.stderr.fileno())
-            os.close(output)
+            os.dup2(output_fd, sys.stdout.fileno())
+            os.dup2(output_fd, sys.stderr.fileno())
+            os.close(output_fd)
+            pulse.attach(pulse_fd)
             faulthandler.enable()
+            faulthandler.register(SHOW_STACK)
             code = _run_job(start, supervisor)
     finally:
         os._exit(code)
@@ -89,14 +102,15 @@ def _run_job(start: Start, supervisor: Link) -> int:
     try:
         job = cast(Job, decode(start.job, ProbeActor, ProbeLearner, TakePart))
         result = roles.perform(job)
-        supervisor.send(Outcome(start.name, b"" if result is None else encode(result)))
-    except RingrlError as error:
-        supervisor.send(Outcome(start.name, error=str(error)[:_LONGEST_ERROR]))
-        return error.exit_code
-    except BaseException:
-        text = traceback.format_exc().encode(errors="replace").decode().rstrip()
-        supervisor.send(Outcome(start.name, error=text[-_LONGEST_ERROR:]))
-        return 1
+    except BaseException as error:
+        is_ours = isinstance(error, RingrlError)
+        text = str(error) if is_ours else traceback.format_exc()
+        headline = str(error) if is_ours else f"{type(error).__name__}: {error}"
+        text, headline = (t.encode(errors="replace").decode().rstrip() for t in (text, headline))
+        headline = " ".join(headline.split())[:_LONGEST_HEADLINE]
+        supervisor.send(Outcome(start.name, error=text[-_LONGEST_ERROR:], headline=headline))
+        return error.exit_code if isinstance(error, RingrlError) else 1
+    supervisor.send(Outcome(start.name, b"" if result is None else encode(result)))
     return 0
 
 

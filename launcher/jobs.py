@@ -1,11 +1,15 @@
 """What the fork server can be asked to run, and what comes back."""
 
+import signal
 from dataclasses import dataclass
 from typing import Any
 
 from ringrl.algorithm import RunDefaults
 from ringrl.config import RunConfig
 from ringrl.specs import ArraySpec, EnvSpec, ReplaySpec
+
+SHOW_STACK = signal.SIGRTMAX
+"""Makes a worker print where it is. Simulators and schedulers have uses for SIGUSR1 and 2."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +24,9 @@ class ProbeActor:
     envs_per_actor: int
     device: str
     serial: bool
+    step_timeout: float
+    is_brief: bool = False
+    """Play as little as possible: the environment failed partway through a longer try."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,15 +72,30 @@ class TakePart:
     seat: int | None = None
 
 
-Job = ProbeActor | ProbeLearner | TakePart
+Probe = ProbeActor | ProbeLearner
+Job = Probe | TakePart
 
 
 @dataclass(frozen=True)
 class Start:
-    """Comes with a descriptor for the process's output."""
+    """Comes with two descriptors: for the process's output, and for its pulse."""
 
     name: str
     job: bytes
+
+
+@dataclass(frozen=True)
+class Started:
+    name: str
+    pid: int
+
+
+@dataclass(frozen=True)
+class Signal:
+    """Only a parent can be sure that an id still names its child."""
+
+    pid: int
+    number: int
 
 
 @dataclass(frozen=True)
@@ -83,6 +105,8 @@ class Outcome:
     name: str
     result: bytes = b""
     error: str | None = None
+    headline: str = ""
+    """The error in one line."""
 
 
 @dataclass(frozen=True)

@@ -5,25 +5,29 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from ringrl.config import Flags, flag_name
 from ringrl.errors import RefusedError, RingrlError
 from ringrl.launcher.console import Console
 from ringrl.launcher.monitor import Monitor
-from ringrl.launcher.plan import Plan
+from ringrl.launcher.plan import Caller, make_plan
+from ringrl.launcher.resume import Past, initial_weights, read_past, resumed_flags
 from ringrl.launcher.run_folder import RunFolder, new_run_dir
 from ringrl.launcher.signals import Interrupted, StopSignals
-from ringrl.policy_file import FINAL_POLICY, save_policy
+from ringrl.policy_file import FINAL_POLICY, StoredPolicy, save_policy
+from ringrl.protocol.messages import Progress
 from ringrl.quantities import format_duration, format_size
 from ringrl.shm.memory import reserve
-from ringrl.shm.weights import WeightsReader, weights_memory_bytes
+from ringrl.shm.weights import WeightsReader, WeightsWriter, weights_memory_bytes
 from ringrl.specs import RunSpec
 
 
-@dataclass
+@dataclass(kw_only=True)
 class LiveRun:
     spec: RunSpec
     folder: RunFolder
     ring_fd: int
     weights_fd: int
+    budget_bytes: int
     monitor: Monitor
     signals: StopSignals
     reached: str | None = None
@@ -32,33 +36,89 @@ class LiveRun:
         self.reached = self.reached or self.monitor.reached
         return self.reached is not None or self.signals.received is not None
 
+    def take_progress(self, progress: Progress) -> None:
+        has_saved = progress.checkpoints not in (0, self.monitor.progress.checkpoints)
+        self.monitor.progress = progress
+        if has_saved:
+            self.save_policy()
+
+    def save_policy(self) -> None:
+        # From the shared slots, so that the policy is saved even if the learner is gone.
+        reader = WeightsReader(self.weights_fd, self.spec.weights)
+        if (weights := reader.read_newer()) is not None:
+            with self.monitor.surviving_a_full_disk():
+                policy = StoredPolicy(weights, reader.env_steps)
+                save_policy(self.folder.path / FINAL_POLICY, policy, self.spec.env)
+
 
 @contextlib.contextmanager
-def live_run(plan: Plan, console: Console, signals: StopSignals) -> Iterator[LiveRun]:
-    plan.require_fit()
-    config = plan.run.config
+def live_run(
+    flags: Flags, call: Caller, console: Console, signals: StopSignals, *, own_actors: bool = True
+) -> Iterator[LiveRun]:
+    """Nothing is written, and no memory reserved, until nothing can refuse the run any more."""
     with contextlib.ExitStack() as stack:
+        past = Past()
+        if flags.get("resume"):
+            folder = RunFolder.to_resume(flags)
+            stack.enter_context(folder.lock())
+            past = read_past(folder)
+            flags = resumed_flags(folder, flags, past)
+        elif "run_dir" in flags:
+            RunFolder(flags["run_dir"]).require_unused()
+        plan = make_plan(flags, call, own_actors=own_actors)
+        plan.require_fit()
+        past.require_same_model(plan.run)
+        weights = initial_weights(plan.run)
+
+        config = plan.run.config
         ring_fd = _reserve(stack, "ringrl-ring", plan.memory.replay_bytes)
         weights_fd = _reserve(stack, "ringrl-weights", weights_memory_bytes(plan.run.weights))
-        folder = RunFolder(config.run_dir or new_run_dir(config.env))
-        spec = replace(plan.run, config=replace(config, run_dir=str(folder.path)))
-        stack.enter_context(folder.claim(config))
+        if weights is not None:
+            WeightsWriter(weights_fd, plan.run.weights).publish(weights, env_steps=0)
+        del weights
+        if not config.resume:
+            folder = RunFolder(config.run_dir or new_run_dir(config.env))
+            stack.enter_context(folder.lock())
+            folder.require_unused()
+        folder.begin(config, defaulted=plan.defaulted)
         console.open_logs(folder.path)
         console.say(f"{plan.describe()}\nRun folder: {folder.path}")
-        run = LiveRun(spec, folder, ring_fd, weights_fd, Monitor(plan, folder, console), signals)
-        try:
-            with signals.deferred():
-                yield run
-        except (Interrupted, KeyboardInterrupt):
-            _record_end(run, console, "interrupted")
-            raise
-        except BaseException as error:
-            console.log(str(error))
-            _record_end(run, console, "failed", str(error))
-            if isinstance(error, RefusedError):
-                raise RingrlError(str(error)) from None  # exit code 2 promises nothing was written
-            raise
-        _record_end(run, console, "finished")
+        if config.resume and past.checkpoint is None:
+            console.say("Warning: the run saved no checkpoint, so it starts from the beginning.")
+        run = LiveRun(
+            spec=replace(plan.run, config=replace(config, run_dir=str(folder.path))),
+            folder=folder,
+            ring_fd=ring_fd,
+            weights_fd=weights_fd,
+            budget_bytes=plan.memory.budget.size,
+            monitor=Monitor(plan, folder, console, past),
+            signals=signals,
+        )
+        with _recording_the_end(run, console, past), signals.deferred():
+            yield run
+
+
+@contextlib.contextmanager
+def _recording_the_end(run: LiveRun, console: Console, past: Past) -> Iterator[None]:
+    try:
+        yield
+        if failure := run.monitor.progress.checkpoint_failure:
+            raise RingrlError(failure)
+    except (Interrupted, KeyboardInterrupt):
+        _record_end(run, console, "interrupted")
+        raise
+    except BaseException as error:
+        console.log(str(error))
+        _record_end(run, console, "failed", str(error))
+        if isinstance(error, RefusedError):
+            raise RingrlError(str(error)) from None  # exit code 2 promises nothing was written
+        raise
+    _record_end(run, console, "finished")
+    if run.reached and past.checkpoint and past.checkpoint.env_steps == run.monitor.env_steps:
+        flag = flag_name(run.reached)
+        console.say(
+            f"No step was taken: {flag} counts from the run's beginning. Raise it to go on."
+        )
 
 
 def _reserve(stack: contextlib.ExitStack, name: str, size: int) -> int:
@@ -74,15 +134,9 @@ def _reserve(stack: contextlib.ExitStack, name: str, size: int) -> int:
 
 
 def _record_end(run: LiveRun, console: Console, status: str, error: str | None = None) -> None:
-    # From the shared slots, so that the policy is saved even if the learner is gone.
-    reader = WeightsReader(run.weights_fd, run.spec.weights)
-    if (weights := reader.read_newer()) is not None:
-        save_policy(run.folder.path / FINAL_POLICY, weights, run.spec.env, reader.env_steps)
-    run.monitor.tick(last=True)
-    summary = run.monitor.summary()
-    run.folder.write_summary({"status": status, "reached": run.reached, "error": error} | summary)
-
-    why = f", having reached --{run.reached.replace('_', '-')}" if run.reached else ""
+    run.save_policy()
+    summary = run.monitor.finish(status, run.reached, error)
+    why = f", having reached {flag_name(run.reached)}" if run.reached else ""
     lines = [
         f"{status.capitalize()} after {summary['env_steps']:,} steps, {summary['updates']:,} "
         f"updates and {format_duration(summary['elapsed_s'])}{why}."
@@ -94,5 +148,6 @@ def _record_end(run: LiveRun, console: Console, status: str, error: str | None =
             f"Best greedy evaluation: {summary['best_eval_return']:.1f}, "
             f"at {summary['best_eval_steps']:,} steps"
         )
+    go_on = "; --resume continues from there" if status == "interrupted" else ""
     console.keep_panel()
-    console.say("\n".join([*lines, f"Results are in {run.folder.path}"]))
+    console.say("\n".join([*lines, f"Results are in {run.folder.path}{go_on}"]))

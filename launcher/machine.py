@@ -10,11 +10,14 @@ from typing import NamedTuple
 
 THREAD_SETTINGS = {
     "OPENBLAS_NUM_THREADS": "1",
-    # A thread that spins at a barrier keeps the core from the one that it waits for. With one busy
-    # neighbour on two cores, that made an update more than ten times as slow.
-    "OMP_WAIT_POLICY": "PASSIVE",
+    # By default a thread spins at a barrier for milliseconds, and so keeps the core from the one
+    # that it waits for: beside one busy neighbour, an update was ten times as slow. With no
+    # spinning at all, waking threads cost a third of the speed in a virtual machine.
+    "GOMP_SPINCOUNT": "10000",
 }
 """Defaults for the environment of any process that will import torch."""
+
+CONTAINER = "the container has free"
 
 _PROC = Path("/proc")
 
@@ -50,7 +53,7 @@ def free_memory(proc: Path = _PROC) -> Budget:
                 free = int((group / limit).read_text()) - int((group / usage).read_text())
                 stat = read_numbers(group / "memory.stat")
                 free += sum(stat.get(prefix + kind, 0) for kind in ("active_file", "inactive_file"))
-                budgets.append(Budget(max(free, 0), "the container has free"))
+                budgets.append(Budget(max(free, 0), CONTAINER))
     return min(budgets)
 
 

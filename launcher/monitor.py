@@ -1,152 +1,228 @@
-"""Following a run: its metrics, its display, when to evaluate, and when it is done."""
+"""Following a run: its metrics and status, its display, when to evaluate, and when it is done."""
 
-import os
+import contextlib
 import time
-from collections import deque
+from collections import Counter, deque
+from collections.abc import Iterator
 from typing import Any
 
 from ringrl.launcher.console import Console
 from ringrl.launcher.display import progress_line, progress_panel
+from ringrl.launcher.footprint import Family, Footprint, Scales
 from ringrl.launcher.plan import Plan
-from ringrl.launcher.process_tree import tree_bytes
+from ringrl.launcher.resume import Past
 from ringrl.launcher.run_folder import RunFolder
-from ringrl.protocol.messages import Evaluation, Progress
+from ringrl.protocol.messages import ACTOR, EVALUATOR, LEARNER, Evaluation, Progress
 from ringrl.shm.weights import weights_memory_bytes
 
 METRICS_EVERY_S = 2.0
 DISPLAY_EVERY_S = 0.5
 _RATE_SAMPLES = 10
+_RESTARTS_KEPT = 50
 _WORTH_A_NOTE = 0.9
+_ROLES = (ACTOR, LEARNER, EVALUATOR)
 
 
 class Monitor:
-    def __init__(self, plan: Plan, folder: RunFolder, console: Console) -> None:
+    def __init__(self, plan: Plan, folder: RunFolder, console: Console, past: Past) -> None:
         self._plan = plan
         self._config = plan.run.config
         self._folder = folder
         self._console = console
-        self._began_s = time.monotonic()
+        self._began_s: float = time.monotonic() - past.status.get("elapsed_s", 0.0)
         self._next_metrics_s = self._next_display_s = 0.0
-        self._next_evaluation_steps = self._config.eval_every
         self._recent: deque[tuple[float, Progress]] = deque(maxlen=_RATE_SAMPLES)
+        self._has_noted_short_ring = self._has_noted_full_disk = False
+
+        self._scales = Scales()
+        self._footprints: list[Footprint] = []
         self._shared_bytes = plan.memory.replay_bytes + weights_memory_bytes(plan.run.weights)
-        self._memory_bytes = self._peak_bytes = 0
-        self._noted_short_ring = False
+        self.memory_bytes = self._peak_bytes = self._shared_bytes
+
+        earlier = past.status.get
+        self._restarts = deque(earlier("restarts", []), maxlen=_RESTARTS_KEPT)
+        self._restart_counts = Counter({role: earlier(f"{role}_restarts", 0) for role in _ROLES})
         self._last_evaluation: Evaluation | None = None
         self._best_evaluation: Evaluation | None = None
+        if earlier("best_eval_return") is not None:
+            self._best_evaluation = Evaluation(
+                past.status["best_eval_steps"], past.status["best_eval_return"]
+            )
+        self._has_reached_return = False
 
+        self.next_epoch = past.first_epoch(self._config.envs_per_actor)
         self.progress = Progress()
-        self.actor_pids: list[int] = []
-        """Those of other commands too, which are no descendants of this process."""
+        if note := past.checkpoint:
+            self.progress = Progress(
+                env_steps=note.env_steps, updates=note.updates, episodes=note.episodes
+            )
+        self._evaluated_at_steps = self.env_steps
+        self._write_status(self._metrics())
 
     @property
     def elapsed_s(self) -> float:
         return time.monotonic() - self._began_s
 
     @property
+    def env_steps(self) -> int:
+        return self.progress.env_steps
+
+    @property
     def reached(self) -> str | None:
         """The stop criterion that has been met, by its flag's name."""
-        config, best = self._config, self._best_evaluation
-        if best and config.stop_return is not None and best.mean_return >= config.stop_return:
+        if self._has_reached_return:
             return "stop_return"
         if self.progress.reached:
             return self.progress.reached
-        if config.time is not None and self.elapsed_s >= config.time:
+        if self._config.time is not None and self.elapsed_s >= self._config.time:
             return "time"
         return None
+
+    def take_epoch(self) -> int:
+        self.next_epoch += 1
+        return self.next_epoch - 1
 
     def begin_evaluation(self, env_steps: int, updates: int) -> bool:
         """True if one is due. Those that a slow evaluator missed are skipped."""
         every = self._config.eval_every
-        if not every or not updates or env_steps < self._next_evaluation_steps:
+        if not every or not updates or env_steps // every <= self._evaluated_at_steps // every:
             return False
-        self._next_evaluation_steps = (env_steps // every + 1) * every
+        self._evaluated_at_steps = env_steps
         return True
 
     def take_evaluation(self, evaluation: Evaluation) -> None:
         self._last_evaluation = evaluation
-        best = self._best_evaluation
+        best, goal = self._best_evaluation, self._config.stop_return
         if best is None or evaluation.mean_return >= best.mean_return:
             self._best_evaluation = evaluation
+        self._has_reached_return |= goal is not None and evaluation.mean_return >= goal
         self._console.log(
             f"Evaluation at {evaluation.env_steps:,} steps: {evaluation.mean_return:.2f}"
         )
+        if evaluation.warning:
+            self._console.say(evaluation.warning)
+
+    def count_restart(self, name: str, role: str, reason: str) -> None:
+        self._restart_counts[role] += 1
+        when = {"elapsed_s": round(self.elapsed_s, 3), "env_steps": self.env_steps}
+        self._restarts.append(when | {"name": name, "role": role, "reason": reason})
+
+    def weigh(self, families: list[Family]) -> list[Footprint]:
+        before = [footprint.family.pid for footprint in self._footprints]
+        self._footprints = self._scales.weigh(families)
+        self.memory_bytes = self._shared_bytes + sum(f.private_bytes for f in self._footprints)
+        self._peak_bytes = max(self._peak_bytes, self.memory_bytes)
+        if before != [family.pid for family in families]:
+            self._write_status(self._metrics())  # so that it names no process that is gone
+        return self._footprints
 
     def tick(self, *, last: bool = False) -> None:
         elapsed_s = self.elapsed_s
         if elapsed_s < self._next_display_s and not last:
             return
         self._next_display_s = elapsed_s + DISPLAY_EVERY_S
-        self._recent.append((elapsed_s, self.progress))
-        is_line_due = last or elapsed_s >= self._next_metrics_s
-        if is_line_due:
+        if self.progress.is_serving:
+            self._recent.append((elapsed_s, self.progress))
+        metrics = self._metrics()
+        if last or elapsed_s >= self._next_metrics_s:
             self._next_metrics_s = elapsed_s + METRICS_EVERY_S
-            self.measure_memory()
-        metrics = self._metrics(elapsed_s)
-        if is_line_due:
-            self._folder.append_metrics(metrics)
+            with self.surviving_a_full_disk():
+                self._folder.append_metrics(metrics)
+            self._write_status(metrics)
         self._note_short_ring()
         self._console.show_progress(progress_panel(metrics, self._plan), progress_line(metrics))
 
-    def measure_memory(self) -> None:
-        self._memory_bytes = self._shared_bytes + tree_bytes(os.getpid(), *self.actor_pids)
-        self._peak_bytes = max(self._peak_bytes, self._memory_bytes)
+    def finish(self, status: str, reached: str | None, error: str | None) -> dict[str, Any]:
+        self.tick(last=True)
+        summary = self._summary() | {"status": status, "reached": reached, "error": error}
+        with self.surviving_a_full_disk():
+            self._folder.write_summary(summary)
+        return summary
 
-    def summary(self) -> dict[str, Any]:
-        progress, best = self.progress, self._best_evaluation
+    @contextlib.contextmanager
+    def surviving_a_full_disk(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if not self._has_noted_full_disk:
+                self._has_noted_full_disk = True
+                self._console.say(
+                    f"Warning: cannot write to {self._folder.path}: {error.strerror or error}. "
+                    "The run goes on, and writes again once it can."
+                )
+
+    def _write_status(self, metrics: dict[str, Any]) -> None:
+        rates = {key: metrics[key] for key in ("steps_per_s", "updates_per_s")}
+        processes = [
+            {
+                "role": footprint.family.role,
+                "name": footprint.family.name,
+                "pid": footprint.family.pid,
+                "private_bytes": footprint.private_bytes,
+            }
+            for footprint in self._footprints
+        ]
+        with self.surviving_a_full_disk():
+            self._folder.write_status(self._summary() | rates | {"processes": processes})
+
+    def _summary(self) -> dict[str, Any]:
+        best = self._best_evaluation
         return {
-            "env_steps": progress.env_steps,
-            "updates": progress.updates,
-            "episodes": progress.episodes,
-            "mean_return": progress.mean_return,
+            "status": "running",
+            "reached": None,
+            "error": None,
+            **self._counts(),
             "best_eval_return": best.mean_return if best else None,
             "best_eval_steps": best.env_steps if best else None,
-            "elapsed_s": round(self.elapsed_s, 3),
-            "actor_restarts": 0,
-            "learner_restarts": 0,
-            "dropped_messages": progress.dropped_messages,
-            "replay": self._replay(),
+            **{f"{role}_restarts": self._restart_counts[role] for role in _ROLES},
+            "restarts": list(self._restarts),
+            "dropped_messages": self.progress.dropped_messages,
+            "seeds_used": self.next_epoch * self._config.envs_per_actor,
             "memory": {
                 "planned_bytes": self._plan.memory.planned_bytes,
                 "peak_bytes": self._peak_bytes,
             },
         }
 
-    def _metrics(self, elapsed_s: float) -> dict[str, Any]:
-        progress, evaluation = self.progress, self._last_evaluation
-        then_s, then = self._recent[0]
-        span_s = elapsed_s - then_s
+    def _metrics(self) -> dict[str, Any]:
+        evaluation = self._last_evaluation
         return {
-            "elapsed_s": round(elapsed_s, 3),
+            **self._counts(),
+            "eval_return": evaluation.mean_return if evaluation else None,
+            "eval_steps": evaluation.env_steps if evaluation else None,
+            "steps_per_s": self._rate("env_steps"),
+            "updates_per_s": self._rate("updates"),
+            "memory_bytes": self.memory_bytes,
+            "private_bytes": {f.family.name: f.private_bytes for f in self._footprints},
+            "trainer": self.progress.metrics,
+        }
+
+    def _counts(self) -> dict[str, Any]:
+        progress = self.progress
+        return {
+            "elapsed_s": round(self.elapsed_s, 3),
             "env_steps": progress.env_steps,
             "updates": progress.updates,
             "episodes": progress.episodes,
             "mean_return": progress.mean_return,
-            "eval_return": evaluation.mean_return if evaluation else None,
-            "eval_steps": evaluation.env_steps if evaluation else None,
-            "steps_per_s": round((progress.env_steps - then.env_steps) / span_s, 1)
-            if span_s
-            else None,
-            "updates_per_s": round((progress.updates - then.updates) / span_s, 1)
-            if span_s
-            else None,
-            "memory_bytes": self._memory_bytes,
-            "replay": self._replay(),
-            "trainer": progress.metrics,
+            "replay": {
+                "transitions": progress.transitions,
+                "bytes_used": progress.bytes_used,
+                "bytes_reserved": self._plan.memory.replay_bytes,
+            },
         }
 
-    def _replay(self) -> dict[str, int]:
-        return {
-            "transitions": self.progress.transitions,
-            "bytes_used": self.progress.bytes_used,
-            "bytes_reserved": self._plan.memory.replay_bytes,
-        }
+    def _rate(self, count: str) -> float | None:
+        if len(self._recent) < 2:
+            return None
+        (then_s, then), (now_s, now) = self._recent[0], self._recent[-1]
+        return round(float(getattr(now, count) - getattr(then, count)) / (now_s - then_s), 1)
 
     def _note_short_ring(self) -> None:
         held, planned = self.progress.transitions, self._plan.transitions
         is_short = self.progress.out_of_blocks and held < _WORTH_A_NOTE * planned
-        if is_short and not self._noted_short_ring:
-            self._noted_short_ring = True
+        if is_short and not self._has_noted_short_ring:
+            self._has_noted_short_ring = True
             self._console.say(
                 f"The ring is full at {held:,} transitions, not the {planned:,} planned: they take "
                 "more room than in the probe. It does not grow; --replay-memory gives it more."

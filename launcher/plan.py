@@ -8,7 +8,8 @@ from typing import Protocol
 from ringrl.config import FREE, Flags, RunConfig, flag_name
 from ringrl.errors import RefusedError
 from ringrl.launcher import defaults, machine
-from ringrl.launcher.jobs import ActorFacts, Job, LearnerFacts, ProbeActor, ProbeLearner
+from ringrl.launcher.config_file import REFITTED
+from ringrl.launcher.jobs import ActorFacts, LearnerFacts, Probe, ProbeActor, ProbeLearner
 from ringrl.launcher.machine import Budget
 from ringrl.launcher.memory_plan import MemoryPlan, with_margin
 from ringrl.launcher.process_tree import tree_bytes
@@ -23,7 +24,7 @@ _ADVISED_SHARE = 0.95
 
 
 class Caller(Protocol):
-    def __call__(self, name: str, job: Job, result: type[Message], purpose: str) -> Message: ...
+    def __call__(self, job: Probe, result: type[Message], purpose: str) -> Message: ...
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,8 @@ class Plan:
     notes: list[str]
     advice: str | None
     """How to make it fit, if it does not."""
+    defaulted: list[str]
+    """The flags that were worked out from this machine."""
 
     def require_fit(self) -> None:
         if self.advice is not None:
@@ -43,10 +46,13 @@ class Plan:
     def describe(self) -> str:
         config = self.run.config
         ratio = "free" if config.samples_per_insert == FREE else f"{config.samples_per_insert:g}"
+        threads = (
+            f"the fastest of up to {config.threads}" if config.tune_threads else config.threads
+        )
         lines = [
             f"{config.algo} on {config.env}: actors {config.actors}, environments each "
             f"{config.envs_per_actor}, batch {config.batch_size}, samples per insert {ratio}",
-            f"Learner on {config.device}: {config.precision}, threads {config.threads}",
+            f"Learner on {config.device}: {config.precision}, threads {threads}",
             f"Stops at {_stop_criteria(config)}",
             "Memory:",
             self.memory.table(self.transitions),
@@ -63,15 +69,17 @@ def make_plan(flags: Flags, call: Caller, *, own_actors: bool = True) -> Plan:
             f"--actors {values['actors']} is more than --max-actors {values['max_actors']}. "
             "Raise --max-actors, or leave it out."
         )
-    job = ProbeActor(**{flag.name: values[flag.name] for flag in fields(ProbeActor)})
+    job = ProbeActor(
+        **{flag.name: values[flag.name] for flag in fields(ProbeActor) if flag.name in values}
+    )
     purpose = f"torch to load, kernels to compile (the first time only) and {job.env} to start"
-    facts = call("probe", job, ActorFacts, purpose)
+    facts = call(job, ActorFacts, purpose)
     config = defaults.after_probe(flags, values, facts, cores, machine.has_bf16())
 
     sizer = RingSizer(facts.rows, facts.replay, config.streams)
     ring = _size_ring(config, sizer)
     _check_batch(config, facts, sizer.expected_transitions(ring))
-    learner = call("probe", ProbeLearner(config, facts.env), LearnerFacts, "a trial update")
+    learner = call(ProbeLearner(config, facts.env), LearnerFacts, "a trial update")
 
     in_use = tree_bytes(os.getpid())
     memory = MemoryPlan(
@@ -92,6 +100,9 @@ def make_plan(flags: Flags, call: Caller, *, own_actors: bool = True) -> Plan:
         ring = _size_ring(config, sizer)
         memory = replace(memory, replay_bytes=ring_bytes(ring))
 
+    elif ring_is_ours:
+        notes.append("The ring is the default one; --replay-capacity or --replay-memory sizes it.")
+
     transitions = sizer.expected_transitions(ring)
     config = _fit_learning_starts(config, transitions, given="learning_starts" in flags)
     if config.steps is not None and config.steps <= config.learning_starts:
@@ -108,7 +119,9 @@ def make_plan(flags: Flags, call: Caller, *, own_actors: bool = True) -> Plan:
         working_dir=str(Path.cwd()),
     )
     advice = None if memory.fits else _advise(config, memory, sizer)
-    return Plan(run, memory, transitions, notes, advice)
+    return Plan(
+        run, memory, transitions, notes, advice, [key for key in REFITTED if key not in flags]
+    )
 
 
 def _size_ring(config: RunConfig, sizer: RingSizer) -> RingShape:

@@ -8,13 +8,14 @@ from typing import Any
 import torch
 
 from ringrl.actors.evaluation import play_episodes
-from ringrl.actors.playing import Player, environment_seeds, load_weights, seed_process
+from ringrl.actors.playing import Player, environment_seeds, seed_process
 from ringrl.actors.sources import find_env
 from ringrl.algorithms.registry import find_algorithm
 from ringrl.config import RunConfig
 from ringrl.errors import RefusedError
 from ringrl.launcher.config_file import read_config
 from ringrl.launcher.run_folder import CONFIG, RunFolder
+from ringrl.networks import load_weights
 from ringrl.policy_file import BEST_POLICY, FINAL_POLICY, read_policy
 
 _UNUSED_EPOCH = 0  # a run's begin at 1, so these episodes are new to the policy
@@ -22,8 +23,7 @@ _UNUSED_EPOCH = 0  # a run's begin at 1, so these episodes are new to the policy
 
 def play(folder: RunFolder, episodes: int, which: str | None, seed: int | None) -> dict[str, Any]:
     """`which` is "best" or "final". By default it is the best, if the run evaluated any."""
-    if not folder.has_started():
-        raise RefusedError(f"{folder.path} holds no run: it has no {CONFIG}.")
+    folder.require_started()
     try:
         config = RunConfig(**read_config(folder.path / CONFIG))
     except TypeError as error:
@@ -34,8 +34,8 @@ def play(folder: RunFolder, episodes: int, which: str | None, seed: int | None) 
     path = folder.path / (BEST_POLICY if which == "best" else FINAL_POLICY)
     if not path.exists():
         raise RefusedError(
-            f"There is no {path}. A run writes {FINAL_POLICY} when it ends, and {BEST_POLICY} "
-            "as it goes if it has --eval-every."
+            f"There is no {path}. A run writes {FINAL_POLICY} with each checkpoint, and "
+            f"{BEST_POLICY} if it has --eval-every."
         )
 
     torch.set_num_threads(1)
@@ -48,7 +48,7 @@ def play(folder: RunFolder, episodes: int, which: str | None, seed: int | None) 
         algorithm = find_algorithm(config.algo, config.set, env)
         policy = algorithm.make_policy(env, seeds[0])
         try:
-            load_weights(policy, stored.weights)
+            load_weights(policy.network, stored.weights)
         except RuntimeError as error:
             raise RefusedError(f"{path} does not match the network in {CONFIG}: {error}") from None
         player = Player(environments, policy, algorithm.replay_spec(env).history)

@@ -8,17 +8,20 @@ import time
 import numpy as np
 import torch
 
+from ringrl import pulse
 from ringrl.actors.playing import Player, seed_process
 from ringrl.actors.sources import find_env
 from ringrl.actors.vector import Environments
-from ringrl.algorithm import weights_of
 from ringrl.algorithms.registry import find_algorithm
 from ringrl.errors import RefusedError
 from ringrl.launcher.jobs import ActorFacts, LearnerFacts, ProbeActor, ProbeLearner, RowCosts
-from ringrl.launcher.process_tree import descendants, private_bytes
+from ringrl.launcher.process_tree import tree_bytes
+from ringrl.learner.learner import WARM_UP_UPDATES
+from ringrl.learner.model_file import split_state
 from ringrl.learner.sampler import Sample
 from ringrl.learner.staging import Staging
 from ringrl.learner.training import make_trainer
+from ringrl.networks import weights_of
 from ringrl.settings import list_settings
 from ringrl.shm.codec import append_row, words_used
 from ringrl.shm.layout import WORD_BYTES, as_words, record_dtype
@@ -54,7 +57,8 @@ def probe_actor(job: ProbeActor) -> ActorFacts:
                 second.reset(np.ones(1, bool), [1])
                 each_more = max(_own_bytes() - with_one, 0)
         # A time limit would make the ring's shape, and so a serial run, depend on the clock.
-        rows = _measure_rows(environments, replay, math.inf if job.serial else _PLAY_FOR_S)
+        patience_s = 0 if job.is_brief else math.inf if job.serial else _PLAY_FOR_S
+        rows = _measure_rows(environments, replay, patience_s)
 
     # The frame stack, as stored and as floats, and the writer's copies.
     each_more += rows.raw_bytes * (6 * replay.history + 3)
@@ -82,14 +86,18 @@ def probe_learner(job: ProbeLearner) -> LearnerFacts:
     sample.steps.fill(replay.lookahead)
     staging = Staging(sample, torch.device(config.device))
     staging.upload()
-    for _ in range(3):  # the optimizer's state appears in the first, and the heap settles after
+    for _ in range(WARM_UP_UPDATES):
         trainer.update(staging.batch)
+    if config.tune_threads:  # each count has buffers of its own
+        torch.set_num_threads(1)
+        trainer.update(staging.batch)
+    # What a checkpoint would refuse is better found now. Made-up data may well give NaN.
+    split_state(trainer.state_dict(), must_be_finite=False)
     return LearnerFacts(max(_own_bytes() - before, 0))
 
 
 def _own_bytes() -> int:
-    pid = os.getpid()
-    return private_bytes([pid, *descendants(pid)], "Private_Dirty")
+    return tree_bytes(os.getpid(), "Private_Dirty")
 
 
 def _measure_rows(environments: Environments, replay: ReplaySpec, patience_s: float) -> RowCosts:
@@ -115,6 +123,7 @@ def _measure_rows(environments: Environments, replay: ReplaySpec, patience_s: fl
     append()
     deadline_s = time.monotonic() + patience_s
     while steps < most_steps and (steps < 2 or time.monotonic() < deadline_s):
+        pulse.beat()
         record["action"] = rng.integers(environments.spec.action_count)
         ended = environments.step(record["action"])
         record["reward"] = environments.rewards

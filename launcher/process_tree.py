@@ -5,48 +5,102 @@ import os
 import signal
 import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from ringrl.launcher.machine import read_numbers
 
+WORKER_VARIABLE = "RINGRL_WORKER"
+"""Holds a worker's name, in its environment and so in that of the programs that it starts."""
+
 _KILL_PATIENCE_S = 10
 
 
-def descendants(*roots: int) -> list[int]:
-    children = defaultdict(list)
-    for folder in Path("/proc").glob("[0-9]*"):
-        with contextlib.suppress(OSError, IndexError):
+def process_title(worker: str) -> str:
+    return f"ringrl {worker}"[:15]  # all that the kernel keeps
+
+
+def stat_fields(pid: int | str) -> list[bytes]:
+    """State, parent, group, session and so on. Empty if the process is gone."""
+    try:
+        with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:  # noqa: PTH123 (a hot loop)
             # The name in brackets may hold anything, brackets included.
-            after_name = (folder / "stat").read_bytes().rpartition(b")")[2]
-            children[int(after_name.split()[1])].append(int(folder.name))
-    found = [child for root in roots for child in children.pop(root, [])]
-    for pid in found:
-        found += children.pop(pid, [])
-    return found
+            return file.read(512).rpartition(b")")[2].split(maxsplit=4)
+    except OSError:
+        return []
 
 
-def private_bytes(pids: Iterable[int], measure: str = "Pss_Anon") -> int:
-    """Their anonymous memory and page tables. Unlike RSS this leaves the ring out, and splits what
-    forked processes share among them. "Private_Dirty" leaves that shared part out altogether."""
+def all_pids() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdigit()]  # noqa: PTH208
+
+
+class ProcessTree:
+    """The machine's processes, as they were when this was made."""
+
+    def __init__(self) -> None:
+        self.children: defaultdict[int, list[int]] = defaultdict(list)
+        self._sessions: dict[int, int] = {}
+        for pid in all_pids():
+            if fields := stat_fields(pid):
+                self.children[int(fields[1])].append(pid)
+                self._sessions[pid] = int(fields[3])
+
+    def family(self, *roots: int) -> list[int]:
+        """The roots and all their descendants."""
+        found, seen = list(roots), set(roots)
+        for pid in found:
+            found += (child for child in self.children[pid] if child not in seen)
+            seen.update(self.children[pid])
+        return found
+
+    def families(self, server: int, workers: dict[int, str]) -> dict[str | None, list[int]]:
+        """The fork server's descendants, by the worker that they came from. A simulator that
+        made itself a daemon is the server's child, but still bears some mark of its origin."""
+        found: dict[str | None, list[int]] = {name: [] for name in [*workers.values(), None]}
+        for child in self.children[server]:
+            name = workers.get(child) or workers.get(self._sessions[child])
+            found[name or _marked_worker(child, workers.values())] += self.family(child)
+        return found
+
+
+def _marked_worker(pid: int, names: Iterable[str]) -> str | None:
+    with contextlib.suppress(OSError):
+        title = Path(f"/proc/{pid}/comm").read_text(errors="replace").rstrip("\n")
+        variables = Path(f"/proc/{pid}/environ").read_bytes().split(b"\0")
+        for name in names:
+            if title == process_title(name) or f"{WORKER_VARIABLE}={name}".encode() in variables:
+                return name
+    return None
+
+
+def descendants(root: int) -> list[int]:
+    return ProcessTree().family(root)[1:]
+
+
+def memory_numbers(pid: int, *, exact: bool) -> dict[str, int]:
+    """Empty if the process is gone. `exact` adds the shares, for a walk of its page tables."""
+    numbers: dict[str, int] = {}
+    with contextlib.suppress(OSError):  # not every kernel has the second file
+        numbers |= read_numbers(Path(f"/proc/{pid}/status"))
+        if exact:
+            numbers |= read_numbers(Path(f"/proc/{pid}/smaps_rollup"))
+    return numbers
+
+
+def tree_bytes(root: int, measure: str = "Pss_Anon") -> int:
+    """A family's anonymous memory and page tables. Unlike RSS this leaves the ring out, and splits
+    what forked processes share among them. "Private_Dirty" leaves that shared part out."""
     total = 0
-    for pid in pids:
-        with contextlib.suppress(OSError):  # it may have ended meanwhile
-            numbers = read_numbers(Path(f"/proc/{pid}/status"))
-            with contextlib.suppress(OSError):  # not every kernel has this file
-                numbers |= read_numbers(Path(f"/proc/{pid}/smaps_rollup"))
-            total += numbers.get(measure, numbers.get("RssAnon", 0)) + numbers.get("VmPTE", 0)
+    for pid in ProcessTree().family(root):
+        numbers = memory_numbers(pid, exact=True)
+        total += numbers.get(measure, numbers.get("RssAnon", 0)) + numbers.get("VmPTE", 0)
     return total
 
 
-def tree_bytes(*roots: int) -> int:
-    return private_bytes({*roots, *descendants(*roots)})
-
-
-def end_descendants() -> None:
-    """Kills and reaps all below this process, which must have called `libc.adopt_orphans`."""
+def end_processes(find: Callable[[], list[int]]) -> None:
+    """Kills and reaps until `find` finds none. The caller must have called `adopt_orphans`."""
     deadline_s = time.monotonic() + _KILL_PATIENCE_S
-    while (pids := descendants(os.getpid())) and time.monotonic() < deadline_s:
+    while (pids := find()) and time.monotonic() < deadline_s:
         for pid in pids:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.kill(pid, signal.SIGKILL)
@@ -54,3 +108,15 @@ def end_descendants() -> None:
         for pid in pids:
             with contextlib.suppress(ChildProcessError):
                 os.waitpid(pid, os.WNOHANG)
+
+
+def end_descendants() -> None:
+    end_processes(lambda: descendants(os.getpid()))
+
+
+def peek_at_ended_child() -> int | None:
+    """The id of a child that has ended. Until it is reaped, nobody else can be given that id."""
+    with contextlib.suppress(ChildProcessError):
+        if ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            return ended.si_pid
+    return None

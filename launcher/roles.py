@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 from pathlib import Path
 
 import torch
@@ -17,6 +18,7 @@ from ringrl.errors import RefusedError
 from ringrl.launcher.jobs import ActorFacts, Job, LearnerFacts, ProbeActor, ProbeLearner, TakePart
 from ringrl.launcher.probe import probe_actor, probe_learner
 from ringrl.learner.learner import Learner
+from ringrl.learner.threads import ThreadTuner
 from ringrl.learner.training import Training, make_trainer
 from ringrl.protocol.link import ClosedError
 from ringrl.protocol.membership import Membership, join
@@ -37,7 +39,9 @@ def perform(job: Job) -> ActorFacts | LearnerFacts | None:
 
 def make_training(learner: Learner, run: RunSpec) -> Training:
     algorithm = find_algorithm(run.config.algo, run.config.set, run.env)
-    return Training(learner, make_trainer(algorithm, run.env, run.config), algorithm.publish_every)
+    trainer = make_trainer(algorithm, run.env, run.config)
+    tuner = ThreadTuner(run.config.threads) if run.config.tune_threads else None
+    return Training(learner, trainer, algorithm.publish_every, tuner)
 
 
 def make_actor(membership: Membership) -> Actor:
@@ -72,6 +76,7 @@ def _take_part(job: TakePart) -> None:
         os.chdir(membership.run.working_dir)
     if job.role == LEARNER:
         with Learner(membership) as learner:
+            signal.signal(signal.SIGTERM, lambda *_: learner.retire())
             make_training(learner, membership.run).run()
         return
     torch.set_num_threads(1)
@@ -79,5 +84,10 @@ def _take_part(job: TakePart) -> None:
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
     player = make_actor(membership) if job.role == ACTOR else make_evaluator(membership)
-    with contextlib.closing(player):
+    try:
         player.run()
+    except Exception:
+        with contextlib.suppress(Exception):  # a broken simulator's second error hides its first
+            player.close()
+        raise
+    player.close()

@@ -7,21 +7,23 @@ import json
 import math
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, Self
 
-from ringrl.config import RunConfig
+from ringrl.config import Flags, RunConfig
 from ringrl.errors import RefusedError
 from ringrl.files import write_atomically
 from ringrl.launcher.config_file import format_config
+from ringrl.launcher.metrics_file import append_line
 from ringrl.policy_file import BEST_POLICY, FINAL_POLICY
 
 FORMAT_VERSION = 1
-"""Of `metrics.jsonl` and `summary.json`."""
+"""Of `metrics.jsonl`, `status.json` and `summary.json`."""
 
-CONFIG, METRICS, SUMMARY = "config.toml", "metrics.jsonl", "summary.json"
+CONFIG, METRICS, STATUS, SUMMARY = "config.toml", "metrics.jsonl", "status.json", "summary.json"
 _LOCK, _ADDRESS = ".lock", ".address"
+_LOCK_PATIENCE_S = 0.5
 
 
 def strict_json(value: Any, indent: int | None = None) -> str:
@@ -55,46 +57,72 @@ class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser().resolve()
 
+    @classmethod
+    def to_resume(cls, flags: Flags) -> Self:
+        if "run_dir" not in flags:
+            raise RefusedError("--resume needs --run-dir, to say which run.")
+        folder = cls(flags["run_dir"])
+        if not folder.has_started():
+            raise RefusedError(
+                f"{folder.path} holds no run to resume. Correct --run-dir, or leave --resume out."
+            )
+        return folder
+
+    def require_started(self) -> None:
+        if not self.has_started():
+            raise RefusedError(f"{self.path} holds no run: it has no {CONFIG}.")
+
     def require_unused(self) -> None:
         with _refusing_os_errors(self.path):
-            for name in (CONFIG, METRICS, SUMMARY, FINAL_POLICY, BEST_POLICY):
+            for name in (
+                CONFIG,
+                METRICS,
+                STATUS,
+                SUMMARY,
+                FINAL_POLICY,
+                BEST_POLICY,
+                "checkpoints",
+            ):
                 if (self.path / name).exists():
                     raise RefusedError(
-                        f"{self.path} already holds a run's {name}. Pass another --run-dir."
+                        f"{self.path} already holds a run's {name}. Pass --resume to continue "
+                        "that run, or another --run-dir."
                     )
 
     @contextlib.contextmanager
-    def claim(self, config: RunConfig) -> Iterator[None]:
+    def lock(self) -> Iterator[None]:
         with _refusing_os_errors(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
             lock = (self.path / _LOCK).open("a")
         with lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise RefusedError(
-                    f"Another run is using {self.path}. Pass another --run-dir."
-                ) from None
-            self.require_unused()
-            write_atomically(self.path / CONFIG, format_config(config).encode())
+            deadline_s = time.monotonic() + _LOCK_PATIENCE_S  # `is_live` holds it for an instant
+            while not _try_lock(lock, fcntl.LOCK_EX):
+                if time.monotonic() >= deadline_s:
+                    raise RefusedError(
+                        f"Another run is using {self.path}. End it, or pass another --run-dir."
+                    )
+                time.sleep(0.01)
+            (self.path / _ADDRESS).unlink(missing_ok=True)  # a killed supervisor's
             try:
                 yield
             finally:
                 (self.path / _ADDRESS).unlink(missing_ok=True)
 
+    def begin(self, config: RunConfig, defaulted: Sequence[str]) -> None:
+        with _refusing_os_errors(self.path):
+            write_atomically(self.path / CONFIG, format_config(config, defaulted).encode())
+            if (self.path / SUMMARY).exists():
+                (self.path / SUMMARY).replace(self.path / STATUS)
+
     def has_started(self) -> bool:
         return (self.path / CONFIG).exists()
 
     def is_live(self) -> bool:
-        """Ask only once it has started: the test takes the lock for an instant."""
         try:
             with (self.path / _LOCK).open() as lock:
-                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
+                return not _try_lock(lock, fcntl.LOCK_SH)
         except FileNotFoundError:
-            pass
-        return False
+            return False
 
     def publish_address(self, address: str) -> None:
         write_atomically(self.path / _ADDRESS, address.encode())
@@ -106,17 +134,43 @@ class RunFolder:
         return None
 
     def append_metrics(self, line: dict[str, Any]) -> None:
-        with (self.path / METRICS).open("a") as file:
-            file.write(strict_json({"format_version": FORMAT_VERSION} | line) + "\n")
+        append_line(self.path / METRICS, strict_json({"format_version": FORMAT_VERSION} | line))
+
+    def write_status(self, status: dict[str, Any]) -> None:
+        self._write_json(STATUS, status, durable=False)
 
     def write_summary(self, summary: dict[str, Any]) -> None:
-        text = strict_json({"format_version": FORMAT_VERSION} | summary, indent=2)
-        write_atomically(self.path / SUMMARY, text.encode() + b"\n")
+        self._write_json(SUMMARY, summary, durable=True)
+        (self.path / STATUS).unlink(missing_ok=True)
 
-    def summary(self) -> dict[str, Any] | None:
-        with contextlib.suppress(FileNotFoundError):
-            return dict(json.loads((self.path / SUMMARY).read_bytes()))
-        return None
+    def summary(self) -> dict[str, Any]:
+        """Empty until the run has ended."""
+        return self._read_json(SUMMARY)
+
+    def last_status(self) -> dict[str, Any]:
+        # The summary again, in case the run ended between the first two looks.
+        return self.summary() or self._read_json(STATUS) or self.summary()
+
+    def _write_json(self, name: str, values: dict[str, Any], *, durable: bool) -> None:
+        text = strict_json({"format_version": FORMAT_VERSION} | values, indent=2)
+        write_atomically(self.path / name, text.encode() + b"\n", durable=durable)
+
+    def _read_json(self, name: str) -> dict[str, Any]:
+        try:
+            values = dict(json.loads((self.path / name).read_bytes()))
+        except (OSError, ValueError, TypeError):
+            return {}
+        if values.get("format_version", 0) > FORMAT_VERSION:
+            raise RefusedError(f"{self.path} was written by a newer ringrl. Upgrade to open it.")
+        return values
+
+
+def _try_lock(file: IO[str], kind: int) -> bool:
+    try:
+        fcntl.flock(file, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
 
 
 @contextlib.contextmanager

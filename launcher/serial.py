@@ -4,7 +4,7 @@ Nothing that they do depends on the clock, so a seed fixes the result bit for bi
 """
 
 import contextlib
-import itertools
+import os
 import time
 from typing import cast
 
@@ -12,37 +12,39 @@ from ringrl import libc
 from ringrl.config import Flags
 from ringrl.launcher import roles
 from ringrl.launcher.console import Console
-from ringrl.launcher.jobs import Job
+from ringrl.launcher.footprint import Family
+from ringrl.launcher.jobs import Probe
 from ringrl.launcher.live_run import LiveRun, live_run
-from ringrl.launcher.plan import make_plan
-from ringrl.launcher.process_tree import end_descendants
+from ringrl.launcher.monitor import Monitor
+from ringrl.launcher.process_tree import descendants, end_descendants
 from ringrl.launcher.signals import StopSignals
 from ringrl.learner.learner import REPORT_EVERY_S, Learner
 from ringrl.protocol.membership import Membership
 from ringrl.protocol.wire import Message
 
+_WEIGH_EVERY_S = 2.0
 
-def call_here(name: str, job: Job, result: type[Message], purpose: str) -> Message:
+
+def call_here(job: Probe, result: type[Message], purpose: str) -> Message:
     return cast(Message, roles.perform(job))
 
 
 def run_serially(flags: Flags, console: Console, signals: StopSignals) -> None:
     libc.adopt_orphans()
     try:
-        with live_run(make_plan(flags, call_here), console, signals) as run:
-            _step_in_turn(run)
+        with live_run(flags, call_here, console, signals) as run:
+            _step_in_turn(run, console)
     finally:
         end_descendants()  # whatever a simulator started
 
 
-def _step_in_turn(run: LiveRun) -> None:
+def _step_in_turn(run: LiveRun, console: Console) -> None:
     config, monitor = run.spec.config, run.monitor
-    epochs = itertools.count(1)
 
     def membership(seat: int = 0) -> Membership:
         return Membership(
             run=run.spec,
-            epoch=next(epochs),
+            epoch=monitor.take_epoch(),
             seat=seat,
             endpoint="inproc://learner",
             ring_fd=run.ring_fd,
@@ -50,7 +52,7 @@ def _step_in_turn(run: LiveRun) -> None:
         )
 
     with contextlib.ExitStack() as stack:
-        learner = stack.enter_context(Learner(membership()))
+        learner = stack.enter_context(Learner(membership(), console.say))
         actors = [
             stack.enter_context(contextlib.closing(roles.make_actor(membership(seat))))
             for seat in range(config.actors)
@@ -59,21 +61,29 @@ def _step_in_turn(run: LiveRun) -> None:
             evaluator = stack.enter_context(contextlib.closing(roles.make_evaluator(membership())))
         training = roles.make_training(learner, run.spec)
 
-        next_report_s = 0.0
+        next_report_s = next_weighing_s = 0.0
         try:
             while not learner.finished and not run.should_stop():
                 for actor in actors:
                     actor.step()
                 training.step()
                 if monitor.begin_evaluation(learner.env_steps, learner.updates):
-                    training.publish()
+                    learner.publish()
                     monitor.take_evaluation(evaluator.evaluate())
-                if time.monotonic() >= next_report_s:
-                    next_report_s = time.monotonic() + REPORT_EVERY_S
-                    monitor.progress = learner.progress()
+                if (now_s := time.monotonic()) >= next_weighing_s:
+                    next_weighing_s = now_s + _WEIGH_EVERY_S
+                    _weigh(monitor)
+                if now_s >= next_report_s:
+                    next_report_s = now_s + REPORT_EVERY_S
+                    run.take_progress(learner.progress())
                     monitor.tick()
-            training.publish()
+            learner.end()
         finally:
             monitor.progress = learner.progress()
-        monitor.measure_memory()
+        _weigh(monitor)
         run.should_stop()
+
+
+def _weigh(monitor: Monitor) -> None:
+    pid = os.getpid()
+    monitor.weigh([Family("supervisor", "supervisor", pid, [pid, *descendants(pid)])])

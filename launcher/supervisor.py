@@ -1,15 +1,21 @@
 """The supervisor: holds the memory, starts the other processes, watches them and ends them."""
 
+import contextlib
+import os
 import shlex
+import signal
 import time
 
-from ringrl.config import Flags
+from ringrl.errors import RingrlError
+from ringrl.launcher import machine
 from ringrl.launcher.console import Console
-from ringrl.launcher.door import Door
+from ringrl.launcher.crew import Crew
+from ringrl.launcher.door import Door, Member, Report
+from ringrl.launcher.footprint import Family
 from ringrl.launcher.jobs import TakePart
-from ringrl.launcher.live_run import LiveRun, live_run
-from ringrl.launcher.plan import make_plan
-from ringrl.launcher.signals import StopSignals
+from ringrl.launcher.live_run import LiveRun
+from ringrl.launcher.memory_watch import Culprit, Growing, MemoryWatch, Outsider
+from ringrl.launcher.process_tree import ProcessTree
 from ringrl.launcher.workers import Workers
 from ringrl.protocol.messages import (
     ACTOR,
@@ -17,44 +23,50 @@ from ringrl.protocol.messages import (
     LEARNER,
     Evaluate,
     Evaluation,
+    Notice,
     Progress,
     Roster,
+    SaveNow,
     Stop,
 )
+from ringrl.pulse import Stage
 
-_POLL_S = 0.25
-_LEARNER_PATIENCE_S = 30.0
 CLOSE_PATIENCE_S = 3.0
 """How long environments get to close before their processes are killed."""
-
-
-def supervise(flags: Flags, console: Console, signals: StopSignals, *, own_actors: bool) -> None:
-    with Workers(console) as workers:
-        plan = make_plan(flags, workers.call, own_actors=own_actors)
-        with live_run(plan, console, signals) as run:
-            actors = run.spec.config.actors if own_actors else 0
-            Supervisor(run, workers, console, actors).run()
+_POLL_S = 0.1
+_WEIGH_EVERY_S = 0.5
+_WEIGHING_TIME_SHARE = 0.02
 
 
 class Supervisor:
     def __init__(self, run: LiveRun, workers: Workers, console: Console, own_actors: int) -> None:
+        config = run.spec.config
         self._run = run
         self._monitor = run.monitor
         self._workers = workers
         self._console = console
         self._own_actors = own_actors
         self._door = Door(run, workers.sockets_dir, workers.selector, own_actors, self._take_report)
+        self._crew = Crew(workers, console, self._monitor.count_restart)
+        self._watch = MemoryWatch(run.budget_bytes, config.memory_limit, machine.free_memory)
         self._told_roster: Roster | None = None
-        self._evaluating = False
+        self._told_to_stop: list[Member] = []
+        self._busy_evaluator: list[Member] = []
         self._last_step_s = time.monotonic()
+        self._next_weighing_s = 0.0
+        self._weighed_pids: list[int | None] = []
 
     def run(self) -> None:
-        self._start_processes()
+        self._fill_posts()
         try:
-            while not self._run.should_stop():
-                self._workers.poll(_POLL_S)
-                self._step()
-            self._monitor.measure_memory()
+            try:
+                while not self._run.should_stop():
+                    self._step()
+                    self._workers.poll(_POLL_S)
+            except RingrlError:
+                with contextlib.suppress(RingrlError):  # the first failure is the one to report
+                    self._stop_learner()
+                raise
             self._stop_learner()
         finally:
             self._door.close()
@@ -62,62 +74,115 @@ class Supervisor:
             lambda: not self._workers.running, "the environments to close", CLOSE_PATIENCE_S
         )
 
-    def _start_processes(self) -> None:
+    def _fill_posts(self) -> None:
         address = self._door.address
-        self._workers.start(LEARNER, TakePart(address, LEARNER))
+        self._crew.add(LEARNER, TakePart(address, LEARNER))
         for seat in range(self._own_actors):
-            self._workers.start(f"{ACTOR} {seat}", TakePart(address, ACTOR, seat))
+            self._crew.add(f"{ACTOR} {seat}", TakePart(address, ACTOR, seat))
         if self._run.spec.config.eval_every:
-            self._workers.start(EVALUATOR, TakePart(address, EVALUATOR))
+            self._crew.add(EVALUATOR, TakePart(address, EVALUATOR))
         self._run.folder.publish_address(address)
         if not self._own_actors:
             self._console.say(f"Actors join with: {self._join_command()}")
 
     def _step(self) -> None:
-        self._check_processes()
-        actors = self._door.members(ACTOR)
-        self._monitor.actor_pids = [actor.pid for actor in actors]
-        # Sent until it gets through: the learner may not have joined yet, or may be busy.
+        self._crew.step()
+        # Sent until it gets through. A new learner changes the roster too, by taking an epoch.
         roster = self._door.roster()
         if roster != self._told_roster and self._door.tell(LEARNER, roster):
             self._told_roster = roster
 
-        progress = self._monitor.progress
-        is_free = not self._evaluating and self._door.members(EVALUATOR)
+        progress, evaluator = self._monitor.progress, self._door.members(EVALUATOR)
+        is_free = evaluator and evaluator != self._busy_evaluator
         if is_free and self._monitor.begin_evaluation(progress.env_steps, progress.updates):
-            self._evaluating = self._door.tell(EVALUATOR, Evaluate())
+            self._busy_evaluator = evaluator if self._door.tell(EVALUATOR, Evaluate()) else []
 
-        purpose = "the actors' next step" if actors else f"actors: {self._join_command()}"
+        if not self._door.members(LEARNER) or not progress.is_serving:
+            purpose = "the learner to start"
+        elif self._door.members(ACTOR) or self._own_actors:
+            purpose = "the next step or update"
+        else:
+            purpose = f"actors: {self._join_command()}"
         self._console.waiting(purpose, time.monotonic() - self._last_step_s)
+        self._watch_memory()
         self._monitor.tick()
 
-    def _check_processes(self) -> None:
-        for worker in self._workers.ended:
-            # A learner that has met its stop criterion ends by itself, and its report says so.
-            is_done = worker.name == LEARNER and worker.exit_code == 0 and worker.outcome
-            if not is_done and self._run.signals.received is None:
-                raise worker.failure()
-
-    def _take_report(self, report: Progress | Evaluation) -> None:
-        if isinstance(report, Evaluation):
-            self._evaluating = False
-            self._monitor.take_evaluation(report)
+    def _watch_memory(self) -> None:
+        now_s = time.monotonic()
+        pids = [worker.pid for worker in self._workers.running.values()]
+        if now_s < self._next_weighing_s and pids == self._weighed_pids:
             return
-        before = self._monitor.progress
-        if (report.env_steps, report.updates) != (before.env_steps, before.updates):
-            self._last_step_s = time.monotonic()
-        self._monitor.progress = report
+        self._weighed_pids = pids
+        footprints = self._monitor.weigh(self._families())
+        took_s = time.monotonic() - now_s
+        self._next_weighing_s = now_s + max(_WEIGH_EVERY_S, took_s / _WEIGHING_TIME_SHARE)
+        if any(worker.ended_because for worker in self._workers.running.values()):
+            return  # memory is about to come back
+        match self._watch.check(now_s, footprints, self._monitor.memory_bytes):
+            case Growing(text):
+                self._console.say(text)
+            case Outsider(text):
+                self._console.say(f"{text} Saving a checkpoint.")
+                self._door.tell(LEARNER, SaveNow())
+            case Culprit(family, reason) if family.name == LEARNER:
+                self._workers.retire(self._workers.running[LEARNER], reason)
+            case Culprit(family, reason) if family.name in self._workers.running:
+                self._workers.kill(self._workers.running[family.name], reason, at_fault=True)
+            case Culprit(family, reason):
+                self._console.say(f"Ending the {family.name} process. It {reason}.")
+                self._monitor.count_restart(family.name, family.role, f"{reason}.")
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(family.pid, signal.SIGKILL)  # its own command replaces it
+
+    def _families(self) -> list[Family]:
+        tree, server = ProcessTree(), self._workers.server_pid
+        started = {worker.pid: worker for worker in self._workers.running.values() if worker.pid}
+        pids = tree.families(server, {pid: worker.name for pid, worker in started.items()})
+        families = [
+            Family("supervisor", "supervisor", os.getpid(), [os.getpid()]),
+            Family("fork server", "fork_server", server, [server, *pids[None]]),
+        ]
+        for pid, worker in started.items():
+            role, is_warm = worker.name.split()[0], Stage.WARM in worker.stage
+            families.append(Family(worker.name, role, pid, pids[worker.name], is_warm))
+        for member in self._door.members(ACTOR):
+            # From another process namespace, a visitor's id shows as 0.
+            if member.seat >= self._own_actors and member.pid:
+                name, family = f"{ACTOR} {member.seat}", tree.family(member.pid)
+                families.append(Family(name, ACTOR, member.pid, family, member.has_settled))
+        return families
+
+    def _take_report(self, report: Report) -> None:
+        match report:
+            case Notice(text):
+                self._console.say(text)
+            case Evaluation():
+                self._busy_evaluator = []
+                self._monitor.take_evaluation(report)
+            case Progress():
+                before = self._monitor.progress
+                if (report.env_steps, report.updates) != (before.env_steps, before.updates):
+                    self._last_step_s = time.monotonic()
+                self._run.take_progress(report)
 
     def _stop_learner(self) -> None:
-        told = False
+        """Has it save a last checkpoint. If it dies first, its successor does."""
+        for name in self._crew.names():
+            if name != LEARNER:
+                self._crew.dismiss(name)
 
-        def has_stopped() -> bool:
-            nonlocal told
-            told = told or self._door.tell(LEARNER, Stop())
-            # Its link closes only after its last report has been read.
-            return LEARNER not in self._workers.running and not self._door.members(LEARNER)
+        def is_done() -> bool:
+            # A link closes only after its last report has been read.
+            learner = self._door.members(LEARNER)
+            if self._monitor.progress.is_last or not (learner or self._crew.names()):
+                return True
+            if not learner:
+                self._crew.step()
+            elif learner != self._told_to_stop and self._door.tell(LEARNER, Stop()):
+                self._told_to_stop = learner
+            return False
 
-        self._workers.wait_until(has_stopped, "the learner's last update", _LEARNER_PATIENCE_S)
+        self._workers.wait_until(is_done, "the last checkpoint; a second Ctrl-C ends the run now")
 
     def _join_command(self) -> str:
         return shlex.join(["ringrl", "actor", "--run-dir", str(self._run.folder.path)])

@@ -5,6 +5,7 @@ import time
 from ringrl.errors import RefusedError, RingrlError
 from ringrl.launcher.config_file import read_config
 from ringrl.launcher.console import Console
+from ringrl.launcher.crew import Crew
 from ringrl.launcher.jobs import TakePart
 from ringrl.launcher.run_folder import CONFIG, RunFolder
 from ringrl.launcher.supervisor import CLOSE_PATIENCE_S
@@ -24,18 +25,19 @@ def visit(folder: RunFolder, actors: int, console: Console) -> None:
                 workers.poll(_POLL_S)
         if (address := _wait_for_address(folder)) is not None:
             console.say(f"Joining the run in {folder.path} with --actors {actors}")
+            workers.step_timeout_s = read_config(folder.path / CONFIG)["step_timeout"]
+            crew = Crew(workers, console)
             for index in range(actors):
-                workers.start(f"{ACTOR} {index}", TakePart(address, ACTOR))
-            _follow(folder, workers)
+                crew.add(f"{ACTOR} {index}", TakePart(address, ACTOR))
+            _follow(folder, workers, crew)
 
-    summary = folder.summary()
-    if summary is None:
+    if not (summary := folder.summary()):
         raise RingrlError(f"The run in {folder.path} is gone: its supervisor was killed.")
     console.say(f"The run has ended ({summary['status']}) after {summary['env_steps']:,} steps.")
 
 
 def _wait_for_address(folder: RunFolder) -> str | None:
-    """None if the run is over. One that is live publishes its address within moments."""
+    """None if the run is over. One that is live publishes its address once it has its plan."""
     while folder.is_live():
         if (address := folder.address()) is not None:
             return address
@@ -45,10 +47,11 @@ def _wait_for_address(folder: RunFolder) -> str | None:
     return None
 
 
-def _follow(folder: RunFolder, workers: Workers) -> None:
+def _follow(folder: RunFolder, workers: Workers, crew: Crew) -> None:
     while folder.is_live():
-        workers.poll(_POLL_S)
         for worker in workers.ended:
-            if worker.exit_code or worker.outcome is None:
-                raise worker.failure()
+            if worker.exit_code == 0 and worker.outcome:  # it saw the run end
+                crew.dismiss(worker.name)
+        crew.step()
+        workers.poll(_POLL_S)
     workers.wait_until(lambda: not workers.running, "the environments to close", CLOSE_PATIENCE_S)

@@ -11,45 +11,35 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Self
 
-from ringrl import libc
-from ringrl.errors import RefusedError, RingrlError
+from ringrl import libc, pulse
+from ringrl.errors import RingrlError
 from ringrl.launcher.console import Console
-from ringrl.launcher.jobs import Exited, Job, Outcome, Start
+from ringrl.launcher.jobs import (
+    SHOW_STACK,
+    Exited,
+    Job,
+    Outcome,
+    Probe,
+    ProbeActor,
+    Signal,
+    Start,
+    Started,
+)
 from ringrl.launcher.machine import THREAD_SETTINGS
-from ringrl.launcher.process_tree import end_descendants
+from ringrl.launcher.process_tree import end_descendants, peek_at_ended_child
+from ringrl.launcher.worker import Worker, describe_exit
 from ringrl.protocol.link import ClosedError, Link
 from ringrl.protocol.wire import Message, decode, encode
+from ringrl.shm.memory import map_bytes, reserve
 
-_TAIL_BYTES = 4096
+_TAIL_BYTES = 8192
+_SHOWING_STACK_S = 0.2
 _LONGEST_SOCKETS_DIR = 80  # a socket's whole path holds 107 bytes
-
-
-@dataclass
-class Worker:
-    name: str
-    output_fd: int | None
-    output_tail: bytes = b""
-    outcome: Outcome | None = None
-    exit_code: int | None = None
-
-    def failure(self) -> RingrlError:
-        """Why it ended, in its own words where it left any."""
-        if self.outcome and self.outcome.error:
-            if self.exit_code == RefusedError.exit_code:
-                return RefusedError(self.outcome.error)
-            return RingrlError(f"The {self.name} process failed:\n{self.outcome.error}")
-        assert self.exit_code is not None
-        how = f"exited with code {self.exit_code}"
-        if self.exit_code < 0:
-            how = f"died of signal {-self.exit_code} ({signal.strsignal(-self.exit_code)})"
-        tail = self.output_tail.decode(errors="replace").rstrip()
-        last_words = f" Its last output:\n{tail}" if tail else ""
-        return RingrlError(f"The {self.name} process {how}.{last_words}")
 
 
 class Workers:
@@ -63,6 +53,8 @@ class Workers:
         self.selector = selectors.DefaultSelector()
         """`poll` calls the data of each key that is readable."""
         self.sockets_dir = _make_private_folder()
+        self.step_timeout_s = float("inf")
+        self._listened_s = time.monotonic()
 
         libc.adopt_orphans()
         _allow_all_descriptors()
@@ -91,23 +83,48 @@ class Workers:
         self._link.close()
         self.selector.close()
 
+    @property
+    def server_pid(self) -> int:
+        return self._server.pid
+
     def start(self, name: str, job: Job) -> Worker:
         read_end, write_end = os.pipe()
         os.set_blocking(read_end, False)
-        worker = self.running[name] = Worker(name, read_end)
+        pulse_fd = reserve("ringrl-pulse", pulse.SIZE)
+        words = map_bytes(pulse_fd, 0, pulse.SIZE, writable=False).view("i8")
+        worker = self.running[name] = Worker(name, read_end, words)
         self.selector.register(read_end, selectors.EVENT_READ, partial(self._read_output, worker))
-        self._link.send(Start(name, encode(job)), [write_end])
+        self._link.send(Start(name, encode(job)), [write_end, pulse_fd])
         os.close(write_end)
+        os.close(pulse_fd)
         return worker
 
-    def call(self, name: str, job: Job, result: type[Message], purpose: str) -> Message:
-        """Runs a job to its end. `purpose` completes "Waiting for ..."."""
-        worker = self.start(name, job)
+    def kill(self, worker: Worker, reason: str, *, at_fault: bool) -> None:
+        worker.ended_because, worker.is_at_fault = reason, at_fault
+        self._signal(worker, signal.SIGKILL)
+
+    def retire(self, worker: Worker, reason: str) -> None:
+        """Asks a learner to save a checkpoint and end."""
+        worker.ended_because = reason
+        self._signal(worker, signal.SIGTERM)
+
+    def call(self, job: Probe, result: type[Message], purpose: str) -> Message:
+        """Runs a probe to its end. `purpose` completes "Waiting for ..."."""
+        if isinstance(job, ProbeActor):
+            self.step_timeout_s = job.step_timeout
+        worker = self.start("probe", job)
         self.wait_until(lambda: worker.exit_code is not None, purpose)
         self.ended.remove(worker)
-        if worker.exit_code or worker.outcome is None:
-            raise worker.failure()
-        return decode(worker.outcome.result, result)
+        if not worker.exit_code and worker.outcome:
+            return decode(worker.outcome.result, result)
+        # An environment that works for a while and then fails is one that restarts can deal with.
+        if (
+            isinstance(job, ProbeActor)
+            and not job.is_brief
+            and pulse.Stage.STEPPING in worker.stage
+        ):
+            return self.call(replace(job, is_brief=True), result, purpose)
+        raise worker.failure()
 
     def wait_until(
         self, done: Callable[[], bool], purpose: str, timeout_s: float = float("inf")
@@ -123,13 +140,35 @@ class Workers:
                 key.data()
         if self._server.poll() is not None:
             raise self._server_died()
+        # As a container's first process, this one is handed every orphan in the container.
+        while (orphan := peek_at_ended_child()) not in (None, self._server.pid):
+            os.waitpid(orphan or 0, 0)
+        self._end_the_silent()
+
+    def _end_the_silent(self) -> None:
+        now_s = time.monotonic()
+        # A long gap means that this process was suspended, and the others with it or waiting.
+        passed_s, self._listened_s = min(now_s - self._listened_s, 1.0), now_s
+        for worker in self.running.values():
+            silence = worker.listen(passed_s, self.step_timeout_s)
+            if silence and not worker.is_being_killed:
+                self._signal(worker, SHOW_STACK)
+                time.sleep(_SHOWING_STACK_S)
+                self.kill(worker, silence[0], at_fault=silence[1])
+
+    def _signal(self, worker: Worker, number: int) -> None:
+        assert worker.pid is not None
+        worker.is_being_killed |= number == signal.SIGKILL
+        self._link.send(Signal(worker.pid, int(number)))
 
     def _hear_from_server(self) -> None:
         try:
-            message = self._link.receive(Outcome, Exited)
+            message = self._link.receive(Started, Outcome, Exited)
         except ClosedError:
             raise self._server_died() from None
-        if isinstance(message, Outcome):
+        if isinstance(message, Started):
+            self.running[message.name].pid = message.pid
+        elif isinstance(message, Outcome):
             self.running[message.name].outcome = message
         elif isinstance(message, Exited):
             worker = self.running.pop(message.name)
@@ -139,7 +178,10 @@ class Workers:
             self.ended.append(worker)
 
     def _server_died(self) -> RingrlError:
-        return Worker("fork server", None, exit_code=self._server.wait()).failure()
+        return RingrlError(
+            f"The fork server {describe_exit(self._server.wait())}, and the run's processes with "
+            "it. --resume continues from the last checkpoint."
+        )
 
     def _read_output(self, worker: Worker) -> None:
         if worker.output_fd is None:

@@ -18,9 +18,10 @@ FREE_QUOTA_STEPS = 4096
 
 
 class FlowControl:
-    def __init__(self, config: RunConfig, env_steps: int) -> None:
+    def __init__(self, config: RunConfig, env_steps: int, transitions: int = 0) -> None:
+        """Counts from here, with no debt: the ring already has `transitions` of these steps."""
         self._config = config
-        self._first_step = max(config.learning_starts, env_steps)
+        self._first_step = env_steps + max(config.learning_starts - transitions, 0)
         self._samples = 0
         steps_per_update = config.batch_size / config.samples_per_insert
         self._backlog_bound = max(BACKLOG_STEPS, steps_per_update)

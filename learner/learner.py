@@ -1,61 +1,77 @@
 """The learner's side of a run, as one object. Any training loop can be its client:
 
     with Learner(membership) as learner:
-        learner.publish(network)
+        learner.begin(network, optimizer=optimizer)
         for batch in learner.batches():
             ...
             learner.update_priorities(errors)
-            learner.publish(network)
+            learner.publish()
 
-Actors are served between batches, in the caller's thread. That is what keeps a block from being
-leased again while it is read, with no lock.
+Actors are served, and checkpoints saved, between batches and in the caller's thread. That is what
+keeps a block from being leased again while it is read, with no lock.
 """
 
+import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Self, SupportsFloat
 
 import numpy as np
 import torch
 
-from ringrl.algorithm import weights_of
+from ringrl import pulse
+from ringrl.algorithm import Stateful
 from ringrl.batch import Batch
+from ringrl.errors import diverged
+from ringrl.learner.checkpoints import Checkpoints, RandomState
 from ringrl.learner.flow import FlowControl
 from ringrl.learner.ledger import Ledger
+from ringrl.learner.model_file import is_finite
 from ringrl.learner.sampler import Sample, Sampler
 from ringrl.learner.service import ActorService
 from ringrl.learner.staging import Staging
+from ringrl.learner.tally import Tally
+from ringrl.networks import load_weights, weights_of
 from ringrl.protocol.link import ClosedError
 from ringrl.protocol.membership import Membership
-from ringrl.protocol.messages import Progress, Roster, Stop
+from ringrl.protocol.messages import Notice, Progress, Roster, SaveNow, Stop
 from ringrl.protocol.sockets import LearnerSocket
-from ringrl.shm.weights import WeightsWriter
+from ringrl.shm.weights import WeightsReader, WeightsWriter
 
 REPORT_EVERY_S = 0.2
+WARM_UP_UPDATES = 3
+"""An optimizer's state appears in the first, and the heap settles after it."""
 
 
 class Learner:
-    def __init__(self, membership: Membership) -> None:
+    def __init__(self, membership: Membership, say: Callable[[str], None] | None = None) -> None:
+        """`say` tells the user something. By default the supervisor does."""
         run = membership.run
         config = run.config
         rng = np.random.default_rng([config.seed, membership.epoch])
         sample = Sample(run.env, run.replay, config.batch_size)
 
+        self._membership = membership
         self._supervisor = membership.supervisor
-        self._ledger = Ledger(membership.ring_fd, run.ring, run.replay.lookahead)
-        self._sampler = Sampler(self._ledger, sample, rng)
+        self._ledger = ledger = Ledger(membership.ring_fd, run.ring, run.replay.lookahead)
+        self._tally = Tally(ledger.counters)
+        self._checkpoints = Checkpoints(run, ledger, self._tally, say or self._say_by_supervisor)
+        self._checkpoints.restore_ring()
+        self._sampler = Sampler(ledger, sample, rng)
         self._staging = Staging(sample, torch.device(config.device))
         self._weights = WeightsWriter(membership.weights_fd, run.weights)
-        self._flow = FlowControl(config, self._ledger.env_steps)
+        self._flow = FlowControl(config, ledger.env_steps, ledger.transitions)
         self._socket = LearnerSocket(membership.endpoint, membership.wake_fd)
         self._actors = ActorService(
-            config, membership.epoch, self._socket, self._ledger, self._flow
+            config, membership.epoch, self._socket, ledger, self._tally, self._flow
         )
+        self._network: torch.nn.Module | None = None
+        self._saved_parts: dict[str, Stateful] = {"random": RandomState(rng, config.device)}
         self._metrics: dict[str, SupportsFloat] = {}
-        self._told_to_stop = False
+        self._warm_at_updates = self.updates + WARM_UP_UPDATES
         self._next_report_s = 0.0
-        self.updates = 0
-        """Batches handed out so far."""
+        self._told_to_stop = bool(ledger.counters["is_sealed"])
+        self._retiring = self._is_save_wanted = self._has_ended = False
 
     def __enter__(self) -> Self:
         return self
@@ -70,56 +86,110 @@ class Learner:
         return self._ledger.env_steps
 
     @property
+    def updates(self) -> int:
+        """Batches handed out so far, by all of the run's learners."""
+        return self._tally.updates
+
+    @property
     def finished(self) -> bool:
-        return self._told_to_stop or self._reached() is not None
+        return self._told_to_stop or self._retiring or self._reached() is not None
+
+    def begin(self, network: torch.nn.Module, **saved: Stateful) -> None:
+        """Takes the network that actors receive, and all that belongs in a checkpoint. Loads the
+        newest checkpoint into those; with none, the weights that the run has, if any."""
+        self._network = network
+        self._saved_parts |= saved
+        if not self._checkpoints.restore(self._saved_parts):
+            reader = WeightsReader(self._membership.weights_fd, self._membership.run.weights)
+            if (weights := reader.read_newer()) is not None:
+                load_weights(network, weights)
+        self.publish()
 
     def batches(self) -> Iterator[Batch]:
-        """Yields batches at the configured ratio until the run ends. Each is valid until the
-        next one is asked for."""
+        """Yields batches at the configured ratio until the run ends, then saves a checkpoint.
+        Each batch is valid until the next one is asked for."""
         while not self.finished:
             if (batch := self.poll()) is not None:
                 yield batch
             elif not self.finished:
                 self._socket.wait(REPORT_EVERY_S)
+        self.end()
 
     def poll(self) -> Batch | None:
-        """Serves the actors, then gives a batch if one is due. Never waits."""
-        if not self._weights.version:
-            raise RuntimeError("call publish(network) first: actors cannot start without weights")
+        """Serves the actors, then gives a batch if one is due. Never waits for one."""
+        pulse.beat()
         self._talk_to_supervisor()
+        if self._told_to_stop:
+            return None
         self._actors.serve()
+        if self._is_save_wanted or self._checkpoints.is_due():
+            self._save(with_replay=self._is_save_wanted or self._checkpoints.is_replay_due())
         if self.finished or not self._is_batch_due():
             return None
+        if self.updates == self._warm_at_updates:
+            pulse.reach(pulse.Stage.WARM)
         self._sampler.draw()
         self._staging.upload()
         self._flow.count_update()
-        self.updates += 1
+        self._tally.count_update()
         return self._staging.batch
 
     def update_priorities(self, priorities: torch.Tensor) -> None:
         """One for each window of the last batch, such as its absolute TD error."""
         self._sampler.update_priorities(priorities.detach().float().cpu().numpy())
 
-    def publish(self, network: torch.nn.Module) -> None:
-        self._weights.publish(weights_of(network), self.env_steps)
+    def publish(self) -> None:
+        """Gives the actors the network's present weights."""
+        if self._network is None:
+            raise RuntimeError("call begin(network) first")
+        if "loss" in self._metrics and not math.isfinite(loss := float(self._metrics["loss"])):
+            raise diverged(f"The loss of update {self.updates} is {loss}")
+        weights = weights_of(self._network)
+        for name, array in weights.items():
+            if not is_finite(torch.from_numpy(array)):
+                raise diverged(f"After update {self.updates}, {name} holds NaN or infinity")
+        self._weights.publish(weights, self.env_steps)
 
     def log(self, metrics: Mapping[str, SupportsFloat]) -> None:
         """The latest value of each goes into the next report."""
         self._metrics.update(metrics)
 
+    def retire(self) -> None:
+        """Ends the batches, but not the run: a successor carries on. Safe in a signal handler."""
+        self._retiring = True
+
+    def end(self) -> None:
+        """Saves the last checkpoint."""
+        if self._retiring and not self._told_to_stop:
+            self._save(with_replay=False)
+            return
+        self._told_to_stop = True
+        self._actors.seal()
+        self._save(with_replay=True)
+        self._has_ended = True
+
     def progress(self) -> Progress:
         return Progress(
+            is_serving=True,
             env_steps=self.env_steps,
             updates=self.updates,
-            episodes=self._actors.episodes,
-            mean_return=self._actors.mean_return,
+            episodes=self._tally.episodes,
+            mean_return=self._tally.mean_return,
             transitions=self._ledger.transitions,
             bytes_used=self._ledger.bytes_used(),
             out_of_blocks=self._ledger.out_of_blocks,
             dropped_messages=self._socket.dropped,
             metrics={name: float(value) for name, value in self._metrics.items()},
             reached=self._reached(),
+            checkpoints=self._checkpoints.saved,
+            checkpoint_failure=self._checkpoints.failure,
+            is_last=self._has_ended,
         )
+
+    def _save(self, *, with_replay: bool) -> None:
+        self._is_save_wanted = False
+        self.publish()
+        self._checkpoints.save(self._saved_parts, with_replay=with_replay)
 
     def _is_batch_due(self) -> bool:
         return self._ledger.transitions > 0 and self._flow.may_update(self.env_steps)
@@ -127,20 +197,25 @@ class Learner:
     def _reached(self) -> str | None:
         if self._actors.reached_return:
             return "stop_return"
-        if self._flow.has_all_steps(self.env_steps) and not self._is_batch_due():
-            return "steps"
-        return None
+        is_idle = self._told_to_stop or not self._is_batch_due()
+        return "steps" if self._flow.has_all_steps(self.env_steps) and is_idle else None
+
+    def _say_by_supervisor(self, text: str) -> None:
+        assert self._supervisor is not None
+        self._supervisor.send(Notice(text))
 
     def _talk_to_supervisor(self) -> None:
         if self._supervisor is None:
             return
         while not self._told_to_stop and self._supervisor.readable():
             try:
-                message = self._supervisor.receive(Roster, Stop)
+                message = self._supervisor.receive(Roster, SaveNow, Stop)
             except ClosedError:
                 message = Stop()
             if isinstance(message, Roster):
                 self._actors.follow(message)
+            elif isinstance(message, SaveNow):
+                self._is_save_wanted = True
             else:
                 self._told_to_stop = True
         if (now_s := time.monotonic()) >= self._next_report_s:

@@ -7,12 +7,17 @@ Invariants:
 2. Only committed rows are read, and they do not change within a generation.
 3. A block leaves sampling before it is leased again.
 4. A lease is recorded before it is granted.
-5. A leased block is taken back only when its writer closes it or is confirmed dead.
+5. A leased block is taken back only when its writer closes it or is confirmed dead, or when
+   nothing will be leased again.
+6. Each change takes effect with one write, of a block's `state` or `rows`. What that write relies
+   on comes before it, and what comes after it is redone by the next Ledger.
 
-All state is in the ring's memory. The queues and totals here are rebuilt from it.
+All state is in the ring's memory, so a learner may be killed at any instruction.
 """
 
+import heapq
 from collections import defaultdict, deque
+from collections.abc import Callable
 
 import numpy as np
 
@@ -20,42 +25,45 @@ from ringrl.shm.codec import words_used
 from ringrl.shm.layout import CLOSED, FREE, LEASED, WORD_BYTES, RingLayout
 from ringrl.shm.priorities import PriorityTree
 from ringrl.shm.windows import count_steps, frontier_of, mark_starts
-from ringrl.specs import BlockRows, Lease, RingShape
+from ringrl.specs import Array, BlockRows, Lease, RingShape
+
+FirstPriorities = Callable[[int], Array] | None
+"""Gives the priorities of so many new starts. None gives each the largest so far."""
 
 
 class Ledger:
     def __init__(self, fd: int, shape: RingShape, lookahead: int) -> None:
+        self.fd = fd
         self.layout = RingLayout(shape)
         ring = self.layout.map(fd)
         self._lookahead = lookahead
         self.blocks = ring.blocks
-        self._counters = ring.counters[0]
+        self.counters = ring.counters[0]
         self.entries = ring.ledger
         self.tree = PriorityTree(ring.priorities, ring.priority_sums)
-
-        state = self.entries["state"]
-        by_age = np.argsort(self.entries["order"], kind="stable")
-        self._free = deque(np.flatnonzero(state == FREE).tolist())
-        self._closed = deque(by_age[state[by_age] == CLOSED].tolist())
-        self._leased: defaultdict[int, dict[int, Lease]] = defaultdict(dict)
-        for block in np.flatnonzero(state == LEASED).tolist():
-            entry = self.entries[block]
-            self._leased[int(entry["owner"])][block] = Lease(block, int(entry["generation"]))
-        self.transitions = int(self.entries["transitions"].sum())
-        self.env_steps = int(self._counters["env_steps"])
+        self._priorities = ring.priorities[: shape.blocks * shape.rows_per_block].reshape(
+            shape.blocks, -1
+        )
         self.out_of_blocks = False
+        self.transitions = self.env_steps = 0
+        self._rebuild()
 
     @property
     def max_priority(self) -> float:
         """What a new start gets, so that it is likely to be seen soon."""
-        return max(float(self._counters["max_priority"]), 1.0)
+        return max(float(self.counters["max_priority"]), 1.0)
 
     def note_priority(self, priority: float) -> None:
-        if priority > self._counters["max_priority"]:
-            self._counters["max_priority"] = priority
+        if priority > self.counters["max_priority"]:
+            self.counters["max_priority"] = priority
 
     def owners(self) -> list[int]:
         return list(self._leased)
+
+    def blocks_by_age(self) -> list[int]:
+        """Those that hold rows, oldest first."""
+        still_open = [block for owner in self._leased for block in self._begun(owner)]
+        return [block for _, block in sorted(self._closed)] + still_open
 
     def lease_up_to(self, owner: int, count: int) -> list[Lease]:
         """Tops the owner's leases up to `count`, as far as there are blocks, and lists them."""
@@ -68,31 +76,51 @@ class Ledger:
             entry = self.entries[block]
             entry["generation"] += 1
             entry["owner"] = owner
+            entry["earlier_steps"] = entry["steps"]
             entry["state"] = LEASED
             leased[block] = Lease(block, int(entry["generation"]))
         return list(leased.values())
 
-    def commit(self, owner: int, progress: list[BlockRows]) -> None:
+    def commit(self, owner: int, progress: list[BlockRows], first: FirstPriorities = None) -> None:
         """Ignores whatever is not a live lease of this owner, or is known already."""
-        leased = self._leased[owner]
-        for block, generation, rows, closed in progress:
-            if leased.get(block) != (block, generation) or rows > self.layout.shape.rows_per_block:
-                continue
-            if rows > self.entries[block]["rows"]:
-                self._admit(block, rows, frontier_of(self.blocks[block], rows, self._lookahead))
-            if closed:
-                del leased[block]
-                self._close(block)
+        leased, most_rows = self._leased[owner], self.layout.shape.rows_per_block
+        live = [
+            new for new in progress if leased.get(new.block) == new[:2] and new.rows <= most_rows
+        ]
+        for new in live:
+            entry = self.entries[new.block]
+            if new.rows > entry["rows"]:
+                entry["stream"], entry["serial"] = new.stream, new.serial
+                self._admit(new.block, new.rows, first)
+        # Only now, when each one's successor holds its unfinished windows.
+        for new in live:
+            if new.closed and new.block in leased:
+                del leased[new.block]
+                self._close(new.block)
         self._keep_to_capacity()
 
-    def cut(self, owner: int) -> None:
-        """Closes a dead actor's blocks. Their last committed rows act as truncations."""
-        for block in self._leased.pop(owner, {}):
-            entry = self.entries[block]
-            rows = int(entry["rows"])
-            self._admit(block, rows, max(rows - 1, int(entry["frontier"])))
+    def cut(self, owner: int, first: FirstPriorities = None) -> None:
+        """Closes a dead actor's blocks. Each stream's last committed row acts as a truncation."""
+        begun = self._begun(owner)
+        for block in {self.entries[block]["stream"]: block for block in begun}.values():
+            self._advance(block, int(self.entries[block]["rows"]) - 1, first)
+        for block in [*begun, *self._leased.pop(owner).keys() - begun]:
             self._close(block)
         self._keep_to_capacity()
+
+    def set_clock(self, order: int) -> None:
+        """Blocks that close from now on are evicted after those of a lower order."""
+        self.counters["next_order"] = order
+
+    def set_env_steps(self, env_steps: int) -> None:
+        self.counters["step_offset"] += env_steps - self.env_steps
+        self.env_steps = env_steps
+
+    def clear(self) -> None:
+        """Forgets every row. No actor may hold a lease."""
+        self.entries["state"] = FREE
+        self.counters["max_priority"] = 0
+        self._rebuild()
 
     def bytes_used(self) -> int:
         """The ring's bytes that no new row can have: closed blocks whole and open ones as far as
@@ -107,19 +135,54 @@ class Ledger:
                     used += per_block - shape.block_bytes + written * WORD_BYTES
         return round(used)
 
-    def _admit(self, block: int, rows: int, frontier: int) -> None:
+    def _rebuild(self) -> None:
+        entries = self.entries
+        free, leased, closed = (
+            np.flatnonzero(entries["state"] == state).tolist() for state in (FREE, LEASED, CLOSED)
+        )
+        self._free = deque(free)
+        self._closed = sorted(zip(entries["order"][closed].tolist(), closed, strict=True))
+        self._leased: defaultdict[int, dict[int, Lease]] = defaultdict(dict)
+        for block in free:
+            self._empty(block)
+        self.tree.refresh(0, len(self.tree.leaves))
+        for block in leased:
+            entry = entries[block]
+            self._leased[int(entry["owner"])][block] = Lease(block, int(entry["generation"]))
+            steps = count_steps(self.blocks[block], 0, entry["rows"])
+            entry["steps"] = entry["earlier_steps"] + steps
+            entry["transitions"] = np.count_nonzero(self._priorities[block, : entry["frontier"]])
+            self._admit(block, int(entry["rows"]), None)
+        self.transitions = int(entries["transitions"].sum())
+        self.env_steps = int(self.counters["step_offset"] + entries["steps"].sum())
+
+    def _begun(self, owner: int) -> list[int]:
+        """The owner's blocks that have committed rows, in the order in which it opened them."""
+        blocks = (block for block in self._leased[owner] if self.entries[block]["rows"])
+        return sorted(blocks, key=lambda block: self.entries[block]["serial"])
+
+    def _admit(self, block: int, rows: int, first: FirstPriorities) -> None:
         entry, words = self.entries[block], self.blocks[block]
-        self.env_steps += count_steps(words, entry["rows"], rows)
-        self._counters["env_steps"] = self.env_steps
+        steps = count_steps(words, entry["rows"], rows)
         entry["rows"] = rows
+        entry["steps"] += steps
+        self.env_steps += steps
+        self._advance(block, frontier_of(words, rows, self._lookahead), first)
+
+    def _advance(self, block: int, frontier: int, first: FirstPriorities) -> None:
+        entry, priorities = self.entries[block], self._priorities[block]
         known = int(entry["frontier"])
-        if frontier > known:
-            base = block * self.layout.shape.rows_per_block
-            starts = mark_starts(words, known, frontier, self.tree.leaves[base:], self.max_priority)
-            self.tree.refresh(base + known, base + frontier)
-            entry["frontier"] = frontier
-            entry["transitions"] += starts
-            self.transitions += starts
+        if frontier <= known:
+            return
+        starts = mark_starts(self.blocks[block], known, frontier, priorities, self.max_priority)
+        if first is not None:
+            new = priorities[known:frontier]
+            new[new > 0] = first(starts)
+        base = block * len(priorities)
+        self.tree.refresh(base + known, base + frontier)
+        entry["frontier"] = frontier
+        entry["transitions"] += starts
+        self.transitions += starts
 
     def _close(self, block: int) -> None:
         entry = self.entries[block]
@@ -127,10 +190,10 @@ class Ledger:
             entry["state"] = FREE
             self._free.append(block)
             return
-        entry["order"] = self._counters["closed_blocks"]
+        entry["order"] = order = int(self.counters["next_order"])
+        self.counters["next_order"] = order + 1
         entry["state"] = CLOSED
-        self._counters["closed_blocks"] += 1
-        self._closed.append(block)
+        heapq.heappush(self._closed, (order, block))
 
     def _keep_to_capacity(self) -> None:
         capacity = self.layout.shape.capacity
@@ -138,13 +201,16 @@ class Ledger:
             self._evict_oldest()
 
     def _evict_oldest(self) -> None:
-        block = self._closed.popleft()
+        _, block = heapq.heappop(self._closed)
         entry = self.entries[block]
-        first = block * self.layout.shape.rows_per_block
-        end = first + self.layout.shape.rows_per_block
-        self.tree.leaves[first:end] = 0
-        self.tree.refresh(first, end)
-        self.transitions -= int(entry["transitions"])
-        entry["rows"] = entry["frontier"] = entry["transitions"] = 0
         entry["state"] = FREE
+        self.transitions -= int(entry["transitions"])
+        self._empty(block)
+        slots = self.layout.shape.rows_per_block
+        self.tree.refresh(block * slots, (block + 1) * slots)
         self._free.append(block)
+
+    def _empty(self, block: int) -> None:
+        entry = self.entries[block]
+        entry["rows"] = entry["frontier"] = entry["transitions"] = 0
+        self._priorities[block] = 0

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ringrl.errors import RingrlError
+from ringrl.errors import diverged
 from ringrl.learner.ledger import Ledger
 from ringrl.shm.layout import as_words, record_dtype
 from ringrl.shm.windows import gather
@@ -75,9 +75,9 @@ class Sampler:
             )
         least, most = priorities.min(), priorities.max()
         if not 0 <= least <= most <= _LARGEST_PRIORITY:
-            raise RingrlError(
-                f"An update gave priorities from {least} to {most}; they must be finite and at "
-                "least 0. If training has diverged, try a lower --set lr."
+            raise diverged(
+                f"An update gave priorities from {least} to {most}, but they must be finite and "
+                "at least 0"
             )
         if not self._replay.priority_exponent:
             return

@@ -1,16 +1,12 @@
 """Serving the actors: their commits in, their leases and limits out."""
 
-import statistics
-from collections import deque
-
 from ringrl.config import RunConfig
 from ringrl.learner.flow import FlowControl
 from ringrl.learner.ledger import Ledger
+from ringrl.learner.tally import Tally
 from ringrl.protocol.messages import Commit, Grant, Roster
 from ringrl.protocol.sockets import LearnerSocket
-from ringrl.shm.layout import LEASES_PER_STREAM
-
-RECENT_EPISODES = 20
+from ringrl.shm.layout import LEASES_PER_STREAM, RECENT_EPISODES
 
 
 class ActorService:
@@ -20,25 +16,21 @@ class ActorService:
         epoch: int,
         socket: LearnerSocket,
         ledger: Ledger,
+        tally: Tally,
         flow: FlowControl,
     ) -> None:
         self._config = config
         self._epoch = epoch
         self._socket = socket
         self._ledger = ledger
+        self._tally = tally
         self._flow = flow
         self._roster = Roster([], 0)
         self._addresses: dict[int, bytes] = {}
         self._unanswered: dict[int, int] = {}
         """The committed steps of each actor that has committed since its last grant."""
-        self._recent_returns: deque[float] = deque(maxlen=RECENT_EPISODES)
-        self.episodes = 0
         self.reached_return = False
         """Whether training episodes have met `--stop-return`, where they are its measure."""
-
-    @property
-    def mean_return(self) -> float | None:
-        return statistics.fmean(self._recent_returns) if self._recent_returns else None
 
     def follow(self, roster: Roster) -> None:
         self._take_commits()  # what the dead sent last
@@ -57,6 +49,13 @@ class ActorService:
         if self._flow.may_grant(env_steps) or not self._ledger.transitions:
             self._grant(env_steps)
 
+    def seal(self) -> None:
+        """Ends the run's writing, so that its last steps become transitions too. Actors may still
+        append to the blocks that this cuts, so no learner may serve them afterwards."""
+        self._ledger.counters["is_sealed"] = 1
+        for epoch in self._ledger.owners():
+            self._ledger.cut(epoch)
+
     def _take_commits(self) -> None:
         for address, commit in self._socket.receive():
             if not self._roster.confirms_death(commit.actor_epoch):
@@ -66,14 +65,13 @@ class ActorService:
         self._ledger.commit(commit.actor_epoch, commit.blocks)
         self._addresses[commit.actor_epoch] = address
         self._unanswered[commit.actor_epoch] = commit.steps
-        self.episodes += len(commit.returns)
-        goal = None if self._config.eval_every else self._config.stop_return
+        tally, goal = self._tally, None if self._config.eval_every else self._config.stop_return
         for episode_return in commit.returns:
             if self.reached_return:
                 break  # the run's last mean stays the one that met the goal
-            self._recent_returns.append(episode_return)
-            if goal is not None and len(self._recent_returns) == RECENT_EPISODES:
-                self.reached_return = statistics.fmean(self._recent_returns) >= goal
+            tally.count_episode(episode_return)
+            if goal is not None and tally.episodes >= RECENT_EPISODES:
+                self.reached_return = (tally.mean_return or 0.0) >= goal
 
     def _grant(self, env_steps: int) -> None:
         quota = self._flow.quota(env_steps, len(self._addresses))

@@ -1,5 +1,7 @@
 """ringrl's own training loop: an algorithm's trainer as a client of the Learner."""
 
+import time
+
 import torch
 
 from ringrl import libc
@@ -7,6 +9,7 @@ from ringrl.algorithm import Algorithm, Trainer
 from ringrl.batch import Batch
 from ringrl.config import RunConfig
 from ringrl.learner.learner import Learner
+from ringrl.learner.threads import ThreadTuner
 from ringrl.specs import EnvSpec
 
 
@@ -22,29 +25,33 @@ def make_trainer(algorithm: Algorithm, env: EnvSpec, config: RunConfig) -> Train
 
 
 class Training:
-    def __init__(self, learner: Learner, trainer: Trainer, publish_every: int) -> None:
+    def __init__(
+        self, learner: Learner, trainer: Trainer, publish_every: int, tuner: ThreadTuner | None
+    ) -> None:
         self._learner = learner
         self._trainer = trainer
         self._publish_every = publish_every
-        self.publish()
+        self._tuner = tuner
+        learner.begin(trainer.acting_network, trainer=trainer)
 
     def run(self) -> None:
         for batch in self._learner.batches():
             self._learn(batch)
-        self.publish()
 
     def step(self) -> None:
         """One update, if one is due. Never waits."""
         if (batch := self._learner.poll()) is not None:
             self._learn(batch)
 
-    def publish(self) -> None:
-        self._learner.publish(self._trainer.acting_network)
-
     def _learn(self, batch: Batch) -> None:
+        began_s = time.perf_counter()
         priorities, metrics = self._trainer.update(batch)
+        if self._tuner is not None:
+            self._tuner.record(time.perf_counter() - began_s)
+            if self._tuner.threads != torch.get_num_threads():
+                torch.set_num_threads(self._tuner.threads)
         if priorities is not None:
             self._learner.update_priorities(priorities)
         self._learner.log(metrics)
         if self._learner.updates % self._publish_every == 0:
-            self.publish()
+            self._learner.publish()

@@ -5,8 +5,8 @@
 
     anyone     -- Join -->    supervisor              over a Unix socket, which can carry
     anyone     <-- Welcome or Refusal --              the memory's descriptors
-    learner    <-- Roster, Stop -- | -- Progress -->
-    evaluator  <-- Evaluate --     | -- Evaluation -->
+    learner    <-- Roster, SaveNow, Stop -- | -- Progress, Notice -->
+    evaluator  <-- Evaluate --              | -- Evaluation -->
 
 An epoch names one incarnation of one process. The supervisor hands them out in rising order.
 
@@ -77,11 +77,25 @@ class Roster:
 
 @dataclass(frozen=True)
 class Stop:
-    """Asks the learner to publish its weights and end."""
+    """Asks the learner to save a last checkpoint and end the run."""
+
+
+@dataclass(frozen=True)
+class SaveNow:
+    """Asks the learner for a whole checkpoint."""
+
+
+@dataclass(frozen=True)
+class Notice:
+    """Something that the user should read."""
+
+    text: str
 
 
 @dataclass(frozen=True, kw_only=True)
 class Progress:
+    is_serving: bool = False
+    """False in the supervisor's stand-in for a first report."""
     env_steps: int = 0
     updates: int = 0
     episodes: int = 0
@@ -94,6 +108,10 @@ class Progress:
     metrics: dict[str, float] = field(default_factory=dict)
     reached: str | None = None
     """The stop criterion that the learner has met."""
+    checkpoints: int = 0
+    """Saved by this learner."""
+    checkpoint_failure: str | None = None
+    is_last: bool = False
 
 
 @dataclass(frozen=True)
@@ -106,3 +124,4 @@ class Evaluation:
     env_steps: int
     """When those weights were published."""
     mean_return: float
+    warning: str | None = None

@@ -28,13 +28,14 @@ CONTEXT = 16
 """Copied only as history for later starts: its own window completed in the previous block."""
 ENDED = TERMINATED | TRUNCATED
 
+FLAGS_SHIFT = 48
 KEY_EVERY = 16
 _LONGEST_GAP = 255
 
 
 @inline
 def flags_of(block: Array, row: int) -> int:
-    return block[row] >> 48  # type: ignore[no-any-return]
+    return block[row] >> FLAGS_SHIFT  # type: ignore[no-any-return]
 
 
 @inline
@@ -122,7 +123,7 @@ def append_row(
         if start + size > len(block):
             return False
         copy_words(block[start:], record)
-    block[row] = (start + size) | parent << 32 | flags << 48
+    block[row] = (start + size) | parent << 32 | flags << FLAGS_SHIFT
     return True
 
 

@@ -22,16 +22,33 @@ LEASES_PER_STREAM = 2
 
 FREE, LEASED, CLOSED = 0, 1, 2
 
-COUNTERS = np.dtype([("env_steps", "i8"), ("closed_blocks", "i8"), ("max_priority", "f8")])
+RECENT_EPISODES = 20
+
+COUNTERS = np.dtype(
+    [
+        ("is_restored", "i8"),  # the first learner has loaded what there was to load
+        ("is_sealed", "i8"),  # the run is over: nothing may be leased again
+        ("next_order", "i8"),
+        ("max_priority", "f8"),
+        ("step_offset", "i8"),  # the run's steps, less those in the ledger's `steps`
+        ("updates", "i8"),
+        ("episodes", "i8"),
+        ("recent_returns", "f8", RECENT_EPISODES),
+    ]
+)
 LEDGER_ENTRY = np.dtype(
     [
         ("state", "i8"),
-        ("owner", "i8"),  # the epoch of the actor that has or had the lease
         ("generation", "i8"),  # how often the block has been leased
-        ("order", "i8"),  # how many blocks closed before this one
+        ("owner", "i8"),  # the epoch of the actor that has or had the lease
+        ("stream", "i8"),  # which of that actor's environments
+        ("serial", "i8"),  # how many blocks that actor opened before this one
+        ("order", "i8"),  # the lowest is evicted first
         ("rows", "i8"),  # committed
         ("frontier", "i8"),  # the starts before this row can be sampled
         ("transitions", "i8"),  # how many those are
+        ("steps", "i8"),  # committed, in all of the block's generations
+        ("earlier_steps", "i8"),  # in those before this one
     ]
 )
 

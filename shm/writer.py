@@ -55,7 +55,9 @@ class RingWriter:
         self._rows = np.full(streams, self._table_rows)
         self._waiting = np.zeros(streams, bool)
 
-        self._open: dict[int, Lease] = {}
+        self._open: dict[int, tuple[Lease, int]] = {}
+        """Each stream's lease, and its serial."""
+        self._opened = 0
         self._spare: deque[Lease] = deque()
         self._closed: list[BlockRows] = []
         self._held: set[Lease] = set()
@@ -86,12 +88,31 @@ class RingWriter:
             self._append_waiting(flags)
             self.needs_leases = True
 
+    def extend(self, records: Array, flags: Array, done: int) -> int:
+        """Appends `records[done:]`, which are words, to the first stream. Stops where that needs
+        a lease, and gives how many are done by then."""
+        while True:
+            done = _append_to_stream(
+                self._mappings.words[0],
+                self._table_rows,
+                self._rows,
+                records,
+                self._previous[0],
+                flags,
+                done,
+            )
+            if done == len(records) or not self._spare:
+                return done
+            self._open_next_block(0)
+
     def progress(self) -> list[BlockRows]:
         """All that the learner may not have committed yet. Sending it twice does no harm."""
         self.needs_leases = False
-        rows = self._rows.tolist()
-        open_now = [BlockRows(*lease, rows[stream], False) for stream, lease in self._open.items()]
-        return self._closed + open_now
+        return self._closed + [self._progress_of(stream, closed=False) for stream in self._open]
+
+    def _progress_of(self, stream: int, closed: bool) -> BlockRows:
+        lease, serial = self._open[stream]
+        return BlockRows(*lease, int(self._rows[stream]), closed, stream, serial)
 
     def _append_waiting(self, flags: Array) -> bool:
         return _append_to_streams(
@@ -109,14 +130,14 @@ class RingWriter:
         block = self._mappings.words[stream]
         flags = np.zeros(0, np.int64)
         if stream in self._open:
-            rows = int(self._rows[stream])
-            self._closed.append(BlockRows(*self._open[stream], rows, True))
-            flags = self._read_unfinished(block, rows)
+            self._closed.append(self._progress_of(stream, closed=True))
+            flags = self._read_unfinished(block, int(self._rows[stream]))
         self._mappings.show(stream, self._layout.block_offset(lease.block))
         for row, row_flags in enumerate(flags.tolist()):
             record, previous = self._carried[row], self._carried[row - 1]
             append_row(block, self._table_rows, row, record, previous, row_flags)
-        self._open[stream] = lease
+        self._open[stream] = lease, self._opened
+        self._opened += 1
         self._rows[stream] = len(flags)
 
     def _read_unfinished(self, block: Array, rows: int) -> Array:
@@ -157,6 +178,29 @@ def _append_to_streams(
         else:
             all_fitted = False
     return all_fitted
+
+
+@kernel(Ints, Int, Ints, Ints2, Ints, Ints, Int)
+def _append_to_stream(
+    block: Array,
+    table_rows: int,
+    rows: Array,
+    records: Array,
+    previous: Array,
+    flags: Array,
+    first: int,
+) -> int:
+    """Appends the records from `first` on while they fit, and gives the index of the next."""
+    end = first
+    while end < len(records):
+        before = records[end - 1] if end > first else previous
+        if not append_row(block, table_rows, rows[0], records[end], before, flags[end]):
+            break
+        rows[0] += 1
+        end += 1
+    if end > first:
+        copy_words(previous, records[end - 1])
+    return end
 
 
 @kernel(Ints2, Int, Ints, Int)

@@ -87,4 +87,5 @@ class Writer:
 def make_config(**flags):
     required = {"actors": 1, "max_actors": 1, "envs_per_actor": 2, "threads": 1, "device": "cpu"}
     required |= {"batch_size": 32, "samples_per_insert": 8, "learning_starts": 100}
+    required |= {"tune_threads": False}
     return RunConfig(**required | flags)

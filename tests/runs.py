@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -11,12 +12,28 @@ import time
 import uuid
 from pathlib import Path
 
+import pytest
+from safetensors.numpy import load_file
+
+from ringrl.checkpoint_folder import CheckpointFolder
+from ringrl.learner.replay_store import load_replay
+from ringrl.specs import RingShape
+
+from rigs import Ring
+
 TESTS = Path(__file__).parent
-PATIENCE_S = 180
+PATIENCE_S = 60
 """Only a hang should take this long."""
 
 COUNTING = f"--env {shlex.quote(str(TESTS))}/counting.py:Counting"
 CHECKER = f"--algo {shlex.quote(str(TESTS))}/counting.py:Checker"
+CUT_CHECKER = f"{CHECKER} --set cuts=true"
+FAULTY = f"{shlex.quote(str(TESTS))}/faulty.py"
+
+
+def needs_command(*argv):
+    works = shutil.which(argv[0]) and subprocess.run(argv, capture_output=True).returncode == 0
+    return pytest.mark.skipif(not works, reason=f"this user cannot run `{shlex.join(argv)}`")
 
 
 def wait_for(condition, patience_s=PATIENCE_S):
@@ -42,9 +59,8 @@ class Command:
         self._out, self._error = folder / f"{name}.out", folder / f"{name}.err"
         with self._out.open("w") as out, self._error.open("w") as error:
             streams = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": error}
-            self.process = subprocess.Popen(
-                argv, cwd=folder, start_new_session=True, **streams | options
-            )
+            options = streams | {"start_new_session": True} | options
+            self.process = subprocess.Popen(argv, cwd=folder, **options)
         self.pid = self.process.pid
 
     @property
@@ -69,6 +85,18 @@ class Command:
             lines = (self.run_dir / "metrics.jsonl").read_text().split("\n")[:-1]
             return list(map(strict_loads, lines))
         return []
+
+    @property
+    def policy(self):
+        return load_file(self.run_dir / "policy.safetensors")
+
+    def saved_replay(self):
+        """One batch with every window of a run of the counting environment."""
+        path = CheckpointFolder(self.run_dir).replays()[0]
+        blocks = path.stat().st_size // 30_000 + 1000
+        ring = Ring(RingShape(blocks=blocks, block_bytes=1 << 16, rows_per_block=1000))
+        load_replay(path, ring.ledger, ring.env, ring.replay)
+        return ring.everything()
 
     def wait_until(self, condition, patience_s=PATIENCE_S):
         def holds():
@@ -104,6 +132,9 @@ class Commands:
         env = os.environ | {"RINGRL_TEST": self._mark, "PYTHONPATH": str(TESTS), "TERM": "xterm"}
         self._started.append(Command(argv, self.folder, self.folder / run_dir, env=env, **options))
         return self._started[-1]
+
+    def status(self, run_dir="run"):
+        return strict_loads(self(f"status {run_dir} --json").exits().out)
 
     def processes(self):
         """The name of each live one, by its id."""

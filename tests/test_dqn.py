@@ -5,13 +5,14 @@ import pytest
 import torch
 from torch import nn
 
-from ringrl.algorithm import PolicyInputs, weights_of
+from ringrl.algorithm import PolicyInputs
 from ringrl.algorithms.adam import FusedAdam
 from ringrl.algorithms.dqn import DQN
 from ringrl.algorithms.encoders import NatureCnn, image_layout
 from ringrl.algorithms.losses import bootstrap_values, dueling_q, huber_loss, td_errors
 from ringrl.learner.sampler import Sample
 from ringrl.learner.staging import Staging
+from ringrl.networks import weights_of
 from ringrl.specs import ArraySpec, EnvSpec
 
 from counting import length_of, reward_at, starts_in

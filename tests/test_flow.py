@@ -45,8 +45,13 @@ def test_nothing_is_learnt_before_learning_starts():
 
 
 def test_a_later_learner_starts_with_no_debt():
-    flow = FlowControl(make_config(), env_steps=50_000)
+    flow = FlowControl(make_config(), env_steps=50_000, transitions=2_000)
     assert (flow.may_update(50_000), flow.may_grant(50_000)) == (False, True)
+
+
+def test_a_run_that_lost_its_replay_refills_it_first():
+    flow = FlowControl(make_config(learning_starts=100), env_steps=50_000, transitions=0)
+    assert (flow.may_update(50_100), flow.may_update(50_101)) == (False, True)
 
 
 def test_free_throttles_neither_side():

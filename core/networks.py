@@ -1,0 +1,15 @@
+"""A network's weights as arrays: what travels to the actors, and into a policy file."""
+
+from collections.abc import Mapping
+
+import torch
+
+from ringrl.specs import Array
+
+
+def weights_of(network: torch.nn.Module) -> dict[str, Array]:
+    return {name: tensor.cpu().numpy() for name, tensor in network.state_dict().items()}
+
+
+def load_weights(network: torch.nn.Module, weights: Mapping[str, Array]) -> None:
+    network.load_state_dict({name: torch.from_numpy(array) for name, array in weights.items()})

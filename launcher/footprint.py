@@ -1,0 +1,63 @@
+"""What each of a run's processes really holds, cheaply enough to ask twice a second.
+
+A process's resident size counts the ring, and all that it shares with its fork siblings. Its
+exact share takes a walk of its page tables. So that is done seldom, and in between the share is
+taken to move as its resident anonymous memory does.
+"""
+
+import time
+from dataclasses import dataclass
+
+from ringrl.launcher.process_tree import memory_numbers
+
+_EXACT_EVERY_S = 2.0
+_EXACT_TIME_SHARE = 0.005
+
+
+@dataclass(frozen=True)
+class Family:
+    """A process, with the processes that it started."""
+
+    name: str
+    role: str
+    pid: int
+    pids: list[int]
+    is_warm: bool = False
+
+
+@dataclass(frozen=True)
+class Footprint:
+    family: Family
+    heap_bytes: int
+    page_table_bytes: int
+
+    @property
+    def private_bytes(self) -> int:
+        return self.heap_bytes + self.page_table_bytes
+
+
+class Scales:
+    def __init__(self) -> None:
+        self._others_shares: dict[int, int] = {}
+        self._next_exact_s = 0.0
+
+    def weigh(self, families: list[Family]) -> list[Footprint]:
+        began_s = time.monotonic()
+        pids = {pid for family in families for pid in family.pids}
+        exact = began_s >= self._next_exact_s or pids != self._others_shares.keys()
+        numbers = {pid: memory_numbers(pid, exact=exact) for pid in pids}
+        resident = {pid: numbers[pid].get("RssAnon", 0) for pid in pids}
+        if exact:
+            self._others_shares = {
+                pid: size - numbers[pid].get("Pss_Anon", size) for pid, size in resident.items()
+            }
+            took_s = time.monotonic() - began_s
+            self._next_exact_s = began_s + max(_EXACT_EVERY_S, took_s / _EXACT_TIME_SHARE)
+        return [
+            Footprint(
+                family,
+                sum(max(resident[pid] - self._others_shares[pid], 0) for pid in family.pids),
+                sum(numbers[pid].get("VmPTE", 0) for pid in family.pids),
+            )
+            for family in families
+        ]

@@ -1,0 +1,76 @@
+"""Starting from what an earlier run left: `--resume` and `--init-from`."""
+
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ringrl.checkpoint_folder import CheckpointFolder, ModelNote
+from ringrl.config import STOP_CRITERIA, Flags, merge_flags
+from ringrl.errors import RefusedError
+from ringrl.launcher.config_file import read_chosen_config
+from ringrl.launcher.run_folder import CONFIG, RunFolder
+from ringrl.policy_file import FINAL_POLICY, read_policy
+from ringrl.specs import Array, RunSpec, first_difference, specs_of
+
+
+@dataclass(frozen=True)
+class Past:
+    """What a resumed run carries on from. A new run's is empty."""
+
+    checkpoint: ModelNote | None = None
+    status: dict[str, Any] = field(default_factory=dict)
+
+    def first_epoch(self, envs_per_actor: int) -> int:
+        """One whose environments' seeds no earlier process has had."""
+        return max(math.ceil(self.status.get("seeds_used", 0) / envs_per_actor), 1)
+
+    def require_same_model(self, run: RunSpec) -> None:
+        if self.checkpoint and (difference := first_difference(self.checkpoint.fixed, run.fixed())):
+            raise RefusedError(
+                f"Cannot resume: the checkpoint was trained with {difference}. Leave out the flag "
+                "that changes this, or start a new run in another --run-dir."
+            )
+
+
+def read_past(folder: RunFolder) -> Past:
+    checkpoints = CheckpointFolder(folder.path)
+    # The learner warns of the damaged ones, once it is certain that the run will start.
+    newest = next(checkpoints.whole_models(on_damaged=lambda _: None), None)
+    if newest is None and checkpoints.models():
+        raise RefusedError(
+            f"Every model in {checkpoints.path} is damaged. Restore one from a backup, or start a "
+            "new run from this one's policy with --init-from."
+        )
+    return Past(newest[1] if newest else None, folder.last_status())
+
+
+def resumed_flags(folder: RunFolder, given: Flags, past: Past) -> Flags:
+    stored = read_chosen_config(folder.path / CONFIG)
+    if given.keys() & STOP_CRITERIA:
+        # A new goal must not be cut short by the one at which the run stopped before.
+        stored.pop(past.status.get("reached") or "", None)
+    if past.checkpoint:
+        stored.pop("init_from", None)
+        given = {key: value for key, value in given.items() if key != "init_from"}
+        if given.get("algo", stored["algo"]) != stored["algo"] and ":" not in given["algo"]:
+            raise RefusedError(
+                f"Cannot resume: the checkpoint is of --algo {stored['algo']}, not "
+                f"{given['algo']}. Start a new run in another --run-dir."
+            )
+    return merge_flags(stored, given)
+
+
+def initial_weights(run: RunSpec) -> dict[str, Array] | None:
+    if run.config.init_from is None:
+        return None
+    source = Path(run.config.init_from).expanduser()
+    path = source if source.is_file() else source / FINAL_POLICY
+    if not path.is_file():
+        raise RefusedError(f"--init-from needs a run's folder or a policy, but there is no {path}.")
+    weights = read_policy(path, run.env).weights
+    if difference := first_difference(specs_of(weights), run.weights):
+        raise RefusedError(
+            f"{path} was trained with weights {difference}. Give the --set flags of that run."
+        )
+    return weights

@@ -1,0 +1,85 @@
+"""One process of the fork server's, as its supervisor knows it."""
+
+import signal
+import time
+from dataclasses import dataclass, field
+
+from ringrl import pulse
+from ringrl.errors import RefusedError, RingrlError
+from ringrl.launcher.jobs import Outcome
+from ringrl.launcher.process_tree import stat_fields
+from ringrl.specs import Array
+
+_SETTING_UP_PATIENCE_S = 900.0
+"""For what is no step: a constructor, an update, a checkpoint."""
+_IDLE_BEATS_S = 0.5
+"""A waiting process beats at least this often."""
+
+
+@dataclass
+class Worker:
+    name: str
+    output_fd: int | None
+    pulse_words: Array
+    started_s: float = field(default_factory=time.monotonic)
+    pid: int | None = None
+    output_tail: bytes = b""
+    outcome: Outcome | None = None
+    exit_code: int | None = None
+    ended_because: str | None = None
+    """Why the supervisor ended it. Completes "It ..."."""
+    is_at_fault: bool = False
+    is_being_killed: bool = False
+    _beats: int = 0
+    _silent_s: float = 0.0
+
+    @property
+    def stage(self) -> pulse.Stage:
+        return pulse.Stage(int(self.pulse_words[pulse.STAGES]))
+
+    def listen(self, passed_s: float, step_timeout_s: float) -> tuple[str, bool] | None:
+        """If it has been silent for too long: how, and whether that is its own fault."""
+        beats = int(self.pulse_words[pulse.BEATS])
+        self._silent_s = self._silent_s + passed_s if beats == self._beats and self.pid else 0.0
+        self._beats = beats
+        if self._silent_s < step_timeout_s + _IDLE_BEATS_S:
+            return None
+        past = f"for longer than --step-timeout {step_timeout_s:g}s"
+        if stat_fields(self.pid or 0)[:1] == [b"T"]:
+            return f"was stopped {past}", False
+        if pulse.Stage.STEPPING in self.stage:
+            return f"hung in a step or a reset {past}", True
+        if self._silent_s >= _SETTING_UP_PATIENCE_S:
+            return (
+                f"hung for {self._silent_s:.0f} s, which a longer --step-timeout would allow",
+                True,
+            )
+        return None
+
+    def reason(self) -> str:
+        """Why it ended, in one line. Completes "It ..."."""
+        if self.ended_because:
+            return f"{self.ended_because}."
+        if self.outcome and self.outcome.error:
+            return f"failed: {self.outcome.headline}"
+        assert self.exit_code is not None
+        if self.exit_code == 0 and self.outcome:
+            return "was asked to end."
+        return f"{describe_exit(self.exit_code)}."
+
+    def failure(self) -> RingrlError:
+        """Why it ended, in its own words where it left any."""
+        if self.outcome and self.outcome.error:
+            if self.exit_code == RefusedError.exit_code:
+                return RefusedError(self.outcome.error)
+            return RingrlError(f"The {self.name} process failed:\n{self.outcome.error}")
+        tail = self.output_tail.decode(errors="replace").rstrip()
+        last_words = f" Its last output:\n{tail}" if tail else ""
+        return RingrlError(f"The {self.name} process {self.reason()}{last_words}")
+
+
+def describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"exited with code {code}"
+    name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
+    return f"died of {name} ({signal.strsignal(-code)})"

@@ -1,0 +1,143 @@
+"""When the learner saves, what it saves, and how a new learner carries on from there."""
+
+import time
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from ringrl import pulse
+from ringrl.algorithm import Stateful
+from ringrl.checkpoint_folder import CheckpointFolder, ModelNote
+from ringrl.learner.ledger import Ledger
+from ringrl.learner.model_file import read_state, split_state, write_model
+from ringrl.learner.replay_store import load_replay, save_replay
+from ringrl.learner.tally import Tally
+from ringrl.shm.replay_file import DamagedError
+from ringrl.specs import RunSpec
+
+_REPLAY_TIME_SHARE = 0.05
+"""A periodic checkpoint leaves the replay out while saving it would take more of the run."""
+
+
+class RandomState:
+    def __init__(self, sampling: np.random.Generator, device: str) -> None:
+        self._sampling = sampling
+        self._gpu = None if device == "cpu" else device
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {"sampling": self._sampling.bit_generator.state, "torch": torch.get_rng_state()}
+        return state | ({"cuda": torch.cuda.get_rng_state(self._gpu)} if self._gpu else {})
+
+    def load_state_dict(self, state: Any, /) -> None:
+        self._sampling.bit_generator.state = state["sampling"]
+        torch.set_rng_state(state["torch"])
+        if self._gpu and "cuda" in state:
+            torch.cuda.set_rng_state(state["cuda"], self._gpu)
+
+
+class Checkpoints:
+    def __init__(
+        self, run: RunSpec, ledger: Ledger, tally: Tally, say: Callable[[str], None]
+    ) -> None:
+        assert run.config.run_dir is not None
+        self._run, self._ledger, self._tally, self._say = run, ledger, tally, say
+        self._folder = CheckpointFolder(run.config.run_dir)
+        self._next_model_s = time.monotonic() + run.config.checkpoint_every
+        self._next_replay_s = 0.0
+        self._newest = next(self._folder.whole_models(self._skip_model), None)
+        self.saved = 0
+        """By this learner."""
+        self.failure: str | None = None
+        """Why the latest one could not be saved."""
+
+    def restore_ring(self) -> None:
+        """Fills a resumed run's ring and counts. A run's later learners find them as they are."""
+        ledger = self._ledger
+        if ledger.counters["is_restored"]:
+            return
+        if self._newest is not None:
+            _, note = self._newest
+            self._load_newest_replay()
+            ledger.set_env_steps(note.env_steps)
+            self._tally.set(note.updates, note.episodes, note.recent_returns)
+            self._say(
+                f"Resumed at step {note.env_steps:,} with {ledger.transitions:,} transitions."
+            )
+        ledger.counters["is_restored"] = 1
+
+    def restore(self, parts: Mapping[str, Stateful]) -> bool:
+        """False if there is no checkpoint."""
+        if self._newest is None:
+            return False
+        state = read_state(*self._newest)
+        for name in parts.keys() & state.keys():
+            parts[name].load_state_dict(state[name])
+        return True
+
+    def is_due(self) -> bool:
+        return time.monotonic() >= self._next_model_s
+
+    def is_replay_due(self) -> bool:
+        return time.monotonic() >= self._next_replay_s
+
+    def save(self, parts: Mapping[str, Stateful], *, with_replay: bool) -> None:
+        """A full disk is reported, and is no reason to stop learning."""
+        state, tensors = split_state({name: part.state_dict() for name, part in parts.items()})
+        note = ModelNote(
+            env_steps=self._ledger.env_steps,
+            updates=self._tally.updates,
+            episodes=self._tally.episodes,
+            recent_returns=self._tally.recent_returns,
+            fixed=self._run.fixed(),
+            state=state,
+        )
+        what = "model"
+        try:
+            number = self._folder.next_number()
+            self._folder.add_model(number, partial(write_model, note=note, tensors=tensors))
+            self.saved += 1
+            pulse.reach(pulse.Stage.FRUITFUL)
+            if with_replay:
+                what = "replay"
+                self._folder.add_replay(number, self._write_replay)
+            self.failure = None
+        except OSError as error:
+            self.failure = (
+                f"Cannot save the {what} in {self._folder.path}: {error.strerror or error}. "
+                "Earlier checkpoints are kept. Make room there for the next one."
+            )
+            self._say(self.failure)
+        self._next_model_s = time.monotonic() + self._run.config.checkpoint_every
+
+    def _write_replay(self, path: Path) -> None:
+        began_s = time.monotonic()
+        try:
+            save_replay(path, self._ledger, self._run.env, self._run.replay)
+        finally:
+            self._next_replay_s = began_s + (time.monotonic() - began_s) / _REPLAY_TIME_SHARE
+
+    def _load_newest_replay(self) -> None:
+        ledger = self._ledger
+        for path in self._folder.replays():
+            ledger.clear()  # of what a damaged file, or a learner killed while loading, left
+            try:
+                saved = load_replay(path, ledger, self._run.env, self._run.replay)
+            except DamagedError as error:
+                self._say(f"Warning: {error} {self._falling_back(path)}")
+                continue
+            if ledger.transitions < saved * 0.9:
+                self._say(f"This ring keeps only the newest of the {saved:,} saved transitions.")
+            return
+        ledger.clear()
+        self._say("Warning: there is no saved replay, so learning waits for new transitions.")
+
+    def _skip_model(self, path: Path) -> None:
+        self._say(f"Warning: {path} is damaged: its checksum is wrong. {self._falling_back(path)}")
+
+    def _falling_back(self, path: Path) -> str:
+        aside = self._folder.set_aside(path).name
+        return f"It is set aside as {aside}; falling back to the checkpoint before it."

@@ -1,0 +1,92 @@
+"""Nested state, such as a module's or an optimizer's, as safetensors and JSON. Nothing is pickled.
+
+In the JSON, a list or a plain value stands for itself, and an object has one key that says what
+it stands for: {"tensor": NAME}, {"array": NAME}, {"tuple": [...]} or {"dict": [[KEY, VALUE]...]}.
+"""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.torch
+import torch
+
+from ringrl.checkpoint_folder import ModelNote
+from ringrl.errors import RingrlError, diverged
+
+
+def split_state(state: object, must_be_finite: bool = True) -> tuple[Any, dict[str, torch.Tensor]]:
+    """The JSON and the tensors."""
+    tensors: dict[str, torch.Tensor] = {}
+    storages: set[int] = set()
+
+    def take(tensor: torch.Tensor, path: str) -> str:
+        tensor = tensor.detach().cpu().contiguous()
+        if must_be_finite and not is_finite(tensor):
+            raise diverged(f"{path} holds NaN or infinity, so no checkpoint was saved")
+        if tensor.untyped_storage().data_ptr() in storages:
+            tensor = tensor.clone()  # safetensors refuses tied weights
+        storages.add(tensor.untyped_storage().data_ptr())
+        name = f"{path}#{len(tensors)}" if path in tensors else path
+        tensors[name] = tensor
+        return name
+
+    def walk(value: object, path: str) -> Any:
+        match value:
+            case torch.Tensor():
+                return {"tensor": take(value, path)}
+            case np.ndarray():
+                return {"array": take(torch.from_numpy(value.copy()), path)}
+            case np.generic():
+                return value.item()
+            case None | bool() | int() | float() | str():
+                return value
+            case Mapping():
+                prefix = f"{path}." if path else ""
+                pairs = value.items()
+                return {"dict": [[walk(k, path), walk(v, f"{prefix}{k}")] for k, v in pairs]}
+            case list() | tuple():
+                items = [walk(item, f"{path}.{index}") for index, item in enumerate(value)]
+                return items if isinstance(value, list) else {"tuple": items}
+        raise RingrlError(
+            f"{path} is a {type(value).__name__}, which a checkpoint cannot hold. A state_dict may "
+            "have tensors, arrays, numbers and text, in dicts, lists and tuples."
+        )
+
+    return walk(state, ""), tensors
+
+
+def is_finite(tensor: torch.Tensor) -> bool:
+    if not tensor.is_floating_point() or not tensor.numel():
+        return True
+    # Unlike `isfinite`, this allocates nothing of the tensor's size.
+    return all(extreme.isfinite() for extreme in tensor.aminmax())
+
+
+def write_model(path: Path, note: ModelNote, tensors: dict[str, torch.Tensor]) -> None:
+    try:
+        safetensors.torch.save_file(tensors, path, note.as_metadata())
+    except safetensors.SafetensorError as error:
+        raise OSError(str(error)) from None
+
+
+def read_state(path: Path, note: ModelNote) -> Any:
+    tensors = safetensors.torch.load_file(path)
+
+    def build(value: Any) -> Any:
+        match value:
+            case {"tensor": name}:
+                return tensors[name].clone()  # off the file, which will be removed in its turn
+            case {"array": name}:
+                return tensors[name].numpy().copy()
+            case {"tuple": items}:
+                return tuple(map(build, items))
+            case {"dict": pairs}:
+                return {build(key): build(item) for key, item in pairs}
+            case list():
+                return list(map(build, value))
+        return value
+
+    return build(note.state)

@@ -1,0 +1,106 @@
+"""Saving the ring's transitions with their priorities, and writing rows back into a ring."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from ringrl import pulse
+from ringrl.learner.ledger import Ledger
+from ringrl.shm.codec import CONTEXT, ENDED, FIRST
+from ringrl.shm.layout import LEASES_PER_STREAM, as_words, record_dtype
+from ringrl.shm.replay_file import ReplayReader, ReplayWriter, Rows
+from ringrl.shm.writer import RingWriter
+from ringrl.specs import Array, EnvSpec, ReplaySpec
+
+_BLOCKS_PER_AGE = 1 << 20
+
+
+def save_replay(path: Path, ledger: Ledger, env: EnvSpec, replay: ReplaySpec) -> None:
+    """Nothing is leased meanwhile, since this is the thread that leases. Actors may append."""
+    table_rows = ledger.layout.shape.rows_per_block
+    numbers: dict[tuple[int, int], int] = {}
+    with path.open("wb") as file:
+        writer = ReplayWriter(file, record_dtype(env, replay), replay.priority_exponent)
+        for block in ledger.blocks_by_age():
+            entry = ledger.entries[block]
+            stream = numbers.setdefault((int(entry["owner"]), int(entry["stream"])), len(numbers))
+            leaves = ledger.tree.leaves[block * table_rows :][:table_rows]
+            writer.add(stream, ledger.blocks[block], table_rows, entry["rows"], leaves[leaves > 0])
+            pulse.beat()
+        writer.finish()
+
+
+def load_replay(path: Path, ledger: Ledger, env: EnvSpec, replay: ReplaySpec) -> int:
+    """Gives the number of transitions read. A ring that cannot hold them all keeps the newest."""
+    loader = Loader(ledger, env, replay)
+    with path.open("rb") as file:
+        reader = ReplayReader(file)
+        # What is stored has been raised to the old exponent. Uniform sampling stored only ones.
+        power = replay.priority_exponent / (reader.priority_exponent or 1)
+        for stream in reader.streams:
+            priorities = (saved**power for saved in reader.priorities(stream))
+            loader.write_stream(reader.rows(stream), priorities)
+    return loader.transitions
+
+
+class Loader:
+    """Writes streams into the ring one after another, through the same writer as an actor's.
+
+    Their blocks are evicted by the age of their rows, not in the order of writing.
+    """
+
+    def __init__(self, ledger: Ledger, env: EnvSpec, replay: ReplaySpec) -> None:
+        self._ledger, self._env, self._replay = ledger, env, replay
+        self._owners = itertools.count(-1, -1)  # no actor has these epochs
+        self._newest_age = 0
+        self.transitions = 0
+
+    def write_stream(self, pieces: Iterable[Rows], priorities: Iterable[Array] = ()) -> None:
+        ledger, owner = self._ledger, next(self._owners)
+        writer = RingWriter(ledger.fd, ledger.layout.shape, self._env, self._replay, streams=1)
+        queue = _PriorityQueue(iter(priorities), ledger)
+        age = None
+        lacking_history = self._replay.history - 1
+        for rows in pieces:
+            if rows.age != age:
+                age = rows.age
+                self._newest_age = max(self._newest_age, age)
+                ledger.set_clock(age * _BLOCKS_PER_AGE)
+            # A stream that begins inside an episode may have been saved with a shorter history.
+            for row in range(min(lacking_history, len(rows.flags))):
+                lacking_history = 0 if rows.flags[row] & FIRST else lacking_history - 1
+                if rows.flags[row] & FIRST:
+                    break
+                if not rows.flags[row] & (CONTEXT | ENDED):
+                    rows.flags[row] |= CONTEXT
+                    queue.take(1)
+            words, written = as_words(rows.records), 0
+            while (written := writer.extend(words, rows.flags, written)) < len(words):
+                ledger.commit(owner, writer.progress(), queue.take)
+                writer.hold(ledger.lease_up_to(owner, LEASES_PER_STREAM))
+            pulse.beat()
+        ledger.commit(owner, writer.progress(), queue.take)
+        ledger.cut(owner, queue.take)
+        ledger.set_clock((self._newest_age + 1) * _BLOCKS_PER_AGE)
+        self.transitions += queue.taken
+
+
+class _PriorityQueue:
+    """A stream's saved priorities, in the order of its starts. After them, a new start's."""
+
+    def __init__(self, saved: Iterator[Array], ledger: Ledger) -> None:
+        self._saved, self._ledger = saved, ledger
+        self._waiting = np.zeros(0, np.float32)
+        self.taken = 0
+
+    def take(self, count: int) -> Array:
+        while len(self._waiting) < count:
+            if (more := next(self._saved, None)) is None:
+                more = np.full(count, self._ledger.max_priority, np.float32)
+            self._ledger.note_priority(float(more.max(initial=0)))
+            self._waiting = np.concatenate([self._waiting, more])
+        taken, self._waiting = self._waiting[:count], self._waiting[count:]
+        self.taken += count
+        return taken

@@ -1,0 +1,38 @@
+"""A run's counts of updates and episodes. They lie in the ring's memory, and outlive a learner."""
+
+import statistics
+from collections.abc import Sequence
+
+from ringrl.shm.layout import RECENT_EPISODES
+from ringrl.specs import Array
+
+
+class Tally:
+    def __init__(self, counters: Array) -> None:
+        self._counters = counters
+        self._returns = counters["recent_returns"]
+        self.updates = int(counters["updates"])
+        self.episodes = int(counters["episodes"])
+
+    @property
+    def recent_returns(self) -> list[float]:
+        """Oldest first."""
+        episodes = range(max(self.episodes - RECENT_EPISODES, 0), self.episodes)
+        return [float(self._returns[episode % RECENT_EPISODES]) for episode in episodes]
+
+    @property
+    def mean_return(self) -> float | None:
+        return statistics.fmean(self.recent_returns) if self.episodes else None
+
+    def count_update(self) -> None:
+        self._counters["updates"] = self.updates = self.updates + 1
+
+    def count_episode(self, episode_return: float) -> None:
+        self._returns[self.episodes % RECENT_EPISODES] = episode_return
+        self._counters["episodes"] = self.episodes = self.episodes + 1
+
+    def set(self, updates: int, episodes: int, recent_returns: Sequence[float]) -> None:
+        self._counters["updates"] = self.updates = updates
+        self._counters["episodes"] = self.episodes = episodes - len(recent_returns)
+        for episode_return in recent_returns:
+            self.count_episode(episode_return)

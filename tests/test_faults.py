@@ -1,0 +1,236 @@
+"""Real processes that really die. See docs/faults.md."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from ringrl.checkpoint_folder import CheckpointFolder
+from ringrl.launcher.process_tree import descendants, stat_fields
+
+from counting import check_batch, count_gaps, starts_in
+from runs import COUNTING, CUT_CHECKER, FAULTY, needs_command, wait_for
+from soak import soak
+
+ONE_ACTOR = "--actors 1 --envs-per-actor 2 --replay-capacity 100k"
+
+
+def faulty(**kwargs):
+    return f"--env {FAULTY}:Faulty --env-kwargs '{json.dumps(kwargs)}' {CUT_CHECKER} {ONE_ACTOR}"
+
+
+def assert_nothing_lost(run):
+    batch = run.saved_replay()
+    check_batch(batch, cuts=True)
+    starts = starts_in(batch)
+    assert len(set(starts)) == len(starts) == run.summary["env_steps"]
+    assert count_gaps(starts) == 0
+    return starts
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason", "in_log"),
+    [
+        ("raise", "ValueError: the simulator lost its socket", "Traceback"),
+        ("segfault", "SIGSEGV", "in string_at"),
+        ("hang", "--step-timeout 2s", "faulty.py"),
+        ("exit", "exited with code 0", "actor 0"),
+        ("nan", "the reward nan", "environment"),
+    ],
+)
+def test_a_failed_actor_is_replaced_and_its_rows_stay(ringrl, fault, reason, in_log):
+    run = ringrl(f"train {faulty(fault=fault, at=300, once=True)} --steps 2k --step-timeout 2")
+    summary = run.exits().summary
+    assert (summary["actor_restarts"], summary["learner_restarts"]) == (1, 0)
+    assert reason in summary["restarts"][0]["reason"]
+    assert reason in ringrl("status run").exits().out
+    assert in_log in run.log
+    assert len({identity for identity, _, _ in assert_nothing_lost(run)}) == 4  # fresh seeds
+
+
+def test_an_environment_that_always_fails_after_a_while_still_trains(ringrl):
+    run = ringrl(f"train {faulty(fault='raise', at=21)} --steps 180").exits()
+    assert run.summary["actor_restarts"] == 4  # each keeps all of its 40 steps
+    assert "in 0.8 s" in run.out
+    assert_nothing_lost(run)
+
+
+def test_a_failure_that_repeats_with_no_new_rows_ends_the_run(ringrl):
+    run = ringrl(f"train --env {FAULTY}:BrokenInActors {CUT_CHECKER} {ONE_ACTOR}").exits(1)
+    assert run.error.rstrip().endswith("ValueError: the simulator lost its socket")
+    assert (run.summary["status"], run.summary["actor_restarts"]) == ("failed", 2)
+
+
+def test_a_failing_constructor_shows_its_traceback_once(ringrl):
+    run = ringrl(f"train {faulty(fault='constructor')}").exits(1)
+    assert (run.out + run.error).count("ValueError: no licence server") == 1
+    assert "faulty.py" in run.error
+
+
+def test_a_slow_environment_and_a_throttled_actor_are_no_hang(ringrl):
+    # One step of all eight environments takes longer than the timeout, and so does an update.
+    run = ringrl(
+        f"train {COUNTING} --env-kwargs '{{\"step_s\": 0.25}}' {CUT_CHECKER} --actors 1 "
+        "--envs-per-actor 8 --step-timeout 1 --steps 24 --learning-starts 20 --batch-size 16 "
+        "--set update_s=2 --set lookahead=1"
+    ).exits()
+    assert run.summary["restarts"] == []
+    assert run.summary["updates"] > 0
+
+
+def test_a_killed_actor_takes_its_simulators_with_it_and_no_others(ringrl):
+    run = ringrl(
+        f"train --env {FAULTY}:WithSimulators {CUT_CHECKER} --actors 2 --envs-per-actor 1 --time 1h"
+    )
+
+    def simulators():
+        return {pid for pid, name in ringrl.processes().items() if name == "sleep"}
+
+    run.wait_for_updates()
+    before = run.wait_until(lambda: len(simulators()) == 4 and simulators())
+    os.kill(ringrl.pid_of("actor 0"), signal.SIGKILL)
+    run.wait_until(lambda: len(simulators() - before) == 2)
+    assert len(simulators() & before) == 2
+
+
+@pytest.mark.parametrize("checkpoint_every", ["1", "1h"])
+def test_a_killed_learner_comes_back_to_the_same_ring_and_actors(ringrl, checkpoint_every):
+    run = ringrl(
+        f"train {COUNTING} {CUT_CHECKER} {ONE_ACTOR} --time 1h --set update_s=0.005 "
+        f"--checkpoint-every {checkpoint_every}"
+    )
+    run.wait_for_updates(300)
+    actor, before = ringrl.pid_of("actor 0"), run.metrics[-1]
+    os.kill(ringrl.pid_of("learner"), signal.SIGKILL)
+    run.wait_until(lambda: "Restarting the learner" in run.out)
+    run.wait_for_updates(run.metrics[-1]["updates"] + 600)
+    assert ringrl.pid_of("actor 0") == actor
+    run.process.terminate()
+    summary = run.exits(143).summary
+    assert (summary["actor_restarts"], summary["learner_restarts"]) == (0, 1)
+    assert len({identity for identity, _, _ in assert_nothing_lost(run)}) == 2
+    # The trainer counts its own updates, so this shows how far back it went.
+    assert summary["updates"] - run.policy["updates"] < before["updates"]
+
+
+def test_a_killed_evaluator_is_replaced_and_evaluations_go_on(ringrl):
+    run = ringrl(f"train {COUNTING} {CUT_CHECKER} --time 1h --eval-every 200")
+    run.wait_until(lambda: run.metrics and run.metrics[-1]["eval_steps"])
+    os.kill(ringrl.pid_of("evaluator"), signal.SIGKILL)
+    run.wait_until(lambda: "Evaluation at" in run.log.partition("Restarting the evaluator")[2])
+
+
+@pytest.mark.parametrize("victim", ["supervisor", "forks"])
+def test_a_killed_supervisor_leaves_nothing_and_the_run_resumes(ringrl, victim):
+    run = ringrl(
+        f"train --env {FAULTY}:WithSimulators {CUT_CHECKER} {ONE_ACTOR} --checkpoint-every 0.2"
+    )
+    run.wait_until((run.run_dir / "policy.safetensors").exists)
+    sockets = Path((run.run_dir / ".address").read_text()).parent
+    os.kill(run.pid if victim == "supervisor" else ringrl.pid_of(victim), signal.SIGKILL)
+    run.exits(-signal.SIGKILL if victim == "supervisor" else 1)
+    wait_for(lambda: not ringrl.processes())  # and the memory goes with its last holder
+    assert not sockets.exists()
+    assert (ringrl.status()["status"], ringrl.status()["processes"]) == ("failed", [])
+    assert "Resumed at step" in ringrl("train --resume --steps 1").exits().out
+
+
+@pytest.mark.parametrize(
+    ("poisoned", "words"),
+    [
+        ("loss", "The loss of update"),
+        ("priorities", "priorities from"),
+        ("moment", "trainer.moment"),
+    ],
+)
+def test_a_value_that_is_not_finite_is_named_and_never_saved(ringrl, poisoned, words):
+    run = ringrl(
+        f"train {COUNTING} --algo {FAULTY}:FaultyAgent --set poisoned={poisoned} --time 1h "
+        "--set poisoned_from=1 --set priority_exponent=0.5 --checkpoint-every 0.5"
+    ).exits(1)
+    assert words in run.error
+    for _, note in CheckpointFolder(run.run_dir).whole_models(pytest.fail):
+        assert note.updates == 0
+
+
+def test_ctrl_c_on_the_whole_group_saves_one_checkpoint_quietly(ringrl):
+    run = ringrl(f"train {COUNTING} {CUT_CHECKER} {ONE_ACTOR} --time 1h")
+    run.wait_for_updates()
+    os.killpg(run.pid, signal.SIGINT)
+    assert run.exits(130).summary["status"] == "interrupted"
+    assert len(CheckpointFolder(run.run_dir).models()) == 1
+    assert (run.error, "Traceback" in run.out) == ("", False)
+    assert_nothing_lost(run)
+
+
+def test_a_second_ctrl_c_does_not_wait_for_the_checkpoint(ringrl):
+    run = ringrl(f"train {COUNTING} {CUT_CHECKER} --time 1h")
+    run.wait_for_updates()
+    os.kill(ringrl.pid_of("learner"), signal.SIGSTOP)
+    os.killpg(run.pid, signal.SIGINT)
+    run.wait_until(lambda: "a second Ctrl-C" in run.out)
+    os.killpg(run.pid, signal.SIGINT)
+    assert run.exits(130).error == ""
+
+
+def test_a_scheduler_that_signals_every_process_still_gets_a_checkpoint(ringrl):
+    run = ringrl(f"train {COUNTING} {CUT_CHECKER} {ONE_ACTOR} --time 1h")
+    run.wait_for_updates()
+    for pid in sorted(ringrl.processes()):
+        os.kill(pid, signal.SIGTERM)
+    assert run.exits(143).summary["status"] == "interrupted"
+    assert_nothing_lost(run)
+
+
+@needs_command("unshare", "--pid", "--fork", "--mount-proc", "true")
+def test_as_a_containers_first_process_it_reaps_and_obeys_sigterm(ringrl):
+    prefix = ["unshare", "--pid", "--fork", "--mount-proc", "--kill-child"]
+    run = ringrl(f"train {COUNTING} {CUT_CHECKER} --time 1h", prefix=prefix)
+    run.wait_for_updates()
+    first, *others = descendants(run.pid)
+    subprocess.run(["nsenter", f"-t{first}", "--pid", "sh", "-c", "sleep 1 &"], check=True)
+    (orphan,) = set(descendants(first)) - set(others)
+    wait_for(lambda: not stat_fields(orphan))
+    os.kill(first, signal.SIGTERM)
+    assert run.exits(143).summary["status"] == "interrupted"
+
+
+@pytest.mark.skipif(os.geteuid() != 0 or not shutil.which("setpriv"), reason="needs two users")
+def test_another_user_cannot_join(ringrl):
+    run = ringrl(f"learner {COUNTING} {CUT_CHECKER} --time 1h")
+    run.wait_until((run.run_dir / ".address").exists)
+    address = Path((run.run_dir / ".address").read_text())
+    program = (
+        "import os; from ringrl.protocol.membership import join; os.setuid(65534); "
+        f"join({str(address)!r}, 'actor')"
+    )
+    for _ in ("by the folder's permissions", "by the door itself"):
+        attempt = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+        assert "belongs to another user" in attempt.stderr
+        address.parent.chmod(0o755)
+        address.chmod(0o777)
+
+
+def test_a_visitor_is_replaced_by_its_own_command(ringrl):
+    learner = ringrl(f"learner {COUNTING} {CUT_CHECKER} --time 1h --step-timeout 1")
+    visitor = ringrl("actor")
+    learner.wait_for_updates()
+    stopped = ringrl.pid_of("actor 0")
+    os.kill(stopped, signal.SIGSTOP)
+    successor = ringrl.pid_of("actor 0", other_than=stopped)
+    assert "was stopped" in visitor.out
+    wait_for(lambda: successor in [process["pid"] for process in ringrl.status()["processes"]])
+
+
+def test_a_short_soak(ringrl):
+    soak(ringrl, faults=16)
+
+
+@pytest.mark.slow
+def test_a_long_soak(ringrl):
+    soak(ringrl, faults=200)
