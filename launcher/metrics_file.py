@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -46,7 +47,8 @@ def _thin(path: Path, size: int) -> None:
     count, span_s = 0, 0.0
     for line in read_lines(path):
         count, span_s = count + 1, max(span_s, line["elapsed_s"])
-    interval_s = span_s / max(count * _OLDER_SHARE, 1) or 1.0
+    # A power of two, so that each thinning's grid lies on the one before.
+    interval_s = 2.0 ** math.ceil(math.log2(max(span_s, 1) / max(count * _OLDER_SHARE, 1)))
     with drafting(path) as draft, path.open("rb") as old, draft.open("wb") as new:
         last_interval = None
         for text in old:

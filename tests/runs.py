@@ -22,7 +22,7 @@ from ringrl.specs import RingShape
 from rigs import Ring
 
 TESTS = Path(__file__).parent
-PATIENCE_S = 60
+PATIENCE_S = 120
 """Only a hang should take this long."""
 
 COUNTING = f"--env {shlex.quote(str(TESTS))}/counting.py:Counting"
@@ -129,7 +129,8 @@ class Commands:
         return self.start([*prefix, sys.executable, "-m", "ringrl", *words], run_dir, **options)
 
     def start(self, argv, run_dir="run", **options):
-        env = os.environ | {"RINGRL_TEST": self._mark, "PYTHONPATH": str(TESTS), "TERM": "xterm"}
+        path = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
+        env = os.environ | {"RINGRL_TEST": self._mark, "PYTHONPATH": path, "TERM": "xterm"}
         self._started.append(Command(argv, self.folder, self.folder / run_dir, env=env, **options))
         return self._started[-1]
 

@@ -63,7 +63,7 @@ def test_what_cannot_be_saved_is_named(value, words):
 
 def test_a_restored_trainer_goes_on_bit_for_bit(tmp_path):
     dqn = DQN(hidden=(8,), target_every=4, n_step=4)
-    ring = Ring()
+    ring = Ring(history=1)
     Writer(ring).step(50).commit()
     batch = ring.everything()
     one, other = (
