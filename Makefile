@@ -32,7 +32,7 @@ lint: setup
 	$(BIN)/ruff format --check .
 	rm -rf $(TREE) && mkdir -p $(TREE)
 	cp -rs "$(CURDIR)/core" $(TREE)/ringrl
-	cp -rs $(foreach folder,actors algorithms bench launcher learner protocol shm,"$(CURDIR)/$(folder)") $(TREE)/ringrl
+	cp -rs $(foreach folder,actors algorithms api bench exports launcher learner protocol shm,"$(CURDIR)/$(folder)") $(TREE)/ringrl
 	MYPYPATH=$(TREE) $(BIN)/mypy --package ringrl
 	$(BIN)/mypy launch.py
 	PYTHONPATH=$(TREE) $(BIN)/lint-imports

@@ -2,10 +2,12 @@
 
 import math
 import time
+from collections import deque
 
 import numpy as np
 
 from ringrl import pulse
+from ringrl.actors.gym import numbers_in
 from ringrl.actors.playing import Player, environment_seeds
 from ringrl.actors.recording import record_reset, record_step
 from ringrl.actors.vector import Environments
@@ -14,6 +16,7 @@ from ringrl.networks import load_weights
 from ringrl.protocol.membership import Membership
 from ringrl.protocol.messages import Commit, Grant
 from ringrl.protocol.sockets import ActorSocket
+from ringrl.shm.layout import RECENT_EPISODES
 from ringrl.shm.weights import WeightsReader
 from ringrl.shm.writer import RingWriter
 
@@ -41,6 +44,7 @@ class Actor:
         self._has_reset = False
         self._linger_s = 0.0
         self._returns: list[float] = []
+        self._infos: deque[dict[str, float]] = deque(maxlen=RECENT_EPISODES)
         self._committed_steps = 0
         self._committed_at_s: float | None = None
         """None until a learner has been reached."""
@@ -97,6 +101,7 @@ class Actor:
         self.steps += environments.count
         if ended.any():
             self._returns += environments.episode_returns[ended].tolist()
+            self._infos.extend(numbers_in(environments.infos[i]) for i in np.flatnonzero(ended))
             player.reset(ended)
             record_reset(self._writer, environments, ended)
 
@@ -110,9 +115,12 @@ class Actor:
         return time.monotonic() - self._committed_at_s >= self._commit_every_s
 
     def _commit(self) -> None:
-        commit = Commit(self._epoch, self.steps, self._writer.progress(), self._returns)
+        commit = Commit(
+            self._epoch, self.steps, self._writer.progress(), self._returns, [*self._infos]
+        )
         if self._socket.send(commit):
             self._returns = []
+            self._infos.clear()
             self._committed_steps = self.steps
             self._committed_at_s = time.monotonic()
             if self.steps:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,8 @@ from gymnasium.envs.registration import EnvSpec as Registration
 from ringrl.actors.vector import Environments
 from ringrl.errors import RefusedError
 from ringrl.settings import ATARI_PREFIX, require
-from ringrl.specs import Array, ArraySpec, EnvSpec
+from ringrl.spaces import Array, Space
+from ringrl.specs import EnvSpec
 
 # What an id or --env-kwargs can decide. Not the id's own frame skip: frames are skipped once.
 _GAME_OPTIONS = ("repeat_action_probability", "full_action_space", "max_num_frames_per_episode")
@@ -57,13 +59,12 @@ class AtariEnvironments(Environments):
         settings: AtariSettings,
         count: int,
         max_episode_steps: int | None,
+        rendering: bool = False,
     ) -> None:
-        self._ale = AtariVectorEnv(
+        make = partial(
+            AtariVectorEnv,
             num_envs=count,
             num_threads=1,
-            img_height=settings.size,
-            img_width=settings.size,
-            grayscale=settings.grayscale,
             frameskip=settings.frame_skip,
             maxpool=settings.frame_skip > 1,
             noop_max=settings.noop_max,
@@ -72,27 +73,40 @@ class AtariEnvironments(Environments):
             use_fire_reset=False,
             **options,
         )
+        self._ale = make(
+            img_height=settings.size, img_width=settings.size, grayscale=settings.grayscale
+        )
+        # ALE shows only what it has preprocessed. With the same seeds, a twin plays the same game.
+        self._twin = make(img_height=210, img_width=160, grayscale=False) if rendering else None
+        self._screens: Any = None
         frame_shape = (settings.size, settings.size) + (() if settings.grayscale else (3,))
         spec = EnvSpec(
-            observation=ArraySpec(frame_shape, "uint8"),
-            action_count=int(self._ale.single_action_space.n),  # type: ignore[attr-defined]
+            observation=Space(frame_shape, "uint8", low=(0,), high=(255,)),
+            action=Space.discrete(int(self._ale.single_action_space.n)),  # type: ignore[attr-defined]
             frame_stack=settings.frame_stack,
-            clip_rewards=True,
+            is_atari=True,
         )
         super().__init__(spec, count, max_episode_steps)
+        self.frames_per_s = 60 / settings.frame_skip
+
+    def render(self) -> Array | None:
+        return None if self._screens is None else np.asarray(self._screens[0, 0])
 
     def close(self) -> None:
-        self._ale.close()
+        for ale in filter(None, (self._ale, self._twin)):
+            ale.close()
 
     def _reset(self, which: Array, seeds: Sequence[int] | None) -> None:
         frames: Any
-        frames, _ = self._ale.reset(
-            seed=None if seeds is None else np.array(seeds), options={"reset_mask": which}
-        )
+        seed = None if seeds is None else np.array(seeds)
+        frames, _ = self._ale.reset(seed=seed, options={"reset_mask": which})
         self.observations[which] = frames[which, 0]
+        if self._twin is not None:
+            self._screens, _ = self._twin.reset(seed=seed, options={"reset_mask": which})
 
     def _step(self, actions: Array) -> None:
-        frames, self.rewards[:], self.terminated[:], self.truncated[:], _ = self._ale.step(
-            actions.astype(np.int64, copy=False)
-        )
+        actions = actions.astype(np.int64, copy=False)
+        frames, self.rewards[:], self.terminated[:], self.truncated[:], _ = self._ale.step(actions)
         self.observations[:] = frames[:, 0]
+        if self._twin is not None:
+            self._screens = self._twin.step(actions)[0]

@@ -29,20 +29,24 @@ def play_episodes(
     seeds: list[int] | None,
     env_steps: int,
     cancelled: Callable[[], bool] = lambda: False,
+    show: Callable[[], None] = lambda: None,
 ) -> list[float]:
-    """The returns of `episodes` episodes, each cut at `max_steps`. Fewer if it is cancelled."""
+    """The returns of `episodes` episodes, each cut at `max_steps`. Fewer if it is cancelled.
+    `show` is called at each observation."""
     environments = player.environments
     # Each environment plays a fixed share. Taking the first to finish would favour short episodes.
     remaining = np.bincount(np.arange(episodes) % environments.count, minlength=environments.count)
     returns: list[float] = []
     player.reset(np.ones(environments.count, bool), seeds)
     while remaining.any() and not cancelled():
+        show()
         _, ended = player.step(env_steps, evaluation=True)
         ended |= environments.episode_steps >= max_steps
         if ended.any():
             counted = ended & (remaining > 0)
             returns += environments.episode_returns[counted].tolist()
             remaining -= counted
+            show()
             player.reset(ended)
     return returns
 
@@ -93,9 +97,9 @@ class Evaluator:
         self._seeds = None  # later evaluations go on to new episodes
         mean_return = statistics.fmean(returns)
         if self._best_return is None or mean_return >= self._best_return:
-            best = StoredPolicy(weights_of(policy.network), env_steps, mean_return)
+            best = StoredPolicy(weights_of(policy.network), self._run.env, env_steps, mean_return)
             try:
-                save_policy(self._best_path, best, self._run.env)
+                save_policy(self._best_path, best)
             except OSError as error:
                 return Evaluation(env_steps, mean_return, f"Cannot save {self._best_path}: {error}")
             self._best_return = mean_return

@@ -1,93 +1,126 @@
 """Gymnasium environments, with what they return checked against what they declare."""
 
-from collections.abc import Callable, Sequence
+import functools
+import math
+import numbers
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import gymnasium
 import numpy as np
-from gymnasium import spaces
+from gymnasium.error import DependencyNotInstalled
 
 from ringrl import pulse
+from ringrl.actors.gym_calls import GymCalls
+from ringrl.actors.observations import ObservationStore
 from ringrl.actors.vector import Environments
+from ringrl.environment_index import making
 from ringrl.errors import RefusedError, RingrlError
-from ringrl.specs import Array, ArraySpec, EnvSpec
+from ringrl.gym_spaces import read_action_space, read_observation_space
+from ringrl.spaces import Array
+from ringrl.specs import EnvSpec
 
-GymEnv = gymnasium.Env[Any, Any]
-
+MOST_INFO_NUMBERS = 16
 _LARGEST_REWARD = float(np.finfo(np.float32).max)
 
 
 class GymEnvironments(Environments):
     def __init__(
-        self, make: Callable[[], GymEnv], count: int, max_episode_steps: int | None
+        self,
+        make: Callable[[], Any],
+        count: int,
+        max_episode_steps: int | None,
+        first_index: int = 0,
+        frame_stack: int = 1,
     ) -> None:
-        self._envs = [make()]
-        spec = _spec_of(self._envs[0])
-        for _ in range(count - 1):
+        self._envs: list[GymCalls] = []
+        for index in range(first_index, first_index + count):
             pulse.beat()
-            self._envs.append(make())
-        self._first_action = int(self._envs[0].action_space.start)  # type: ignore[attr-defined]
+            with making(index):
+                env = make()
+            if not self._envs:
+                spec = _spec_of(env, frame_stack)
+            self._envs.append(GymCalls(env))
         super().__init__(spec, count, max_episode_steps)
+        self.frames_per_s = getattr(env, "metadata", {}).get("render_fps") or self.frames_per_s
+        self._store = ObservationStore(spec.observation, self.observations)
+        self._actions = spec.env_actions(np.arange(spec.action_count))
+
+    def render(self) -> Array | None:
+        env = self._envs[0].env
+        try:
+            is_old = "render.modes" in getattr(env, "metadata", {})
+            picture = env.render(mode="rgb_array") if is_old else env.render()
+        except (AttributeError, NotImplementedError):
+            return None
+        except DependencyNotInstalled as error:
+            raise ImportError(error) from None
+        return picture if isinstance(picture, np.ndarray) else None
 
     def close(self) -> None:
-        for env in self._envs:
-            env.close()
+        for calls in self._envs:
+            if hasattr(calls.env, "close"):
+                calls.env.close()
 
     def _reset(self, which: Array, seeds: Sequence[int] | None) -> None:
         for n, i in enumerate(np.flatnonzero(which).tolist()):
             pulse.beat()
-            result = self._envs[i].reset(seed=None if seeds is None else seeds[n])
-            self._store_observation(i, _unpack(result, "reset", "observation", "info")[0])
-        self._check_finite()
+            observation, info = self._envs[i].reset(None if seeds is None else seeds[n])
+            self._store.put(i, observation)
+            self._store_mask(i, info, is_first=True)
+        self._store.check_values()
 
     def _step(self, actions: Array) -> None:
-        for i, action in enumerate(actions.tolist()):
+        chosen = self._actions[actions]
+        for i, action in enumerate(chosen.tolist() if chosen.ndim == 1 else chosen):
             pulse.beat()
-            result = self._envs[i].step(action + self._first_action)
-            observation, reward, self.terminated[i], self.truncated[i], _ = _unpack(
-                result, "step", "observation", "reward", "terminated", "truncated", "info"
+            observation, reward, self.terminated[i], self.truncated[i], info = self._envs[i].step(
+                action
             )
-            self._store_observation(i, observation)
+            self._store.put(i, observation)
+            self._store_mask(i, info, is_first=False)
             self.rewards[i] = _as_reward(reward)
-        self._check_finite()
+            self.infos[i] = info
+        self._store.check_values()
 
-    def _store_observation(self, index: int, observation: object) -> None:
-        declared = self.spec.observation
-        try:
-            came = np.asarray(observation)
-        except ValueError:
+    def _store_mask(self, index: int, info: Mapping[str, Any], is_first: bool) -> None:
+        mask = info.get("action_mask")
+        if mask is None and not self.gives_action_masks:
+            return
+        if not self.gives_action_masks and not is_first:
             raise RingrlError(
-                f"The environment's observation space declares the shape {declared.shape}, but it "
-                f"returned a {type(observation).__name__} whose items differ in shape."
-            ) from None
-        fits = came.shape == declared.shape or came.size == self.observations[index].size == 1
-        if fits and came.dtype.kind in "biuf":
-            self.observations[index] = came.reshape(declared.shape)
-            # Rounding to a narrower float is expected. Losing a fraction or wrapping is not.
-            if (
-                came.dtype == self.observations.dtype
-                or self.observations.dtype.kind == "f"
-                or (self.observations[index] == came).all()
-            ):
-                return
-        values = f" from {came.min()} to {came.max()}" if fits and came.dtype.kind in "iuf" else ""
+                "The environment's step() gave info['action_mask'], but its reset() did not. "
+                "Give it there too: the first action needs one."
+            )
+        self.gives_action_masks = True
+        self.action_masks[index] = read_action_mask(mask, len(self._actions))
+
+
+def read_action_mask(mask: Any, action_count: int) -> Array | bool:
+    """No mask, or one that allows nothing, as at an episode's end, allows everything."""
+    if mask is None:
+        return True
+    if isinstance(mask, tuple) and np.ndim(mask[0]):  # one for each part of a MultiDiscrete
+        mask = functools.reduce(np.logical_and.outer, mask)
+    allowed = np.asarray(mask).astype(bool).ravel()
+    if len(allowed) != action_count:
         raise RingrlError(
-            f"The environment's observation space declares {declared.dtype} of shape "
-            f"{declared.shape}, but it returned {came.dtype} of shape {came.shape}{values}. "
-            "Correct the space or the observation."
+            f"The environment's info['action_mask'] has {len(allowed)} entries, but it has "
+            f"{action_count} actions."
         )
-
-    def _check_finite(self) -> None:
-        if self.observations.dtype.kind == "f" and not np.isfinite(self.observations).all():
-            raise RingrlError("The environment returned an observation with NaN or infinity in it.")
+    return allowed if allowed.any() else True
 
 
-def _unpack(result: Any, method: str, *names: str) -> Sequence[Any]:
-    if not isinstance(result, tuple | list) or len(result) != len(names):
-        raise RingrlError(
-            f"The environment's {method}() must return ({', '.join(names)}), as in Gymnasium."
+def numbers_in(info: Mapping[str, Any]) -> dict[str, float]:
+    found = {}
+    for name, value in info.items():
+        number = (
+            value.item()
+            if isinstance(value, np.generic | np.ndarray) and value.size == 1
+            else value
         )
-    return result
+        if isinstance(number, numbers.Real) and math.isfinite(number):
+            found[str(name)[:64]] = float(number)
+    return dict(list(found.items())[:MOST_INFO_NUMBERS])
 
 
 def _as_reward(reward: Any) -> float:
@@ -95,31 +128,21 @@ def _as_reward(reward: Any) -> float:
         number = float(reward.item() if isinstance(reward, np.ndarray) else reward)
         if abs(number) <= _LARGEST_REWARD:
             return number
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, RuntimeError):
         pass
     raise RingrlError(f"The environment returned the reward {reward!r}, not one finite number.")
 
 
-def _spec_of(env: GymEnv) -> EnvSpec:
-    observations = getattr(env, "observation_space", None)
-    actions = getattr(env, "action_space", None)
-    if not isinstance(observations, spaces.Box):
-        raise RefusedError(
-            f"The observation space is {observations}, but ringrl needs a gymnasium.spaces.Box. "
-            "Give --env a factory that wraps it in gymnasium.wrappers.FlattenObservation."
-        )
-    if not isinstance(actions, spaces.Discrete):
-        wrapper = "gymnasium.wrappers.DiscretizeAction"
-        raise RefusedError(
-            f"The action space is {actions}, but ringrl's only agent, dqn, needs a Discrete one. "
-            f"Continuous actions call for sac, which is not built yet, or for {wrapper}."
-        )
-    registered = getattr(env, "spec", None)
-    solved = getattr(registered, "reward_threshold", None)
+def _spec_of(env: Any, frame_stack: int) -> EnvSpec:
+    for name in ("observation_space", "action_space", "reset", "step"):
+        if not hasattr(env, name):
+            raise RefusedError(f"--env made a {type(env).__name__}, which has no {name}.")
+    if hasattr(env, "single_observation_space"):
+        raise RefusedError("--env made a vector environment. Make a single one: ringrl makes many.")
+    solved = getattr(getattr(env, "spec", None), "reward_threshold", None)
     return EnvSpec(
-        observation=ArraySpec(
-            tuple(map(int, observations.shape)), np.dtype(observations.dtype).name
-        ),
-        action_count=int(actions.n),
+        observation=read_observation_space(env.observation_space),
+        action=read_action_space(env.action_space),
+        frame_stack=frame_stack,
         solved_return=None if solved is None else float(solved),
     )

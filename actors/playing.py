@@ -1,15 +1,18 @@
 """A policy playing in several environments: what acting and evaluation have in common."""
 
 import random
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from ringrl import pulse
 from ringrl.actors.vector import Environments
-from ringrl.algorithm import Decision, Policy, PolicyInputs
+from ringrl.algorithm import Policy, PolicyInputs
+from ringrl.batch import Observations, without_single_history
 from ringrl.config import RunConfig
-from ringrl.specs import Array
+from ringrl.errors import RingrlError
+from ringrl.spaces import Array, Space
 
 _SEEDS = 2**31  # ALE takes no larger one
 
@@ -29,41 +32,84 @@ def seed_process(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
 
 
-class Player:
-    """Keeps each environment's frame stack exactly as the ring's gather will rebuild it."""
+class Decision(NamedTuple):
+    actions: Array
+    extras: dict[str, Array]
 
+
+class Chooser:
+    """Keeps each environment's frame stack exactly as the ring's gather will rebuild it, and asks
+    the policy."""
+
+    def __init__(self, policy: Policy, space: Space, history: int, streams: range) -> None:
+        self.policy = policy
+        policy.network.eval()
+        self._stacks = np.zeros((len(streams), history), space.stored)
+        self._starts = np.ones(len(streams), bool)
+        self._tensors = _as_tensors(self._stacks, space)
+        self._start_tensor, self._streams = torch.from_numpy(self._starts), torch.tensor(streams)
+
+    def begin_episodes(self, which: Array, observations: Array) -> None:
+        self._stacks[which] = 0
+        self._stacks[which, -1] = observations[which]
+        self._starts |= which
+
+    def see(self, observations: Array) -> None:
+        self._stacks[:, :-1] = self._stacks[:, 1:]
+        self._stacks[:, -1] = observations
+        self._starts[:] = False
+
+    def inputs(self, masks: Array | None, env_steps: int, evaluation: bool) -> PolicyInputs:
+        return PolicyInputs(
+            observations=self._tensors,
+            action_masks=None if masks is None else torch.from_numpy(masks),
+            episode_starts=self._start_tensor,
+            streams=self._streams,
+            env_steps=env_steps,
+            evaluation=evaluation,
+        )
+
+    def choose(self, masks: Array | None, env_steps: int, evaluation: bool) -> Decision:
+        with torch.no_grad():
+            result = self.policy.act(self.inputs(masks, env_steps, evaluation))
+        chosen, extras = result if isinstance(result, tuple) else (result, {})
+        actions = np.asarray(chosen)
+        if actions.shape != self._starts.shape or actions.dtype.kind not in "iu":
+            raise RingrlError(
+                f"act() must give one whole number for each of its {len(self._starts)} "
+                f"observations, but gave {actions.dtype} {list(actions.shape)}."
+            )
+        return Decision(actions, {name: np.asarray(values) for name, values in extras.items()})
+
+
+class Player:
     def __init__(
         self, environments: Environments, policy: Policy, history: int, first_stream: int = 0
     ) -> None:
         self.environments = environments
         self.policy = policy
-        frames = environments.observations
-        self._stacks = np.zeros((len(frames), history, *frames.shape[1:]), frames.dtype)
-        self._starts = np.ones(len(frames), bool)
-        self._streams = first_stream + np.arange(len(frames))
+        streams = range(first_stream, first_stream + environments.count)
+        self._chooser = Chooser(policy, environments.spec.observation, history, streams)
 
     def reset(self, which: Array, seeds: list[int] | None = None) -> None:
-        pulse.reach(pulse.Stage.STEPPING)
         self.environments.reset(which, seeds)
-        self._stacks[which] = 0
-        self._stacks[which, -1] = self.environments.observations[which]
-        self._starts |= which
+        self._chooser.begin_episodes(which, self.environments.observations)
 
     def step(self, env_steps: int, *, evaluation: bool) -> tuple[Decision, Array]:
         """Gives what the policy decided, and a mask of the episodes that now need a reset."""
-        inputs = PolicyInputs(
-            observations=self._stacks,
-            episode_starts=self._starts,
-            streams=self._streams,
-            env_steps=env_steps,
-            evaluation=evaluation,
-        )
-        with torch.no_grad():
-            decision = self.policy.act(inputs)
+        environments = self.environments
+        masks = environments.action_masks if environments.gives_action_masks else None
+        decision = self._chooser.choose(masks, env_steps, evaluation)
         pulse.beat()
-        ended = self.environments.step(decision.actions)
-        self._stacks[:, :-1] = self._stacks[:, 1:]
-        self._stacks[:, -1] = self.environments.observations
-        self._starts[:] = False
+        ended = environments.step(decision.actions)
+        self._chooser.see(environments.observations)
         pulse.reach(pulse.Stage.WARM)
         return decision, ended
+
+
+def _as_tensors(stacks: Array, space: Space) -> Observations:
+    """Views, so they are made once."""
+    if not space.parts:
+        return without_single_history(torch.from_numpy(stacks))
+    parts = {name: _as_tensors(stacks[name], part) for name, part in space.parts.items()}
+    return parts if space.kind == "Dict" else tuple(parts.values())

@@ -2,16 +2,18 @@
 
 import numpy as np
 
+from ringrl.actors.playing import Decision
 from ringrl.actors.vector import Environments
-from ringrl.algorithm import Decision
+from ringrl.errors import RingrlError
 from ringrl.shm.codec import FIRST, TERMINATED, TRUNCATED
 from ringrl.shm.writer import RingWriter
-from ringrl.specs import Array
+from ringrl.spaces import Array
 
 
 def record_reset(writer: RingWriter, environments: Environments, which: Array) -> None:
     writer.records[which] = 0
     writer.records["observation"][which] = environments.observations[which]
+    _record_masks(writer.records, environments)
     writer.append(np.full(environments.count, FIRST), which)
 
 
@@ -21,5 +23,20 @@ def record_step(writer: RingWriter, environments: Environments, decision: Decisi
     records["action"] = decision.actions
     records["reward"] = environments.rewards
     for name, values in decision.extras.items():
+        if not np.isfinite(values).all():
+            raise RingrlError(
+                f"The policy gave an extra column {name!r} with NaN or infinity in it."
+            )
         records[name] = values
+    _record_masks(records, environments)
     writer.append(environments.terminated * TERMINATED + environments.truncated * TRUNCATED)
+
+
+def _record_masks(records: Array, environments: Environments) -> None:
+    if "action_mask" in (records.dtype.names or ()):
+        records["action_mask"] = environments.action_masks
+    elif environments.gives_action_masks:
+        raise RingrlError(
+            "The environment gave info['action_mask'] only after the run had begun. Give it from "
+            "the first reset on."
+        )

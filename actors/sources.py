@@ -1,14 +1,16 @@
 """From `--env` in any of its forms to running environments."""
 
 import contextlib
+import inspect
+import sys
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec as Registration
 
+from ringrl import carried
 from ringrl.actors.atari import AtariEnvironments, AtariSettings, game_options, is_atari
 from ringrl.actors.gym import GymEnvironments
 from ringrl.actors.vector import Environments
@@ -17,45 +19,65 @@ from ringrl.loading import import_source, public_names
 from ringrl.settings import ATARI_PREFIX, apply_settings, list_settings, split_settings
 
 
-@dataclass(frozen=True)
+class EnvFlags(Protocol):
+    @property
+    def env(self) -> str: ...
+    @property
+    def env_kwargs(self) -> Mapping[str, Any]: ...
+    @property
+    def set(self) -> Mapping[str, Any]: ...
+    @property
+    def max_episode_steps(self) -> int | None: ...
+    @property
+    def frame_stack(self) -> int | None: ...
+
+
 class EnvSource:
-    make: Callable[[int], Environments]
-    """Takes the number of environments."""
-    settings: dict[str, Any]
-    """The `--set` keys that it uses, defaults included."""
+    def __init__(self, flags: EnvFlags) -> None:
+        self._flags = flags
+        self._kwargs = {
+            key: carried.look_up(value) if carried.is_reference(value) else value
+            for key, value in flags.env_kwargs.items()
+        }
+        with _refusing_missing_packages(flags.env):
+            self._found = _find(flags.env)
+        _, given = split_settings(flags.set)
+        self._atari: AtariSettings | None = None
+        if isinstance(self._found, Registration) and is_atari(self._found):
+            if flags.frame_stack is not None:
+                given[f"{ATARI_PREFIX}frame_stack"] = flags.frame_stack
+            self._atari = apply_settings(AtariSettings(), given, ATARI_PREFIX)
+        elif given:
+            raise RefusedError(f"--set {next(iter(given))} needs an Atari id, not {flags.env!r}.")
+        self.settings = list_settings(self._atari, ATARI_PREFIX) if self._atari else {}
+        """The `--set` keys that it uses, defaults included."""
 
-
-def find_env(
-    env: str,
-    env_kwargs: Mapping[str, Any],
-    settings: Mapping[str, Any],
-    max_episode_steps: int | None,
-) -> EnvSource:
-    _, atari_settings = split_settings(settings)
-    with _refusing_missing_packages(env):
-        found = _find(env)
-    if isinstance(found, Registration) and is_atari(found):
-        atari = apply_settings(AtariSettings(), atari_settings, ATARI_PREFIX)
-        options = game_options(found, env_kwargs)
-        return EnvSource(
-            lambda count: AtariEnvironments(options, atari, count, max_episode_steps),
-            list_settings(atari, ATARI_PREFIX),
-        )
-    if atari_settings:
-        raise RefusedError(f"--set {next(iter(atari_settings))} needs an Atari id, not {env!r}.")
-    if isinstance(found, Registration):
-        # The limit goes to `make` too, so that it can be longer than the id's own.
-        found = partial(gymnasium.make, found.id, max_episode_steps, disable_env_checker=True)
-    factory = partial(found, **env_kwargs)
-
-    def make(count: int) -> Environments:
-        with _refusing_missing_packages(env):
-            return GymEnvironments(factory, count, max_episode_steps)
-
-    return EnvSource(make, {})
+    def make(self, count: int, first_index: int = 0, *, rendering: bool = False) -> Environments:
+        flags, found, kwargs = self._flags, self._found, self._kwargs
+        limit = flags.max_episode_steps
+        if isinstance(found, Registration):
+            if self._atari:
+                options = game_options(found, kwargs)
+                return AtariEnvironments(options, self._atari, count, limit, rendering)
+            creator: Any = found.entry_point
+            # The limit goes to `make` too, so that it can be longer than the id's own.
+            found = partial(gymnasium.make, found.id, limit, disable_env_checker=True)
+            with _refusing_missing_packages(flags.env):
+                if isinstance(creator, str):
+                    creator = gymnasium.envs.registration.load_env_creator(creator)
+        else:
+            creator = found
+        parameters = _check_arguments(flags.env, creator, kwargs)
+        if rendering and "render_mode" in parameters:
+            kwargs = {**kwargs, "render_mode": "rgb_array"}
+        with _refusing_missing_packages(flags.env):
+            factory = partial(found, **kwargs)
+            return GymEnvironments(factory, count, limit, first_index, flags.frame_stack or 1)
 
 
 def _find(env: str) -> Registration | Callable[..., Any]:
+    if carried.is_reference(env):
+        return carried.look_up(env)  # type: ignore[no-any-return]
     source, _, name = env.rpartition(":")
     factories = []
     if source:
@@ -63,9 +85,24 @@ def _find(env: str) -> Registration | Callable[..., Any]:
         if callable(factory := getattr(module, name, None)):
             return factory  # type: ignore[no-any-return]
         factories = public_names(module)
-    if name not in gymnasium.registry:
-        raise unknown_name("environment", name, [*gymnasium.registry, *factories])
-    return gymnasium.registry[name]
+    if name in gymnasium.registry:
+        return gymnasium.registry[name]
+    if (old_gym := sys.modules.get("gym")) is not None:  # the module may have registered it there
+        with contextlib.suppress(old_gym.error.Error):
+            return partial(old_gym.make, old_gym.spec(name).id)
+    raise unknown_name("environment", name, [*gymnasium.registry, *factories])
+
+
+def _check_arguments(env: str, creator: Any, kwargs: Mapping[str, Any]) -> list[str]:
+    """Refuses a misspelt argument, and gives the names of all that it takes."""
+    try:
+        parameters = inspect.signature(creator).parameters
+    except (TypeError, ValueError):
+        return []
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        for key in kwargs.keys() - parameters.keys():
+            raise unknown_name(f"key in --env-kwargs for {env}:", key, parameters)
+    return list(parameters)
 
 
 @contextlib.contextmanager

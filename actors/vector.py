@@ -1,11 +1,14 @@
 """Several environments stepped together: what the actor needs of them, whatever their kind."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from ringrl.specs import Array, EnvSpec
+from ringrl import pulse
+from ringrl.spaces import Array
+from ringrl.specs import EnvSpec
 
 
 class Environments(ABC):
@@ -15,16 +18,23 @@ class Environments(ABC):
     def __init__(self, spec: EnvSpec, count: int, max_episode_steps: int | None) -> None:
         self.spec = spec
         self.count = count
-        self.observations = np.zeros((count, *spec.observation.shape), spec.observation.dtype)
+        self.observations = np.zeros(count, spec.observation.stored)
+        self.action_masks = np.ones((count, spec.action_count), bool)
+        self.gives_action_masks = False
+        """Known after the first reset."""
+        self.infos: list[Mapping[str, Any]] = [{}] * count
         self.rewards = np.zeros(count)
         self.terminated = np.zeros(count, bool)
         self.truncated = np.zeros(count, bool)
         self.episode_returns = np.zeros(count)
         self.episode_steps = np.zeros(count, np.int64)
+        self.frames_per_s = 30.0
+        """At which a video of it should play."""
         self._max_episode_steps = max_episode_steps
 
     def reset(self, which: Array, seeds: Sequence[int] | None = None) -> None:
         """Starts a new episode where the mask is true. `seeds` has one for each of those."""
+        pulse.reach(pulse.Stage.STEPPING)
         self._reset(which, seeds)
         self.episode_returns[which] = 0
         self.episode_steps[which] = 0
@@ -32,7 +42,7 @@ class Environments(ABC):
     def step(self, actions: Array) -> Array:
         """Gives a mask of the episodes that ended."""
         # ALE hangs on an action that is out of range.
-        if actions.min() < 0 or actions.max() >= self.spec.action_count:
+        if actions.min() < 0 or actions.max() >= self.action_masks.shape[1]:
             raise ValueError(f"actions must be 0 to {self.spec.action_count - 1}, got {actions}")
         self._step(actions)
         self.episode_returns += self.rewards
@@ -40,6 +50,10 @@ class Environments(ABC):
         if self._max_episode_steps is not None:
             self.truncated |= self.episode_steps >= self._max_episode_steps
         return self.terminated | self.truncated
+
+    @abstractmethod
+    def render(self) -> Array | None:
+        """A picture of the first environment, if it was made for rendering and can give one."""
 
     @abstractmethod
     def close(self) -> None: ...

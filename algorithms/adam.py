@@ -17,7 +17,7 @@ class FusedAdam(nn.Module):
     def __init__(self, parameters: Iterable[Tensor], lr: float, eps: float) -> None:
         super().__init__()
         self._lr, self._eps = lr, eps
-        self._trained = list(parameters)
+        self._trained = [parameter for parameter in parameters if parameter.requires_grad]
         self._means = [torch.zeros_like(parameter) for parameter in self._trained]
         self._squares = [torch.zeros_like(parameter) for parameter in self._trained]
         self._steps = [torch.zeros((), device=parameter.device) for parameter in self._trained]

@@ -8,11 +8,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ringrl.algorithm import Algorithm, Decision, PolicyInputs, RunDefaults, Update
+from ringrl.algorithm import Algorithm, PolicyInputs, Update
 from ringrl.algorithms.adam import FusedAdam
-from ringrl.algorithms.encoders import Mlp, NatureCnn, image_layout
-from ringrl.algorithms.losses import bootstrap_values, dueling_q, huber_loss, td_errors
-from ringrl.batch import Batch
+from ringrl.algorithms.encoders import make_encoder
+from ringrl.algorithms.losses import (
+    bootstrap_values,
+    dueling_q,
+    huber_loss,
+    only_allowed,
+    td_errors,
+)
+from ringrl.batch import Batch, Observations
 from ringrl.settings import require
 from ringrl.specs import EnvSpec, ReplaySpec
 
@@ -41,6 +47,8 @@ class DQN(Algorithm):
     epsilon_steps: int = 10_000
     """Epsilon falls from 1 over this many of the run's steps, however many actors take them."""
 
+    encoder: str = ""
+    """What `--encoder` gave. It takes the place of the next three."""
     hidden: tuple[int, ...] = (128, 128)
     channels: int = 16
     """Of the CNN's first layer. The others have twice as many."""
@@ -56,10 +64,10 @@ class DQN(Algorithm):
 
     @classmethod
     def defaults_for(cls, env: EnvSpec) -> Self:
-        if image_layout(env.observation) is None:
-            return cls(clip_rewards=env.clip_rewards)
+        if not env.observation.has_image:
+            return cls(clip_rewards=env.is_atari)
         return cls(
-            clip_rewards=env.clip_rewards,
+            clip_rewards=env.is_atari,
             lr=2.5e-4,
             double=False,
             target_every=250,
@@ -68,27 +76,6 @@ class DQN(Algorithm):
             epsilon_steps=40_000,
             hidden=(256,),
             publish_every=32,
-        )
-
-    def run_defaults(self, env: EnvSpec) -> RunDefaults:
-        if image_layout(env.observation) is None:
-            return RunDefaults(
-                batch_size=128,
-                samples_per_insert=32,
-                learning_starts=1_000,
-                replay_capacity=100_000,
-                steps=500_000,
-                eval_every=2_500,
-                heavy_update=False,
-            )
-        return RunDefaults(
-            batch_size=32,
-            samples_per_insert=8,
-            learning_starts=10_000,
-            replay_capacity=100_000,
-            steps=10_000_000,
-            eval_every=100_000,
-            heavy_update=True,
         )
 
     def replay_spec(self, env: EnvSpec) -> ReplaySpec:
@@ -111,25 +98,19 @@ class QNetwork(nn.Module):
         super().__init__()
         self._dueling = dqn.dueling
         self._dtype = dtype
-        self.encoder: nn.Module
-        if image_layout(env.observation) is None:
-            self.encoder = Mlp(env.observation, env.frame_stack, dqn.hidden, dqn.layer_norm)
-        else:
-            self.encoder = NatureCnn(
-                env.observation, env.frame_stack, dqn.channels, dqn.hidden, dqn.layer_norm
-            )
-        self.head = nn.Linear(dqn.hidden[-1], env.action_count + dqn.dueling)
+        self.encoder, features = make_encoder(env, dqn)
+        self.head = nn.Linear(features, env.action_count + dqn.dueling)
         # Small first values, so that early targets are the rewards and not the network's noise.
         nn.init.kaiming_uniform_(self.head.weight, nonlinearity="relu")
         nn.init.zeros_(self.head.bias)
         self.head.weight.data *= 0.1
 
-    def forward(self, stacks: Tensor) -> Tensor:
+    def forward(self, stacks: Observations) -> Tensor:
         if self._dtype == torch.float32:
             features = self.encoder(stacks)
         else:
             # The head stays in float32: actions often differ by less than bf16 can tell apart.
-            with torch.autocast(stacks.device.type, self._dtype):
+            with torch.autocast(self.head.weight.device.type, self._dtype):
                 features = self.encoder(stacks).float()
         outputs: Tensor = self.head(features)
         return dueling_q(outputs[:, :1], outputs[:, 1:]) if self._dueling else outputs
@@ -146,13 +127,16 @@ class EpsilonGreedy:
         remaining = max(1 - env_steps / max(self._dqn.epsilon_steps, 1), 0)
         return self._dqn.epsilon_final + (1 - self._dqn.epsilon_final) * remaining
 
-    def act(self, inputs: PolicyInputs) -> Decision:
-        actions = self.network(torch.from_numpy(inputs.observations)).numpy().argmax(1)
+    def act(self, inputs: PolicyInputs) -> Tensor:
+        masks = inputs.action_masks
+        actions = only_allowed(self.network(inputs.observations), masks).argmax(1)
         if not inputs.evaluation:
             exploring = self._rng.random(len(actions)) < self.epsilon(inputs.env_steps)
             if count := np.count_nonzero(exploring):
-                actions[exploring] = self._rng.integers(self._action_count, size=count)
-        return Decision(actions, {})
+                draws = self._rng.random((count, self._action_count))
+                allowed = True if masks is None else masks.numpy()[exploring]
+                actions.numpy()[exploring] = np.where(allowed, draws, -1).argmax(1)
+        return actions
 
 
 class DQNTrainer(nn.Module):
@@ -160,10 +144,10 @@ class DQNTrainer(nn.Module):
         super().__init__()
         self._dqn = dqn
         self.acting_network = QNetwork(dqn, env, dtype).to(device)
-        self.target_network = copy.deepcopy(self.acting_network).requires_grad_(False)
+        self.target_network = copy.deepcopy(self.acting_network).requires_grad_(False).eval()
         # Kept in the compute dtype, these need no cast on each forward pass.
         for layer in self.target_network.encoder.modules():
-            if isinstance(layer, nn.Linear):
+            if isinstance(layer, nn.Linear) and not dqn.encoder:
                 layer.to(dtype)
         self.optimizer = FusedAdam(self.acting_network.parameters(), dqn.lr, dqn.adam_eps)
         self._updates = 0
@@ -176,14 +160,16 @@ class DQNTrainer(nn.Module):
         self._updates += 1
 
         with torch.no_grad():
-            after = batch.next_observations()
+            step = batch.transitions(dqn.gamma, dqn.clip_rewards)
+            after = step.next_observations
             values = bootstrap_values(
-                self.target_network(after), online(after) if dqn.double else None
+                self.target_network(after),
+                online(after) if dqn.double else None,
+                step.next_action_masks,
             )
-            returns, discounts = batch.n_step_return(dqn.gamma, dqn.clip_rewards)
-            targets = returns + discounts * values
-        errors = td_errors(online(batch.observations()), batch.actions[:, 0], targets)
-        loss = huber_loss(errors, batch.weights)
+            targets = step.rewards + step.discounts * values
+        errors = td_errors(online(step.observations), step.actions, targets)
+        loss = huber_loss(errors, step.weights)
         self.optimizer.minimize(loss, dqn.max_grad_norm)
         return Update(errors.detach().abs(), {"loss": loss.detach(), "mean_target": targets.mean()})
 

@@ -1,140 +1,141 @@
-"""Encoders: stacks of observations [B, H, *observation], in their stored dtype, to features."""
+"""Encoders: observations of any space, as they are stored, to features [B, F]."""
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ringrl.specs import ArraySpec
-
-_SMALLEST_IMAGE = 36  # three convolutions leave one pixel of it
-_PATCH = 4
-
-
-class ImageLayout(NamedTuple):
-    channels: int
-    height: int
-    width: int
-    channels_last: bool
+from ringrl.algorithms.cnn import NatureCnn, dense_layers, input_scale
+from ringrl.algorithms.factories import build_module, example_observations
+from ringrl.batch import Observations, map_parts
+from ringrl.errors import RefusedError
+from ringrl.spaces import Space, pick
+from ringrl.specs import EnvSpec
 
 
-def image_layout(observation: ArraySpec) -> ImageLayout | None:
-    """Reads a shape as HW, HWC or CHW. None if it is no image, or too small for the CNN."""
-    match observation.shape:
-        case (height, width):
-            layout = ImageLayout(1, height, width, False)
-        case (height, width, channels) if channels < height:
-            layout = ImageLayout(channels, height, width, True)
-        case (channels, height, width):
-            layout = ImageLayout(channels, height, width, False)
-        case _:
-            return None
-    return layout if min(layout.height, layout.width) >= _SMALLEST_IMAGE else None
+class EncoderSettings(Protocol):
+    @property
+    def encoder(self) -> str: ...
+    @property
+    def hidden(self) -> Sequence[int]: ...
+    @property
+    def channels(self) -> int: ...
+    @property
+    def layer_norm(self) -> bool: ...
 
 
-def _input_scale(observation: ArraySpec) -> float:
-    return 1 / 255 if observation.dtype == "uint8" else 1.0
+def make_encoder(env: EnvSpec, settings: EncoderSettings) -> tuple[nn.Module, int]:
+    """The user's own if the settings name one. Also gives its number of features."""
+    if settings.encoder:
+        own = OwnEncoder(env, build_module(settings.encoder, env))
+        return own, own.features
+    space, history, hidden = env.observation, env.frame_stack, settings.hidden
+    if space.parts and space.has_image:
+        return Combined(space, history, settings), hidden[-1]
+    if space.has_image:
+        return NatureCnn(space, history, settings.channels, hidden, settings.layer_norm), hidden[-1]
+    return Mlp(space, history, hidden, settings.layer_norm), hidden[-1]
 
 
-def _dense_layers(features: int, hidden: Sequence[int], layer_norm: bool) -> nn.Sequential:
-    layers = nn.Sequential()
-    for size in hidden:
-        layers.append(nn.Linear(features, size))
-        if layer_norm:
-            layers.append(nn.LayerNorm(size))
-        layers.append(nn.ReLU(inplace=True))
-        features = size
-    return layers
+class OneHot(nn.Module):
+    """[B, ..., *shape] -> [B, each frame's categories]."""
+
+    elements: Tensor
+    values: Tensor
+
+    def __init__(self, space: Space) -> None:
+        super().__init__()
+        sizes = space.sizes()
+        self._size = len(sizes)
+        starts = space.bounds()[0].ravel().tolist()
+        values = np.concatenate([s + np.arange(n) for s, n in zip(starts, sizes, strict=True)])
+        elements = np.repeat(np.arange(len(sizes)), sizes)
+        self.register_buffer("elements", torch.from_numpy(elements), persistent=False)
+        self.register_buffer("values", torch.from_numpy(values), persistent=False)
+
+    def forward(self, categories: Tensor) -> Tensor:
+        frames = categories.reshape(categories.shape[0], -1, self._size).long()
+        return (frames[..., self.elements] == self.values).flatten(1).float()
 
 
 class Mlp(nn.Module):
-    def __init__(
-        self, observation: ArraySpec, history: int, hidden: Sequence[int], layer_norm: bool
-    ) -> None:
+    """Of all the parts that are no images, laid end to end. Categories are one-hot."""
+
+    def __init__(self, space: Space, history: int, hidden: Sequence[int], layer_norm: bool) -> None:
         super().__init__()
-        self._scale = _input_scale(observation)
-        self.dense = _dense_layers(history * math.prod(observation.shape), hidden, layer_norm)
-
-    def forward(self, stacks: Tensor) -> Tensor:
-        inputs = stacks.flatten(1).float()
-        features: Tensor = self.dense(inputs if self._scale == 1 else inputs * self._scale)
-        return features
-
-
-def to_patches(stacks: Tensor, layout: ImageLayout) -> Tensor:
-    """[B, H, *image] -> [B, height / 4, width / 4, values], without any ragged edge. A patch's
-    values are ordered by frame, then as they lie in that frame."""
-    count, rows, columns = len(stacks), layout.height // _PATCH, layout.width // _PATCH
-    per_pixel = layout.channels if layout.channels_last else 1
-    planes = stacks.reshape(count, -1, layout.height, layout.width * per_pixel)
-    planes = planes[:, :, : rows * _PATCH, : columns * _PATCH * per_pixel]
-    # Each band of four pixel rows is transposed by itself, which stays within the cache.
-    bands = planes.unflatten(2, (rows, _PATCH)).transpose(1, 2).contiguous()  # type: ignore[no-untyped-call]
-    if bands.dtype == torch.uint8:
-        bands = bands.flatten().view(torch.int32)  # four pixels move as one
-    bands = bands.view(count * rows, planes.shape[1] * _PATCH, columns, -1)
-    patches: Tensor = bands.transpose(1, 2).contiguous().flatten().view(stacks.dtype)
-    return patches.view(count, rows, columns, -1)
-
-
-class NatureCnn(nn.Module):
-    """The network of Mnih et al. 2015: `channels` is 32 there, and `hidden` is 512.
-
-    Its first layer, 8x8 with a stride of 4, runs as the equivalent 2x2 layer over patches of 4x4
-    pixels. That is the quickest way from stored frames to channels-last floats.
-
-    That layer's filters are also reparameterised to respond more to contrast than to overall
-    brightness. It can represent the same functions, but a ball of a few pixels no longer drowns
-    in a bright background's gradient. The input's scale is folded into the same small tensor,
-    which saves a pass over the batch.
-    """
-
-    CONTRAST_GAIN = 4.0
-    BRIGHTNESS_GAIN = 0.25
-
-    def __init__(
-        self,
-        observation: ArraySpec,
-        history: int,
-        channels: int,
-        hidden: Sequence[int],
-        layer_norm: bool,
-    ) -> None:
-        super().__init__()
-        layout = image_layout(observation)
-        if layout is None:
-            raise ValueError(f"{observation.shape} is not the shape of an image")
-        self._layout = layout
-        self._scale = _input_scale(observation)
-        self.first = nn.Conv2d(history * layout.channels * _PATCH**2, channels, 2)
-        self.later = nn.Sequential(
-            nn.ReLU(inplace=True),
-            nn.Conv2d(channels, 2 * channels, 4, stride=2),
-            nn.ReLU(inplace=True),
-            nn.Conv2d(2 * channels, 2 * channels, 3),
-            nn.ReLU(inplace=True),
+        leaves = [(path, leaf) for path, leaf in space.leaves() if not leaf.image_layout]
+        self._inputs = [(path, leaf.is_categorical, input_scale(leaf)) for path, leaf in leaves]
+        self.one_hots = nn.ModuleList(OneHot(leaf) for _, leaf in leaves if leaf.is_categorical)
+        width = sum(
+            sum(leaf.sizes()) if leaf.is_categorical else math.prod(leaf.shape)
+            for _, leaf in leaves
         )
-        height, width = ((side - _SMALLEST_IMAGE) // 8 + 1 for side in layout[1:3])
-        self.dense = _dense_layers(2 * channels * height * width, hidden, layer_norm)
-        for layer in self.modules():
-            if isinstance(layer, nn.Conv2d | nn.Linear):
-                nn.init.kaiming_uniform_(layer.weight, nonlinearity="relu")
-                nn.init.zeros_(layer.bias)  # type: ignore[arg-type]
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.dense = dense_layers(history * width, hidden, layer_norm)
 
-    def forward(self, stacks: Tensor) -> Tensor:
-        autocast = torch.is_autocast_enabled(stacks.device.type)
-        dtype = torch.get_autocast_dtype(stacks.device.type) if autocast else torch.float32
-        patches = to_patches(stacks, self._layout).to(dtype).permute(0, 3, 1, 2)
-        maps = self.later(nn.functional.conv2d(patches, self._filters(), self.first.bias))
-        # In the order in which the maps already lie in memory, so that flattening copies nothing.
-        features: Tensor = self.dense(maps.permute(0, 2, 3, 1).flatten(1))
+    def forward(self, observations: Observations) -> Tensor:
+        one_hots, columns = iter(self.one_hots), []
+        for path, is_categorical, scale in self._inputs:
+            part = pick(observations, path)
+            flat = (
+                next(one_hots)(part) if is_categorical else part.reshape(part.shape[0], -1).float()
+            )
+            columns.append(flat if scale == 1 else flat * scale)
+        features: Tensor = self.dense(columns[0] if len(columns) == 1 else torch.cat(columns, 1))
         return features
 
-    def _filters(self) -> Tensor:
-        weight = self.first.weight
-        brightness = weight.mean((1, 2, 3), keepdim=True)
-        kept = self.BRIGHTNESS_GAIN / self.CONTRAST_GAIN
-        return weight.sub(brightness, alpha=1 - kept) * (self.CONTRAST_GAIN * self._scale)
+
+class Combined(nn.Module):
+    """A CNN for each image and an MLP for the rest, with one layer over them all."""
+
+    def __init__(self, space: Space, history: int, settings: EncoderSettings) -> None:
+        super().__init__()
+        hidden, layer_norm = settings.hidden, settings.layer_norm
+        images = {path: leaf for path, leaf in space.leaves() if leaf.image_layout}
+        self._paths = list(images)
+        self.branches = nn.ModuleList(
+            NatureCnn(leaf, history, settings.channels, hidden, layer_norm)
+            for leaf in images.values()
+        )
+        if len(images) < len(list(space.leaves())):
+            self._paths.append(())
+            self.branches.append(Mlp(space, history, hidden, layer_norm))
+        self.dense = dense_layers(len(self.branches) * hidden[-1], hidden[-1:], layer_norm)
+
+    def forward(self, observations: Observations) -> Tensor:
+        pairs = zip(self.branches, self._paths, strict=True)
+        each = [branch(pick(observations, path)) for branch, path in pairs]
+        features: Tensor = self.dense(torch.cat(each, 1))
+        return features
+
+
+class OwnEncoder(nn.Module):
+    """A user's module. It gets categories as int64, bytes as floats from 0 to 1, and all else as
+    float32, in the space's own shapes."""
+
+    def __init__(self, env: EnvSpec, module: nn.Module) -> None:
+        super().__init__()
+        self.own = module
+        self._leaves = [leaf for _, leaf in env.observation.leaves()]
+        # A trial also gives lazy layers their shapes.
+        with torch.no_grad():
+            features = self.eval()(example_observations(env, 2))
+        self.train()
+        if not isinstance(features, Tensor) or features.ndim != 2 or len(features) != 2:
+            came = list(features.shape) if isinstance(features, Tensor) else type(features).__name__
+            raise RefusedError(
+                f"For a batch of 2, the encoder must give a tensor [2, features], but gave {came}."
+            )
+        self.features = features.shape[1]
+
+    def forward(self, observations: Observations) -> Tensor:
+        leaves = iter(self._leaves)
+
+        def prepare(part: Tensor) -> Tensor:
+            leaf = next(leaves)
+            return part.long() if leaf.is_categorical else part.float() * input_scale(leaf)
+
+        features: Tensor = self.own(map_parts(prepare, observations))
+        return features

@@ -4,15 +4,22 @@ import torch
 from torch import Tensor
 
 
-def bootstrap_values(target_q: Tensor, online_q: Tensor | None = None) -> Tensor:
-    """The next state's value. [B, A] -> [B].
+def only_allowed(q: Tensor, masks: Tensor | None) -> Tensor:
+    """[B, A] -> [B, A], with minus infinity where the mask is false."""
+    return q if masks is None else q.masked_fill(~masks, -torch.inf)
+
+
+def bootstrap_values(
+    target_q: Tensor, online_q: Tensor | None = None, masks: Tensor | None = None
+) -> Tensor:
+    """The next state's value, over its allowed actions. [B, A] -> [B].
 
     The target network's best (Mnih et al. 2015), or, given the online network's values, the
     target network's value of the online network's choice (van Hasselt et al. 2016, equation 4).
     """
     if online_q is None:
-        return target_q.amax(1)
-    return target_q.gather(1, online_q.argmax(1, keepdim=True)).squeeze(1)
+        return only_allowed(target_q, masks).amax(1)
+    return target_q.gather(1, only_allowed(online_q, masks).argmax(1, keepdim=True)).squeeze(1)
 
 
 def td_errors(q: Tensor, actions: Tensor, targets: Tensor) -> Tensor:

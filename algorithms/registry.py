@@ -6,12 +6,14 @@ from typing import Any
 
 from ringrl.algorithm import Algorithm
 from ringrl.algorithms.dqn import DQN
+from ringrl.algorithms.own_loop import OwnLoop
+from ringrl.config import OWN_LOOP
 from ringrl.errors import RefusedError, unknown_name
 from ringrl.loading import load_object
 from ringrl.settings import apply_settings, split_settings
 from ringrl.specs import EnvSpec
 
-_BUILT_IN: dict[str, type[Algorithm]] = {"dqn": DQN}
+_BUILT_IN: dict[str, type[Algorithm]] = {"dqn": DQN, OWN_LOOP: OwnLoop}
 
 
 def find_algorithm(name: str, settings: Mapping[str, Any], env: EnvSpec) -> Algorithm:
@@ -24,6 +26,6 @@ def find_algorithm(name: str, settings: Mapping[str, Any], env: EnvSpec) -> Algo
         if not dataclasses.is_dataclass(kind):
             raise RefusedError(f"{name} must be a dataclass: its fields are the keys of --set.")
     else:
-        raise unknown_name("algorithm", name, _BUILT_IN)
+        raise unknown_name("algorithm", name, _BUILT_IN.keys() - {OWN_LOOP})
     own_settings, _ = split_settings(settings)
     return apply_settings(kind.defaults_for(env), own_settings)

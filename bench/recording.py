@@ -2,13 +2,16 @@
 
 import contextlib
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import numpy as np
 
-from ringrl.actors.sources import find_env
+from ringrl.actors.sources import EnvSource
+from ringrl.actors.vector import Environments
 from ringrl.shm.codec import FIRST, TERMINATED, TRUNCATED
 from ringrl.shm.layout import record_dtype
-from ringrl.specs import Array, EnvSpec, ReplaySpec
+from ringrl.spaces import Array
+from ringrl.specs import EnvSpec, ReplaySpec
 
 
 @dataclass(frozen=True)
@@ -24,9 +27,16 @@ class Recording:
         return int(np.count_nonzero(self.flags & FIRST == 0))
 
 
+def make_one(env_id: str) -> Environments:
+    flags = SimpleNamespace(
+        env=env_id, env_kwargs={}, set={}, max_episode_steps=None, frame_stack=None
+    )
+    return EnvSource(flags).make(1)
+
+
 def record_random_play(env_id: str, rows: int) -> Recording:
     rng = np.random.default_rng(0)
-    with contextlib.closing(find_env(env_id, {}, {}, None).make(1)) as environments:
+    with contextlib.closing(make_one(env_id)) as environments:
         records = np.zeros(rows, record_dtype(environments.spec, ReplaySpec()))
         flags = np.zeros(rows, np.int64)
         ended = np.ones(1, bool)

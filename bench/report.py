@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from importlib.metadata import version
 from typing import Any, NamedTuple
 
-from ringrl.actors.sources import find_env
-from ringrl.bench.recording import record_random_play
+from ringrl.bench.recording import make_one, record_random_play
 from ringrl.bench.replay import RecordedRing
 from ringrl.bench.training import measure_bare_updates, measure_run
 from ringrl.launcher import machine
@@ -74,7 +73,7 @@ def _replay(rings: dict[str, RecordedRing], time_s: float) -> Iterator[tuple[Mea
 
 def _training(time_s: float) -> Iterator[tuple[Measure, float]]:
     for env_id in (PONG, CARTPOLE):
-        with contextlib.closing(find_env(env_id, {}, {}, None).make(1)) as environments:
+        with contextlib.closing(make_one(env_id)) as environments:
             env = environments.spec
         run = measure_run(env_id, None, time_s)
         config = run.config

@@ -4,6 +4,63 @@ The public interface is the `ringrl` command and the names in `__all__`. Every s
 private, and may change in any release.
 """
 
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from ringrl.algorithm import Algorithm, PolicyInputs, RunDefaults, Update
+    from ringrl.api.own_loop import Learner
+    from ringrl.api.policies import load_policy
+    from ringrl.api.training import Run, train
+    from ringrl.batch import Batch, Transitions
+    from ringrl.environment_index import env_index
+    from ringrl.errors import RefusedError, RingrlError
+    from ringrl.launcher.trained import TrainedPolicy
+    from ringrl.specs import ArraySpec, EnvSpec, ReplaySpec
+
 __version__ = "0.1.0"
 
-__all__ = ["__version__"]
+__all__ = [
+    "Algorithm",
+    "ArraySpec",
+    "Batch",
+    "EnvSpec",
+    "Learner",
+    "PolicyInputs",
+    "RefusedError",
+    "ReplaySpec",
+    "RingrlError",
+    "Run",
+    "RunDefaults",
+    "TrainedPolicy",
+    "Transitions",
+    "Update",
+    "__version__",
+    "env_index",
+    "load_policy",
+    "train",
+]
+
+# Loaded on first use, so that `import ringrl` and `ringrl --help` do not wait for torch.
+_HOMES = {
+    "algorithm": ("Algorithm", "PolicyInputs", "RunDefaults", "Update"),
+    "api.own_loop": ("Learner",),
+    "api.policies": ("load_policy",),
+    "api.training": ("Run", "train"),
+    "batch": ("Batch", "Transitions"),
+    "environment_index": ("env_index",),
+    "errors": ("RefusedError", "RingrlError"),
+    "launcher.trained": ("TrainedPolicy",),
+    "specs": ("ArraySpec", "EnvSpec", "ReplaySpec"),
+}
+
+if not TYPE_CHECKING:  # or a type checker would accept any name
+
+    def __getattr__(name: str) -> object:
+        for module, names in _HOMES.items():
+            if name in names:
+                return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

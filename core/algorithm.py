@@ -7,44 +7,44 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
 
-from ringrl.specs import Array, EnvSpec, ReplaySpec
+from ringrl.specs import EnvSpec, ReplaySpec
 
 if TYPE_CHECKING:
     import torch
 
-    from ringrl.batch import Batch
+    from ringrl.batch import Batch, Observations
+    from ringrl.spaces import Array
+
+    Values = torch.Tensor | Array
+    Actions = Values | tuple[Values, Mapping[str, Values]]
+    """[N], from 0. With them, [N, *shape] for each of the replay spec's extra columns."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class PolicyInputs:
-    """One step of N environments. The arrays are reused: copy what you keep."""
+    """One step of N environments. The tensors are reused: clone what you keep."""
 
-    observations: Array
-    """[N, history, *observation], oldest first, with zeros before the episode's start."""
-    episode_starts: Array
+    observations: Observations
+    """[N, *shape], or [N, history, *shape] with the oldest first and zeros before the start."""
+    action_masks: torch.Tensor | None
+    """[N, actions], true where allowed. None if the environment gives no masks."""
+    episode_starts: torch.Tensor
     """[N], true where the observation is an episode's first."""
-    streams: Array
+    streams: torch.Tensor
     """[N], each environment's index in the run."""
     env_steps: int
     """The run's steps so far, over all actors."""
     evaluation: bool
 
 
-class Decision(NamedTuple):
-    actions: Array
-    """[N]"""
-    extras: dict[str, Array]
-    """[N, *shape] for each of the replay spec's extra columns."""
-
-
 class Policy(Protocol):
-    """Acts, on the CPU."""
+    """Acts, on the CPU, with no gradients."""
 
     @property
     def network(self) -> torch.nn.Module:
         """Receives the state of the trainer's `acting_network`."""
 
-    def act(self, inputs: PolicyInputs) -> Decision: ...
+    def act(self, inputs: PolicyInputs) -> Actions: ...
 
 
 class Stateful(Protocol):
@@ -75,17 +75,17 @@ class Trainer(Stateful, Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class RunDefaults:
-    """An algorithm's defaults for the flags of the same names."""
+    """An algorithm's defaults for the flags of the same names. These suit vectors."""
 
-    batch_size: int
-    samples_per_insert: float
-    learning_starts: int
-    replay_capacity: int
-    steps: int
+    batch_size: int = 128
+    samples_per_insert: float = 32
+    learning_starts: int = 1_000
+    replay_capacity: int = 100_000
+    steps: int = 500_000
     """Used only when no stop criterion is given."""
-    eval_every: int
+    eval_every: int = 2_500
     """Used only when the run stops at the environment's own solved return."""
-    heavy_update: bool
+    heavy_update: bool = False
     """Whether an update is arithmetic rather than overhead, and so gains from threads and bf16."""
 
 
@@ -99,11 +99,20 @@ class Algorithm(ABC):
     def defaults_for(cls, env: EnvSpec) -> Self:
         return cls()
 
-    @abstractmethod
-    def run_defaults(self, env: EnvSpec) -> RunDefaults: ...
+    def run_defaults(self, env: EnvSpec) -> RunDefaults:
+        if not env.observation.has_image:
+            return RunDefaults()
+        return RunDefaults(
+            batch_size=32,
+            samples_per_insert=8,
+            learning_starts=10_000,
+            steps=10_000_000,
+            eval_every=100_000,
+            heavy_update=True,
+        )
 
-    @abstractmethod
-    def replay_spec(self, env: EnvSpec) -> ReplaySpec: ...
+    def replay_spec(self, env: EnvSpec) -> ReplaySpec:
+        return ReplaySpec(history=env.frame_stack)
 
     @abstractmethod
     def make_policy(self, env: EnvSpec, seed: int) -> Policy: ...

@@ -1,9 +1,55 @@
-"""A batch of windows, as a trainer receives it."""
+"""What the ring gives to a trainer: windows of consecutive steps, or transitions made of them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
+
+Observations = Any
+"""A tensor. For a Dict or a Tuple space, a dict or a tuple of them, nested as the space is."""
+
+
+def map_parts(change: Callable[[Any], Any], observations: Observations) -> Observations:
+    if isinstance(observations, dict):
+        return {name: map_parts(change, part) for name, part in observations.items()}
+    if isinstance(observations, tuple):
+        return tuple(map_parts(change, part) for part in observations)
+    return change(observations)
+
+
+def without_single_history(stacks: Tensor) -> Tensor:
+    """[B, H, ...] -> [B, ...] where H is 1: with no frame stack, there is no axis for one."""
+    return stacks[:, 0] if stacks.shape[1] == 1 else stacks
+
+
+@dataclass(frozen=True, kw_only=True)
+class Transitions:
+    """B transitions of up to n steps. The target is `rewards + discounts * value(next)`.
+
+    The next sample overwrites them: clone what you keep.
+    """
+
+    observations: Observations
+    """[B, *shape], or [B, frame stack, *shape], in the space's own dtype."""
+    actions: Tensor
+    """[B], from 0."""
+    rewards: Tensor
+    """[B]: the discounted sum over the steps."""
+    discounts: Tensor
+    """[B]: gamma to the power of the steps, and 0 after termination."""
+    next_observations: Observations
+    """After the last of the steps. Where an episode was truncated, its true final one."""
+    terminated: Tensor
+    """[B]"""
+    weights: Tensor
+    """[B]. Importance weights, scaled so that the largest is 1."""
+    action_masks: Tensor | None
+    next_action_masks: Tensor | None
+    """[B, actions], true where allowed. None if the environment gives no masks."""
+    extras: dict[str, Tensor]
+    """[B, *shape] each: what the policy recorded beside the action."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,12 +60,16 @@ class Batch:
     the next sample overwrites: clone what you keep.
     """
 
-    frames: Tensor
-    """[B, H + L, *observation]. The start is at index H - 1."""
+    history: int
+    """H"""
+    frames: Observations
+    """[B, H + L, *shape]. The start is at index H - 1."""
     actions: Tensor
     """[B, L]. `actions[:, 0]` was taken at the start."""
     rewards: Tensor
     """[B, L], unclipped."""
+    action_masks: Tensor | None
+    """[B, 1 + L, actions], from the start on. None if the environment gives no masks."""
     extras: dict[str, Tensor]
     """[B, L, *shape] each: what the policy recorded beside each action."""
     steps: Tensor
@@ -29,29 +79,30 @@ class Batch:
     weights: Tensor
     """[B]. Importance weights, scaled so that the largest is 1."""
 
-    @property
-    def history(self) -> int:
-        return self.frames.shape[1] - self.rewards.shape[1]
-
-    def observations(self) -> Tensor:
-        """[B, H, *observation]: the stack that the policy saw at the start. A view."""
-        return self.frames[:, : self.history]
-
-    def next_observations(self) -> Tensor:
-        """[B, H, *observation]: the stack after the last step that happened."""
-        count, window = self.frames.shape[:2]
-        device = self.frames.device
-        oldest = torch.arange(0, count * window, window, device=device) + self.steps
-        picks = oldest[:, None] + torch.arange(self.history, device=device)
-        stacks = self.frames.reshape(count * window, -1).index_select(0, picks.flatten())
-        return stacks.view(count, self.history, *self.frames.shape[2:])
-
-    def n_step_return(self, gamma: float, clip_rewards: bool = False) -> tuple[Tensor, Tensor]:
-        """The target is `returns + discounts * value(next_observations())`. Gives both, [B] each.
-
-        The discount is 0 after termination. A truncated episode bootstraps from its final
-        observation.
-        """
+    def transitions(self, gamma: float, clip_rewards: bool = False) -> Transitions:
+        """Each window as one transition, from its start to its last step."""
+        count, lookahead = self.rewards.shape
+        device, history = self.rewards.device, self.history
         rewards = self.rewards.clamp(-1, 1) if clip_rewards else self.rewards
-        powers = gamma ** torch.arange(rewards.shape[1] + 1, device=rewards.device)
-        return (rewards * powers[:-1]).sum(1), powers[self.steps] * ~self.terminated
+        powers = gamma ** torch.arange(lookahead + 1, device=device)
+        windows = torch.arange(count, device=device)
+        oldest = windows * (history + lookahead) + self.steps
+        picks = (oldest[:, None] + torch.arange(history, device=device)).flatten()
+
+        def after(frames: Tensor) -> Tensor:
+            stacks = frames.reshape(count * (history + lookahead), -1).index_select(0, picks)
+            return without_single_history(stacks.view(count, history, *frames.shape[2:]))
+
+        masks = self.action_masks
+        return Transitions(
+            observations=map_parts(lambda x: without_single_history(x[:, :history]), self.frames),
+            actions=self.actions[:, 0],
+            rewards=(rewards * powers[:-1]).sum(1),
+            discounts=powers[self.steps] * ~self.terminated,
+            next_observations=map_parts(after, self.frames),
+            terminated=self.terminated,
+            weights=self.weights,
+            action_masks=None if masks is None else masks[:, 0],
+            next_action_masks=None if masks is None else masks[windows, self.steps],
+            extras={name: values[:, 0] for name, values in self.extras.items()},
+        )

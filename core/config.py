@@ -18,6 +18,9 @@ Flags = dict[str, Any]
 FREE = math.inf
 """The `samples_per_insert` that throttles neither side."""
 
+OWN_LOOP = "own-loop"
+"""The `algo` of a run whose learner is a user's own loop."""
+
 STOP_CRITERIA = frozenset({"steps", "time", "stop_return"})
 
 
@@ -99,7 +102,13 @@ class RunConfig:
         _parse_keywords, "JSON", "arguments for the environment", default_factory=dict
     )
     max_episode_steps: int | None = _flag(parse_count, "N", "truncate episodes here", default=None)
-    algo: str = _flag(_parse_text, "NAME", "the algorithm", default="dqn")
+    frame_stack: int | None = _flag(
+        parse_count, "N", "observations that the policy sees at once (Atari: 4)", default=None
+    )
+    algo: str = _flag(_parse_text, "NAME", "dqn, or path/file.py:Algorithm", default="dqn")
+    encoder: str | None = _flag(
+        _parse_text, "FACTORY", "your own nn.Module: path/file.py:Name or module:Name", default=None
+    )
     set: dict[str, Any] = _flag(
         _parse_settings,
         "KEY=VALUE",
@@ -108,7 +117,9 @@ class RunConfig:
     )
 
     actors: int = _flag(parse_count, "N", "actor processes (default: from the cores)")
-    envs_per_actor: int = _flag(parse_count, "N", "environments in each (default: up to 8)")
+    envs_per_actor: int = _flag(
+        parse_count, "N", "environments in each (default: up to 8; 1 if slow)"
+    )
     max_actors: int = _flag(
         parse_count, "N", "actors to leave room for, those of `ringrl actor` included"
     )
@@ -181,6 +192,12 @@ class RunConfig:
     )
     init_from: str | None = _flag(
         _parse_text, "DIR", "start from this run's weights, with an empty replay", default=None
+    )
+    prefill: str | None = _flag(
+        _parse_text, "DATA", "fill the ring first from an .npz or a Minari data set", default=None
+    )
+    record: bool = _flag(
+        parse_switch, "", "keep every transition on disk, for `export --recording`", default=False
     )
 
     @property

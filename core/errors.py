@@ -1,7 +1,8 @@
 """Errors whose message is all that the user needs: they are shown without a traceback."""
 
+import contextlib
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 
 class RingrlError(Exception):
@@ -18,6 +19,17 @@ class RefusedError(RingrlError):
 
 def diverged(symptom: str) -> RingrlError:
     return RingrlError(f"{symptom}. If training has diverged, try a lower learning rate.")
+
+
+@contextlib.contextmanager
+def needing_extra(extra: str, purpose: str) -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
+        raise RefusedError(
+            f"{purpose} needs a package that is missing ({error}). Install ringrl with its "
+            f"`{extra}` extra: pip install 'ringrl[{extra}]'."
+        ) from None
 
 
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> RefusedError:

@@ -58,6 +58,11 @@ def keep_freed_memory() -> None:
         _libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
 
 
+def return_freed_memory() -> None:
+    if hasattr(_libc, "malloc_trim"):
+        _libc.malloc_trim(0)
+
+
 def flush_streams() -> None:
     """Writes out what C code has printed but still holds in its buffers."""
     _libc.fflush(None)

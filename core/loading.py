@@ -8,6 +8,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from ringrl import carried
 from ringrl.errors import RefusedError, unknown_name
 
 
@@ -28,6 +29,10 @@ def import_source(source: str) -> ModuleType:
 
 
 def load_object(reference: str) -> Any:
+    if carried.is_reference(reference):
+        return carried.look_up(reference)
+    if ":" not in reference:
+        raise RefusedError(f"{reference!r} should be path/file.py:Name or package.module:Name.")
     source, _, name = reference.rpartition(":")
     module = import_source(source)
     if not hasattr(module, name):

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import torch
 
-from ringrl.specs import Array
+from ringrl.spaces import Array
 
 
 def weights_of(network: torch.nn.Module) -> dict[str, Array]:

@@ -1,6 +1,7 @@
 """A policy's weights on disk: safetensors, with one JSON note under the metadata key "ringrl"."""
 
 import json
+from dataclasses import asdict
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,7 +11,8 @@ import safetensors.numpy
 
 from ringrl.errors import RefusedError
 from ringrl.files import drafting
-from ringrl.specs import Array, EnvSpec, first_difference
+from ringrl.spaces import Array
+from ringrl.specs import EnvSpec, first_difference
 
 FORMAT_VERSION = 1
 FINAL_POLICY = "policy.safetensors"
@@ -19,17 +21,18 @@ BEST_POLICY = "best_policy.safetensors"
 
 class StoredPolicy(NamedTuple):
     weights: dict[str, Array]
+    env: EnvSpec
     env_steps: int
     mean_return: float | None = None
     """Of the evaluation that made it the best."""
 
 
-def save_policy(path: Path, policy: StoredPolicy, env: EnvSpec) -> None:
+def save_policy(path: Path, policy: StoredPolicy) -> None:
     note = {
         "format_version": FORMAT_VERSION,
         "env_steps": policy.env_steps,
         "mean_return": policy.mean_return,
-        "spaces": env.spaces(),
+        "env": asdict(policy.env),
     }
     # safetensors writes an array's memory as it lies, which scrambles a channels-last one.
     in_order = {name: np.asarray(array, order="C") for name, array in policy.weights.items()}
@@ -40,7 +43,7 @@ def save_policy(path: Path, policy: StoredPolicy, env: EnvSpec) -> None:
             raise OSError(str(error)) from None
 
 
-def read_policy(path: Path, env: EnvSpec) -> StoredPolicy:
+def read_policy(path: Path, env: EnvSpec | None = None) -> StoredPolicy:
     """Refuses a policy that was trained on other spaces than `env` has."""
     try:
         with safetensors.safe_open(path, "numpy") as file:
@@ -50,6 +53,7 @@ def read_policy(path: Path, env: EnvSpec) -> StoredPolicy:
         raise RefusedError(f"{path} is damaged, or is not a ringrl policy: {error}") from None
     if note["format_version"] > FORMAT_VERSION:
         raise RefusedError(f"{path} was written by a newer ringrl. Upgrade ringrl to open it.")
-    if difference := first_difference(note["spaces"], env.spaces()):
+    trained_on = EnvSpec.from_json(note["env"])
+    if env and (difference := first_difference(trained_on.spaces(), env.spaces())):
         raise RefusedError(f"{path} was trained with {difference}.")
-    return StoredPolicy(weights, note["env_steps"], note["mean_return"])
+    return StoredPolicy(weights, trained_on, note["env_steps"], note["mean_return"])

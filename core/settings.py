@@ -48,6 +48,11 @@ def apply_settings(defaults: Settings, given: Mapping[str, Any], prefix: str = "
         if key not in known:
             raise unknown_name("setting", key, known)
         name = key.removeprefix(prefix)
+        if types[name] not in _PARSERS:
+            raise RefusedError(
+                f"The setting {key} is a {types[name]}, but a setting must be a bool, an int, a "
+                "float, a str or a tuple[int, ...]."
+            )
         try:
             changes[name] = _PARSERS[types[name]](value)
         except ValueError as allowed:

@@ -3,14 +3,15 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ringrl.config import RunConfig
+from ringrl.spaces import Array, Space
 
-Array = NDArray[Any]
+if TYPE_CHECKING:
+    import gymnasium
 
 
 @dataclass(frozen=True)
@@ -32,21 +33,54 @@ def specs_of(arrays: Mapping[str, Array]) -> dict[str, ArraySpec]:
 
 @dataclass(frozen=True, kw_only=True)
 class EnvSpec:
-    observation: ArraySpec
+    observation: Space
     """One frame, before stacking."""
-    action_count: int
-    """Actions are 0 to `action_count - 1` everywhere but inside the environment."""
+    action: Space
     frame_stack: int = 1
-    clip_rewards: bool = False
-    """Whether it is the custom to learn from clipped rewards. Stored ones are never clipped."""
+    has_action_masks: bool = False
+    is_atari: bool = False
+    """There it is the custom to learn from clipped rewards, and to call a stack an observation."""
     solved_return: float | None = None
+
+    @classmethod
+    def from_json(cls, values: dict[str, Any]) -> Self:
+        read: dict[str, Any] = {
+            key: Space.from_json(values[key]) for key in ("observation", "action")
+        }
+        return cls(**values | read)
+
+    @property
+    def action_count(self) -> int:
+        """Actions are 0 to `action_count - 1` everywhere but inside the environment."""
+        return math.prod(self.action.sizes())
+
+    @property
+    def observation_space(self) -> "gymnasium.Space[Any]":
+        """Of what a policy sees: with a leading axis if there is a frame stack."""
+        from ringrl.gym_spaces import to_gymnasium
+
+        return to_gymnasium(self.observation, self.frame_stack)
+
+    @property
+    def action_space(self) -> "gymnasium.Space[Any]":
+        """Of what a policy gives."""
+        from ringrl.gym_spaces import to_gymnasium
+
+        return to_gymnasium(Space.discrete(self.action_count))
+
+    def env_actions(self, indices: Array) -> Array:
+        """[N] -> [N, *shape], as the environment takes them."""
+        offsets = np.stack(np.unravel_index(indices, self.action.sizes()), -1)
+        actions: Array = offsets.reshape(-1, *self.action.shape) + self.action.bounds()[0]
+        return actions.astype(self.action.dtype)
 
     def spaces(self) -> dict[str, Any]:
         """What a policy depends on, as JSON, under names that an error can use."""
         return {
             "observations": str(self.observation),
             "frame stack": self.frame_stack,
-            "actions": self.action_count,
+            "actions": str(self.action),
+            "action masks": self.has_action_masks,
         }
 
 

@@ -19,6 +19,8 @@ _COMMANDS = {
     "plan": "show a run's memory plan, and train nothing",
     "status": "show a live or finished run: progress, rates, and each process with its memory",
     "eval": "play a run's policy",
+    "report": "write report.html in a run's folder",
+    "export": "write a run's replay as a data set, or its policy as a program",
     "bench": "measure throughput on this machine",
 }
 _UNITS = (
@@ -63,7 +65,7 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     for name in ("plan", "status", "eval", "bench"):
         commands[name].add_argument("--json", action="store_true", help="print one JSON document")
 
-    for name in ("status", "eval"):
+    for name in ("status", "eval", "report", "export"):
         commands[name].add_argument("run_dir", metavar="DIR", help="the run's folder")
 
     actor = commands["actor"]
@@ -71,11 +73,23 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     actor.add_value("--actors", parse_count, default=1, metavar="N", help="how many (default: 1)")
 
     play = commands["eval"]
-    play.add_value("--episodes", parse_count, default=10, metavar="N", help="default: 10")
+    play.add_value("--episodes", parse_count, metavar="N", help="default: 10, or 1 with --video")
     play.add_value("--seed", partial(parse_count, least=0), metavar="N", help="default: the run's")
-    play.add_argument(
-        "--policy", choices=["best", "final"], help="default: the best, if the run evaluated any"
+    play.add_argument("--video", metavar="FILE", help="film the episodes, to an .mp4 or a .webm")
+
+    export = commands["export"]
+    export.add_argument(
+        "--out",
+        metavar="PATH",
+        help="FILE.npz, a folder NAME-v0 for Minari, or FILE.pt2 for the policy (required)",
     )
+    export.add_argument(
+        "--recording", action="store_true", help="all that --record kept, not the saved replay"
+    )
+    for command in (play, export):
+        command.add_argument(
+            "--policy", choices=["best", "final"], help="default: the best, if any was evaluated"
+        )
     commands["bench"].add_value(
         "--time",
         parse_duration,
@@ -98,6 +112,8 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     # Checked after the unknown flags, so that a misspelt one gets its correction.
     if command is actor and arguments.run_dir is None:
         command.error("--run-dir is required")
+    if command is export and arguments.out is None:
+        command.error("--out is required")
     return arguments
 
 

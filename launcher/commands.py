@@ -16,8 +16,9 @@ from ringrl.launcher.console import Console, printable
 from ringrl.launcher.live_run import live_run
 from ringrl.launcher.machine import THREAD_SETTINGS
 from ringrl.launcher.plan import make_plan
-from ringrl.launcher.resume import read_past, resumed_flags
-from ringrl.launcher.run_folder import CONFIG, RunFolder, strict_json
+from ringrl.launcher.report import write_report
+from ringrl.launcher.resume import is_serial, read_past, resumed_flags
+from ringrl.launcher.run_folder import RunFolder, strict_json
 from ringrl.launcher.signals import StopSignals
 from ringrl.launcher.status import format_status, read_status
 from ringrl.launcher.supervisor import Supervisor
@@ -39,6 +40,10 @@ def run(arguments: Namespace, signals: StopSignals) -> None:
             print(strict_json(status) if arguments.json else printable(format_status(status)))
         case "eval":
             _eval(arguments)
+        case "report":
+            print(printable(f"Wrote {write_report(RunFolder(arguments.run_dir))}"))
+        case "export":
+            _export(arguments)
         case "bench":
             _bench(arguments)
 
@@ -50,14 +55,9 @@ def _run_flags(arguments: Namespace) -> Flags:
     return merge_flags(stored, flags)
 
 
-def _is_serial(flags: Flags) -> bool:
-    stored = read_config(RunFolder.to_resume(flags).path / CONFIG) if flags.get("resume") else {}
-    return bool((stored | flags).get("serial"))
-
-
 def _train(flags: Flags, signals: StopSignals, *, own_actors: bool) -> None:
     console = Console(sys.stdout)
-    if not _is_serial(flags):
+    if not is_serial(flags):
         with (
             Workers(console) as workers,
             live_run(flags, workers.call, console, signals, own_actors=own_actors) as run,
@@ -90,12 +90,28 @@ def _plan(flags: Flags, as_json: bool) -> None:
     plan.require_fit()
 
 
+def _output_path(text: str) -> Path:
+    path = Path(text).expanduser().absolute()
+    if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+        raise RefusedError(f"Cannot write {path}: {path.parent} is not a writable folder.")
+    return path
+
+
+def _export(arguments: Namespace) -> None:
+    from ringrl.launcher.taking_away import export
+
+    folder, out = RunFolder(arguments.run_dir), _output_path(arguments.out)
+    export(folder, out, arguments.policy, arguments.recording, Console(sys.stdout))
+
+
 def _eval(arguments: Namespace) -> None:
+    video = _output_path(arguments.video) if arguments.video else None
     with _output_to_stderr():
         from ringrl.launcher.play import play
+        from ringrl.launcher.trained import StoredRun
 
-        folder = RunFolder(arguments.run_dir)
-        result = play(folder, arguments.episodes, arguments.policy, arguments.seed)
+        run = StoredRun(RunFolder(arguments.run_dir), arguments.policy)
+        result = play(run, arguments.episodes or (1 if video else 10), arguments.seed, video)
     returns = result["returns"]
     print(
         strict_json(result)

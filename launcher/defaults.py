@@ -4,7 +4,7 @@ from dataclasses import MISSING, fields
 from pathlib import Path
 from typing import Any
 
-from ringrl.config import FREE, STOP_CRITERIA, Flags, RunConfig
+from ringrl.config import FREE, OWN_LOOP, STOP_CRITERIA, Flags, RunConfig
 from ringrl.launcher.jobs import ActorFacts
 from ringrl.loading import with_absolute_path
 
@@ -23,8 +23,12 @@ def before_probe(flags: Flags, cores: int, *, own_actors: bool) -> Flags:
             values[flag.name] = flag.default_factory()
     values |= flags
     values["env"], values["algo"] = map(with_absolute_path, (values["env"], values["algo"]))
-    if values["init_from"] is not None:
-        values["init_from"] = str(Path(values["init_from"]).expanduser().resolve())
+    if values["encoder"] is not None:
+        values["encoder"] = with_absolute_path(values["encoder"])
+        values["set"] = values["set"] | {"encoder": values["encoder"]}
+    for key in ("init_from", "prefill"):
+        if values[key] is not None:
+            values[key] = str(Path(values[key]).expanduser().resolve())
 
     most = values.get("max_actors", MOST_DEFAULT_ACTORS)
     values.setdefault("actors", 1 if values["serial"] else min(max(cores - 1, 1), most))
@@ -39,6 +43,7 @@ def after_probe(
 ) -> RunConfig:
     defaults = facts.defaults
     values = values | {"set": facts.settings, "device": facts.device}
+    values["envs_per_actor"] = facts.envs_per_actor
     values.setdefault("batch_size", defaults.batch_size)
     values.setdefault("samples_per_insert", defaults.samples_per_insert)
     values.setdefault("learning_starts", defaults.learning_starts)
@@ -59,5 +64,6 @@ def after_probe(
     spare_cores = max(cores - values["actors"], 1) if always_busy else cores
     values.setdefault("threads", min(spare_cores, _MOST_DEFAULT_THREADS) if heavy_on_cpu else 1)
     values.setdefault("tune_threads", "threads" not in flags and values["threads"] > 1)
-    values["tune_threads"] &= not values["serial"]  # the count affects rounding
+    # The count affects rounding, and a user's own loop is not ours to time.
+    values["tune_threads"] &= not values["serial"] and values["algo"] != OWN_LOOP
     return RunConfig(**values)

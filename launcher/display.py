@@ -2,23 +2,29 @@
 
 from typing import Any
 
+from ringrl.config import FREE, RunConfig
 from ringrl.launcher.plan import Plan
 from ringrl.quantities import format_duration, format_size
 
 _BAR_WIDTH = 24
+_IDLE_ENOUGH = 0.25
+"""A learner that waits for more of its time than this is held up by the actors."""
 
 
-def progress_line(metrics: dict[str, Any]) -> str:
-    return "  ".join(
-        [
-            format_duration(metrics["elapsed_s"]),
-            f"steps {metrics['env_steps']:,} ({_rate(metrics['steps_per_s'])})",
-            f"updates {metrics['updates']:,} ({_rate(metrics['updates_per_s'])})",
-            f"return {_returns(metrics)}",
-            f"ring {metrics['replay']['transitions']:,}",
-            f"memory {format_size(metrics['memory_bytes'])}",
-        ]
-    )
+def progress_line(metrics: dict[str, Any], config: RunConfig) -> str:
+    columns = [
+        format_duration(metrics["elapsed_s"]),
+        f"steps {metrics['env_steps']:,} ({_rate(metrics['steps_per_s'])})",
+        f"updates {metrics['updates']:,} ({_rate(metrics['updates_per_s'])})",
+        f"return {_returns(metrics)}{_infos(metrics)}",
+        f"ring {metrics['replay']['transitions']:,}",
+        f"memory {format_size(metrics['memory_bytes'])}",
+    ]
+    if left := _time_left(metrics, config):
+        columns.append(left)
+    if limit := bottleneck(metrics, config):
+        columns.append(f"bottleneck {limit}")
+    return "  ".join(columns)
 
 
 def progress_panel(metrics: dict[str, Any], plan: Plan) -> list[str]:
@@ -29,14 +35,46 @@ def progress_panel(metrics: dict[str, Any], plan: Plan) -> list[str]:
     limits = [(steps, config.steps), (elapsed_s, config.time)]
     done = max((amount / limit for amount, limit in limits if limit), default=None)
     of_steps = f" of {config.steps:,}" if config.steps else ""
+    times = ", ".join(filter(None, [format_duration(elapsed_s), _time_left(metrics, config)]))
+    of_planned = f"{format_size(memory)} of {format_size(planned)} planned"
+    rates = f"steps {_rate(metrics['steps_per_s'])}, updates {_rate(metrics['updates_per_s'])}"
     return [
         "",
-        f"steps   {_bar(done)}{steps:,}{of_steps} in {format_duration(elapsed_s)}",
-        f"ring    {_bar(held / plan.transitions)}{held:,} of about {plan.transitions:,}",
-        f"memory  {_bar(memory / planned)}{format_size(memory)} of {format_size(planned)} planned",
-        f"speed   steps {_rate(metrics['steps_per_s'])}, updates {_rate(metrics['updates_per_s'])}",
-        f"return  {_returns(metrics)}, after {metrics['episodes']:,} episodes",
+        f"steps       {_bar(done)}{steps:,}{of_steps}",
+        f"ring        {_bar(held / plan.transitions)}{held:,} of about {plan.transitions:,}",
+        f"memory      {_bar(memory / planned)}{of_planned}",
+        f"time        {times}",
+        f"return      {_returns(metrics)} after {metrics['episodes']:,} episodes{_infos(metrics)}",
+        f"speed       {rates}",
+        f"bottleneck  {bottleneck(metrics, config) or '-'}",
     ]
+
+
+def bottleneck(metrics: dict[str, Any], config: RunConfig) -> str | None:
+    """The side that holds the run up, with the flag that would help."""
+    idle = metrics["learner_idle"]
+    if idle is None or not metrics["updates"] or config.serial:
+        return None
+    if config.samples_per_insert == FREE:
+        return "neither: both sides run free"
+    if idle > _IDLE_ENOUGH:
+        return f"actors (the learner waits {idle:.0%} of the time): raise --actors"
+    on_a_gpu = (
+        ", or use --device cuda"
+        if config.device == "cpu" and metrics["updates_per_s"] < 200
+        else ""
+    )
+    return f"learner: lower --samples-per-insert{on_a_gpu}"
+
+
+def _time_left(metrics: dict[str, Any], config: RunConfig) -> str | None:
+    times_s = [config.time - metrics["elapsed_s"]] if config.time else []
+    if config.steps and metrics["steps_per_s"]:
+        times_s.append((config.steps - metrics["env_steps"]) / metrics["steps_per_s"])
+    if not times_s:
+        return None
+    at_most = "" if config.stop_return is None else "at most "
+    return f"{at_most}{format_duration(max(min(times_s), 0))} left"
 
 
 def _bar(share: float | None) -> str:
@@ -51,5 +89,14 @@ def _rate(per_s: float | None) -> str:
 
 def _returns(metrics: dict[str, Any]) -> str:
     training, greedy = metrics["mean_return"], metrics["eval_return"]
-    text = "-" if training is None else f"{training:.1f}"
-    return text if greedy is None else f"{text} (greedy {greedy:.1f})"
+    text = "-" if training is None else _number(training)
+    return text if greedy is None else f"{text} (greedy {_number(greedy)})"
+
+
+def _infos(metrics: dict[str, Any]) -> str:
+    shown = list(metrics["episode_info"].items())[:3]
+    return "".join(f", {' '.join(name.split())} {_number(value)}" for name, value in shown)
+
+
+def _number(value: float) -> str:
+    return f"{value:.1f}" if abs(value) >= 10 else f"{value:.2f}"

@@ -9,10 +9,10 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from typing import cast
 
 from ringrl.launcher.live_run import LiveRun
+from ringrl.launcher.workers import Workers
 from ringrl.protocol.link import ClosedError, Link, Listener
 from ringrl.protocol.messages import (
     ACTOR,
@@ -51,11 +51,12 @@ class Door:
     def __init__(
         self,
         run: LiveRun,
-        sockets_dir: Path,
-        selector: selectors.BaseSelector,
+        workers: Workers,
         own_actors: int,
         on_report: Callable[[Report], None],
     ) -> None:
+        sockets_dir, selector = workers.sockets_dir, workers.selector
+        self._fds = [run.ring_fd, run.weights_fd, *workers.code_fds]
         self.address = str(sockets_dir / "door")
         self._endpoint = f"ipc://{sockets_dir}/learner"
         self._run = run
@@ -63,11 +64,15 @@ class Door:
         self._own_actors = own_actors
         self._on_report = on_report
         self._links: dict[Link, Member | None] = {}
+        self._roles_seen: set[str] = set()
         self._listener = Listener(self.address)
         selector.register(self._listener, selectors.EVENT_READ, self._accept)
 
     def members(self, role: str) -> list[Member]:
         return [member for member in self._links.values() if member and member.role == role]
+
+    def has_lost(self, role: str) -> bool:
+        return role in self._roles_seen and not self.members(role)
 
     def roster(self) -> Roster:
         return Roster(
@@ -122,8 +127,9 @@ class Door:
             )
             return
         member = self._links[link] = Member(join.role, seat, self._run.monitor.take_epoch(), pid)
+        self._roles_seen.add(join.role)
         welcome = Welcome(self._run.spec, member.epoch, seat, self._endpoint)
-        link.send(welcome, [self._run.ring_fd, self._run.weights_fd])
+        link.send(welcome, self._fds)
 
     def _seats_for(self, join: Join) -> range:
         if join.role != ACTOR:

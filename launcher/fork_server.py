@@ -17,9 +17,10 @@ import signal
 import socket
 import sys
 import traceback
+from collections.abc import Sequence
 from typing import NoReturn, cast
 
-from ringrl import libc, pulse
+from ringrl import carried, libc, pulse
 from ringrl.errors import RingrlError
 from ringrl.launcher.jobs import (
     SHOW_STACK,
@@ -72,7 +73,7 @@ def serve(supervisor: Link) -> None:
                 supervisor.send(Exited(name, code))
 
 
-def _fork(start: Start, supervisor: Link, output_fd: int, pulse_fd: int) -> int:
+def _fork(start: Start, supervisor: Link, output_fd: int, pulse_fd: int, *code_fds: int) -> int:
     server_pid = os.getpid()
     if pid := os.fork():
         return pid
@@ -91,15 +92,17 @@ def _fork(start: Start, supervisor: Link, output_fd: int, pulse_fd: int) -> int:
             pulse.attach(pulse_fd)
             faulthandler.enable()
             faulthandler.register(SHOW_STACK)
-            code = _run_job(start, supervisor)
+            code = _run_job(start, supervisor, code_fds)
     finally:
         os._exit(code)
 
 
-def _run_job(start: Start, supervisor: Link) -> int:
+def _run_job(start: Start, supervisor: Link, code_fds: Sequence[int]) -> int:
     from ringrl.launcher import roles
 
     try:
+        for fd in code_fds:
+            carried.unpack(fd)
         job = cast(Job, decode(start.job, ProbeActor, ProbeLearner, TakePart))
         result = roles.perform(job)
     except BaseException as error:

@@ -19,12 +19,16 @@ class ProbeActor:
     env: str
     env_kwargs: dict[str, Any]
     max_episode_steps: int | None
+    frame_stack: int | None
     algo: str
     set: dict[str, Any]
     envs_per_actor: int
     device: str
     serial: bool
     step_timeout: float
+    prefill: str | None
+    may_narrow: bool
+    """Whether a slow environment should get an actor to itself."""
     is_brief: bool = False
     """Play as little as possible: the environment failed partway through a longer try."""
 
@@ -46,6 +50,7 @@ class ActorFacts:
     settings: dict[str, Any]
     weights: dict[str, ArraySpec]
     device: str
+    envs_per_actor: int
     rows: RowCosts
     private_bytes: int
 
@@ -78,7 +83,7 @@ Job = Probe | TakePart
 
 @dataclass(frozen=True)
 class Start:
-    """Comes with two descriptors: for the process's output, and for its pulse."""
+    """Comes with descriptors: for its output, its pulse, and any code given from Python."""
 
     name: str
     job: bytes

@@ -5,11 +5,12 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from ringrl.config import Flags, flag_name
+from ringrl.config import OWN_LOOP, Flags, flag_name
 from ringrl.errors import RefusedError, RingrlError
 from ringrl.launcher.console import Console
 from ringrl.launcher.monitor import Monitor
 from ringrl.launcher.plan import Caller, make_plan
+from ringrl.launcher.process_tree import private_bytes
 from ringrl.launcher.resume import Past, initial_weights, read_past, resumed_flags
 from ringrl.launcher.run_folder import RunFolder, new_run_dir
 from ringrl.launcher.signals import Interrupted, StopSignals
@@ -30,11 +31,16 @@ class LiveRun:
     budget_bytes: int
     monitor: Monitor
     signals: StopSignals
+    host_pid: int | None
     reached: str | None = None
 
     def should_stop(self) -> bool:
         self.reached = self.reached or self.monitor.reached
-        return self.reached is not None or self.signals.received is not None
+        return (
+            self.reached is not None
+            or self.monitor.progress.is_last
+            or self.signals.received is not None
+        )
 
     def take_progress(self, progress: Progress) -> None:
         has_saved = progress.checkpoints not in (0, self.monitor.progress.checkpoints)
@@ -47,15 +53,22 @@ class LiveRun:
         reader = WeightsReader(self.weights_fd, self.spec.weights)
         if (weights := reader.read_newer()) is not None:
             with self.monitor.surviving_a_full_disk():
-                policy = StoredPolicy(weights, reader.env_steps)
-                save_policy(self.folder.path / FINAL_POLICY, policy, self.spec.env)
+                policy = StoredPolicy(weights, self.spec.env, reader.env_steps)
+                save_policy(self.folder.path / FINAL_POLICY, policy)
 
 
 @contextlib.contextmanager
 def live_run(
-    flags: Flags, call: Caller, console: Console, signals: StopSignals, *, own_actors: bool = True
+    flags: Flags,
+    call: Caller,
+    console: Console,
+    signals: StopSignals,
+    *,
+    own_actors: bool = True,
+    host_pid: int | None = None,
 ) -> Iterator[LiveRun]:
-    """Nothing is written, and no memory reserved, until nothing can refuse the run any more."""
+    """Nothing is written, and no memory reserved, until nothing can refuse the run any more.
+    `host_pid` is the program whose own loop is the learner, if there is one."""
     with contextlib.ExitStack() as stack:
         past = Past()
         if flags.get("resume"):
@@ -65,7 +78,10 @@ def live_run(
             flags = resumed_flags(folder, flags, past)
         elif "run_dir" in flags:
             RunFolder(flags["run_dir"]).require_unused()
-        plan = make_plan(flags, call, own_actors=own_actors)
+        if flags.get("algo") == OWN_LOOP and host_pid is None:
+            raise RefusedError("That run's learner is a Python loop. Start it with ringrl.Learner.")
+        host_bytes = private_bytes([host_pid] if host_pid else [])
+        plan = make_plan(flags, call, own_actors=own_actors, host_bytes=host_bytes)
         plan.require_fit()
         past.require_same_model(plan.run)
         weights = initial_weights(plan.run)
@@ -93,6 +109,7 @@ def live_run(
             budget_bytes=plan.memory.budget.size,
             monitor=Monitor(plan, folder, console, past),
             signals=signals,
+            host_pid=host_pid,
         )
         with _recording_the_end(run, console, past), signals.deferred():
             yield run
@@ -148,6 +165,7 @@ def _record_end(run: LiveRun, console: Console, status: str, error: str | None =
             f"Best greedy evaluation: {summary['best_eval_return']:.1f}, "
             f"at {summary['best_eval_steps']:,} steps"
         )
+    lines += (f"Mean {name}: {value:.4g}" for name, value in summary["episode_info"].items())
     go_on = "; --resume continues from there" if status == "interrupted" else ""
     console.keep_panel()
     console.say("\n".join([*lines, f"Results are in {run.folder.path}{go_on}"]))

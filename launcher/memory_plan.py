@@ -7,7 +7,7 @@ from ringrl.launcher.machine import Budget
 from ringrl.quantities import format_size
 
 _HEAP_MARGIN = 1.1
-_SOCKETS_BYTES = 4 << 20  # zmq's threads and queues, and the shared pages that a process dirties
+_SOCKETS_BYTES = 6 << 20  # zmq's threads and queues, and the shared pages that a process dirties
 _PAGE_TABLE_SHARE = 8 / 4096
 
 

@@ -13,7 +13,8 @@ MOST_BYTES = 8 << 20
 _NEWEST_SHARE = _OLDER_SHARE = 0.25
 
 
-def append_line(path: Path, line: str, most_bytes: int = MOST_BYTES) -> None:
+def append_line(path: Path, line: str, most_bytes: int = MOST_BYTES) -> bool:
+    """True if that made it thin the older lines."""
     with path.open("a+b", buffering=0) as file:
         size = file.seek(0, 2)
         # A crash may have left half a line.
@@ -25,6 +26,7 @@ def append_line(path: Path, line: str, most_bytes: int = MOST_BYTES) -> None:
             file.truncate(size)
     if size > most_bytes:
         _thin(path, size)
+    return size > most_bytes
 
 
 def read_lines(path: Path) -> Iterator[dict[str, Any]]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ringrl.launcher.console import Console
-from ringrl.launcher.display import progress_line, progress_panel
+from ringrl.launcher.display import bottleneck, progress_line, progress_panel
 from ringrl.launcher.footprint import Family, Footprint, Scales
 from ringrl.launcher.plan import Plan
 from ringrl.launcher.resume import Past
@@ -130,7 +130,9 @@ class Monitor:
                 self._folder.append_metrics(metrics)
             self._write_status(metrics)
         self._note_short_ring()
-        self._console.show_progress(progress_panel(metrics, self._plan), progress_line(metrics))
+        self._console.show_progress(
+            progress_panel(metrics, self._plan), progress_line(metrics, self._config)
+        )
 
     def finish(self, status: str, reached: str | None, error: str | None) -> dict[str, Any]:
         self.tick(last=True)
@@ -153,6 +155,7 @@ class Monitor:
 
     def _write_status(self, metrics: dict[str, Any]) -> None:
         rates = {key: metrics[key] for key in ("steps_per_s", "updates_per_s")}
+        rates["bottleneck"] = bottleneck(metrics, self._config)
         processes = [
             {
                 "role": footprint.family.role,
@@ -188,10 +191,12 @@ class Monitor:
         evaluation = self._last_evaluation
         return {
             **self._counts(),
+            "time_s": round(time.time(), 3),
             "eval_return": evaluation.mean_return if evaluation else None,
             "eval_steps": evaluation.env_steps if evaluation else None,
             "steps_per_s": self._rate("env_steps"),
             "updates_per_s": self._rate("updates"),
+            "learner_idle": self._rate("idle_s", digits=3),
             "memory_bytes": self.memory_bytes,
             "private_bytes": {f.family.name: f.private_bytes for f in self._footprints},
             "trainer": self.progress.metrics,
@@ -205,6 +210,7 @@ class Monitor:
             "updates": progress.updates,
             "episodes": progress.episodes,
             "mean_return": progress.mean_return,
+            "episode_info": progress.episode_info,
             "replay": {
                 "transitions": progress.transitions,
                 "bytes_used": progress.bytes_used,
@@ -212,11 +218,12 @@ class Monitor:
             },
         }
 
-    def _rate(self, count: str) -> float | None:
+    def _rate(self, count: str, digits: int = 1) -> float | None:
         if len(self._recent) < 2:
             return None
         (then_s, then), (now_s, now) = self._recent[0], self._recent[-1]
-        return round(float(getattr(now, count) - getattr(then, count)) / (now_s - then_s), 1)
+        change: float = getattr(now, count) - getattr(then, count)
+        return round(max(change, 0) / (now_s - then_s), digits)
 
     def _note_short_ring(self) -> None:
         held, planned = self.progress.transitions, self._plan.transitions

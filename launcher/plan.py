@@ -60,8 +60,9 @@ class Plan:
         return "\n".join(lines + self.notes)
 
 
-def make_plan(flags: Flags, call: Caller, *, own_actors: bool = True) -> Plan:
-    """`call` runs a probe: in a process of its own, or in this one for a serial run."""
+def make_plan(flags: Flags, call: Caller, *, own_actors: bool = True, host_bytes: int = 0) -> Plan:
+    """`call` runs a probe: in a process of its own, or in this one for a serial run. `host_bytes`
+    is what a program holds already that is to be the learner."""
     cores = machine.available_cores()
     values = defaults.before_probe(flags, cores, own_actors=own_actors)
     if values["actors"] > values["max_actors"]:
@@ -69,9 +70,9 @@ def make_plan(flags: Flags, call: Caller, *, own_actors: bool = True) -> Plan:
             f"--actors {values['actors']} is more than --max-actors {values['max_actors']}. "
             "Raise --max-actors, or leave it out."
         )
-    job = ProbeActor(
-        **{flag.name: values[flag.name] for flag in fields(ProbeActor) if flag.name in values}
-    )
+    names = {flag.name for flag in fields(ProbeActor)} & values.keys()
+    may_narrow = "envs_per_actor" not in flags and not values["serial"]
+    job = ProbeActor(may_narrow=may_narrow, **{name: values[name] for name in names})
     purpose = f"torch to load, kernels to compile (the first time only) and {job.env} to start"
     facts = call(job, ActorFacts, purpose)
     config = defaults.after_probe(flags, values, facts, cores, machine.has_bf16())
@@ -83,13 +84,14 @@ def make_plan(flags: Flags, call: Caller, *, own_actors: bool = True) -> Plan:
 
     in_use = tree_bytes(os.getpid())
     memory = MemoryPlan(
-        budget=_budget(config, in_use),
+        budget=_budget(config, in_use + host_bytes),
         replay_bytes=ring_bytes(ring),
-        learner_bytes=with_margin(learner.private_bytes),
+        learner_bytes=with_margin(learner.private_bytes + host_bytes),
         actor_bytes=with_margin(facts.private_bytes),
         actors=config.max_actors,
         evaluators=1 if config.eval_every else 0,
-        rest_bytes=with_margin(in_use) + weights_memory_bytes(facts.weights),
+        # Two slots, and the copy of one from which the policy is saved.
+        rest_bytes=with_margin(in_use) + weights_memory_bytes(facts.weights) * 3 // 2,
     )
     notes = []
     room = memory.room_for_replay(_ADVISED_SHARE)
@@ -105,7 +107,7 @@ def make_plan(flags: Flags, call: Caller, *, own_actors: bool = True) -> Plan:
 
     transitions = sizer.expected_transitions(ring)
     config = _fit_learning_starts(config, transitions, given="learning_starts" in flags)
-    if config.steps is not None and config.steps <= config.learning_starts:
+    if config.steps is not None and config.steps <= config.learning_starts and not config.prefill:
         notes.append(
             f"No update will happen: --steps {config.steps} ends before --learning-starts "
             f"{config.learning_starts} is passed."

@@ -3,17 +3,21 @@
 import contextlib
 import math
 import os
+import statistics
 import time
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import torch
 
 from ringrl import pulse
 from ringrl.actors.playing import Player, seed_process
-from ringrl.actors.sources import find_env
+from ringrl.actors.sources import EnvSource
 from ringrl.actors.vector import Environments
 from ringrl.algorithms.registry import find_algorithm
 from ringrl.errors import RefusedError
+from ringrl.exports.reading import read_rows
 from ringrl.launcher.jobs import ActorFacts, LearnerFacts, ProbeActor, ProbeLearner, RowCosts
 from ringrl.launcher.process_tree import tree_bytes
 from ringrl.learner.learner import WARM_UP_UPDATES
@@ -25,12 +29,15 @@ from ringrl.networks import weights_of
 from ringrl.settings import list_settings
 from ringrl.shm.codec import append_row, words_used
 from ringrl.shm.layout import WORD_BYTES, as_words, record_dtype
-from ringrl.specs import ReplaySpec, specs_of
+from ringrl.spaces import pick
+from ringrl.specs import EnvSpec, ReplaySpec, specs_of
 
 _SMALL_RECORD_BYTES = 256
 _STEPS_FOR_SMALL, _STEPS_FOR_LARGE = 64, 512
 _MOST_PROBED_BYTES = 64 << 20
 _PLAY_FOR_S = 1.0
+_SLOW_STEP_S = 0.01
+"""Beside a step this long, batched inference saves nothing, and each copy may cost much."""
 
 
 def probe_actor(job: ProbeActor) -> ActorFacts:
@@ -38,9 +45,10 @@ def probe_actor(job: ProbeActor) -> ActorFacts:
     before = _own_bytes() if job.serial else 0
     torch.set_num_threads(1)
     seed_process(0)
-    source = find_env(job.env, job.env_kwargs, job.set, job.max_episode_steps)
+    source = EnvSource(job)
     with contextlib.closing(source.make(1)) as environments:
-        env = environments.spec
+        environments.reset(np.ones(1, bool), [0])
+        env = replace(environments.spec, has_action_masks=environments.gives_action_masks)
         algorithm = find_algorithm(job.algo, job.set, env)
         replay = algorithm.replay_spec(env)
         policy = algorithm.make_policy(env, seed=0)
@@ -50,15 +58,20 @@ def probe_actor(job: ProbeActor) -> ActorFacts:
         player.step(0, evaluation=False)
         with_one = _own_bytes()
 
-        # The first environment also pays for imports, so a second shows what each more costs.
-        each_more = 0
-        if job.envs_per_actor > 1:
-            with contextlib.closing(source.make(1)) as second:
-                second.reset(np.ones(1, bool), [1])
-                each_more = max(_own_bytes() - with_one, 0)
         # A time limit would make the ring's shape, and so a serial run, depend on the clock.
         patience_s = 0 if job.is_brief else math.inf if job.serial else _PLAY_FOR_S
-        rows = _measure_rows(environments, replay, patience_s)
+        rows, step_s = _measure_rows(environments, record_dtype(env, replay), patience_s)
+        count = 1 if job.may_narrow and step_s > _SLOW_STEP_S else job.envs_per_actor
+
+        # The first environment also pays for imports, so a second shows what each more costs.
+        each_more = 0
+        if count > 1:
+            without = _own_bytes()
+            with contextlib.closing(source.make(1, first_index=1)) as second:
+                second.reset(np.ones(1, bool), [1])
+                each_more = max(_own_bytes() - without, 0)
+    if job.prefill is not None:
+        _check_prefill(Path(job.prefill), env, replay)
 
     # The frame stack, as stored and as floats, and the writer's copies.
     each_more += rows.raw_bytes * (6 * replay.history + 3)
@@ -70,8 +83,9 @@ def probe_actor(job: ProbeActor) -> ActorFacts:
         settings=list_settings(algorithm) | source.settings,
         weights=weights,
         device=_choose_device(job.device),
+        envs_per_actor=count,
         rows=rows,
-        private_bytes=with_one - before + each_more * (job.envs_per_actor - 1) + weights_copy,
+        private_bytes=with_one - before + each_more * (count - 1) + weights_copy,
     )
 
 
@@ -83,6 +97,11 @@ def probe_learner(job: ProbeLearner) -> LearnerFacts:
     replay = algorithm.replay_spec(env)
     sample = Sample(env, replay, config.batch_size)
     as_words(sample.windows).fill(0)  # untouched pages would not count
+    if env.has_action_masks:
+        sample.windows["action_mask"] = True
+    for path, leaf in env.observation.leaves():
+        if leaf.is_categorical:
+            pick(sample.windows["observation"], path)[...] = leaf.bounds()[0]
     sample.steps.fill(replay.lookahead)
     staging = Staging(sample, torch.device(config.device))
     staging.upload()
@@ -100,9 +119,21 @@ def _own_bytes() -> int:
     return tree_bytes(os.getpid(), "Private_Dirty")
 
 
-def _measure_rows(environments: Environments, replay: ReplaySpec, patience_s: float) -> RowCosts:
-    """Encodes a stretch of random play, as the writer would."""
-    record = np.zeros(1, record_dtype(environments.spec, replay))
+def _check_prefill(path: Path, env: EnvSpec, replay: ReplaySpec) -> None:
+    if replay.extras:
+        raise RefusedError(
+            f"--prefill cannot work: the algorithm stores {', '.join(replay.extras)} beside each "
+            "action, which a data set does not have."
+        )
+    if not sum(1 for _ in read_rows(path, env)):
+        raise RefusedError(f"{path} holds no transition.")
+
+
+def _measure_rows(
+    environments: Environments, columns: np.dtype[np.void], patience_s: float
+) -> tuple[RowCosts, float]:
+    """Encodes a stretch of random play, as the writer would. Also gives a step's median time."""
+    record = np.zeros(1, columns)
     words = as_words(record)[0]
     most_steps = _STEPS_FOR_SMALL if record.nbytes < _SMALL_RECORD_BYTES else _STEPS_FOR_LARGE
     most_steps = max(min(most_steps, _MOST_PROBED_BYTES // record.nbytes), 2)
@@ -110,6 +141,7 @@ def _measure_rows(environments: Environments, replay: ReplaySpec, patience_s: fl
     block = np.zeros(table_rows * (1 + len(words)), np.int64)
     previous = np.zeros_like(words)
     rows = steps = 0
+    times_s = []
 
     def append() -> None:
         nonlocal rows
@@ -124,8 +156,10 @@ def _measure_rows(environments: Environments, replay: ReplaySpec, patience_s: fl
     deadline_s = time.monotonic() + patience_s
     while steps < most_steps and (steps < 2 or time.monotonic() < deadline_s):
         pulse.beat()
-        record["action"] = rng.integers(environments.spec.action_count)
+        record["action"] = rng.choice(np.flatnonzero(environments.action_masks[0]))
+        began_s = time.monotonic()
         ended = environments.step(record["action"])
+        times_s.append(time.monotonic() - began_s)
         record["reward"] = environments.rewards
         steps += 1
         append()
@@ -133,11 +167,12 @@ def _measure_rows(environments: Environments, replay: ReplaySpec, patience_s: fl
             environments.reset(ended)
             append()
     after_first = words_used(block, table_rows, rows) - words_used(block, table_rows, 1)
-    return RowCosts(
+    costs = RowCosts(
         raw_bytes=record.nbytes,
         typical_bytes=after_first * WORD_BYTES / (rows - 1),
         rows_per_step=(rows - 1) / steps,
     )
+    return costs, statistics.median(times_s)
 
 
 def _choose_device(wanted: str) -> str:

@@ -88,10 +88,14 @@ def memory_numbers(pid: int, *, exact: bool) -> dict[str, int]:
 
 
 def tree_bytes(root: int, measure: str = "Pss_Anon") -> int:
-    """A family's anonymous memory and page tables. Unlike RSS this leaves the ring out, and splits
+    return private_bytes(ProcessTree().family(root), measure)
+
+
+def private_bytes(pids: Iterable[int], measure: str = "Pss_Anon") -> int:
+    """Their anonymous memory and page tables. Unlike RSS this leaves the ring out, and splits
     what forked processes share among them. "Private_Dirty" leaves that shared part out."""
     total = 0
-    for pid in ProcessTree().family(root):
+    for pid in pids:
         numbers = memory_numbers(pid, exact=True)
         total += numbers.get(measure, numbers.get("RssAnon", 0)) + numbers.get("VmPTE", 0)
     return total

@@ -8,10 +8,13 @@ from typing import Any
 from ringrl.checkpoint_folder import CheckpointFolder, ModelNote
 from ringrl.config import STOP_CRITERIA, Flags, merge_flags
 from ringrl.errors import RefusedError
-from ringrl.launcher.config_file import read_chosen_config
+from ringrl.launcher.config_file import read_chosen_config, read_config
 from ringrl.launcher.run_folder import CONFIG, RunFolder
 from ringrl.policy_file import FINAL_POLICY, read_policy
-from ringrl.specs import Array, RunSpec, first_difference, specs_of
+from ringrl.spaces import Array
+from ringrl.specs import RunSpec, first_difference, specs_of
+
+_FIRST_START_ONLY = ("init_from", "prefill")
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,11 @@ class Past:
             )
 
 
+def is_serial(flags: Flags) -> bool:
+    stored = read_config(RunFolder.to_resume(flags).path / CONFIG) if flags.get("resume") else {}
+    return bool((stored | flags).get("serial"))
+
+
 def read_past(folder: RunFolder) -> Past:
     checkpoints = CheckpointFolder(folder.path)
     # The learner warns of the damaged ones, once it is certain that the run will start.
@@ -51,8 +59,8 @@ def resumed_flags(folder: RunFolder, given: Flags, past: Past) -> Flags:
         # A new goal must not be cut short by the one at which the run stopped before.
         stored.pop(past.status.get("reached") or "", None)
     if past.checkpoint:
-        stored.pop("init_from", None)
-        given = {key: value for key, value in given.items() if key != "init_from"}
+        given = {key: value for key, value in given.items() if key not in _FIRST_START_ONLY}
+        stored = {key: value for key, value in stored.items() if key not in _FIRST_START_ONLY}
         if given.get("algo", stored["algo"]) != stored["algo"] and ":" not in given["algo"]:
             raise RefusedError(
                 f"Cannot resume: the checkpoint is of --algo {stored['algo']}, not "

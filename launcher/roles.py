@@ -3,14 +3,16 @@
 import contextlib
 import os
 import signal
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
+from ringrl import carried
 from ringrl.actors.actor import Actor
 from ringrl.actors.evaluation import Evaluator
 from ringrl.actors.playing import environment_seeds, seed_process
-from ringrl.actors.sources import find_env
+from ringrl.actors.sources import EnvSource
 from ringrl.actors.vector import Environments
 from ringrl.algorithm import Policy
 from ringrl.algorithms.registry import find_algorithm
@@ -23,7 +25,7 @@ from ringrl.learner.training import Training, make_trainer
 from ringrl.protocol.link import ClosedError
 from ringrl.protocol.membership import Membership, join
 from ringrl.protocol.messages import ACTOR, LEARNER
-from ringrl.specs import RunSpec
+from ringrl.specs import RunSpec, first_difference
 
 
 def perform(job: Job) -> ActorFacts | LearnerFacts | None:
@@ -45,24 +47,27 @@ def make_training(learner: Learner, run: RunSpec) -> Training:
 
 
 def make_actor(membership: Membership) -> Actor:
-    return Actor(membership, *_make_players(membership, membership.run.config.envs_per_actor))
+    count = membership.run.config.envs_per_actor
+    return Actor(membership, *_make_players(membership, count, membership.seat * count))
 
 
 def make_evaluator(membership: Membership) -> Evaluator:
     config = membership.run.config
     count = min(config.envs_per_actor, config.eval_episodes)
-    return Evaluator(membership, *_make_players(membership, count))
+    return Evaluator(membership, *_make_players(membership, count, config.streams))
 
 
-def _make_players(membership: Membership, count: int) -> tuple[Environments, Policy]:
+def _make_players(
+    membership: Membership, count: int, first_index: int
+) -> tuple[Environments, Policy]:
     run = membership.run
     config = run.config
     seed = environment_seeds(config, membership.epoch)[0]
     seed_process(seed)
-    source = find_env(config.env, config.env_kwargs, config.set, config.max_episode_steps)
-    environments = source.make(count)
-    if environments.spec != run.env:
-        raise RefusedError(f"The run has {run.env}, but here {config.env} has {environments.spec}.")
+    environments = EnvSource(config).make(count, first_index)
+    here = replace(environments.spec, has_action_masks=run.env.has_action_masks)
+    if difference := first_difference(here.spaces(), run.env.spaces()):
+        raise RefusedError(f"Environment {first_index} has {difference}.")
     algorithm = find_algorithm(config.algo, config.set, run.env)
     return environments, algorithm.make_policy(run.env, seed)
 
@@ -72,6 +77,8 @@ def _take_part(job: TakePart) -> None:
         membership = join(job.address, job.role, job.seat)
     except ClosedError:
         return  # the run ended first
+    if membership.code_fd is not None:
+        carried.unpack(membership.code_fd)  # a visitor has it from nowhere else
     with contextlib.suppress(OSError):
         os.chdir(membership.run.working_dir)
     if job.role == LEARNER:

@@ -5,6 +5,7 @@ import fcntl
 import itertools
 import json
 import math
+import os
 import re
 import time
 from collections.abc import Iterator, Sequence
@@ -15,7 +16,8 @@ from ringrl.config import Flags, RunConfig
 from ringrl.errors import RefusedError
 from ringrl.files import write_atomically
 from ringrl.launcher.config_file import format_config
-from ringrl.launcher.metrics_file import append_line
+from ringrl.launcher.metrics_file import append_line, read_lines
+from ringrl.launcher.tensorboard import event_of, rewrite_events
 from ringrl.policy_file import BEST_POLICY, FINAL_POLICY
 
 FORMAT_VERSION = 1
@@ -54,8 +56,9 @@ def new_run_dir(env: str) -> Path:
 
 
 class RunFolder:
-    def __init__(self, path: str | Path) -> None:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser().resolve()
+        self._events: Path | None = None
 
     @classmethod
     def to_resume(cls, flags: Flags) -> Self:
@@ -134,7 +137,16 @@ class RunFolder:
         return None
 
     def append_metrics(self, line: dict[str, Any]) -> None:
-        append_line(self.path / METRICS, strict_json({"format_version": FORMAT_VERSION} | line))
+        text = strict_json({"format_version": FORMAT_VERSION} | line)
+        was_thinned = append_line(self.path / METRICS, text)
+        # The events mirror the metrics, so they are as bounded. A failed write starts them afresh.
+        events, self._events = self._events, None
+        if was_thinned or events is None:
+            events = rewrite_events(self.path, read_lines(self.path / METRICS))
+        else:
+            with events.open("ab") as file:
+                file.write(event_of(line))
+        self._events = events
 
     def write_status(self, status: dict[str, Any]) -> None:
         self._write_json(STATUS, status, durable=False)

@@ -6,6 +6,8 @@ Nothing that they do depends on the clock, so a seed fixes the result bit for bi
 import contextlib
 import os
 import time
+from collections.abc import Callable
+from pathlib import Path
 from typing import cast
 
 from ringrl import libc
@@ -29,10 +31,16 @@ def call_here(job: Probe, result: type[Message], purpose: str) -> Message:
     return cast(Message, roles.perform(job))
 
 
-def run_serially(flags: Flags, console: Console, signals: StopSignals) -> None:
+def run_serially(
+    flags: Flags,
+    console: Console,
+    signals: StopSignals,
+    on_start: Callable[[Path], object] = lambda run_dir: None,
+) -> None:
     libc.adopt_orphans()
     try:
         with live_run(flags, call_here, console, signals) as run:
+            on_start(run.folder.path)
             _step_in_turn(run, console)
     finally:
         end_descendants()  # whatever a simulator started

@@ -39,6 +39,8 @@ def format_status(status: dict[str, Any]) -> str:
         f"  memory    {format_size(memory['peak_bytes'])} at most, of "
         f"{format_size(memory['planned_bytes'])} planned",
     ]
+    if status["status"] == "running" and status["bottleneck"]:
+        lines.append(f"  limit     {status['bottleneck']}")
     if status["processes"]:
         lines.append("Private memory, with each process's children and without the ring:")
     for process in status["processes"]:

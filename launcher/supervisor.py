@@ -6,6 +6,7 @@ import shlex
 import signal
 import time
 
+from ringrl import libc
 from ringrl.errors import RingrlError
 from ringrl.launcher import machine
 from ringrl.launcher.console import Console
@@ -46,7 +47,7 @@ class Supervisor:
         self._workers = workers
         self._console = console
         self._own_actors = own_actors
-        self._door = Door(run, workers.sockets_dir, workers.selector, own_actors, self._take_report)
+        self._door = Door(run, workers, own_actors, self._take_report)
         self._crew = Crew(workers, console, self._monitor.count_restart)
         self._watch = MemoryWatch(run.budget_bytes, config.memory_limit, machine.free_memory)
         self._told_roster: Roster | None = None
@@ -54,7 +55,12 @@ class Supervisor:
         self._busy_evaluator: list[Member] = []
         self._last_step_s = time.monotonic()
         self._next_weighing_s = 0.0
+        self._has_warned_host = False
         self._weighed_pids: list[int | None] = []
+
+    @property
+    def address(self) -> str:
+        return self._door.address
 
     def run(self) -> None:
         self._fill_posts()
@@ -76,7 +82,8 @@ class Supervisor:
 
     def _fill_posts(self) -> None:
         address = self._door.address
-        self._crew.add(LEARNER, TakePart(address, LEARNER))
+        if self._run.host_pid is None:
+            self._crew.add(LEARNER, TakePart(address, LEARNER))
         for seat in range(self._own_actors):
             self._crew.add(f"{ACTOR} {seat}", TakePart(address, ACTOR, seat))
         if self._run.spec.config.eval_every:
@@ -87,6 +94,8 @@ class Supervisor:
 
     def _step(self) -> None:
         self._crew.step()
+        if self._run.host_pid and self._door.has_lost(LEARNER):
+            raise RingrlError("The program's training loop ended with an error, or was killed.")
         # Sent until it gets through. A new learner changes the roster too, by taking an epoch.
         roster = self._door.roster()
         if roster != self._told_roster and self._door.tell(LEARNER, roster):
@@ -113,6 +122,7 @@ class Supervisor:
         if now_s < self._next_weighing_s and pids == self._weighed_pids:
             return
         self._weighed_pids = pids
+        libc.return_freed_memory()  # such as the copy of the weights that saving a policy made
         footprints = self._monitor.weigh(self._families())
         took_s = time.monotonic() - now_s
         self._next_weighing_s = now_s + max(_WEIGH_EVERY_S, took_s / _WEIGHING_TIME_SHARE)
@@ -124,6 +134,12 @@ class Supervisor:
             case Outsider(text):
                 self._console.say(f"{text} Saving a checkpoint.")
                 self._door.tell(LEARNER, SaveNow())
+            case Culprit(family, reason) if family.pid == self._run.host_pid:
+                if not self._has_warned_host:
+                    self._has_warned_host = self._door.tell(LEARNER, SaveNow())
+                    self._console.say(
+                        f"This program {reason}. Nothing can replace it, so a checkpoint is saved."
+                    )
             case Culprit(family, reason) if family.name == LEARNER:
                 self._workers.retire(self._workers.running[LEARNER], reason)
             case Culprit(family, reason) if family.name in self._workers.running:
@@ -145,6 +161,9 @@ class Supervisor:
         for pid, worker in started.items():
             role, is_warm = worker.name.split()[0], Stage.WARM in worker.stage
             families.append(Family(worker.name, role, pid, pids[worker.name], is_warm))
+        if host := self._run.host_pid:
+            is_warm = self._monitor.progress.updates > 0
+            families.append(Family(LEARNER, LEARNER, host, [host], is_warm))
         for member in self._door.members(ACTOR):
             # From another process namespace, a visitor's id shows as 0.
             if member.seat >= self._own_actors and member.pid:

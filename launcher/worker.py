@@ -8,7 +8,7 @@ from ringrl import pulse
 from ringrl.errors import RefusedError, RingrlError
 from ringrl.launcher.jobs import Outcome
 from ringrl.launcher.process_tree import stat_fields
-from ringrl.specs import Array
+from ringrl.spaces import Array
 
 _SETTING_UP_PATIENCE_S = 900.0
 """For what is no step: a constructor, an update, a checkpoint."""

@@ -45,7 +45,8 @@ _LONGEST_SOCKETS_DIR = 80  # a socket's whole path holds 107 bytes
 class Workers:
     """Leaving the `with` block ends every process below this one."""
 
-    def __init__(self, console: Console) -> None:
+    def __init__(self, console: Console, code_fd: int | None = None) -> None:
+        self.code_fds = [] if code_fd is None else [code_fd]
         self._console = console
         self.running: dict[str, Worker] = {}
         self.ended: list[Worker] = []
@@ -94,7 +95,7 @@ class Workers:
         words = map_bytes(pulse_fd, 0, pulse.SIZE, writable=False).view("i8")
         worker = self.running[name] = Worker(name, read_end, words)
         self.selector.register(read_end, selectors.EVENT_READ, partial(self._read_output, worker))
-        self._link.send(Start(name, encode(job)), [write_end, pulse_fd])
+        self._link.send(Start(name, encode(job)), [write_end, pulse_fd, *self.code_fds])
         os.close(write_end)
         os.close(pulse_fd)
         return worker

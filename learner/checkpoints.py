@@ -12,9 +12,10 @@ import torch
 from ringrl import pulse
 from ringrl.algorithm import Stateful
 from ringrl.checkpoint_folder import CheckpointFolder, ModelNote
+from ringrl.exports.reading import read_rows
 from ringrl.learner.ledger import Ledger
 from ringrl.learner.model_file import read_state, split_state, write_model
-from ringrl.learner.replay_store import load_replay, save_replay
+from ringrl.learner.replay_store import Loader, load_replay, save_replay
 from ringrl.learner.tally import Tally
 from ringrl.shm.replay_file import DamagedError
 from ringrl.specs import RunSpec
@@ -55,7 +56,7 @@ class Checkpoints:
         """Why the latest one could not be saved."""
 
     def restore_ring(self) -> None:
-        """Fills a resumed run's ring and counts. A run's later learners find them as they are."""
+        """Fills a resumed or prefilled run's ring. A run's later learners find them as they are."""
         ledger = self._ledger
         if ledger.counters["is_restored"]:
             return
@@ -67,6 +68,13 @@ class Checkpoints:
             self._say(
                 f"Resumed at step {note.env_steps:,} with {ledger.transitions:,} transitions."
             )
+        elif (prefill := self._run.config.prefill) is not None:
+            ledger.clear()
+            Loader(ledger, self._run.env, self._run.replay).write_stream(
+                read_rows(Path(prefill), self._run.env)
+            )
+            ledger.set_env_steps(0)
+            self._say(f"The ring begins with {ledger.transitions:,} transitions from {prefill}.")
         ledger.counters["is_restored"] = 1
 
     def restore(self, parts: Mapping[str, Stateful]) -> bool:

@@ -1,11 +1,10 @@
 """The learner's side of a run, as one object. Any training loop can be its client:
 
     with Learner(membership) as learner:
-        learner.begin(network, optimizer=optimizer)
+        learner.begin(network, publish_every=16, trainer=trainer)
         for batch in learner.batches():
             ...
             learner.update_priorities(errors)
-            learner.publish()
 
 Actors are served, and checkpoints saved, between batches and in the caller's thread. That is what
 keeps a block from being leased again while it is read, with no lock.
@@ -27,6 +26,7 @@ from ringrl.learner.checkpoints import Checkpoints, RandomState
 from ringrl.learner.flow import FlowControl
 from ringrl.learner.ledger import Ledger
 from ringrl.learner.model_file import is_finite
+from ringrl.learner.recorder import Recorder
 from ringrl.learner.sampler import Sample, Sampler
 from ringrl.learner.service import ActorService
 from ringrl.learner.staging import Staging
@@ -57,6 +57,7 @@ class Learner:
         self._tally = Tally(ledger.counters)
         self._checkpoints = Checkpoints(run, ledger, self._tally, say or self._say_by_supervisor)
         self._checkpoints.restore_ring()
+        self._recorder = Recorder(run, ledger) if config.record else None
         self._sampler = Sampler(ledger, sample, rng)
         self._staging = Staging(sample, torch.device(config.device))
         self._weights = WeightsWriter(membership.weights_fd, run.weights)
@@ -66,10 +67,11 @@ class Learner:
             config, membership.epoch, self._socket, ledger, self._tally, self._flow
         )
         self._network: torch.nn.Module | None = None
-        self._saved_parts: dict[str, Stateful] = {"random": RandomState(rng, config.device)}
+        self._publish_every = self._published_at_updates = 0
+        self._saved_parts: dict[str, Stateful] = {"random state": RandomState(rng, config.device)}
         self._metrics: dict[str, SupportsFloat] = {}
         self._warm_at_updates = self.updates + WARM_UP_UPDATES
-        self._next_report_s = 0.0
+        self._next_report_s = self._idle_s = 0.0
         self._told_to_stop = bool(ledger.counters["is_sealed"])
         self._retiring = self._is_save_wanted = self._has_ended = False
 
@@ -78,6 +80,8 @@ class Learner:
 
     def __exit__(self, *_: object) -> None:
         self._socket.close()
+        if self._recorder:
+            self._recorder.close()
         if self._supervisor:
             self._supervisor.send(self.progress())
 
@@ -94,16 +98,20 @@ class Learner:
     def finished(self) -> bool:
         return self._told_to_stop or self._retiring or self._reached() is not None
 
-    def begin(self, network: torch.nn.Module, **saved: Stateful) -> None:
-        """Takes the network that actors receive, and all that belongs in a checkpoint. Loads the
-        newest checkpoint into those; with none, the weights that the run has, if any."""
-        self._network = network
+    def begin(self, network: torch.nn.Module, publish_every: int, /, **saved: Stateful) -> None:
+        """Takes the network that actors receive, and what belongs in a checkpoint. Loads the
+        newest checkpoint into that; with none, the weights that the run has, if any."""
+        self._network, self._publish_every = network, publish_every
         self._saved_parts |= saved
         if not self._checkpoints.restore(self._saved_parts):
             reader = WeightsReader(self._membership.weights_fd, self._membership.run.weights)
             if (weights := reader.read_newer()) is not None:
                 load_weights(network, weights)
         self.publish()
+
+    def also_save(self, saved: Mapping[str, Stateful]) -> None:
+        self._saved_parts |= saved
+        self._checkpoints.restore(saved)
 
     def batches(self) -> Iterator[Batch]:
         """Yields batches at the configured ratio until the run ends, then saves a checkpoint.
@@ -112,7 +120,9 @@ class Learner:
             if (batch := self.poll()) is not None:
                 yield batch
             elif not self.finished:
+                began_s = time.monotonic()
                 self._socket.wait(REPORT_EVERY_S)
+                self._idle_s += time.monotonic() - began_s
         self.end()
 
     def poll(self) -> Batch | None:
@@ -121,6 +131,8 @@ class Learner:
         self._talk_to_supervisor()
         if self._told_to_stop:
             return None
+        if self.updates >= self._published_at_updates + self._publish_every:
+            self.publish()
         self._actors.serve()
         if self._is_save_wanted or self._checkpoints.is_due():
             self._save(with_replay=self._is_save_wanted or self._checkpoints.is_replay_due())
@@ -149,6 +161,7 @@ class Learner:
             if not is_finite(torch.from_numpy(array)):
                 raise diverged(f"After update {self.updates}, {name} holds NaN or infinity")
         self._weights.publish(weights, self.env_steps)
+        self._published_at_updates = self.updates
 
     def log(self, metrics: Mapping[str, SupportsFloat]) -> None:
         """The latest value of each goes into the next report."""
@@ -160,6 +173,8 @@ class Learner:
 
     def end(self) -> None:
         """Saves the last checkpoint."""
+        if self._has_ended:
+            return
         if self._retiring and not self._told_to_stop:
             self._save(with_replay=False)
             return
@@ -168,6 +183,12 @@ class Learner:
         self._save(with_replay=True)
         self._has_ended = True
 
+    def recover(self) -> None:
+        """After an exception, such as KeyboardInterrupt, that may have come in mid-change."""
+        self._ledger.rebuild()
+        if self._recorder:
+            self._recorder.drop_unfinished()
+
     def progress(self) -> Progress:
         return Progress(
             is_serving=True,
@@ -175,6 +196,8 @@ class Learner:
             updates=self.updates,
             episodes=self._tally.episodes,
             mean_return=self._tally.mean_return,
+            episode_info=self._tally.mean_info,
+            idle_s=self._idle_s,
             transitions=self._ledger.transitions,
             bytes_used=self._ledger.bytes_used(),
             out_of_blocks=self._ledger.out_of_blocks,

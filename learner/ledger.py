@@ -25,7 +25,8 @@ from ringrl.shm.codec import words_used
 from ringrl.shm.layout import CLOSED, FREE, LEASED, WORD_BYTES, RingLayout
 from ringrl.shm.priorities import PriorityTree
 from ringrl.shm.windows import count_steps, frontier_of, mark_starts
-from ringrl.specs import Array, BlockRows, Lease, RingShape
+from ringrl.spaces import Array
+from ringrl.specs import BlockRows, Lease, RingShape
 
 FirstPriorities = Callable[[int], Array] | None
 """Gives the priorities of so many new starts. None gives each the largest so far."""
@@ -45,8 +46,9 @@ class Ledger:
             shape.blocks, -1
         )
         self.out_of_blocks = False
+        self.before_closing: Callable[[int], None] = lambda block: None
         self.transitions = self.env_steps = 0
-        self._rebuild()
+        self.rebuild()
 
     @property
     def max_priority(self) -> float:
@@ -120,7 +122,7 @@ class Ledger:
         """Forgets every row. No actor may hold a lease."""
         self.entries["state"] = FREE
         self.counters["max_priority"] = 0
-        self._rebuild()
+        self.rebuild()
 
     def bytes_used(self) -> int:
         """The ring's bytes that no new row can have: closed blocks whole and open ones as far as
@@ -135,7 +137,8 @@ class Ledger:
                     used += per_block - shape.block_bytes + written * WORD_BYTES
         return round(used)
 
-    def _rebuild(self) -> None:
+    def rebuild(self) -> None:
+        """Works out all that follows from the blocks' states and rows."""
         entries = self.entries
         free, leased, closed = (
             np.flatnonzero(entries["state"] == state).tolist() for state in (FREE, LEASED, CLOSED)
@@ -190,6 +193,7 @@ class Ledger:
             entry["state"] = FREE
             self._free.append(block)
             return
+        self.before_closing(block)
         entry["order"] = order = int(self.counters["next_order"])
         self.counters["next_order"] = order + 1
         entry["state"] = CLOSED

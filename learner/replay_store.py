@@ -9,10 +9,11 @@ import numpy as np
 from ringrl import pulse
 from ringrl.learner.ledger import Ledger
 from ringrl.shm.codec import CONTEXT, ENDED, FIRST
-from ringrl.shm.layout import LEASES_PER_STREAM, as_words, record_dtype
+from ringrl.shm.layout import LEASES_PER_STREAM, as_words
 from ringrl.shm.replay_file import ReplayReader, ReplayWriter, Rows
 from ringrl.shm.writer import RingWriter
-from ringrl.specs import Array, EnvSpec, ReplaySpec
+from ringrl.spaces import Array
+from ringrl.specs import EnvSpec, ReplaySpec
 
 _BLOCKS_PER_AGE = 1 << 20
 
@@ -22,12 +23,13 @@ def save_replay(path: Path, ledger: Ledger, env: EnvSpec, replay: ReplaySpec) ->
     table_rows = ledger.layout.shape.rows_per_block
     numbers: dict[tuple[int, int], int] = {}
     with path.open("wb") as file:
-        writer = ReplayWriter(file, record_dtype(env, replay), replay.priority_exponent)
+        writer = ReplayWriter(file, env, replay)
         for block in ledger.blocks_by_age():
             entry = ledger.entries[block]
             stream = numbers.setdefault((int(entry["owner"]), int(entry["stream"])), len(numbers))
             leaves = ledger.tree.leaves[block * table_rows :][:table_rows]
-            writer.add(stream, ledger.blocks[block], table_rows, entry["rows"], leaves[leaves > 0])
+            words, rows = ledger.blocks[block], entry["rows"]
+            writer.add(stream, entry["serial"], words, table_rows, rows, leaves[leaves > 0])
             pulse.beat()
         writer.finish()
 
@@ -39,7 +41,7 @@ def load_replay(path: Path, ledger: Ledger, env: EnvSpec, replay: ReplaySpec) ->
         reader = ReplayReader(file)
         # What is stored has been raised to the old exponent. Uniform sampling stored only ones.
         power = replay.priority_exponent / (reader.priority_exponent or 1)
-        for stream in reader.streams:
+        for stream in reader.streams():
             priorities = (saved**power for saved in reader.priorities(stream))
             loader.write_stream(reader.rows(stream), priorities)
     return loader.transitions

@@ -6,7 +6,8 @@ from ringrl.errors import diverged
 from ringrl.learner.ledger import Ledger
 from ringrl.shm.layout import as_words, record_dtype
 from ringrl.shm.windows import gather
-from ringrl.specs import Array, EnvSpec, ReplaySpec
+from ringrl.spaces import Array
+from ringrl.specs import EnvSpec, ReplaySpec
 
 LEAST_PRIORITY = 1e-3
 """Added to every priority, so that a transition with no error can still be drawn."""
@@ -17,7 +18,7 @@ class Sample:
     """One batch of windows. It is allocated once, and each draw overwrites it."""
 
     def __init__(self, env: EnvSpec, replay: ReplaySpec, batch_size: int) -> None:
-        self.replay = replay
+        self.env, self.replay = env, replay
         self.slots = np.zeros(batch_size, np.int64)
         self.windows = np.zeros((batch_size, replay.window), record_dtype(env, replay))
         self.steps = np.zeros(batch_size, np.int64)

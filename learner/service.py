@@ -66,6 +66,8 @@ class ActorService:
         self._addresses[commit.actor_epoch] = address
         self._unanswered[commit.actor_epoch] = commit.steps
         tally, goal = self._tally, None if self._config.eval_every else self._config.stop_return
+        for info in commit.infos:
+            tally.count_info(info)
         for episode_return in commit.returns:
             if self.reached_return:
                 break  # the run's last mean stays the one that met the goal

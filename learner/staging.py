@@ -1,11 +1,13 @@
 """A sample as a Batch of tensors on the learner's device, built once."""
 
+from typing import Any
+
 import numpy as np
 import torch
 
-from ringrl.batch import Batch
+from ringrl.batch import Batch, Observations
 from ringrl.learner.sampler import Sample
-from ringrl.specs import Array
+from ringrl.spaces import Array, Space
 
 
 class Staging:
@@ -15,23 +17,24 @@ class Staging:
     def __init__(self, sample: Sample, device: torch.device) -> None:
         self._copies: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._device = device
-        record = sample.windows.dtype
-        windows = self._on_device(sample.windows[..., None].view(np.uint8))
+        self._windows = self._on_device(sample.windows[..., None].view(np.uint8))
+        fields: Any = sample.windows.dtype.fields
+        history = sample.replay.history
 
-        def column(name: str) -> torch.Tensor:
-            assert record.fields is not None
-            dtype, offset = record.fields[name][:2]
-            values = windows[..., offset : offset + dtype.itemsize]
-            values = values.view(torch.from_numpy(np.empty(0, dtype.base)).dtype)
-            return values.view(*windows.shape[:2], *dtype.shape)
+        def after_start(name: str) -> torch.Tensor:
+            # A row holds what led to it, so the start's action is in the row after the start.
+            return self._column(*fields[name])[:, history:]
 
-        # A row holds what led to it, so the start's action is in the row after the start.
-        after_start = np.s_[:, sample.replay.history :]
+        rewards = after_start("reward").float()
+        self._copies.append((rewards, after_start("reward")))
+        masks = self._column(*fields["action_mask"]) if sample.env.has_action_masks else None
         self.batch = Batch(
-            frames=column("observation"),
-            actions=column("action")[after_start],
-            rewards=column("reward")[after_start],
-            extras={name: column(name)[after_start] for name in sample.replay.extras},
+            history=history,
+            frames=self._frames(sample.env.observation, *fields["observation"]),
+            actions=after_start("action"),
+            rewards=rewards,
+            action_masks=None if masks is None else masks[:, history - 1 :],
+            extras={name: after_start(name) for name in sample.replay.extras},
             steps=self._on_device(sample.steps),
             terminated=self._on_device(sample.terminated),
             weights=self._on_device(sample.weights),
@@ -40,6 +43,20 @@ class Staging:
     def upload(self) -> None:
         for mirror, source in self._copies:
             mirror.copy_(source)
+
+    def _column(self, dtype: np.dtype[Any], offset: int) -> torch.Tensor:
+        values = self._windows[..., offset : offset + dtype.itemsize]
+        values = values.view(torch.from_numpy(np.empty(0, dtype.base)).dtype)
+        return values.view(*values.shape[:2], *dtype.shape)
+
+    def _frames(self, space: Space, dtype: Any, offset: int) -> Observations:
+        if not space.parts:
+            return self._column(dtype, offset)
+        parts = {
+            name: self._frames(part, dtype[name], offset + dtype.fields[name][1])
+            for name, part in space.parts.items()
+        }
+        return parts if space.kind == "Dict" else tuple(parts.values())
 
     def _on_device(self, array: Array) -> torch.Tensor:
         source = torch.from_numpy(array)

@@ -1,16 +1,20 @@
 """A run's counts of updates and episodes. They lie in the ring's memory, and outlive a learner."""
 
 import statistics
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Mapping, Sequence
 
 from ringrl.shm.layout import RECENT_EPISODES
-from ringrl.specs import Array
+from ringrl.spaces import Array
+
+_MOST_INFO_NAMES = 32
 
 
 class Tally:
     def __init__(self, counters: Array) -> None:
         self._counters = counters
         self._returns = counters["recent_returns"]
+        self._infos: dict[str, deque[float]] = {}
         self.updates = int(counters["updates"])
         self.episodes = int(counters["episodes"])
 
@@ -23,6 +27,16 @@ class Tally:
     @property
     def mean_return(self) -> float | None:
         return statistics.fmean(self.recent_returns) if self.episodes else None
+
+    @property
+    def mean_info(self) -> dict[str, float]:
+        """Unlike the rest, this starts afresh with each learner."""
+        return {name: statistics.fmean(values) for name, values in self._infos.items()}
+
+    def count_info(self, info: Mapping[str, float]) -> None:
+        for name, value in info.items():
+            if name in self._infos or len(self._infos) < _MOST_INFO_NAMES:
+                self._infos.setdefault(name, deque(maxlen=RECENT_EPISODES)).append(value)
 
     def count_update(self) -> None:
         self._counters["updates"] = self.updates = self.updates + 1

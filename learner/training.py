@@ -30,9 +30,8 @@ class Training:
     ) -> None:
         self._learner = learner
         self._trainer = trainer
-        self._publish_every = publish_every
         self._tuner = tuner
-        learner.begin(trainer.acting_network, trainer=trainer)
+        learner.begin(trainer.acting_network, publish_every, trainer=trainer)
 
     def run(self) -> None:
         for batch in self._learner.batches():
@@ -53,5 +52,3 @@ class Training:
         if priorities is not None:
             self._learner.update_priorities(priorities)
         self._learner.log(metrics)
-        if self._learner.updates % self._publish_every == 0:
-            self._learner.publish()

@@ -18,6 +18,7 @@ class Membership:
     endpoint: str
     ring_fd: int
     weights_fd: int
+    code_fd: int | None = None
     supervisor: Link | None = None
     """None in a serial run, which has no other process."""
 
@@ -51,5 +52,6 @@ def join(address: str, role: str, seat: int | None = None) -> Membership:
         endpoint=answer.endpoint,
         ring_fd=fds[0],
         weights_fd=fds[1],
+        code_fd=fds[2] if len(fds) > 2 else None,
         supervisor=link,
     )

@@ -29,6 +29,8 @@ class Commit:
     blocks: list[BlockRows]
     returns: list[float]
     """Of the episodes that ended since the last commit."""
+    infos: list[dict[str, float]] = field(default_factory=list)
+    """The numbers in the last `info` of the latest of those."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class Join:
 
 @dataclass(frozen=True)
 class Welcome:
-    """Comes with two descriptors: the ring's and the weights'."""
+    """Comes with descriptors: the ring's, the weights', and that of any code given from Python."""
 
     run: RunSpec
     epoch: int
@@ -100,6 +102,10 @@ class Progress:
     updates: int = 0
     episodes: int = 0
     mean_return: float | None = None
+    episode_info: dict[str, float] = field(default_factory=dict)
+    """Means over recent episodes."""
+    idle_s: float = 0.0
+    """This learner's time spent waiting for the actors."""
     transitions: int = 0
     bytes_used: int = 0
     out_of_blocks: bool = False

@@ -93,9 +93,11 @@ def _reader(hint: Any) -> _Reader:
 
 
 def _record_reader(kind: Any) -> _Reader:
-    readers = [(name, _reader(hint)) for name, hint in get_type_hints(kind).items()]
+    readers: list[tuple[str, _Reader]] = []
 
     def read_record(values: Any) -> Any:
+        if not readers:  # only now, since a record may hold others of its own kind
+            readers.extend((name, _reader(hint)) for name, hint in get_type_hints(kind).items())
         if len(_expect(list, values)) != len(readers):
             raise MalformedError(f"{kind.__name__} has {len(readers)} fields, got {len(values)}")
         pairs = zip(readers, values, strict=True)

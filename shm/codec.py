@@ -16,7 +16,7 @@ Invariants:
 """
 
 from ringrl.shm.kernel import Int, Ints, Ints2, ReadOnlyInts, inline, kernel
-from ringrl.specs import Array
+from ringrl.spaces import Array
 
 FIRST = 1
 """An episode's first observation. No action led to it."""

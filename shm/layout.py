@@ -6,11 +6,14 @@ The learner alone writes all that comes before the blocks; actors alone write th
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from ringrl.errors import RefusedError
 from ringrl.shm.memory import PAGE_BYTES, map_bytes, round_up
-from ringrl.specs import Array, ArraySpec, EnvSpec, ReplaySpec, RingShape
+from ringrl.spaces import Array
+from ringrl.specs import EnvSpec, ReplaySpec, RingShape
 
 WORD_BYTES = 8
 MOST_ROWS_PER_BLOCK = 2**16
@@ -31,6 +34,7 @@ COUNTERS = np.dtype(
         ("next_order", "i8"),
         ("max_priority", "f8"),
         ("step_offset", "i8"),  # the run's steps, less those in the ledger's `steps`
+        ("first_recorded_stream", "i8"),  # above those that a resumed run's recording has
         ("updates", "i8"),
         ("episodes", "i8"),
         ("recent_returns", "f8", RECENT_EPISODES),
@@ -55,16 +59,18 @@ LEDGER_ENTRY = np.dtype(
 
 def record_dtype(env: EnvSpec, replay: ReplaySpec) -> np.dtype[np.void]:
     """One row's values, padded to whole words. The codec sees only the words."""
-    columns = {
-        "observation": env.observation,
-        "action": ArraySpec((), "int64"),
-        "reward": ArraySpec((), "float32"),
+    columns: dict[str, np.dtype[Any]] = {
+        "observation": env.observation.stored,
+        "action": np.dtype("int64"),
+        "reward": np.dtype("float64"),
     }
-    if clash := columns.keys() & replay.extras.keys():
-        raise ValueError(f"an extra column cannot be called {clash.pop()!r}")
-    columns |= replay.extras
+    if clash := {*columns, "action_mask"} & replay.extras.keys():
+        raise RefusedError(f"An extra column cannot be called {clash.pop()!r}.")
+    if env.has_action_masks:
+        columns["action_mask"] = np.dtype((bool, (env.action_count,)))
+    columns |= {name: np.dtype((spec.dtype, spec.shape)) for name, spec in replay.extras.items()}
     # The int64 action aligns the whole record to a word.
-    return np.dtype([(name, spec.dtype, spec.shape) for name, spec in columns.items()], align=True)
+    return np.dtype(list(columns.items()), align=True)
 
 
 def as_words(records: Array) -> Array:

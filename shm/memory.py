@@ -14,7 +14,7 @@ import weakref
 import numpy as np
 
 from ringrl import libc
-from ringrl.specs import Array
+from ringrl.spaces import Array
 
 PAGE_BYTES = mmap.PAGESIZE
 

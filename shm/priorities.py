@@ -11,7 +11,7 @@ import numpy as np
 
 from ringrl.shm.kernel import Floats32, Floats64, Int, Ints, inline, kernel
 from ringrl.shm.layout import FANOUT, tree_levels
-from ringrl.specs import Array
+from ringrl.spaces import Array
 
 
 class PriorityTree:

@@ -2,22 +2,25 @@
 
     file:   "ringrl replay\\n" | frame(a JSON header) | frame(chunk) ... | frame(nothing)
     frame:  its length, u32 | its CRC-32, u32 | its bytes
-    chunk:  stream, i64 | rows, u32 | priorities, u32 | the priorities, f32 | a block's words
+    chunk:  stream, i64 | serial, i64 | rows, u32 | priorities, u32 | those, f32 | a block's words
 
 All is little-endian. A chunk's words are a block of the codec whose table has `rows` entries. A
 stream is one environment's unbroken rows: those of its first chunk, then those of its later ones
 that are not flagged COPIED. Its priorities are those of its starts, in order; the last few starts
-may have none yet.
+may have none yet. Serials rise within a stream. A row is a C struct of the columns that
+`record_dtype` gives for the header. A recording is the same, without the last, empty frame.
 
 So saving decodes nothing, and the format fixes neither the size of a block nor the window.
 """
 
+import itertools
 import json
 import os
 import struct
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -25,14 +28,16 @@ import numpy as np
 
 from ringrl.errors import RefusedError
 from ringrl.shm.codec import COPIED, FLAGS_SHIFT, decode_rows, words_used
-from ringrl.shm.layout import WORD_BYTES
-from ringrl.specs import Array
+from ringrl.shm.layout import WORD_BYTES, record_dtype
+from ringrl.spaces import Array
+from ringrl.specs import ArraySpec, EnvSpec, ReplaySpec
 
 FORMAT_VERSION = 1
+RECORDING = "recording.ring"
 
 _MAGIC = b"ringrl replay\n"
 _FRAME = struct.Struct("<II")
-_CHUNK = struct.Struct("<qII")
+_CHUNK = struct.Struct("<qqII")
 _CACHED_BYTES = 16 << 20
 """Pages that wait to be written count against a container's limit, so few may."""
 _DECODED_BYTES = 256 << 10
@@ -43,44 +48,30 @@ class DamagedError(RefusedError):
         super().__init__(f"{path} is damaged: {how}.")
 
 
-def describe_record(record: np.dtype[np.void]) -> dict[str, Any]:
-    assert record.fields is not None
-    columns = [
-        {"name": name, "dtype": dtype.base.name, "shape": list(dtype.shape), "offset": offset}
-        for name, (dtype, offset, *_) in record.fields.items()
-    ]
-    return {"columns": columns, "bytes": record.itemsize}
-
-
-def _record_from(description: dict[str, Any]) -> np.dtype[np.void]:
-    columns = description["columns"]
-    layout: Any = {
-        "names": [column["name"] for column in columns],
-        "formats": [(column["dtype"], tuple(column["shape"])) for column in columns],
-        "offsets": [column["offset"] for column in columns],
-        "itemsize": description["bytes"],
-    }
-    record: np.dtype[np.void] = np.dtype(layout)
-    return record
-
-
 class ReplayWriter:
-    def __init__(self, file: BinaryIO, record: np.dtype[np.void], priority_exponent: float) -> None:
+    """Appends to `file`, and begins it if it is empty."""
+
+    def __init__(self, file: BinaryIO, env: EnvSpec, replay: ReplaySpec) -> None:
         self._file = file
         self._cached_bytes = 0
         header = {
             "format_version": FORMAT_VERSION,
-            "record": describe_record(record),
-            "priority_exponent": priority_exponent,
+            "env": asdict(env),
+            "extras": {name: asdict(spec) for name, spec in replay.extras.items()},
+            "priority_exponent": replay.priority_exponent,
         }
-        file.write(_MAGIC)
-        self._write_frame(json.dumps(header).encode())
+        if not file.tell():
+            file.write(_MAGIC)
+            self._write_frame(json.dumps(header).encode())
 
-    def add(self, stream: int, block: Array, table_rows: int, rows: int, priorities: Array) -> None:
+    def add(
+        self, stream: int, serial: int, block: Array, table_rows: int, rows: int, priorities: Array
+    ) -> None:
         """Writes a block's first `rows` rows, straight from the ring."""
         table = block[:rows] - (table_rows - rows)  # the data moves up to the shorter table
         data = block[table_rows : words_used(block, table_rows, rows)]
-        self._write_frame(_CHUNK.pack(stream, rows, len(priorities)), priorities, table, data)
+        head = _CHUNK.pack(stream, serial, rows, len(priorities))
+        self._write_frame(head, priorities, table, data)
 
     def finish(self) -> None:
         self._write_frame()
@@ -106,6 +97,8 @@ class Chunk(NamedTuple):
     age: int
     """Its place in the file."""
     offset: int
+    stream: int
+    serial: int
     rows: int
     priorities: int
 
@@ -121,7 +114,7 @@ class Rows(NamedTuple):
 class ReplayReader:
     """Any method raises DamagedError before it gives a byte that fails its checksum."""
 
-    def __init__(self, file: BinaryIO) -> None:
+    def __init__(self, file: BinaryIO, *, is_recording: bool = False) -> None:
         self._fd = file.fileno()
         self._path = Path(file.name)
         self._size = os.fstat(self._fd).st_size
@@ -133,10 +126,23 @@ class ReplayReader:
             raise DamagedError(self._path, "it has no header")
         if header["format_version"] > FORMAT_VERSION:
             raise RefusedError(f"{self._path} was written by a newer ringrl. Upgrade to open it.")
-        self.record = _record_from(header["record"])
+        self.env = EnvSpec.from_json(header["env"])
+        extras = {k: ArraySpec(tuple(v["shape"]), v["dtype"]) for k, v in header["extras"].items()}
+        self.record = record_dtype(self.env, ReplaySpec(extras=extras))
         self.priority_exponent: float = header["priority_exponent"]
-        self.streams = self._find_streams(len(_MAGIC) + _FRAME.size + len(text))
-        """The chunks of each."""
+        self.end = len(_MAGIC) + _FRAME.size + len(text)
+        """Of the last whole chunk."""
+        self.chunks = list(self._find_chunks())
+        if is_recording:
+            self._drop_torn_tail()
+        elif os.pread(self._fd, _FRAME.size + 1, self.end) != _FRAME.pack(0, 0):
+            raise DamagedError(self._path, f"it breaks off at byte {self.end}")
+
+    def streams(self) -> list[list[Chunk]]:
+        streams = defaultdict(list)
+        for chunk in self.chunks:
+            streams[chunk.stream].append(chunk)
+        return list(streams.values())
 
     def rows(self, stream: list[Chunk]) -> Iterator[Rows]:
         words = self.record.itemsize // WORD_BYTES
@@ -158,28 +164,31 @@ class ReplayReader:
             frame = self._read_frame(chunk.offset)
             yield np.frombuffer(frame, np.float32, chunk.priorities, _CHUNK.size)
 
-    def _find_streams(self, offset: int) -> list[list[Chunk]]:
-        streams = defaultdict(list)
-        age = 0
-        while size := self._frame_header(offset)[0]:
-            head = os.pread(self._fd, _CHUNK.size, offset + _FRAME.size).ljust(_CHUNK.size, b"\0")
-            stream, rows, priorities = _CHUNK.unpack(head)
-            streams[stream].append(Chunk(age, offset, rows, priorities))
-            offset, age = offset + _FRAME.size + size, age + 1
-        if offset + _FRAME.size != self._size:
-            raise DamagedError(self._path, f"it has a gap at byte {offset}")
-        return list(streams.values())
+    def _find_chunks(self) -> Iterator[Chunk]:
+        for age in itertools.count():
+            head = os.pread(self._fd, _FRAME.size + _CHUNK.size, self.end)
+            if len(head) < _FRAME.size + _CHUNK.size:
+                return
+            size, _ = _FRAME.unpack_from(head)
+            if size < _CHUNK.size or self.end + _FRAME.size + size > self._size:
+                return
+            yield Chunk(age, self.end, *_CHUNK.unpack_from(head, _FRAME.size))
+            self.end += _FRAME.size + size
 
-    def _frame_header(self, offset: int) -> tuple[int, int]:
-        if offset + _FRAME.size <= self._size:
-            size, crc = _FRAME.unpack(os.pread(self._fd, _FRAME.size, offset))
-            if offset + _FRAME.size + size <= self._size:
-                return size, crc
-        raise DamagedError(self._path, "it ends too soon")
+    def _drop_torn_tail(self) -> None:
+        """A power cut can leave a file longer than what reached the disk."""
+        while self.chunks:
+            try:
+                self._read_frame(self.chunks[-1].offset)
+                return
+            except DamagedError:
+                self.end = self.chunks.pop().offset
 
     def _read_frame(self, offset: int) -> bytes:
-        size, crc = self._frame_header(offset)
-        data = os.pread(self._fd, size, offset + _FRAME.size)
-        if zlib.crc32(data) != crc:
+        size, crc = _FRAME.unpack(
+            os.pread(self._fd, _FRAME.size, offset).ljust(_FRAME.size, b"\xff")
+        )
+        data = os.pread(self._fd, min(size, self._size), offset + _FRAME.size)
+        if (len(data), zlib.crc32(data)) != (size, crc):
             raise DamagedError(self._path, f"the checksum at byte {offset} is wrong")
         return data

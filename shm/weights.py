@@ -15,7 +15,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from ringrl.shm.memory import PAGE_BYTES, map_bytes, round_up
-from ringrl.specs import Array, ArraySpec
+from ringrl.spaces import Array
+from ringrl.specs import ArraySpec
 
 _CHECKSUM, _VERSION, _ENV_STEPS = range(3)
 _ALIGNMENT = 64

@@ -17,7 +17,7 @@ from ringrl.shm.kernel import (
     ReadOnlyInts2,
     kernel,
 )
-from ringrl.specs import Array
+from ringrl.spaces import Array
 
 
 @kernel(ReadOnlyInts, Int, Int)

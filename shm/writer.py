@@ -26,7 +26,8 @@ from ringrl.shm.kernel import Bools, Int, Ints, Ints2, kernel
 from ringrl.shm.layout import WORD_BYTES, RingLayout, as_words, record_dtype
 from ringrl.shm.memory import BlockMappings
 from ringrl.shm.windows import frontier_of, oldest_row_of
-from ringrl.specs import Array, BlockRows, EnvSpec, Lease, ReplaySpec, RingShape
+from ringrl.spaces import Array
+from ringrl.specs import BlockRows, EnvSpec, Lease, ReplaySpec, RingShape
 
 ROWS_PER_STEP = 2
 """The most that one step adds to a stream: a final observation and the next episode's first."""

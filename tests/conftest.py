@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, settings
 from ringrl.launcher.machine import THREAD_SETTINGS
 
 os.environ.update(THREAD_SETTINGS | {"OMP_NUM_THREADS": "1"})
-pytest.register_assert_rewrite("counting", "rigs", "runs", "soak")
+pytest.register_assert_rewrite("counting", "rigs", "runs", "soak", "spaces_zoo")
 
 settings.register_profile(
     "seeded",

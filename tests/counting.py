@@ -9,8 +9,7 @@ import gymnasium
 import numpy as np
 import torch
 
-from ringrl.algorithm import Algorithm, Decision, RunDefaults, Update
-from ringrl.specs import ArraySpec, ReplaySpec
+from ringrl import Algorithm, ArraySpec, ReplaySpec, RunDefaults, Update
 
 WORDS = 40
 LONGEST = 23
@@ -83,7 +82,7 @@ def check_batch(batch, cuts=False):
     assert (batch.actions.numpy() == actions[after]).all()
     assert (batch.rewards.numpy() == (reward_at(step, actions) * happened)[after]).all()
     # What the policy saw at the start is the stack that the ring rebuilds.
-    assert (batch.extras["seen"][:, 0] == batch.observations().sum(2)).all()
+    assert (batch.extras["seen"][:, 0] == batch.frames[:, :history].sum(2)).all()
 
 
 @dataclass(frozen=True)
@@ -133,7 +132,7 @@ class RandomPolicy:
 
     def act(self, inputs):
         actions = self.rng.integers(4, size=len(inputs.streams))
-        return Decision(actions, {"seen": inputs.observations.sum(2)})
+        return actions, {"seen": inputs.observations.sum(-1).reshape(len(actions), -1)}
 
 
 class CheckingTrainer(torch.nn.Module):

@@ -3,12 +3,15 @@
 import os
 import weakref
 
+import gymnasium
 import numpy as np
 import torch
+from gymnasium.spaces import Box, Discrete
 
 from ringrl.actors.gym import GymEnvironments
 from ringrl.actors.playing import Player
 from ringrl.actors.recording import record_reset, record_step
+from ringrl.actors.sources import EnvSource
 from ringrl.config import RunConfig
 from ringrl.learner.ledger import Ledger
 from ringrl.learner.sampler import Sample, Sampler
@@ -30,7 +33,9 @@ def read_everything(ledger, env, replay):
     sample = Sample(env, replay, len(slots))
     sample.slots[:] = slots
     Sampler(ledger, sample, np.random.default_rng(0)).read()
-    return Staging(sample, torch.device("cpu")).batch, slots
+    staging = Staging(sample, torch.device("cpu"))
+    staging.upload()
+    return staging.batch, slots
 
 
 class Ring:
@@ -50,7 +55,10 @@ class Ring:
     def sampler(self, batch_size, seed=0):
         sample = Sample(self.env, self.replay, batch_size)
         sampler = Sampler(self.ledger, sample, np.random.default_rng(seed))
-        return sampler, sample, Staging(sample, torch.device("cpu")).batch
+        staging = Staging(sample, torch.device("cpu"))
+        draw = sampler.draw
+        sampler.draw = lambda: (draw(), staging.upload())
+        return sampler, sample, staging.batch
 
 
 class Writer:
@@ -89,3 +97,36 @@ def make_config(**flags):
     required |= {"batch_size": 32, "samples_per_insert": 8, "learning_starts": 100}
     required |= {"tune_threads": False}
     return RunConfig(**required | flags)
+
+
+def make_environments(env, count=1, rendering=False, **flags):
+    return EnvSource(make_config(env=env, **flags)).make(count, rendering=rendering)
+
+
+ONE = np.ones(1, bool)
+FLOATS = Box(-9, 9, (2,), np.float32)
+
+
+class Scripted(gymnasium.Env):
+    """Never ends, and returns what it is told to."""
+
+    def __init__(self, space=FLOATS, observe=lambda t: [t, t], reward=0.0, actions=None):
+        self.observation_space, self.action_space = (
+            space,
+            Discrete(4) if actions is None else actions,
+        )
+        self.observe, self.reward, self.taken = observe, reward, []
+
+    def reset(self, *, seed=None, options=None):
+        return self.observe(len(self.taken)), {}
+
+    def step(self, action):
+        self.taken.append(action)
+        return self.observe(len(self.taken)), self.reward, False, False, {}
+
+
+def stepped(env, action=0):
+    environments = GymEnvironments(lambda: env, 1, None)
+    environments.reset(ONE)
+    environments.step(np.array([action]))
+    return environments

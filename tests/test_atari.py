@@ -3,32 +3,35 @@ import contextlib
 import gymnasium
 import numpy as np
 import pytest
+import torch
 from ale_py.vector_env import AtariVectorEnv
 
 from ringrl.actors.atari import game_options
 from ringrl.actors.playing import Player
-from ringrl.actors.sources import find_env
-from ringrl.algorithm import Decision
 from ringrl.errors import RefusedError
 from ringrl.specs import ReplaySpec, RingShape
 
-from rigs import Ring, Writer
+from rigs import Ring, Writer, make_environments
 
 
 class Watching:
     """Plays at random, and keeps the stacks that it was shown."""
 
+    network = torch.nn.Identity()
+
     def __init__(self, action_count):
         self.rng, self.action_count, self.stacks = np.random.default_rng(0), action_count, []
 
     def act(self, inputs):
-        self.stacks.append(inputs.observations.copy())
-        return Decision(self.rng.integers(self.action_count, size=len(inputs.streams)), {})
+        self.stacks.append(inputs.observations.numpy().copy())
+        return self.rng.integers(self.action_count, size=len(inputs.streams))
 
 
 def make(env, count=1, max_episode_steps=None, **settings):
     settings = {f"atari.{key}": value for key, value in settings.items()}
-    return contextlib.closing(find_env(env, {}, settings, max_episode_steps).make(count))
+    return contextlib.closing(
+        make_environments(env, count, set=settings, max_episode_steps=max_episode_steps)
+    )
 
 
 @pytest.mark.parametrize(("env", "sticky"), [("ALE/Pong-v5", 0.25), ("PongNoFrameskip-v4", 0)])
@@ -80,7 +83,7 @@ def test_the_ring_rebuilds_the_stacks_that_the_policy_saw_in_under_500_bytes_eac
         ring = Ring(shape, environments.spec, ReplaySpec(history=4, lookahead=3))
         policy = Watching(6)
         Writer(ring, environments=environments, policy=policy).step(1400).commit()
-    stacks = ring.everything().observations().numpy()
+    stacks = ring.everything().transitions(1).observations.numpy()
     np.testing.assert_array_equal(stacks, np.concatenate(policy.stacks))
     assert ring.ledger.bytes_used() / len(stacks) < 500
 
@@ -99,6 +102,6 @@ def test_an_action_out_of_range_is_an_error_and_not_a_hang():
 
 def test_keywords_that_would_be_ignored_are_refused():
     with pytest.raises(RefusedError, match="obs_type"):
-        find_env("ALE/Pong-v5", {"obs_type": "ram"}, {}, None)
+        make_environments("ALE/Pong-v5", env_kwargs={"obs_type": "ram"})
     with pytest.raises(RefusedError, match="needs an Atari id"):
-        find_env("CartPole-v1", {}, {"atari.size": 96}, None)
+        make_environments("CartPole-v1", set={"atari.size": 96})

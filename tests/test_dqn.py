@@ -1,26 +1,28 @@
 import copy
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
 
-from ringrl.algorithm import PolicyInputs
 from ringrl.algorithms.adam import FusedAdam
+from ringrl.algorithms.cnn import NatureCnn
 from ringrl.algorithms.dqn import DQN
-from ringrl.algorithms.encoders import NatureCnn, image_layout
+from ringrl.algorithms.factories import example_inputs
 from ringrl.algorithms.losses import bootstrap_values, dueling_q, huber_loss, td_errors
 from ringrl.learner.sampler import Sample
 from ringrl.learner.staging import Staging
 from ringrl.networks import weights_of
-from ringrl.specs import ArraySpec, EnvSpec
+from ringrl.spaces import Space
+from ringrl.specs import EnvSpec
 
 from counting import length_of, reward_at, starts_in
 from rigs import Ring, Writer
 
 CPU = torch.device("cpu")
-VECTORS = EnvSpec(observation=ArraySpec((4,), "float32"), action_count=3)
-FRAMES = EnvSpec(observation=ArraySpec((84, 84), "uint8"), action_count=6, frame_stack=4)
+VECTORS = EnvSpec(observation=Space((4,), "float32"), action=Space.discrete(3))
+FRAMES = EnvSpec(observation=Space((84, 84), "uint8"), action=Space.discrete(6), frame_stack=4)
 
 
 def test_losses_on_values_worked_out_by_hand():
@@ -39,9 +41,9 @@ def test_n_step_returns_stop_at_termination_and_bootstrap_at_truncation():
     ring = Ring(history=2, lookahead=3)
     Writer(ring).step(150).commit()
     batch = ring.everything()
-    returns, discounts = batch.n_step_return(0.5)
-    clipped, _ = batch.n_step_return(0.5, clip_rewards=True)
-    after = batch.next_observations()
+    made = batch.transitions(0.5)
+    returns, discounts, after = made.rewards, made.discounts, made.next_observations
+    clipped = batch.transitions(0.5, clip_rewards=True).rewards
     for i, (identity, episode, step) in enumerate(starts_in(batch)):
         length = length_of(identity, episode)
         n = min(3, length - step)
@@ -64,8 +66,8 @@ def test_n_step_returns_stop_at_termination_and_bootstrap_at_truncation():
 )
 def test_the_cnn_equals_the_plain_nature_network(shape, dtype):
     torch.manual_seed(0)
-    spec = ArraySpec(shape, dtype)
-    layout, cnn = image_layout(spec), NatureCnn(spec, 2, 8, (16,), layer_norm=False)
+    spec = Space(shape, dtype)
+    layout, cnn = spec.image_layout, NatureCnn(spec, 2, 8, (16,), layer_norm=False)
     stacks = torch.randint(256, (3, 5, *shape)).to(getattr(torch, dtype))[:, 1:3]
 
     weight = cnn.first.weight.detach()
@@ -129,7 +131,7 @@ def test_the_trainer_fits_a_batch_and_the_policy_takes_its_weights(env, dtype, o
     policy = dqn.make_policy(env, seed=0)
     weights = weights_of(trainer.acting_network)
     policy.network.load_state_dict({name: torch.from_numpy(a) for name, a in weights.items()})
-    values = policy.network(batch.observations())[:, 0]
+    values = policy.network(batch.transitions(1).observations)[:, 0]
     torch.testing.assert_close(values, batch.rewards[:, 0], atol=0.15, rtol=0)
 
 
@@ -139,13 +141,7 @@ def test_the_trainer_fits_a_batch_and_the_policy_takes_its_weights(env, dtype, o
 )
 def test_exploration_follows_the_runs_steps(env_steps, evaluation, epsilon):
     policy = DQN(epsilon_final=0.1, epsilon_steps=1000).make_policy(VECTORS, seed=0)
-    observations = np.ones((6000, 1, 4), np.float32)
-    inputs = PolicyInputs(
-        observations=observations,
-        episode_starts=np.zeros(6000, bool),
-        streams=np.arange(6000),
-        env_steps=env_steps,
-        evaluation=evaluation,
-    )
-    greedy = policy.network(torch.from_numpy(observations[:1])).argmax().item()
-    assert (policy.act(inputs).actions != greedy).mean() == pytest.approx(epsilon * 2 / 3, abs=0.02)
+    inputs = replace(example_inputs(VECTORS, 6000), env_steps=env_steps, evaluation=evaluation)
+    greedy = policy.network(inputs.observations[:1]).argmax()
+    others = (policy.act(inputs) != greedy).float().mean()
+    assert others == pytest.approx(epsilon * 2 / 3, abs=0.02)

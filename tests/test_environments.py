@@ -5,39 +5,13 @@ import torch
 from gymnasium.spaces import Box, Discrete
 
 from ringrl.actors.evaluation import play_episodes
-from ringrl.actors.gym import GymEnvironments
+from ringrl.actors.gym import GymEnvironments, numbers_in
 from ringrl.actors.playing import Player, environment_seeds
-from ringrl.actors.sources import find_env
 from ringrl.algorithms.dqn import DQN
 from ringrl.errors import RefusedError, RingrlError
 
 from counting import Counting, RandomPolicy, length_of
-from rigs import Ring, Writer, make_config
-
-ONE = np.ones(1, bool)
-FLOATS = Box(-9, 9, (2,), np.float32)
-
-
-class Scripted(gymnasium.Env):
-    """Never ends, and returns what it is told to."""
-
-    def __init__(self, space=FLOATS, observe=lambda t: [t, t], reward=0.0, actions=None):
-        self.observation_space, self.action_space = space, actions or Discrete(4)
-        self.observe, self.reward, self.taken = observe, reward, []
-
-    def reset(self, *, seed=None, options=None):
-        return self.observe(len(self.taken)), {}
-
-    def step(self, action):
-        self.taken.append(action)
-        return self.observe(len(self.taken)), self.reward, False, False, {}
-
-
-def stepped(env, action=0):
-    environments = GymEnvironments(lambda: env, 1, None)
-    environments.reset(ONE)
-    environments.step(np.array([action]))
-    return environments
+from rigs import FLOATS, ONE, Ring, Scripted, Writer, make_config, make_environments, stepped
 
 
 @pytest.mark.parametrize("shape", [(), (1,), (3, 5)])
@@ -76,8 +50,8 @@ def test_float64_lists_and_scalars_are_converted(space, observation):
     [
         (Box(0, 255, (2,), np.uint8), [0.25, 1.0], r"uint8.*float64.*from 0.25 to 1.0"),
         (Box(0, 255, (2,), np.uint8), [0, 256], r"uint8.*from 0 to 256"),
-        (FLOATS, [1.0, 2.0, 3.0], r"shape \(2,\).*shape \(3,\)"),
-        (FLOATS, [1.0, [2.0, 3.0]], r"shape \(2,\).*list"),
+        (FLOATS, [1.0, 2.0, 3.0], r"float32 \[2\].*float64 \[3\]"),
+        (FLOATS, [1.0, [2.0, 3.0]], r"float32 \[2\].*list"),
         (FLOATS, None, r"float32.*object"),
         (FLOATS, [0, np.nan], "observation with NaN"),
         (FLOATS, [0, 1e300], "observation with NaN or infinity"),
@@ -107,7 +81,7 @@ def test_actions_are_moved_to_the_spaces_start():
 
 
 def test_the_step_limit_may_be_longer_than_the_ids_own():
-    environments = find_env("MountainCar-v0", {}, {}, 300).make(1)
+    environments = make_environments("MountainCar-v0", max_episode_steps=300)
     environments.reset(ONE, [0])
     while not environments.step(np.array([1])).any():
         pass
@@ -126,7 +100,7 @@ def test_the_step_limit_may_be_longer_than_the_ids_own():
 )
 def test_an_environment_that_cannot_work_is_refused_with_a_way_out(env, words):
     with pytest.raises(RefusedError, match=words):
-        find_env(env, {}, {}, None).make(1)
+        make_environments(env)
 
 
 def test_no_two_environments_share_a_seed():
@@ -149,3 +123,68 @@ def test_evaluation_does_not_favour_short_episodes():
     player = Player(GymEnvironments(Unit, 3, None), RandomPolicy(0), 1)
     returns = play_episodes(player, 6, max_steps=99, seeds=[0, 1, 2], env_steps=0)
     assert sorted(returns) == sorted(length_of(i, e) for i in (1, 2, 3) for e in (0, 1))
+
+
+class OldCounter:
+    """The old gym's API: no seed in reset, no info from it, and one flag from step."""
+
+    observation_space, action_space = Discrete(9), Discrete(2)
+
+    def seed(self, seed):
+        self.seeded = seed
+
+    def reset(self):
+        self.t = 0
+        return self.t
+
+    def step(self, action):
+        self.t += 1
+        return self.t, 1, self.t == 2, {"TimeLimit.truncated": bool(action)}
+
+
+@pytest.mark.parametrize("cut", [0, 1])
+def test_the_old_gym_api_is_seeded_and_tells_truncation_from_termination(cut):
+    env = OldCounter()
+    environments = GymEnvironments(lambda: env, 1, None)
+    environments.reset(ONE, [5])
+    assert [environments.step(np.array([cut]))[0] for _ in range(2)] == [False, True]
+    assert (env.seeded, environments.truncated[0], environments.terminated[0]) == (5, cut, not cut)
+
+
+def test_a_tensor_is_an_observation_too():
+    env = Scripted(observe=lambda t: torch.ones(2, requires_grad=True) * t)
+    assert stepped(env).observations.tolist() == [[1, 1]]
+
+
+def test_a_misspelt_argument_is_refused():
+    with pytest.raises(RefusedError, match="nearest is 'is_slippery'"):
+        make_environments("FrozenLake-v1", env_kwargs={"slippery": False})
+
+
+def test_only_finite_numbers_of_an_info_are_logged():
+    info = {"won": np.True_, "laps": np.array([3]), "name": "x", "nan": np.nan, "path": np.ones(2)}
+    assert numbers_in(info) == {"won": 1, "laps": 3}
+
+
+def test_taxis_masks_are_honoured_in_exploration():
+    environments = make_environments(next(k for k in gymnasium.registry if k.startswith("Taxi")))
+    player = Player(environments, DQN().make_policy(environments.spec, 0), 1)
+    player.reset(ONE, [0])
+    for env_steps in range(0, 15_000, 100):
+        allowed = environments.action_masks[0].copy()
+        decision, _ = player.step(env_steps, evaluation=False)
+        assert allowed[decision.actions[0]]
+        assert not allowed.all()
+
+
+@pytest.mark.parametrize(
+    ("encoder", "words"),
+    [
+        ("torch.nn:Identity", r"gave \[2\]"),
+        ("torch.nn:Conv2d", "is given only"),
+        ("Net", "should be"),
+    ],
+)
+def test_an_encoder_that_cannot_work_is_refused(encoder, words):
+    with pytest.raises(RefusedError, match=words):
+        DQN(encoder=encoder).make_policy(GymEnvironments(OldCounter, 1, None).spec, 0)

@@ -13,7 +13,8 @@ from ringrl.learner.replay_store import Loader, load_replay, save_replay
 from ringrl.shm.codec import FIRST
 from ringrl.shm.layout import record_dtype
 from ringrl.shm.replay_file import DamagedError, Rows
-from ringrl.specs import ArraySpec, ReplaySpec, RingShape
+from ringrl.spaces import Space
+from ringrl.specs import ReplaySpec, RingShape
 
 from counting import check_batch, count_gaps, length_of, starts_in
 from rigs import COUNTING, SMALL_RING, Ring, Writer, read_everything
@@ -187,7 +188,7 @@ def test_a_learner_may_be_killed_at_any_line_of_the_ledger(actor_dies_too):
 
 @pytest.mark.slow
 def test_a_replay_of_over_4_gib(tmp_path):
-    env = replace(COUNTING, observation=ArraySpec((1 << 17,), "int64"))
+    env = replace(COUNTING, observation=Space((1 << 17,), "int64"))
     shape = RingShape(blocks=300, block_bytes=17 << 20, rows_per_block=16)
     ring = Ring(shape, env, ReplaySpec())
     records = np.zeros(1, record_dtype(env, ring.replay))

@@ -1,0 +1,43 @@
+"""Calling an environment of Gymnasium's API or the old gym's, with Gymnasium's results."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+from ringrl.errors import RingrlError
+
+
+class GymCalls:
+    def __init__(self, env: Any) -> None:
+        self.env = env
+        # Old wrappers pass any keyword on, so only the innermost `reset` tells.
+        innermost = inspect.signature(getattr(env, "unwrapped", env).reset).parameters
+        takes_any = any(p.kind is p.VAR_KEYWORD for p in innermost.values())
+        self._takes_seed = "seed" in innermost or takes_any
+        parts = getattr(env.observation_space, "spaces", None)
+        self._looks_like_a_pair = (
+            isinstance(parts, tuple) and len(parts) == 2 and type(parts[1]).__name__ == "Dict"
+        )
+
+    def reset(self, seed: int | None) -> tuple[Any, Mapping[str, Any]]:
+        if seed is not None and not self._takes_seed and hasattr(self.env, "seed"):
+            self.env.seed(seed)
+        result = self.env.reset(seed=seed) if self._takes_seed else self.env.reset()
+        if self._looks_like_a_pair and not self._takes_seed:
+            return result, {}
+        match result:
+            case (observation, Mapping() | None as info):
+                return observation, info or {}
+        return result, {}
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, Mapping[str, Any]]:
+        match self.env.step(action):
+            case (observation, reward, terminated, truncated, info):
+                return observation, reward, terminated, truncated, info or {}
+            case (observation, reward, done, Mapping() | None as info):
+                cut = bool(done and info and info.get("TimeLimit.truncated"))
+                return observation, reward, done and not cut, cut, info or {}
+        raise RingrlError(
+            "The environment's step() must return (observation, reward, terminated, truncated, "
+            "info), or the old gym's (observation, reward, done, info)."
+        )

@@ -1,0 +1,61 @@
+"""Building a user's network from its factory, and made-up inputs to try it on."""
+
+import inspect
+
+import torch
+from torch import nn
+
+from ringrl.algorithm import PolicyInputs
+from ringrl.batch import Observations, without_single_history
+from ringrl.errors import RefusedError
+from ringrl.loading import load_object
+from ringrl.spaces import Space
+from ringrl.specs import EnvSpec
+
+
+def build_module(reference: str, env: EnvSpec) -> nn.Module:
+    """The factory gets as many of (observation_space, action_space) as it requires."""
+    factory = load_object(reference)
+    if isinstance(factory, nn.Module) or not callable(factory):
+        raise RefusedError(f"{reference} must be a class or a function that makes an nn.Module.")
+    required = [
+        parameter.name
+        for parameter in inspect.signature(factory).parameters.values()
+        if parameter.default is parameter.empty
+        and parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
+    ]
+    if len(required) > 2:
+        raise RefusedError(
+            f"{reference} requires {', '.join(required)}, but is given only (observation_space, "
+            "action_space). Give the others defaults, or use functools.partial."
+        )
+    module = factory(*[env.observation_space, env.action_space][: len(required)])
+    if not isinstance(module, nn.Module):
+        raise RefusedError(f"{reference} made a {type(module).__name__}, not an nn.Module.")
+    return module
+
+
+def example_observations(env: EnvSpec, count: int, history: int | None = None) -> Observations:
+    def example(space: Space) -> Observations:
+        if space.parts:
+            parts = {name: example(part) for name, part in space.parts.items()}
+            return parts if space.kind == "Dict" else tuple(parts.values())
+        shape = (count, history or env.frame_stack, *space.shape)
+        stacks = torch.zeros(shape, dtype=getattr(torch, space.dtype))
+        if space.is_categorical:
+            stacks[...] = torch.from_numpy(space.bounds()[0])
+        return without_single_history(stacks)
+
+    return example(env.observation)
+
+
+def example_inputs(env: EnvSpec, count: int, history: int | None = None) -> PolicyInputs:
+    masks = torch.ones(count, env.action_count, dtype=torch.bool)
+    return PolicyInputs(
+        observations=example_observations(env, count, history),
+        action_masks=masks if env.has_action_masks else None,
+        episode_starts=torch.ones(count, dtype=torch.bool),
+        streams=torch.arange(count),
+        env_steps=0,
+        evaluation=False,
+    )

@@ -1,0 +1,55 @@
+"""A policy's greedy choice as a `torch.export` program, which needs nothing but torch."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ringrl.algorithm import Policy, PolicyInputs
+from ringrl.batch import Observations, map_parts
+from ringrl.errors import RingrlError
+from ringrl.files import drafting
+from ringrl.specs import EnvSpec
+
+
+class _Greedy(nn.Module):
+    env_actions: Tensor
+
+    def __init__(self, policy: Policy, env: EnvSpec, inputs: PolicyInputs) -> None:
+        super().__init__()
+        self.network = policy.network
+        self._act, self._inputs = policy.act, inputs
+        actions = env.env_actions(np.arange(env.action_count))
+        self.register_buffer("env_actions", torch.from_numpy(actions))
+
+    def forward(self, observations: Observations, action_masks: Tensor | None = None) -> Tensor:
+        result = self._act(
+            replace(self._inputs, observations=observations, action_masks=action_masks)
+        )
+        return self.env_actions[result[0] if isinstance(result, tuple) else result]
+
+
+def export_policy(
+    policy: Policy, env: EnvSpec, example: PolicyInputs, env_steps: int, path: Path
+) -> None:
+    greedy = _Greedy(policy, env, replace(example, env_steps=env_steps, evaluation=True)).eval()
+    masks = () if example.action_masks is None else (example.action_masks,)
+    arguments = map_parts(lambda part: part.contiguous(), (example.observations, *masks))
+    batch = torch.export.Dim("batch")
+    try:
+        program = torch.export.export(
+            greedy,
+            arguments,
+            dynamic_shapes=map_parts(lambda _: {0: batch}, arguments),
+            strict=False,
+        )
+    except Exception as error:
+        raise RingrlError(
+            "torch.export cannot trace this policy. In evaluation, its act() must use only torch "
+            f"operations on the observations and masks. torch says: {error}"
+        ) from error
+    program.example_inputs = None  # they would be stored with pickle
+    with drafting(path) as draft, draft.open("wb") as file:
+        torch.export.save(program, file)

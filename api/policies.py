@@ -1,0 +1,40 @@
+"""`ringrl.load_policy`."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, Literal
+
+import torch
+
+from ringrl import carried
+from ringrl.api.arguments import AnyPath, Factory
+from ringrl.launcher.run_folder import RunFolder
+from ringrl.launcher.trained import StoredRun, TrainedPolicy
+
+
+def load_policy(
+    run_dir: AnyPath,
+    *,
+    policy: Literal["best", "final"] | None = None,
+    encoder: Factory | None = None,
+    algo: Factory | None = None,
+    network: Factory | None = None,
+    act: Callable[..., Any] | None = None,
+    env: Factory | None = None,
+    env_kwargs: Mapping[str, Any] | None = None,
+) -> TrainedPolicy:
+    """A run's best policy if it evaluated any, and else its final one.
+
+    Code is not stored in a run's folder, so pass again whichever of `encoder`, `algo`, `network`
+    and `act` was defined in the program that trained. The spaces are stored, so `env` and
+    `env_kwargs` may be passed but are not needed.
+    """
+    run = StoredRun(RunFolder(run_dir), policy)
+    given = {"encoder": encoder, "algo": algo, "network": network, "act": act}
+    objects = {key: code for key, code in given.items() if code is not None}
+    names = {k: v if isinstance(v, str) else carried.reference_to(k, v) for k, v in objects.items()}
+    run.config = replace(run.config, algo=names.pop("algo", run.config.algo))
+    run.config.set.update(names)
+    # Building a network draws random numbers, which are the caller's.
+    with carried.providing(objects), torch.random.fork_rng(devices=[]):
+        return TrainedPolicy(run)

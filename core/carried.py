@@ -1,0 +1,82 @@
+"""Code and arguments that were given from Python, on their way to a run's processes.
+
+This is the only use of pickle. It never holds transitions or weights, and it is never stored: it
+lies in a memfd that only the run's own processes are handed. The config has a reference in each
+object's place, such as "<python env>:Corridor".
+"""
+
+import contextlib
+import os
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import cloudpickle
+
+from ringrl import libc
+from ringrl.errors import RefusedError
+
+_REFERENCE = re.compile(r"<python (.+?)>:(.*)", re.DOTALL)
+
+_objects: dict[str, Any] = {}
+_pickled: dict[str, bytes] = {}
+
+
+def reference_to(key: str, value: Any) -> str:
+    name = getattr(getattr(value, "func", value), "__name__", type(value).__name__)
+    return f"<python {key}>:{name}"
+
+
+def is_reference(value: object) -> bool:
+    return isinstance(value, str) and _REFERENCE.fullmatch(value) is not None
+
+
+def look_up(reference: str) -> Any:
+    match = _REFERENCE.fullmatch(reference)
+    assert match is not None
+    key, name = match.groups()
+    if key in _pickled:  # only now, so that the learner never loads an environment's data
+        _objects[key] = cloudpickle.loads(_pickled.pop(key))
+    if key not in _objects:
+        raise RefusedError(
+            f"This run's {key} ({name}) was given from Python, and code is not stored in a run's "
+            f"folder. Pass {key.partition('.')[0]}= again, to ringrl.train or ringrl.load_policy."
+        )
+    return _objects[key]
+
+
+def pack(objects: Mapping[str, Any]) -> int:
+    """A descriptor for `unpack`. It also has this process's import path."""
+    pickled = {}
+    for key, value in objects.items():
+        try:
+            pickled[key] = cloudpickle.dumps(value)
+        except Exception as error:
+            raise RefusedError(
+                f"{key} cannot be sent to the actors: {error}. Open files, locks and connections "
+                "must be made inside the factory, not captured by it."
+            ) from error
+    fd = libc.memfd_create("ringrl-code")
+    with open(fd, "wb", closefd=False) as file:
+        cloudpickle.dump(([os.path.realpath(folder) for folder in sys.path], pickled), file)
+    return fd
+
+
+def unpack(fd: int) -> None:
+    # By name, since the descriptor's offset is shared with every other process.
+    with open(f"/proc/self/fd/{fd}", "rb") as file:  # noqa: PTH123
+        folders, pickled = cloudpickle.load(file)
+    sys.path += [folder for folder in folders if folder not in sys.path]
+    _pickled.update(pickled)
+
+
+@contextlib.contextmanager
+def providing(objects: Mapping[str, Any]) -> Iterator[None]:
+    """For the process that has the objects themselves."""
+    _objects.update(objects)
+    try:
+        yield
+    finally:
+        for key in objects:
+            del _objects[key]

@@ -1,0 +1,79 @@
+"""An algorithm of one's own, through the same interface as ringrl's: soft Q-learning.
+
+    ringrl train --algo examples/own_algorithm.py:SoftQ --set temperature=0.05
+
+Unlike a loop of one's own, it runs in a learner process that ringrl can restart.
+"""
+
+import copy
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+import ringrl
+
+
+@dataclass(frozen=True)
+class SoftQ(ringrl.Algorithm):
+    """Its fields are the keys of --set."""
+
+    lr: float = 1e-3
+    gamma: float = 0.99
+    temperature: float = 0.05
+
+    def replay_spec(self, env):
+        return ringrl.ReplaySpec(history=env.frame_stack, lookahead=3)
+
+    def make_policy(self, env, seed):
+        return Boltzmann(make_network(env), self.temperature)
+
+    def make_trainer(self, env, device, dtype):
+        return Trainer(self, make_network(env).to(device))
+
+
+def make_network(env):
+    inputs = env.observation_space.shape[0]
+    return nn.Sequential(nn.Linear(inputs, 256), nn.ReLU(), nn.Linear(256, env.action_space.n))
+
+
+@dataclass
+class Boltzmann:
+    network: nn.Module
+    temperature: float
+
+    def act(self, inputs):
+        values = self.network(inputs.observations)
+        if inputs.evaluation:
+            return values.argmax(1)
+        return torch.distributions.Categorical(logits=values / self.temperature).sample()
+
+
+class Trainer(nn.Module):
+    def __init__(self, settings, network):
+        super().__init__()
+        self.settings = settings
+        self.acting_network, self.target = network, copy.deepcopy(network)
+        self.optimizer = torch.optim.Adam(network.parameters(), settings.lr)
+
+    def update(self, batch):
+        step, temperature = batch.transitions(self.settings.gamma), self.settings.temperature
+        with torch.no_grad():
+            after = temperature * (self.target(step.next_observations) / temperature).logsumexp(1)
+        values = self.acting_network(step.observations).gather(1, step.actions[:, None])[:, 0]
+        loss = nn.functional.huber_loss(values, step.rewards + step.discounts * after)
+        self.optimizer.zero_grad()
+        loss.backward()
+        self.optimizer.step()
+        for slow, fast in zip(
+            self.target.parameters(), self.acting_network.parameters(), strict=True
+        ):
+            slow.data.lerp_(fast.data, 0.02)
+        return ringrl.Update(priorities=None, metrics={"loss": loss.detach()})
+
+    # A checkpoint holds the trainer's state_dict. These two put the optimizer in it.
+    def get_extra_state(self):
+        return self.optimizer.state_dict()
+
+    def set_extra_state(self, state):
+        self.optimizer.load_state_dict(state)

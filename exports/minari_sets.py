@@ -1,0 +1,145 @@
+"""Minari data sets. Minari writes the metadata and does the reading. The episodes are written
+here, since it holds each in memory whole, and compresses only images, with loss."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ringrl.errors import RefusedError, needing_extra
+from ringrl.exports.transitions import Piece, exported_stack
+from ringrl.gym_spaces import to_gymnasium
+from ringrl.spaces import Array, Space
+from ringrl.specs import EnvSpec
+
+EPISODE_OVERHEAD_BYTES = 16 << 10
+_BUFFER_BYTES = 4 << 20
+_CHUNK_BYTES = 256 << 10
+_WORTH_COMPRESSING_BYTES = 4096
+_STEP_COLUMNS = {
+    "actions": "actions",
+    "rewards": "rewards",
+    "terminations": "terminated",
+    "truncations": "truncated",
+}
+
+
+def write_minari(folder: Path, dataset_id: str, pieces: Iterator[Piece], env: EnvSpec) -> None:
+    with needing_extra("minari", "A Minari data set"):
+        import h5py
+        import minari
+        from minari.dataset.minari_storage import MinariStorage
+
+        folder.mkdir()
+        spaces = to_gymnasium(env.observation, exported_stack(env)), to_gymnasium(env.action)
+        storage = MinariStorage.new(folder / "data", *spaces, jpeg_encoding=False)
+    episodes = steps = 0
+    with h5py.File(folder / "data/main_data.hdf5", "w", track_order=True) as file:
+        episode = None
+        for piece in pieces:
+            columns = {
+                column: piece[column] for column in ("observations", *_STEP_COLUMNS.values())
+            }
+            columns["next_observations"] = piece["next_observations"]
+            ended = columns["terminated"] | columns["truncated"]
+            begin = 0
+            for end in sorted({*(np.flatnonzero(ended) + 1).tolist(), len(piece)}):
+                episode = episode or _Episode(file.create_group(f"episode_{episodes}"), env)
+                episode.add(piece, columns, slice(begin, end))
+                if ended[end - 1]:
+                    steps += episode.finish(episodes)
+                    episode, episodes = None, episodes + 1
+                begin = end
+    totals = {"total_episodes": episodes, "total_steps": steps, "dataset_size": storage.get_size()}
+    storage.update_metadata(
+        totals | {"dataset_id": dataset_id, "minari_version": minari.__version__}
+    )
+
+
+class _Episode:
+    def __init__(self, group: Any, env: EnvSpec) -> None:
+        self._group, self._env = group, env
+        self._buffers: dict[str, list[Array]] = {}
+        self._buffered_bytes = self._steps = 0
+
+    def add(self, piece: Piece, columns: dict[str, Array], rows: slice) -> None:
+        # An episode has one more observation than it has steps.
+        moments = [("next_", rows)]
+        if not self._steps:
+            moments.insert(0, ("", slice(rows.start, rows.start + 1)))
+        for prefix, some in moments:
+            self._add_parts(
+                "observations", self._env.observation, columns[f"{prefix}observations"][some]
+            )
+            if self._env.has_action_masks:
+                self._buffer("infos/action_mask", piece[f"{prefix}action_masks"][some])
+        for name, column in _STEP_COLUMNS.items():
+            self._buffer(name, columns[column][rows])
+        self._steps += rows.stop - rows.start
+        if self._buffered_bytes >= _BUFFER_BYTES:
+            self._flush(is_last=False)
+
+    def finish(self, number: int) -> int:
+        self._flush(is_last=True)
+        self._group.attrs.update(id=number, total_steps=self._steps)
+        return self._steps
+
+    def _add_parts(self, name: str, space: Space, values: Array) -> None:
+        if not space.parts:
+            self._buffer(name, values)
+        for key, part in space.parts.items():
+            if "/" in key:
+                raise RefusedError(f"Minari cannot store the key {key!r}. Export an .npz instead.")
+            stored = f"_index_{key}" if space.kind == "Tuple" else key
+            self._add_parts(f"{name}/{stored}", part, values[key])
+
+    def _buffer(self, name: str, values: Array) -> None:
+        self._buffers.setdefault(name, []).append(values)
+        self._buffered_bytes += values.nbytes
+
+    def _flush(self, is_last: bool) -> None:
+        for name, parts in self._buffers.items():
+            values = np.concatenate(parts)
+            if name in self._group:
+                stored = self._group[name]
+                stored.resize(len(stored) + len(values), axis=0)
+                stored[-len(values) :] = values
+            elif is_last and values.nbytes < _WORTH_COMPRESSING_BYTES:
+                self._group[name] = values
+            else:
+                shape = values.shape[1:]
+                rows = min(max(_CHUNK_BYTES // values[:1].nbytes, 1), len(values))
+                self._group.create_dataset(
+                    name, data=values, chunks=(rows, *shape), maxshape=(None, *shape), compression=1
+                )
+        self._buffers, self._buffered_bytes = {}, 0
+
+
+def read_minari(folder: Path, env: EnvSpec) -> Iterator[dict[str, Any]]:
+    """An episode at a time, as columns. Observations are arrays, nested in dicts and tuples."""
+    with needing_extra("minari", "A Minari data set"):
+        import minari
+
+        try:
+            dataset = minari.MinariDataset(
+                folder / "data" if (folder / "data").is_dir() else folder
+            )
+        except (ValueError, KeyError, OSError) as error:
+            raise RefusedError(f"{folder} is not a Minari data set: {error}") from None
+    for episode in dataset.iterate_episodes():
+        columns = {column: getattr(episode, name) for name, column in _STEP_COLUMNS.items()}
+        masks = (episode.infos or {}).get("action_mask")
+        for prefix, rows in {"": np.s_[:-1], "next_": np.s_[1:]}.items():
+            columns[f"{prefix}observations"] = _slice(episode.observations, rows)
+            if masks is not None and env.has_action_masks:
+                columns[f"{prefix}action_masks"] = masks[rows]
+        yield columns
+
+
+def _slice(values: Any, rows: slice) -> Any:
+    if isinstance(values, dict):
+        return {name: _slice(part, rows) for name, part in values.items()}
+    return (
+        tuple(_slice(part, rows) for part in values) if isinstance(values, tuple) else values[rows]
+    )

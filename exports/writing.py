@@ -1,0 +1,83 @@
+"""`ringrl export`: a saved replay or a recording, as a data set."""
+
+import contextlib
+import os
+import re
+import shutil
+import time
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from ringrl.errors import RefusedError, RingrlError
+from ringrl.exports.minari_sets import EPISODE_OVERHEAD_BYTES, write_minari
+from ringrl.exports.npz import write_npz
+from ringrl.exports.transitions import Piece, columns_of, pieces_of
+from ringrl.files import draft_of
+from ringrl.quantities import format_size
+from ringrl.shm.replay_file import ReplayReader
+
+_SAMPLED_PIECES = 64
+_SIZE_MARGIN = 1.25
+
+
+def export_replay(reader: ReplayReader, out: Path, waiting: Callable[[str, float], None]) -> int:
+    """Gives the number of transitions. `out` is an `.npz`, or else a Minari data set's folder."""
+    is_npz, columns, began_s = out.suffix == ".npz", columns_of(reader.env), time.monotonic()
+    if not is_npz and not re.fullmatch(r"[-\w]+-v\d+", out.name):
+        raise RefusedError(
+            f"--out {out.name} is none of: FILE.npz, a Minari data set's folder such as "
+            "my-data-v0, or FILE.pt2 for the policy."
+        )
+
+    def pieces() -> Iterator[Piece]:
+        for piece in pieces_of(reader):
+            waiting(f"{out} to be written", time.monotonic() - began_s)
+            yield piece
+
+    count, episodes, size = _survey(pieces(), columns)
+    if not count:
+        raise RefusedError("That run saved no transition.")
+    needed = size * _SIZE_MARGIN + (0 if is_npz else episodes * EPISODE_OVERHEAD_BYTES)
+    if needed > (free := shutil.disk_usage(out.parent).free):
+        raise RefusedError(
+            f"{out} would take about {format_size(needed)}, but its disk has "
+            f"{format_size(free)} free. Make room, or pass another --out."
+        )
+    with _drafting(out) as draft:
+        if is_npz:
+            write_npz(draft, pieces, columns, count)
+        else:
+            write_minari(draft, out.name, pieces(), reader.env)
+    return count
+
+
+def _survey(pieces: Iterator[Piece], columns: tuple[str, ...]) -> tuple[int, int, float]:
+    """Transitions, episodes, and their compressed size as judged from evenly spread samples."""
+    count = episodes = 0
+    samples: list[tuple[int, int]] = []
+    stride = 1
+    for index, piece in enumerate(pieces):
+        count += len(piece)
+        episodes += int((piece["terminated"] | piece["truncated"]).sum())
+        if index % stride == 0:
+            size = sum(len(zlib.compress(piece[column].tobytes(), 1)) for column in columns)
+            samples.append((len(piece), size))
+        if len(samples) == _SAMPLED_PIECES:
+            samples, stride = samples[::2], 2 * stride
+    sampled = sum(length for length, _ in samples)
+    return count, episodes, count * sum(size for _, size in samples) / max(sampled, 1)
+
+
+@contextlib.contextmanager
+def _drafting(out: Path) -> Iterator[Path]:
+    draft = draft_of(out.with_name(f"{out.name}.{os.getpid()}"))
+    try:
+        yield draft
+        draft.rename(out)
+    except OSError as error:
+        raise RingrlError(f"Cannot write {out}: {error.strerror or error}.") from None
+    finally:
+        if draft.is_dir():
+            shutil.rmtree(draft)
+        draft.unlink(missing_ok=True)

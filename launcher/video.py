@@ -1,0 +1,70 @@
+"""Pictures to a video that browsers play: H.264 in `.mp4`, or VP9 in `.webm`."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ringrl.actors.vector import Environments
+from ringrl.errors import RefusedError, needing_extra
+from ringrl.files import drafting
+from ringrl.spaces import Array, pick
+
+_CODECS = {".mp4": "libx264", ".webm": "libvpx-vp9"}
+_LEAST_SIDE = 320
+
+
+@contextlib.contextmanager
+def filming(path: Path, environments: Environments) -> Iterator[Callable[[], None]]:
+    """Gives a function that adds a picture of the first environment."""
+    suffix = path.suffix.lower()
+    if suffix not in _CODECS:
+        raise RefusedError(f"--video {path.name} must end in {' or '.join(_CODECS)}.")
+    with needing_extra("video", "--video"):
+        import av
+
+    options = {"movflags": "+faststart"} if suffix == ".mp4" else {}
+    with drafting(path) as draft, av.open(str(draft), "w", suffix[1:], options) as container:
+        rate = Fraction(environments.frames_per_s).limit_denominator(100)
+        stream: Any = container.add_stream(_CODECS[suffix], rate)
+        stream.pix_fmt = "yuv420p"
+        is_first = True
+
+        def add() -> None:
+            nonlocal is_first
+            picture = _enlarged(_picture_of(environments))
+            if is_first:
+                (stream.height, stream.width), is_first = picture.shape[:2], False
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(picture, "rgb24")))
+
+        yield add
+        container.mux(stream.encode())
+
+
+def _picture_of(environments: Environments) -> Array:
+    """[height, width, channels]: what it renders, or else an image in its observation."""
+    with needing_extra("video", "Rendering this environment"):
+        if (picture := environments.render()) is not None:
+            return np.atleast_3d(picture)
+    for path, leaf in environments.spec.observation.leaves():
+        if layout := leaf.image_layout:
+            image: Array = pick(environments.observations, path)[0]
+            is_planar = image.ndim == 3 and not layout.channels_last
+            return np.atleast_3d(np.moveaxis(image, 0, -1) if is_planar else image)
+    raise RefusedError(
+        "The environment gives no picture for --video. Let it take render_mode='rgb_array', and "
+        "return an array from render()."
+    )
+
+
+def _enlarged(picture: Array) -> Array:
+    """In RGB bytes, with sharp pixels, and with even sides, which the codecs need."""
+    if picture.dtype != np.uint8:
+        picture = (picture * (255 if picture.max() <= 1 else 1.0)).clip(0, 255).astype(np.uint8)
+    picture = picture[..., :3] if picture.shape[2] >= 3 else picture[..., [-1] * 3]
+    times = -(-_LEAST_SIDE // max(picture.shape[:2]))
+    picture = picture.repeat(times, 0).repeat(times, 1)
+    return np.pad(picture, [(0, side % 2) for side in picture.shape[:2]] + [(0, 0)], "edge")

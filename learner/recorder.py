@@ -1,0 +1,66 @@
+"""`--record`: every block goes to the end of one file, just before it closes."""
+
+import contextlib
+import os
+from pathlib import Path
+
+import numpy as np
+
+from ringrl.errors import RingrlError
+from ringrl.files import drafting
+from ringrl.learner.ledger import Ledger
+from ringrl.shm.layout import LEASED
+from ringrl.shm.replay_file import RECORDING, ReplayReader, ReplayWriter
+from ringrl.specs import RunSpec
+
+_NO_PRIORITIES = np.zeros(0, np.float32)
+
+
+class Recorder:
+    def __init__(self, run: RunSpec, ledger: Ledger) -> None:
+        assert run.config.run_dir is not None
+        self._run, self._ledger = run, ledger
+        self._path = Path(run.config.run_dir, RECORDING)
+        if not self._path.exists():
+            with drafting(self._path) as draft, draft.open("wb") as file:
+                ReplayWriter(file, run.env, run.replay)
+        self._file = self._path.open("ab")
+        self._writer = ReplayWriter(self._file, run.env, run.replay)
+        self.drop_unfinished()
+        ledger.before_closing = self._record
+
+    def drop_unfinished(self) -> None:
+        """A learner that was killed may have left half a chunk, or a whole one of a block that it
+        did not get to close. That block will come again."""
+        self._file.flush()
+        with self._path.open("rb") as file:
+            reader = ReplayReader(file, is_recording=True)
+        counters, chunks, end = self._ledger.counters, reader.chunks, reader.end
+        if not counters["first_recorded_stream"]:
+            counters["first_recorded_stream"] = max((c.stream for c in chunks), default=0) + 1
+        entries = self._ledger.entries
+        for block in np.flatnonzero((entries["state"] == LEASED) & (entries["rows"] > 0)).tolist():
+            if chunks and (chunks[-1].stream, chunks[-1].serial) == self._name_of(block):
+                end = chunks[-1].offset
+        os.ftruncate(self._file.fileno(), end)
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError), self._file:  # `_record` has reported a full disk
+            os.fsync(self._file.fileno())
+
+    def _name_of(self, block: int) -> tuple[int, int]:
+        entry = self._ledger.entries[block]
+        stream = entry["owner"] * self._run.config.envs_per_actor + entry["stream"]
+        return int(self._ledger.counters["first_recorded_stream"] + stream), int(entry["serial"])
+
+    def _record(self, block: int) -> None:
+        words, rows = self._ledger.blocks[block], int(self._ledger.entries[block]["rows"])
+        table_rows = self._run.ring.rows_per_block
+        try:
+            self._writer.add(*self._name_of(block), words, table_rows, rows, _NO_PRIORITIES)
+            self._file.flush()
+        except OSError as error:
+            raise RingrlError(
+                f"Cannot write {self._path}: {error.strerror}. Make room, or resume the run with "
+                "--no-record."
+            ) from None
