@@ -12,6 +12,7 @@ from ringrl.algorithm import Policy, PolicyInputs
 from ringrl.batch import Observations, without_single_history
 from ringrl.config import RunConfig
 from ringrl.errors import RingrlError
+from ringrl.networks import as_array
 from ringrl.spaces import Array, Space
 
 _SEEDS = 2**31  # ALE takes no larger one
@@ -73,13 +74,13 @@ class Chooser:
         with torch.no_grad():
             result = self.policy.act(self.inputs(masks, env_steps, evaluation))
         chosen, extras = result if isinstance(result, tuple) else (result, {})
-        actions = np.asarray(chosen)
+        actions = as_array(chosen)
         if actions.shape != self._starts.shape or actions.dtype.kind not in "iu":
             raise RingrlError(
                 f"act() must give one whole number for each of its {len(self._starts)} "
                 f"observations, but gave {actions.dtype} {list(actions.shape)}."
             )
-        return Decision(actions, {name: np.asarray(values) for name, values in extras.items()})
+        return Decision(actions, {name: as_array(values) for name, values in extras.items()})
 
 
 class Player:

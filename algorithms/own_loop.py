@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -14,6 +13,7 @@ from ringrl.algorithms.factories import build_module, example_inputs
 from ringrl.batch import Batch
 from ringrl.errors import RefusedError
 from ringrl.loading import load_object
+from ringrl.networks import as_array
 from ringrl.settings import require
 from ringrl.specs import ArraySpec, EnvSpec, ReplaySpec
 
@@ -44,9 +44,7 @@ class OwnLoop(Algorithm):
         policy.network.eval()
         with torch.no_grad():
             result = policy.act(example_inputs(env, 2))
-        extras = (
-            {k: np.asarray(v) for k, v in result[1].items()} if isinstance(result, tuple) else {}
-        )
+        extras = {k: as_array(v) for k, v in result[1].items()} if isinstance(result, tuple) else {}
         return ReplaySpec(
             history=env.frame_stack,
             lookahead=self.n_step,

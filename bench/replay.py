@@ -1,8 +1,10 @@
 """The ring by itself: how fast it takes and gives transitions, and what each costs."""
 
 import os
+import tempfile
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import numpy as np
 
@@ -10,6 +12,7 @@ from ringrl.bench.recording import Recording
 from ringrl.launcher.jobs import RowCosts
 from ringrl.launcher.ring_sizing import RingSizer, ring_bytes
 from ringrl.learner.ledger import Ledger
+from ringrl.learner.replay_store import load_replay, save_replay
 from ringrl.learner.sampler import Sample, Sampler
 from ringrl.shm.codec import append_row, words_used
 from ringrl.shm.layout import LEASES_PER_STREAM, WORD_BYTES, as_words
@@ -64,6 +67,22 @@ class RecordedRing:
                 sampler.update_priorities(priorities)
 
         return batch_size * calls_per_s(sample, duration_s)
+
+    def save_and_load_s(self) -> tuple[float, float]:
+        """To the disk of the temporary folder and back, past the page cache."""
+        env, replay = self._recording.env, self._replay
+        with tempfile.TemporaryDirectory(prefix="ringrl-bench-") as folder:
+            path, began_s = Path(folder, "replay"), time.perf_counter()
+            save_replay(path, self.ledger, env, replay)
+            saved_s = time.perf_counter()
+            fd = reserve("ringrl-bench", self.ledger.layout.total_bytes)
+            try:
+                load_replay(
+                    path, Ledger(fd, self.ledger.layout.shape, replay.lookahead), env, replay
+                )
+            finally:
+                os.close(fd)
+            return saved_s - began_s, time.perf_counter() - saved_s
 
     def _write(self) -> None:
         for _ in range(_STEPS_PER_COMMIT):

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from ringrl.bench.recording import make_one, record_random_play
 from ringrl.bench.replay import RecordedRing
+from ringrl.bench.slow_env import STEPS_PER_S, Waiting
 from ringrl.bench.training import measure_bare_updates, measure_run
 from ringrl.launcher import machine
 from ringrl.launcher.console import Console
@@ -16,7 +17,7 @@ from ringrl.specs import ReplaySpec
 
 PONG, CARTPOLE = "PongNoFrameskip-v4", "CartPole-v1"
 _RECORDED_ROWS = 4000
-_CAPACITY = 100_000
+_CAPACITY = 1_000_000
 _REPLAY_TIME_SHARE = 0.05
 
 
@@ -43,6 +44,7 @@ def run_benchmark(time_s: float, repeats: int, console: Console) -> dict[str, An
             for measure, value in (
                 *_replay(rings, time_s * _REPLAY_TIME_SHARE),
                 *_training(time_s),
+                *_slow_environment(time_s),
             ):
                 values[measure].append(value)
     return {
@@ -65,6 +67,8 @@ def _replay(rings: dict[str, RecordedRing], time_s: float) -> Iterator[tuple[Mea
         ring.ledger.bytes_used() / ring.ledger.transitions,
     )
     yield Measure(part, "insert", "transitions/s"), ring.inserts_per_s(time_s)
+    for name, seconds in zip(("save", "load"), rings["prioritized"].save_and_load_s(), strict=True):
+        yield Measure(part, name, "ms"), 1000 * seconds
     for kind, ring in rings.items():
         for batch_size in (32, 512):
             name = f"sample, {kind}, batch {batch_size}"
@@ -75,19 +79,28 @@ def _training(time_s: float) -> Iterator[tuple[Measure, float]]:
     for env_id in (PONG, CARTPOLE):
         with contextlib.closing(make_one(env_id)) as environments:
             env = environments.spec
-        run = measure_run(env_id, None, time_s)
+        run = measure_run(flags := f"--env {env_id} --learning-starts 500", time_s)
         config = run.config
         part = f"DQN on {env_id}: {config.device}, {config.precision}, batch {config.batch_size}"
         yield Measure(part, "run", "steps/s"), run.steps_per_s
         if config.threads > 1:
             for threads in (config.threads, 1):
-                run = measure_run(env_id, threads, time_s)
+                run = measure_run(f"{flags} --threads {threads}", time_s)
                 yield Measure(part, f"run, --threads {threads}", "steps/s"), run.steps_per_s
         # On one thread, the learner has a core to itself.
         bare = measure_bare_updates(run.config, env, time_s / 2)
         yield Measure(part, "learner, 1 thread", "updates/s"), run.updates_per_s
         yield Measure(part, "bare update loop, 1 thread", "updates/s"), bare
         yield Measure(part, "learner over bare loop", "%"), 100 * run.updates_per_s / bare
+
+
+def _slow_environment(time_s: float) -> Iterator[tuple[Measure, float]]:
+    part, rates = f"An environment at {STEPS_PER_S} steps/s", []
+    for actors in (1, 16):
+        flags = f"--env {Waiting.__module__}:Waiting --learning-starts 0 --actors {actors}"
+        rates.append(measure_run(flags, time_s, warm_updates=actors).steps_per_s)
+        yield Measure(part, f"run, --actors {actors}", "steps/s"), rates[-1]
+    yield Measure(part, "16 actors over 1", "times"), rates[1] / rates[0]
 
 
 def format_report(report: dict[str, Any]) -> str:
@@ -100,8 +113,7 @@ def format_report(report: dict[str, Any]) -> str:
     for result in report["results"]:
         if result["part"] != part:
             lines += ["", part := result["part"]]
-        spread = f"({min(result['values']):,.0f} to {max(result['values']):,.0f})"
-        lines.append(
-            f"  {result['name']:<32}{result['median']:>9,.0f} {result['unit']:<17}{spread}"
-        )
+        figures = (result["median"], min(result["values"]), max(result["values"]))
+        median, least, most = (f"{figure:,.{int(figure < 20)}f}" for figure in figures)
+        lines.append(f"  {result['name']:<32}{median:>9} {result['unit']:<17}({least} to {most})")
     return "\n".join(lines)

@@ -23,7 +23,7 @@ from ringrl.learner.staging import Staging
 from ringrl.learner.training import make_trainer
 from ringrl.specs import EnvSpec
 
-_WARM_UPDATES = 100
+_WARM_UPDATES = 10
 
 
 @dataclass(frozen=True)
@@ -33,21 +33,20 @@ class Training:
     updates_per_s: float
 
 
-def measure_run(env_id: str, threads: int | None, duration_s: float) -> Training:
+def measure_run(flags: str, duration_s: float, warm_updates: int = 100) -> Training:
     """Runs `ringrl train` as a user would, and takes the rates from its metrics."""
     with tempfile.TemporaryDirectory(prefix="ringrl-bench-") as folder:
-        flags = ["--env", env_id, "--run-dir", folder, "--learning-starts", "500", "--time", "1h"]
-        flags += ["--threads", str(threads)] if threads else []
-        command = [sys.executable, "-P", "-m", "ringrl", "train", *flags]
+        command = [sys.executable, "-P", "-m", "ringrl", "train", *flags.split()]
+        command += ["--run-dir", folder, "--time", "1h"]
         with subprocess.Popen(command, stdout=subprocess.DEVNULL) as run:
             try:
                 warm: list[dict[str, float]] = []
                 while len(warm) < 2 or warm[-1]["elapsed_s"] - warm[0]["elapsed_s"] < duration_s:
                     time.sleep(METRICS_EVERY_S / 4)
                     if run.poll() is not None:
-                        raise RingrlError(f"The benchmark's run of {env_id} ended too soon.")
+                        raise RingrlError(f"The benchmark's run with {flags} ended too soon.")
                     lines = read_lines(Path(folder, METRICS))
-                    warm = [line for line in lines if line["updates"] > _WARM_UPDATES]
+                    warm = [line for line in lines if line["updates"] > warm_updates]
             finally:
                 run.terminate()
         change = {

@@ -2,9 +2,14 @@
 
 from collections.abc import Mapping
 
+import numpy as np
 import torch
 
 from ringrl.spaces import Array
+
+
+def as_array(values: torch.Tensor | Array) -> Array:
+    return values.detach().numpy() if isinstance(values, torch.Tensor) else np.asarray(values)
 
 
 def weights_of(network: torch.nn.Module) -> dict[str, Array]:

@@ -1,6 +1,6 @@
 """An algorithm of one's own, through the same interface as ringrl's: soft Q-learning.
 
-    ringrl train --algo examples/own_algorithm.py:SoftQ --set temperature=0.05
+    ringrl train --algo examples/own_algorithm.py:SoftQ --set temperature=0.1
 
 Unlike a loop of one's own, it runs in a learner process that ringrl can restart.
 """
@@ -20,10 +20,10 @@ class SoftQ(ringrl.Algorithm):
 
     lr: float = 1e-3
     gamma: float = 0.99
-    temperature: float = 0.05
+    temperature: float = 0.2
 
     def replay_spec(self, env):
-        return ringrl.ReplaySpec(history=env.frame_stack, lookahead=3)
+        return ringrl.ReplaySpec(history=env.frame_stack, lookahead=5)
 
     def make_policy(self, env, seed):
         return Boltzmann(make_network(env), self.temperature)
@@ -34,7 +34,8 @@ class SoftQ(ringrl.Algorithm):
 
 def make_network(env):
     inputs = env.observation_space.shape[0]
-    return nn.Sequential(nn.Linear(inputs, 256), nn.ReLU(), nn.Linear(256, env.action_space.n))
+    hidden = [nn.Linear(inputs, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU()]
+    return nn.Sequential(*hidden, nn.Linear(128, env.action_space.n))
 
 
 @dataclass

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from ringrl.launcher.process_tree import memory_numbers
 
 _EXACT_EVERY_S = 2.0
-_EXACT_TIME_SHARE = 0.005
+_EXACT_TIME_SHARE = 0.01
 
 
 @dataclass(frozen=True)
@@ -39,20 +39,24 @@ class Footprint:
 class Scales:
     def __init__(self) -> None:
         self._others_shares: dict[int, int] = {}
-        self._next_exact_s = 0.0
+        self._next_exact_s = self._changed_s = 0.0
 
     def weigh(self, families: list[Family]) -> list[Footprint]:
-        began_s = time.monotonic()
+        began_s, spent_s = time.monotonic(), time.process_time()
         pids = {pid for family in families for pid in family.pids}
-        exact = began_s >= self._next_exact_s or pids != self._others_shares.keys()
+        if has_changed := pids != self._others_shares.keys():
+            self._changed_s = began_s
+        exact = has_changed or began_s >= self._next_exact_s
         numbers = {pid: memory_numbers(pid, exact=exact) for pid in pids}
         resident = {pid: numbers[pid].get("RssAnon", 0) for pid in pids}
         if exact:
             self._others_shares = {
                 pid: size - numbers[pid].get("Pss_Anon", size) for pid, size in resident.items()
             }
-            took_s = time.monotonic() - began_s
-            self._next_exact_s = began_s + max(_EXACT_EVERY_S, took_s / _EXACT_TIME_SHARE)
+            took_s = time.process_time() - spent_s
+            wait_s = max(_EXACT_EVERY_S, took_s / _EXACT_TIME_SHARE)
+            # A young process is still copying shared pages, which leaves its resident size alone.
+            self._next_exact_s = began_s + min(wait_s, (began_s - self._changed_s) / 2)
         return [
             Footprint(
                 family,

@@ -7,13 +7,15 @@ from ringrl.launcher.machine import Budget
 from ringrl.quantities import format_size
 
 _HEAP_MARGIN = 1.1
-_SOCKETS_BYTES = 6 << 20  # zmq's threads and queues, and the shared pages that a process dirties
 _PAGE_TABLE_SHARE = 8 / 4096
+_JOINING_BYTES = 2 << 20  # what a probe lacks: zmq's threads and queues, and the ring's writer
+SETTLING_BYTES = 16 << 20
+"""For the run as a whole: a checkpoint's buffers, the logs, the metrics."""
 
 
 def with_margin(probed_bytes: int) -> int:
     """What to plan for a process that the probe found to hold this much."""
-    return int(probed_bytes * _HEAP_MARGIN) + _SOCKETS_BYTES
+    return int(probed_bytes * _HEAP_MARGIN) + _JOINING_BYTES
 
 
 @dataclass(frozen=True, kw_only=True)

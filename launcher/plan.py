@@ -11,7 +11,7 @@ from ringrl.launcher import defaults, machine
 from ringrl.launcher.config_file import REFITTED
 from ringrl.launcher.jobs import ActorFacts, LearnerFacts, Probe, ProbeActor, ProbeLearner
 from ringrl.launcher.machine import Budget
-from ringrl.launcher.memory_plan import MemoryPlan, with_margin
+from ringrl.launcher.memory_plan import SETTLING_BYTES, MemoryPlan, with_margin
 from ringrl.launcher.process_tree import tree_bytes
 from ringrl.launcher.ring_sizing import RingSizer, ring_bytes
 from ringrl.protocol.wire import Message
@@ -91,7 +91,7 @@ def make_plan(flags: Flags, call: Caller, *, own_actors: bool = True, host_bytes
         actors=config.max_actors,
         evaluators=1 if config.eval_every else 0,
         # Two slots, and the copy of one from which the policy is saved.
-        rest_bytes=with_margin(in_use) + weights_memory_bytes(facts.weights) * 3 // 2,
+        rest_bytes=in_use + SETTLING_BYTES + weights_memory_bytes(facts.weights) * 3 // 2,
     )
     notes = []
     room = memory.room_for_replay(_ADVISED_SHARE)

@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from ringrl import pulse
-from ringrl.actors.playing import Player, seed_process
+from ringrl import libc, pulse
+from ringrl.actors.playing import Chooser, Player, seed_process
 from ringrl.actors.sources import EnvSource
 from ringrl.actors.vector import Environments
 from ringrl.algorithms.registry import find_algorithm
@@ -66,6 +66,13 @@ def probe_actor(job: ProbeActor) -> ActorFacts:
         # The first environment also pays for imports, so a second shows what each more costs.
         each_more = 0
         if count > 1:
+            # A whole batch, since the policy's buffers depend on its size.
+            libc.return_freed_memory()
+            without = _own_bytes()
+            masks = environments.action_masks.repeat(count, 0) if env.has_action_masks else None
+            Chooser(policy, env.observation, replay.history, range(count)).choose(masks, 0, False)
+            with_one += max(_own_bytes() - without, 0)
+            libc.return_freed_memory()  # or the next would reuse it, and seem to cost nothing
             without = _own_bytes()
             with contextlib.closing(source.make(1, first_index=1)) as second:
                 second.reset(np.ones(1, bool), [1])

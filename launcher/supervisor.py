@@ -35,7 +35,7 @@ from ringrl.pulse import Stage
 CLOSE_PATIENCE_S = 3.0
 """How long environments get to close before their processes are killed."""
 _POLL_S = 0.1
-_WEIGH_EVERY_S = 0.5
+_WEIGH_EVERY_S, _WEIGH_AT_LEAST_EVERY_S = 0.5, 2.0
 _WEIGHING_TIME_SHARE = 0.02
 
 
@@ -117,15 +117,15 @@ class Supervisor:
         self._monitor.tick()
 
     def _watch_memory(self) -> None:
-        now_s = time.monotonic()
+        now_s, spent_s = time.monotonic(), time.process_time()
         pids = [worker.pid for worker in self._workers.running.values()]
         if now_s < self._next_weighing_s and pids == self._weighed_pids:
             return
         self._weighed_pids = pids
         libc.return_freed_memory()  # such as the copy of the weights that saving a policy made
         footprints = self._monitor.weigh(self._families())
-        took_s = time.monotonic() - now_s
-        self._next_weighing_s = now_s + max(_WEIGH_EVERY_S, took_s / _WEIGHING_TIME_SHARE)
+        wait_s = (time.process_time() - spent_s) / _WEIGHING_TIME_SHARE
+        self._next_weighing_s = now_s + min(max(wait_s, _WEIGH_EVERY_S), _WEIGH_AT_LEAST_EVERY_S)
         if any(worker.ended_because for worker in self._workers.running.values()):
             return  # memory is about to come back
         match self._watch.check(now_s, footprints, self._monitor.memory_bytes):

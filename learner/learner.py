@@ -84,6 +84,7 @@ class Learner:
             self._recorder.close()
         if self._supervisor:
             self._supervisor.send(self.progress())
+        self._ledger.close()
 
     @property
     def env_steps(self) -> int:

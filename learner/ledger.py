@@ -23,6 +23,7 @@ import numpy as np
 
 from ringrl.shm.codec import words_used
 from ringrl.shm.layout import CLOSED, FREE, LEASED, WORD_BYTES, RingLayout
+from ringrl.shm.memory import let_go
 from ringrl.shm.priorities import PriorityTree
 from ringrl.shm.windows import count_steps, frontier_of, mark_starts
 from ringrl.spaces import Array
@@ -38,6 +39,7 @@ class Ledger:
         self.layout = RingLayout(shape)
         ring = self.layout.map(fd)
         self._lookahead = lookahead
+        self._mappings = ring.mappings
         self.blocks = ring.blocks
         self.counters = ring.counters[0]
         self.entries = ring.ledger
@@ -123,6 +125,11 @@ class Ledger:
         self.entries["state"] = FREE
         self.counters["max_priority"] = 0
         self.rebuild()
+
+    def close(self) -> None:
+        """Frees the ring even if something, such as a notebook's last traceback, still has this."""
+        for mapped in self._mappings:
+            let_go(mapped)
 
     def bytes_used(self) -> int:
         """The ring's bytes that no new row can have: closed blocks whole and open ones as far as

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+import numpy.ma  # noqa: F401 (or numba imports it at its first call, in every forked process)
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -94,6 +94,7 @@ class RingViews:
     priority_sums: Array
     blocks: Array
     """[blocks, words], read-only."""
+    mappings: tuple[Array, Array]
 
 
 class RingLayout:
@@ -128,4 +129,4 @@ class RingLayout:
         blocks_bytes = self.total_bytes - self._tables_bytes
         blocks = map_bytes(fd, self._tables_bytes, blocks_bytes, writable=False)
         words = blocks.view(np.int64).reshape(self.shape.blocks, -1)
-        return RingViews(counters, ledger, priorities, sums, words)
+        return RingViews(counters, ledger, priorities, sums, words, (tables, blocks))

@@ -48,6 +48,13 @@ def map_bytes(fd: int, offset: int, size: int, *, writable: bool) -> Array:
     return array
 
 
+def let_go(mapped: Array) -> None:
+    """Puts zeros in a mapping's place, so that it pins no memory however long its views live."""
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | libc.MAP_FIXED
+    protection = _READ_WRITE if mapped.flags.writeable else mmap.PROT_READ
+    libc.mmap(mapped.ctypes.data, mapped.nbytes, protection, flags, -1, 0)
+
+
 class BlockMappings:
     """A row of address ranges, each showing one block of a memfd at a time.
 

@@ -203,7 +203,6 @@ def test_an_own_loop_gets_sequences_priorities_restarts_and_checkpoints(nothing_
                 break
         assert (batch.extras["bias"] == 7).any()  # the actors got the weights
         assert np.mean(shares[-50:]) > 0.4  # of transitions, a sixth are
-    del batch
     assert (learner.summary["status"], learner.summary["updates"]) == ("finished", len(shares))
     with pytest.raises(api.RingrlError, match="has ended"):
         learner.publish()
