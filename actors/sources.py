@@ -90,7 +90,10 @@ def _find(env: str) -> Registration | Callable[..., Any]:
     if (old_gym := sys.modules.get("gym")) is not None:  # the module may have registered it there
         with contextlib.suppress(old_gym.error.Error):
             return partial(old_gym.make, old_gym.spec(name).id)
-    raise unknown_name("environment", name, [*gymnasium.registry, *factories])
+    unknown = unknown_name("environment", name, [*gymnasium.registry, *factories])
+    raise RefusedError(
+        f"{unknown} If a package registers it, install that, and write PACKAGE:{name}."
+    )
 
 
 def _check_arguments(env: str, creator: Any, kwargs: Mapping[str, Any]) -> list[str]:

@@ -4,6 +4,7 @@ import contextlib
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from importlib.metadata import version
 from typing import Any, NamedTuple
 
@@ -84,11 +85,14 @@ def _training(time_s: float) -> Iterator[tuple[Measure, float]]:
         part = f"DQN on {env_id}: {config.device}, {config.precision}, batch {config.batch_size}"
         yield Measure(part, "run", "steps/s"), run.steps_per_s
         if config.threads > 1:
-            for threads in (config.threads, 1):
-                run = measure_run(f"{flags} --threads {threads}", time_s)
-                yield Measure(part, f"run, --threads {threads}", "steps/s"), run.steps_per_s
-        # On one thread, the learner has a core to itself.
-        bare = measure_bare_updates(run.config, env, time_s / 2)
+            run = measure_run(f"{flags} --threads {config.threads}", time_s)
+            yield Measure(part, f"run, --threads {config.threads}", "steps/s"), run.steps_per_s
+        # On one thread, the learner has a core to itself. The machine's speed drifts, so the bare
+        # loop runs both before and after.
+        before = measure_bare_updates(replace(config, threads=1), env, time_s / 2)
+        run = measure_run(f"{flags} --threads 1", time_s)
+        bare = (before + measure_bare_updates(run.config, env, time_s / 2)) / 2
+        yield Measure(part, "run, --threads 1", "steps/s"), run.steps_per_s
         yield Measure(part, "learner, 1 thread", "updates/s"), run.updates_per_s
         yield Measure(part, "bare update loop, 1 thread", "updates/s"), bare
         yield Measure(part, "learner over bare loop", "%"), 100 * run.updates_per_s / bare

@@ -1,6 +1,7 @@
 """What each command does. Those that need torch in this process import it only when they run."""
 
 import contextlib
+import io
 import os
 import sys
 from argparse import Namespace
@@ -28,6 +29,8 @@ from ringrl.launcher.workers import Workers
 
 def run(arguments: Namespace, signals: StopSignals) -> None:
     os.environ.update(THREAD_SETTINGS | dict(os.environ))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name's accents must not end a run
     match arguments.command:
         case "train" | "learner":
             _train(_run_flags(arguments), signals, own_actors=arguments.command == "train")

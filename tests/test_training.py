@@ -114,7 +114,7 @@ def test_a_deep_folder_few_descriptors_and_a_chatty_environment(ringrl):
     run = ringrl(
         f"train --env {FAULTY}:Chatty {CHECKER} --actors 2 --steps 10k --samples-per-insert 1",
         run_dir="/".join(["déjà vu, " * 4 + "end"] * 6),
-        prefix=["prlimit", "--nofile=256:256"],
+        prefix=["env", "PYTHONIOENCODING=ascii", "prlimit", "--nofile=256:256"],
     ).exits()
     assert "step step" not in run.out
     assert "step step" in (run.run_dir / "output.log").read_text()
