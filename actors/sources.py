@@ -18,6 +18,8 @@ from ringrl.errors import RefusedError, unknown_name
 from ringrl.loading import import_source, public_names
 from ringrl.settings import ATARI_PREFIX, apply_settings, list_settings, split_settings
 
+_ATARI_DEFAULTS = list_settings(AtariSettings(), ATARI_PREFIX)
+
 
 class EnvFlags(Protocol):
     @property
@@ -47,7 +49,8 @@ class EnvSource:
             if flags.frame_stack is not None:
                 given[f"{ATARI_PREFIX}frame_stack"] = flags.frame_stack
             self._atari = apply_settings(AtariSettings(), given, ATARI_PREFIX)
-        elif given:
+        # A stored config lists every setting, so those at their defaults may be left over.
+        elif given := {k: v for k, v in given.items() if v != _ATARI_DEFAULTS.get(k)}:
             raise RefusedError(f"--set {next(iter(given))} needs an Atari id, not {flags.env!r}.")
         self.settings = list_settings(self._atari, ATARI_PREFIX) if self._atari else {}
         """The `--set` keys that it uses, defaults included."""

@@ -27,6 +27,8 @@ from ringrl.protocol.membership import Membership, join
 from ringrl.protocol.messages import ACTOR, LEARNER
 from ringrl.specs import RunSpec, first_difference
 
+_CLOSE_PATIENCE_S = 3
+
 
 def perform(job: Job) -> ActorFacts | LearnerFacts | None:
     match job:
@@ -94,7 +96,21 @@ def _take_part(job: TakePart) -> None:
     try:
         player.run()
     except Exception:
-        with contextlib.suppress(Exception):  # a broken simulator's second error hides its first
-            player.close()
+        _close_broken(player)
         raise
     player.close()
+
+
+def _close_broken(player: Actor | Evaluator) -> None:
+    """A simulator that has failed may fail again or hang as it closes. Its first error matters."""
+
+    def give_up(*_: object) -> None:
+        raise TimeoutError
+
+    signal.signal(signal.SIGALRM, give_up)
+    with contextlib.suppress(Exception):
+        signal.alarm(_CLOSE_PATIENCE_S)
+        try:
+            player.close()
+        finally:
+            signal.alarm(0)

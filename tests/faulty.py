@@ -40,6 +40,15 @@ class Faulty(Counting):
             os._exit(0)
         return observation, np.nan, *rest
 
+    def close(self):
+        if self.once and self.steps == self.at:
+            time.sleep(1000)  # on a simulator that is gone
+
+
+class Unseeded(Counting):
+    def reset(self, *, seed=None, options=None):
+        return super().reset(seed=None if seed is None else np.random.randint(1 << 30))
+
 
 class BrokenInActors(Counting):
     def step(self, action):

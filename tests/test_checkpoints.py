@@ -2,7 +2,10 @@
 
 import contextlib
 import os
+import re
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -61,6 +64,19 @@ def test_what_cannot_be_saved_is_named(value, words):
         split_state({"trainer": {"part": [value]}})
 
 
+@pytest.mark.parametrize("kind", ["model", "replay"])
+def test_a_kill_in_the_middle_of_a_save_leaves_the_one_before(tmp_path, kind):
+    through_a_file({"value": 1}, tmp_path)
+    program = (
+        "import os; from ringrl.checkpoint_folder import CheckpointFolder as Folder\n"
+        f"Folder('.').add_{kind}(2, lambda path: (path.write_text('half'), os.kill(os.getpid(), 9)))"
+    )
+    assert subprocess.run([sys.executable, "-c", program], cwd=tmp_path).returncode == -9
+    folder = CheckpointFolder(tmp_path)
+    assert [read_state(*model) for model in folder.whole_models(pytest.fail)] == [{"value": 1}]
+    assert folder.replays() == []
+
+
 def test_a_restored_trainer_goes_on_bit_for_bit(tmp_path):
     dqn = DQN(hidden=(8,), target_every=4, n_step=4)
     ring = Ring(history=1)
@@ -102,7 +118,9 @@ def test_a_moved_run_resumes_with_the_same_replay_and_other_actors(ringrl):
 
 
 def test_damage_falls_back_to_the_checkpoint_before(ringrl):
-    ringrl(f"{COUNT} --actors 1 --steps 1000").exits()
+    config = ringrl(f"{COUNT} --actors 1 --steps 1000").exits().run_dir / "config.toml"
+    # As if it came from a machine on which `--device auto` had found a GPU.
+    config.write_text(re.sub('device = ".*"', 'device = "cuda:7"', config.read_text()))
     run = ringrl("train --resume --steps 2000").exits()
     folder = CheckpointFolder(run.run_dir)
     for path in (folder.models()[0], folder.replays()[0]):

@@ -38,13 +38,13 @@ def assert_nothing_lost(run):
     [
         ("raise", "ValueError: the simulator lost its socket", "Traceback"),
         ("segfault", "SIGSEGV", "in string_at"),
-        ("hang", "--step-timeout 2s", "faulty.py"),
+        ("hang", "--step-timeout 5s", "faulty.py"),
         ("exit", "exited with code 0", "actor 0"),
         ("nan", "the reward nan", "environment"),
     ],
 )
 def test_a_failed_actor_is_replaced_and_its_rows_stay(ringrl, fault, reason, in_log):
-    run = ringrl(f"train {faulty(fault=fault, at=300, once=True)} --steps 2k --step-timeout 2")
+    run = ringrl(f"train {faulty(fault=fault, at=300, once=True)} --steps 2k --step-timeout 5")
     summary = run.exits().summary
     assert (summary["actor_restarts"], summary["learner_restarts"]) == (1, 0)
     assert reason in summary["restarts"][0]["reason"]

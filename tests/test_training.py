@@ -63,13 +63,15 @@ def test_the_ratio_holds_at_8_steps_a_second(ringrl, actors, width):
 
 @pytest.mark.parametrize("first", ["learner", "actor"])
 def test_a_learner_and_actors_train_together_in_either_order(ringrl, first):
-    lines = {"learner": f"learner {COUNTING} {CHECKER} --steps 3k", "actor": "actor --actors 2"}
+    # It draws its identity from np.random, so this also shows that forked actors differ.
+    learner = f"learner --env {FAULTY}:Unseeded {CHECKER} --steps 6k --envs-per-actor 1"
+    lines = {"learner": learner, "actor": "actor --actors 2"}
     early = ringrl(lines.pop(first))
     early.wait_until(lambda: "Actors join with" in early.out or "Waiting for a run" in early.out)
     late = ringrl(*lines.values())
     assert late.exits().summary == early.exits().summary
-    assert early.summary["updates"] >= 2900 * 4 // 32
-    assert len({identity for identity, _, _ in starts_in(early.saved_replay())}) > 1
+    assert early.summary["updates"] >= 5900 * 4 // 32
+    assert len({identity for identity, _, _ in starts_in(early.saved_replay())}) == 2
 
 
 def test_a_learner_refuses_one_actor_too_many_and_waits_when_all_have_left(ringrl):
