@@ -1,10 +1,10 @@
 """What this process may really use. In a container, that is not what the host has."""
 
 import contextlib
+import functools
 import math
 import os
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -67,20 +67,29 @@ def processor_name(proc: Path = _PROC) -> str:
     return found[1] if found else os.uname().machine
 
 
-def read_numbers(path: Path) -> dict[str, int]:
+def read_numbers(path: Path | str) -> dict[str, int]:
     """The "name: number [kB]" lines of a kernel file, with sizes in bytes."""
-    lines = re.findall(r"^(\w+):?\s+(\d+)( kB)?$", path.read_text(errors="replace"), re.MULTILINE)
+    # A new Path for each reading would intern its parts, and in time enlarge Python's table.
+    with open(path, errors="replace") as file:  # noqa: PTH123
+        lines = re.findall(r"^(\w+):?\s+(\d+)( kB)?$", file.read(), re.MULTILINE)
     return {name: int(number) * (1024 if unit else 1) for name, number, unit in lines}
 
 
-def _cgroups(controller: str, proc: Path) -> Iterator[Path]:
+def _cgroups(controller: str, proc: Path) -> list[Path]:
     """The folders of this process's cgroup and of its visible ancestors, v1 and v2 alike."""
-    paths = {}
-    with contextlib.suppress(FileNotFoundError):
-        for line in (proc / "self/cgroup").read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            if not controllers or controller in controllers.split(","):
-                paths["cgroup" if controllers else "cgroup2"] = Path(path)
+    try:
+        return _cgroup_folders(controller, proc, (proc / "self/cgroup").read_text())
+    except FileNotFoundError:
+        return []
+
+
+@functools.lru_cache(maxsize=4)
+def _cgroup_folders(controller: str, proc: Path, memberships: str) -> list[Path]:
+    paths, folders = {}, []
+    for line in memberships.splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            paths["cgroup" if controllers else "cgroup2"] = Path(path)
     for line in (proc / "self/mountinfo").read_text(errors="replace").splitlines():
         mount, _, source = line.partition(" - ")
         root, mount_point = mount.split()[3:5]
@@ -89,5 +98,5 @@ def _cgroups(controller: str, proc: Path) -> Iterator[Path]:
             continue
         # A container may have only its own group mounted, and may not be told the same path.
         below = paths[kind].relative_to(root) if paths[kind].is_relative_to(root) else Path()
-        for folder in (below, *below.parents):
-            yield mount_point / folder
+        folders += [mount_point / folder for folder in (below, *below.parents)]
+    return folders

@@ -81,9 +81,9 @@ def memory_numbers(pid: int, *, exact: bool) -> dict[str, int]:
     """Empty if the process is gone. `exact` adds the shares, for a walk of its page tables."""
     numbers: dict[str, int] = {}
     with contextlib.suppress(OSError):  # not every kernel has the second file
-        numbers |= read_numbers(Path(f"/proc/{pid}/status"))
+        numbers |= read_numbers(f"/proc/{pid}/status")
         if exact:
-            numbers |= read_numbers(Path(f"/proc/{pid}/smaps_rollup"))
+            numbers |= read_numbers(f"/proc/{pid}/smaps_rollup")
     return numbers
 
 

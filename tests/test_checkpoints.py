@@ -69,7 +69,7 @@ def test_a_kill_in_the_middle_of_a_save_leaves_the_one_before(tmp_path, kind):
     through_a_file({"value": 1}, tmp_path)
     program = (
         "import os; from ringrl.checkpoint_folder import CheckpointFolder as Folder\n"
-        f"Folder('.').add_{kind}(2, lambda path: (path.write_text('half'), os.kill(os.getpid(), 9)))"
+        f"Folder('.').add_{kind}(2, lambda path: (path.write_text('ha'), os.kill(os.getpid(), 9)))"
     )
     assert subprocess.run([sys.executable, "-c", program], cwd=tmp_path).returncode == -9
     folder = CheckpointFolder(tmp_path)
