@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 TREE := build/tree
+PACKAGES := actors algorithms api bench exports launcher learner protocol shm
 
 .PHONY: setup run bench test test-slow soak lint
 
@@ -17,7 +18,10 @@ run: setup
 bench: setup
 	$(BIN)/ringrl bench $(ARGS)
 
+# Compiled first, or each of the tests' processes would do it.
 test: setup
+	$(BIN)/python -m compileall -q core $(PACKAGES)
+	$(BIN)/python -c 'import ringrl.launcher.roles'
 	$(BIN)/pytest --numprocesses 3 $(ARGS)
 
 test-slow: setup
@@ -32,7 +36,7 @@ lint: setup
 	$(BIN)/ruff format --check .
 	rm -rf $(TREE) && mkdir -p $(TREE)
 	cp -rs "$(CURDIR)/core" $(TREE)/ringrl
-	cp -rs $(foreach folder,actors algorithms api bench exports launcher learner protocol shm,"$(CURDIR)/$(folder)") $(TREE)/ringrl
+	cp -rs $(foreach folder,$(PACKAGES),"$(CURDIR)/$(folder)") $(TREE)/ringrl
 	MYPYPATH=$(TREE) $(BIN)/mypy --package ringrl
 	$(BIN)/mypy launch.py
 	PYTHONPATH=$(TREE) $(BIN)/lint-imports

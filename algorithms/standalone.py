@@ -38,6 +38,8 @@ def export_policy(
     masks = () if example.action_masks is None else (example.action_masks,)
     arguments = map_parts(lambda part: part.contiguous(), (example.observations, *masks))
     batch = torch.export.Dim("batch")
+    for parameter in greedy.parameters():
+        parameter.data = parameter.data.contiguous()  # torch cannot pack channels-last weights
     try:
         program = torch.export.export(
             greedy,

@@ -116,10 +116,11 @@ def _eval(arguments: Namespace) -> None:
         run = StoredRun(RunFolder(arguments.run_dir), arguments.policy)
         result = play(run, arguments.episodes or (1 if video else 10), arguments.seed, video)
     returns = result["returns"]
+    episodes = "1 episode" if len(returns) == 1 else f"{len(returns)} episodes"
     print(
         strict_json(result)
         if arguments.json
-        else f"Mean return {result['mean_return']:.1f} over {len(returns)} episodes (from "
+        else f"Mean return {result['mean_return']:.1f} over {episodes} (from "
         f"{min(returns):g} to {max(returns):g}), with the {result['policy']} policy, "
         f"of step {result['env_steps']:,}."
     )

@@ -1,6 +1,7 @@
 """`ringrl eval`: a run's stored policy, played greedily."""
 
 import contextlib
+import os
 import statistics
 from dataclasses import replace
 from pathlib import Path
@@ -23,6 +24,10 @@ def play(run: StoredRun, episodes: int, seed: int | None, video: Path | None) ->
     config = run.config if seed is None else replace(run.config, seed=seed)
     env_steps = run.stored.env_steps
     torch.set_num_threads(1)
+    if video:  # pygame would look for a screen and a speaker
+        os.environ.update(
+            {"SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy"} | dict(os.environ)
+        )
     seeds = environment_seeds(config, _UNUSED_EPOCH)[: 1 if video else episodes]
     seed_process(seeds[0])
     # Past the indices of the run's own environments, since it may be live.
