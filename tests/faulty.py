@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import signal
 import subprocess
 import time
 from dataclasses import dataclass
@@ -54,6 +55,21 @@ class BrokenInActors(Counting):
     def step(self, action):
         if os.environ["RINGRL_WORKER"] != "probe":
             raise ValueError("the simulator lost its socket")
+        return super().step(action)
+
+
+class InterruptedCartPole(gymnasium.Wrapper):
+    """Interrupts its own process, once, so that a serial run stops at a known step."""
+
+    def __init__(self):
+        super().__init__(gymnasium.make("CartPole-v1"))
+        self.steps = 0
+
+    def step(self, action):
+        self.steps += 1
+        if self.steps == 1500 and not Path("fired").exists():
+            Path("fired").touch()
+            signal.raise_signal(signal.SIGINT)
         return super().step(action)
 
 

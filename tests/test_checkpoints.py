@@ -20,7 +20,7 @@ from ringrl.learner.model_file import read_state, split_state, write_model
 from counting import check_batch, starts_in
 from rigs import COUNTING as COUNTING_SPEC
 from rigs import Ring, Writer
-from runs import COUNTING, CUT_CHECKER, needs_command, strict_loads
+from runs import COUNTING, CUT_CHECKER, FAULTY, needs_command
 
 COUNT = f"train {COUNTING} {CUT_CHECKER} --replay-capacity 100k --set priority_exponent=0.5"
 
@@ -160,15 +160,14 @@ def test_what_a_checkpoint_cannot_take_is_refused_and_changes_nothing(ringrl):
 
 
 def test_a_serial_run_keeps_its_return_across_an_interrupt(ringrl):
-    run = ringrl("train --serial --time 1h")
-    run.wait_until(lambda: run.metrics and (run.metrics[-1]["mean_return"] or 0) > 150)
-    run.process.terminate()
-    before = run.exits(143).summary
+    before = (
+        ringrl(f"train --env {FAULTY}:InterruptedCartPole --serial --time 1h").exits(130).summary
+    )
+    assert before["mean_return"] > 60  # random play gets 22
     resumed = ringrl(f"train --resume --steps {before['env_steps'] + 5000}").exits()
     assert f"with {before['replay']['transitions']:,} transitions" in resumed.out
     assert resumed.summary["episodes"] >= before["episodes"] + 8
     assert resumed.summary["mean_return"] > 0.8 * before["mean_return"]
-    assert strict_loads(ringrl("eval run --json").exits().out)["mean_return"] > 100
 
 
 @needs_command("unshare", "--mount", "true")

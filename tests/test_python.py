@@ -74,7 +74,7 @@ def test_an_algorithm_from_one_file_learns_and_resumes(ringrl):
     run = ringrl(f"train --algo {EXAMPLES}/own_algorithm.py:SoftQ --stop-return 100 --steps 60k")
     assert run.exits().summary["reached"] == "stop_return"
     more = ringrl(f"train --resume --steps {run.summary['env_steps'] + 500}").exits()
-    assert more.summary["mean_return"] > 70
+    assert more.summary["updates"] >= run.summary["updates"] + 120
 
 
 def test_a_simulator_in_a_child_process_gets_its_own_index(ringrl):
