@@ -72,9 +72,10 @@ def test_a_script_with_no_guard_keeps_its_own_loop(ringrl):
 
 def test_an_algorithm_from_one_file_learns_and_resumes(ringrl):
     run = ringrl(f"train --algo {EXAMPLES}/own_algorithm.py:SoftQ --stop-return 100 --steps 60k")
-    assert run.exits().summary["reached"] == "stop_return"
-    more = ringrl(f"train --resume --steps {run.summary['env_steps'] + 500}").exits()
-    assert more.summary["updates"] >= run.summary["updates"] + 120
+    before = run.exits().summary
+    assert before["reached"] == "stop_return"
+    after = ringrl(f"train --resume --steps {before['env_steps'] + 500}").exits().summary
+    assert after["updates"] >= before["updates"] + 120
 
 
 def test_a_simulator_in_a_child_process_gets_its_own_index(ringrl):
