@@ -8,7 +8,7 @@ import torch
 
 from ringrl import pulse
 from ringrl.actors.vector import Environments
-from ringrl.algorithm import Policy, PolicyInputs
+from ringrl.algorithm import Policy, PolicyInputs, split_actions
 from ringrl.batch import Observations, without_single_history
 from ringrl.config import RunConfig
 from ringrl.errors import RingrlError
@@ -73,7 +73,7 @@ class Chooser:
     def choose(self, masks: Array | None, env_steps: int, evaluation: bool) -> Decision:
         with torch.no_grad():
             result = self.policy.act(self.inputs(masks, env_steps, evaluation))
-        chosen, extras = result if isinstance(result, tuple) else (result, {})
+        chosen, extras = split_actions(result)
         actions = as_array(chosen)
         if actions.shape != self._starts.shape or actions.dtype.kind not in "iu":
             raise RingrlError(
@@ -113,4 +113,4 @@ def _as_tensors(stacks: Array, space: Space) -> Observations:
     if not space.parts:
         return without_single_history(torch.from_numpy(stacks))
     parts = {name: _as_tensors(stacks[name], part) for name, part in space.parts.items()}
-    return parts if space.kind == "Dict" else tuple(parts.values())
+    return space.nest(parts)

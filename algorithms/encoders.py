@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from ringrl.algorithms.cnn import NatureCnn, dense_layers, input_scale
 from ringrl.algorithms.factories import build_module, example_observations
-from ringrl.batch import Observations, map_parts
+from ringrl.batch import Observations
 from ringrl.errors import RefusedError
-from ringrl.spaces import Space, pick
+from ringrl.spaces import Space, map_parts, pick
 from ringrl.specs import EnvSpec
 
 

@@ -39,7 +39,7 @@ def example_observations(env: EnvSpec, count: int, history: int | None = None) -
     def example(space: Space) -> Observations:
         if space.parts:
             parts = {name: example(part) for name, part in space.parts.items()}
-            return parts if space.kind == "Dict" else tuple(parts.values())
+            return space.nest(parts)
         shape = (count, history or env.frame_stack, *space.shape)
         stacks = torch.zeros(shape, dtype=getattr(torch, space.dtype))
         if space.is_categorical:

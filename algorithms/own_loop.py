@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import nn
 
-from ringrl.algorithm import Algorithm, PolicyInputs, Update
+from ringrl.algorithm import Algorithm, PolicyInputs, Update, split_actions
 from ringrl.algorithms.factories import build_module, example_inputs
 from ringrl.batch import Batch
 from ringrl.errors import RefusedError
@@ -44,7 +44,7 @@ class OwnLoop(Algorithm):
         policy.network.eval()
         with torch.no_grad():
             result = policy.act(example_inputs(env, 2))
-        extras = {k: as_array(v) for k, v in result[1].items()} if isinstance(result, tuple) else {}
+        extras = {name: as_array(values) for name, values in split_actions(result)[1].items()}
         return ReplaySpec(
             history=env.frame_stack,
             lookahead=self.n_step,

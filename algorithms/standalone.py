@@ -7,10 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ringrl.algorithm import Policy, PolicyInputs
-from ringrl.batch import Observations, map_parts
+from ringrl.algorithm import Policy, PolicyInputs, split_actions
+from ringrl.batch import Observations
 from ringrl.errors import RingrlError
 from ringrl.files import drafting
+from ringrl.spaces import map_parts
 from ringrl.specs import EnvSpec
 
 
@@ -28,7 +29,7 @@ class _Greedy(nn.Module):
         result = self._act(
             replace(self._inputs, observations=observations, action_masks=action_masks)
         )
-        return self.env_actions[result[0] if isinstance(result, tuple) else result]
+        return self.env_actions[split_actions(result)[0]]
 
 
 def export_policy(

@@ -47,6 +47,10 @@ class Policy(Protocol):
     def act(self, inputs: PolicyInputs) -> Actions: ...
 
 
+def split_actions(result: Actions) -> tuple[Values, Mapping[str, Values]]:
+    return result if isinstance(result, tuple) else (result, {})
+
+
 class Stateful(Protocol):
     """What a checkpoint can hold: a module, an optimizer, a schedule or anything like them."""
 

@@ -1,22 +1,15 @@
 """What the ring gives to a trainer: windows of consecutive steps, or transitions made of them."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ringrl.spaces import map_parts
+
 Observations = Any
 """A tensor. For a Dict or a Tuple space, a dict or a tuple of them, nested as the space is."""
-
-
-def map_parts(change: Callable[[Any], Any], observations: Observations) -> Observations:
-    if isinstance(observations, dict):
-        return {name: map_parts(change, part) for name, part in observations.items()}
-    if isinstance(observations, tuple):
-        return tuple(map_parts(change, part) for part in observations)
-    return change(observations)
 
 
 def without_single_history(stacks: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from typing import Any
 
 import safetensors
 
-from ringrl.errors import RefusedError
+from ringrl.errors import refuse_newer_format
 from ringrl.files import sync, usual_permissions
 
 FORMAT_VERSION = 1
@@ -113,6 +113,5 @@ def _checksum(path: Path) -> str:
 def _read_note(path: Path) -> ModelNote:
     with safetensors.safe_open(path, "numpy") as file:
         note = json.loads(file.metadata()["ringrl"])
-    if note.pop("format_version") > FORMAT_VERSION:
-        raise RefusedError(f"{path} was written by a newer ringrl. Upgrade ringrl to open it.")
+    refuse_newer_format(path, note.pop("format_version"), FORMAT_VERSION)
     return ModelNote(**note)

@@ -17,6 +17,11 @@ class RefusedError(RingrlError):
     exit_code = 2
 
 
+def refuse_newer_format(path: object, found: int, known: int) -> None:
+    if found > known:
+        raise RefusedError(f"{path} was written by a newer ringrl. Upgrade ringrl to open it.")
+
+
 def diverged(symptom: str) -> RingrlError:
     return RingrlError(f"{symptom}. If training has diverged, try a lower learning rate.")
 

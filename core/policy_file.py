@@ -9,7 +9,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from ringrl.errors import RefusedError
+from ringrl.errors import RefusedError, refuse_newer_format
 from ringrl.files import drafting
 from ringrl.spaces import Array
 from ringrl.specs import EnvSpec, first_difference
@@ -51,8 +51,7 @@ def read_policy(path: Path, env: EnvSpec | None = None) -> StoredPolicy:
             weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     except (OSError, safetensors.SafetensorError, KeyError, ValueError) as error:
         raise RefusedError(f"{path} is damaged, or is not a ringrl policy: {error}") from None
-    if note["format_version"] > FORMAT_VERSION:
-        raise RefusedError(f"{path} was written by a newer ringrl. Upgrade ringrl to open it.")
+    refuse_newer_format(path, note["format_version"], FORMAT_VERSION)
     trained_on = EnvSpec.from_json(note["env"])
     if env and (difference := first_difference(trained_on.spaces(), env.spaces())):
         raise RefusedError(f"{path} was trained with {difference}.")

@@ -5,7 +5,7 @@ So only what produces or consumes observations has to know of their parts.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
@@ -86,6 +86,10 @@ class Space:
         for name, part in self.parts.items():
             yield from part.leaves((*path, name))
 
+    def nest(self, parts: dict[str, Any]) -> Any:
+        """Something for each of its parts, as a dict for a Dict and a tuple for a Tuple."""
+        return parts if self.kind == "Dict" else tuple(parts.values())
+
     def bounds(self) -> tuple[Array, Array]:
         low, high = (np.resize(np.array(b, self.dtype), self.shape) for b in (self.low, self.high))
         return low, high
@@ -110,6 +114,14 @@ def pick(values: Any, path: PartPath) -> Any:
     for name in path:
         values = values[int(name) if isinstance(values, tuple | list) else name]
     return values
+
+
+def map_parts(change: Callable[[Any], Any], values: Any) -> Any:
+    if isinstance(values, dict):
+        return {name: map_parts(change, part) for name, part in values.items()}
+    if isinstance(values, tuple):
+        return tuple(map_parts(change, part) for part in values)
+    return change(values)
 
 
 def part_name(path: PartPath, whole: str = "observation") -> str:

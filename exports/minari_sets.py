@@ -2,15 +2,16 @@
 here, since it holds each in memory whole, and compresses only images, with loss."""
 
 from collections.abc import Iterator
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ringrl.errors import RefusedError, needing_extra
-from ringrl.exports.transitions import Piece, exported_stack
+from ringrl.exports.transitions import Piece, columns_of, exported_stack
 from ringrl.gym_spaces import to_gymnasium
-from ringrl.spaces import Array, Space
+from ringrl.spaces import Array, Space, map_parts
 from ringrl.specs import EnvSpec
 
 EPISODE_OVERHEAD_BYTES = 16 << 10
@@ -38,15 +39,12 @@ def write_minari(folder: Path, dataset_id: str, pieces: Iterator[Piece], env: En
     with h5py.File(folder / "data/main_data.hdf5", "w", track_order=True) as file:
         episode = None
         for piece in pieces:
-            columns = {
-                column: piece[column] for column in ("observations", *_STEP_COLUMNS.values())
-            }
-            columns["next_observations"] = piece["next_observations"]
+            columns = {column: piece[column] for column in columns_of(env)}
             ended = columns["terminated"] | columns["truncated"]
             begin = 0
             for end in sorted({*(np.flatnonzero(ended) + 1).tolist(), len(piece)}):
                 episode = episode or _Episode(file.create_group(f"episode_{episodes}"), env)
-                episode.add(piece, columns, slice(begin, end))
+                episode.add(columns, slice(begin, end))
                 if ended[end - 1]:
                     steps += episode.finish(episodes)
                     episode, episodes = None, episodes + 1
@@ -63,7 +61,7 @@ class _Episode:
         self._buffers: dict[str, list[Array]] = {}
         self._buffered_bytes = self._steps = 0
 
-    def add(self, piece: Piece, columns: dict[str, Array], rows: slice) -> None:
+    def add(self, columns: dict[str, Array], rows: slice) -> None:
         # An episode has one more observation than it has steps.
         moments = [("next_", rows)]
         if not self._steps:
@@ -73,7 +71,7 @@ class _Episode:
                 "observations", self._env.observation, columns[f"{prefix}observations"][some]
             )
             if self._env.has_action_masks:
-                self._buffer("infos/action_mask", piece[f"{prefix}action_masks"][some])
+                self._buffer("infos/action_mask", columns[f"{prefix}action_masks"][some])
         for name, column in _STEP_COLUMNS.items():
             self._buffer(name, columns[column][rows])
         self._steps += rows.stop - rows.start
@@ -131,15 +129,7 @@ def read_minari(folder: Path, env: EnvSpec) -> Iterator[dict[str, Any]]:
         columns = {column: getattr(episode, name) for name, column in _STEP_COLUMNS.items()}
         masks = (episode.infos or {}).get("action_mask")
         for prefix, rows in {"": np.s_[:-1], "next_": np.s_[1:]}.items():
-            columns[f"{prefix}observations"] = _slice(episode.observations, rows)
+            columns[f"{prefix}observations"] = map_parts(itemgetter(rows), episode.observations)
             if masks is not None and env.has_action_masks:
                 columns[f"{prefix}action_masks"] = masks[rows]
         yield columns
-
-
-def _slice(values: Any, rows: slice) -> Any:
-    if isinstance(values, dict):
-        return {name: _slice(part, rows) for name, part in values.items()}
-    return (
-        tuple(_slice(part, rows) for part in values) if isinstance(values, tuple) else values[rows]
-    )

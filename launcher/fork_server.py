@@ -14,7 +14,6 @@ import importlib
 import os
 import shutil
 import signal
-import socket
 import sys
 import traceback
 from collections.abc import Sequence
@@ -123,10 +122,9 @@ def main(link_fd: str, sockets_dir: str) -> NoReturn:
     # A scheduler may signal every process of a job. The supervisor decides when this one goes.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
-    os.set_inheritable(int(link_fd), False)
     try:
         with contextlib.suppress(ClosedError):
-            serve(Link(socket.socket(fileno=int(link_fd))))
+            serve(Link.inherited(int(link_fd)))
     finally:
         end_descendants()
         shutil.rmtree(sockets_dir, ignore_errors=True)

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import signal
-import socket
 import sys
 import threading
 from dataclasses import dataclass
@@ -69,8 +68,7 @@ def _stop_without(host: Link, signals: StopSignals) -> None:
 
 def main(link_fd: str) -> NoReturn:
     signals = StopSignals()
-    os.set_inheritable(int(link_fd), False)
-    host = Link(socket.socket(fileno=int(link_fd)))
+    host = Link.inherited(int(link_fd))
     ended = Ended(0)
     try:
         launch, (code_fd,) = host.receive_with_fds(Launch)

@@ -83,7 +83,7 @@ Job = Probe | TakePart
 
 @dataclass(frozen=True)
 class Start:
-    """Comes with descriptors: for its output, its pulse, and any code given from Python."""
+    """Comes with descriptors: for its output, its pulse, and a probe's code given from Python."""
 
     name: str
     job: bytes

@@ -1,14 +1,12 @@
 """Noticing that memory is running out before the kernel does, and telling whose fault it is."""
 
-import contextlib
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from ringrl.launcher.footprint import Family, Footprint
 from ringrl.launcher.machine import CONTAINER, Budget
-from ringrl.launcher.process_tree import all_pids, memory_numbers
+from ringrl.launcher.process_tree import all_pids, memory_numbers, proc_text
 from ringrl.quantities import format_size
 
 NOISE_BYTES = 48 << 20
@@ -135,9 +133,9 @@ class MemoryWatch:
         if not suspects:
             return f"{format_size(taken)} went to files in memory or to a process hidden from it"
         # Under a container's limit, its own processes matter before bigger ones elsewhere.
-        own_group = _proc_text("self", "cgroup") if free.source == CONTAINER else None
-        pid = max(suspects, key=lambda pid: (_proc_text(pid, "cgroup") == own_group, growths[pid]))
-        command = " ".join(_proc_text(pid, "cmdline").replace("\0", " ").split())[:120]
+        own_group = proc_text("self", "cgroup") if free.source == CONTAINER else None
+        pid = max(suspects, key=lambda pid: (proc_text(pid, "cgroup") == own_group, growths[pid]))
+        command = " ".join(proc_text(pid, "cmdline").replace("\0", " ").split())[:120]
         return f"process {pid} ({command}) has grown by {format_size(growths[pid])}"
 
 
@@ -155,9 +153,3 @@ def _first_to_name(watched: list[tuple[Family, _History]]) -> Growing | None:
 def _sizes_of_all() -> dict[int, int]:
     numbers = {pid: memory_numbers(pid, exact=False) for pid in all_pids()}
     return {pid: n.get("RssAnon", 0) + n.get("RssShmem", 0) for pid, n in numbers.items()}
-
-
-def _proc_text(pid: int | str, name: str) -> str:
-    with contextlib.suppress(OSError):
-        return Path(f"/proc/{pid}/{name}").read_text(errors="replace")
-    return ""

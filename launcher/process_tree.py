@@ -6,7 +6,6 @@ import signal
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from pathlib import Path
 
 from ringrl.launcher.machine import read_numbers
 
@@ -45,9 +44,9 @@ class ProcessTree:
                 self.children[int(fields[1])].append(pid)
                 self._sessions[pid] = int(fields[3])
 
-    def family(self, *roots: int) -> list[int]:
-        """The roots and all their descendants."""
-        found, seen = list(roots), set(roots)
+    def family(self, root: int) -> list[int]:
+        """The root and all its descendants."""
+        found, seen = [root], {root}
         for pid in found:
             found += (child for child in self.children[pid] if child not in seen)
             seen.update(self.children[pid])
@@ -63,13 +62,20 @@ class ProcessTree:
         return found
 
 
+def proc_text(pid: int | str, name: str) -> str:
+    """Empty if the process is gone, or is not ours to read."""
+    try:
+        with open(f"/proc/{pid}/{name}", errors="replace") as file:  # noqa: PTH123 (a hot loop)
+            return file.read()
+    except OSError:
+        return ""
+
+
 def _marked_worker(pid: int, names: Iterable[str]) -> str | None:
-    with contextlib.suppress(OSError):
-        title = Path(f"/proc/{pid}/comm").read_text(errors="replace").rstrip("\n")
-        variables = Path(f"/proc/{pid}/environ").read_bytes().split(b"\0")
-        for name in names:
-            if title == process_title(name) or f"{WORKER_VARIABLE}={name}".encode() in variables:
-                return name
+    title, variables = proc_text(pid, "comm").rstrip("\n"), proc_text(pid, "environ").split("\0")
+    for name in names:
+        if title == process_title(name) or f"{WORKER_VARIABLE}={name}" in variables:
+            return name
     return None
 
 

@@ -80,7 +80,7 @@ def _take_part(job: TakePart) -> None:
     except ClosedError:
         return  # the run ended first
     if membership.code_fd is not None:
-        carried.unpack(membership.code_fd)  # a visitor has it from nowhere else
+        carried.unpack(membership.code_fd)
     with contextlib.suppress(OSError):
         os.chdir(membership.run.working_dir)
     if job.role == LEARNER:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import IO, Any, Self
 
 from ringrl.config import Flags, RunConfig
-from ringrl.errors import RefusedError
+from ringrl.errors import RefusedError, refuse_newer_format
 from ringrl.files import write_atomically
 from ringrl.launcher.config_file import format_config
 from ringrl.launcher.metrics_file import append_line, read_lines
@@ -172,8 +172,7 @@ class RunFolder:
             values = dict(json.loads((self.path / name).read_bytes()))
         except (OSError, ValueError, TypeError):
             return {}
-        if values.get("format_version", 0) > FORMAT_VERSION:
-            raise RefusedError(f"{self.path} was written by a newer ringrl. Upgrade to open it.")
+        refuse_newer_format(self.path, values.get("format_version", 0), FORMAT_VERSION)
         return values
 
 

@@ -95,13 +95,15 @@ class Workers:
         words = map_bytes(pulse_fd, 0, pulse.SIZE, writable=False).view("i8")
         worker = self.running[name] = Worker(name, read_end, words)
         self.selector.register(read_end, selectors.EVENT_READ, partial(self._read_output, worker))
-        self._link.send(Start(name, encode(job)), [write_end, pulse_fd, *self.code_fds])
+        code_fds = self.code_fds if isinstance(job, Probe) else []  # others get it as they join
+        self._link.send(Start(name, encode(job)), [write_end, pulse_fd, *code_fds])
         os.close(write_end)
         os.close(pulse_fd)
         return worker
 
     def kill(self, worker: Worker, reason: str, *, at_fault: bool) -> None:
         worker.ended_because, worker.is_at_fault = reason, at_fault
+        worker.is_being_killed = True
         self._signal(worker, signal.SIGKILL)
 
     def retire(self, worker: Worker, reason: str) -> None:
@@ -159,7 +161,6 @@ class Workers:
 
     def _signal(self, worker: Worker, number: int) -> None:
         assert worker.pid is not None
-        worker.is_being_killed |= number == signal.SIGKILL
         self._link.send(Signal(worker.pid, int(number)))
 
     def _hear_from_server(self) -> None:

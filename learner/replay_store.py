@@ -72,9 +72,10 @@ class Loader:
                 ledger.set_clock(age * _BLOCKS_PER_AGE)
             # A stream that begins inside an episode may have been saved with a shorter history.
             for row in range(min(lacking_history, len(rows.flags))):
-                lacking_history = 0 if rows.flags[row] & FIRST else lacking_history - 1
                 if rows.flags[row] & FIRST:
+                    lacking_history = 0
                     break
+                lacking_history -= 1
                 if not rows.flags[row] & (CONTEXT | ENDED):
                     rows.flags[row] |= CONTEXT
                     queue.take(1)

@@ -56,7 +56,7 @@ class Staging:
             name: self._frames(part, dtype[name], offset + dtype.fields[name][1])
             for name, part in space.parts.items()
         }
-        return parts if space.kind == "Dict" else tuple(parts.values())
+        return space.nest(parts)
 
     def _on_device(self, array: Array) -> torch.Tensor:
         source = torch.from_numpy(array)

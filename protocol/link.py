@@ -41,6 +41,12 @@ class Link:
         one, other = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         return cls(one), cls(other)
 
+    @classmethod
+    def inherited(cls, fd: int) -> Self:
+        """The end of a pair that a parent passed down. It is passed down no further."""
+        os.set_inheritable(fd, False)
+        return cls(socket.socket(fileno=fd))
+
     def fileno(self) -> int:
         return self._socket.fileno()
 

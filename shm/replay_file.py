@@ -26,7 +26,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from ringrl.errors import RefusedError
+from ringrl.errors import RefusedError, refuse_newer_format
 from ringrl.shm.codec import COPIED, FLAGS_SHIFT, decode_rows, words_used
 from ringrl.shm.layout import WORD_BYTES, record_dtype
 from ringrl.spaces import Array
@@ -124,8 +124,7 @@ class ReplayReader:
         header = json.loads(text or "{}")
         if not header:
             raise DamagedError(self._path, "it has no header")
-        if header["format_version"] > FORMAT_VERSION:
-            raise RefusedError(f"{self._path} was written by a newer ringrl. Upgrade to open it.")
+        refuse_newer_format(self._path, header["format_version"], FORMAT_VERSION)
         self.env = EnvSpec.from_json(header["env"])
         extras = {k: ArraySpec(tuple(v["shape"]), v["dtype"]) for k, v in header["extras"].items()}
         self.record = record_dtype(self.env, ReplaySpec(extras=extras))

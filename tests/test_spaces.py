@@ -17,12 +17,12 @@ from ringrl.actors.gym import GymEnvironments
 from ringrl.algorithms.dqn import DQN
 from ringrl.algorithms.factories import example_inputs
 from ringrl.algorithms.standalone import export_policy
-from ringrl.batch import map_parts
 from ringrl.errors import RefusedError, RingrlError
 from ringrl.exports.reading import read_rows
 from ringrl.exports.writing import export_replay
 from ringrl.learner.replay_store import Loader, save_replay
 from ringrl.shm.replay_file import ReplayReader
+from ringrl.spaces import map_parts
 from ringrl.specs import RingShape
 
 from rigs import Ring, Scripted, Writer, make_environments, stepped
