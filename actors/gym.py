@@ -43,7 +43,9 @@ class GymEnvironments(Environments):
         super().__init__(spec, count, max_episode_steps)
         self.frames_per_s = getattr(env, "metadata", {}).get("render_fps") or self.frames_per_s
         self._store = ObservationStore(spec.observation, self.observations)
-        self._actions = spec.env_actions(np.arange(spec.action_count))
+        self._actions = (
+            None if spec.is_continuous else spec.env_actions(np.arange(spec.action_count))
+        )
 
     def render(self) -> Array | None:
         env = self._envs[0].env
@@ -70,7 +72,7 @@ class GymEnvironments(Environments):
         self._store.check_values()
 
     def _step(self, actions: Array) -> None:
-        chosen = self._actions[actions]
+        chosen = self.spec.env_actions(actions) if self._actions is None else self._actions[actions]
         for i, action in enumerate(chosen.tolist() if chosen.ndim == 1 else chosen):
             pulse.beat()
             observation, reward, self.terminated[i], self.truncated[i], info = self._envs[i].step(
@@ -84,7 +86,7 @@ class GymEnvironments(Environments):
 
     def _store_mask(self, index: int, info: Mapping[str, Any], is_first: bool) -> None:
         mask = info.get("action_mask")
-        if mask is None and not self.gives_action_masks:
+        if self._actions is None or (mask is None and not self.gives_action_masks):
             return
         if not self.gives_action_masks and not is_first:
             raise RingrlError(

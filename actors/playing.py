@@ -14,6 +14,7 @@ from ringrl.config import RunConfig
 from ringrl.errors import RingrlError
 from ringrl.networks import as_array
 from ringrl.spaces import Array, Space
+from ringrl.specs import EnvSpec
 
 _SEEDS = 2**31  # ALE takes no larger one
 
@@ -42,7 +43,9 @@ class Chooser:
     """Keeps each environment's frame stack exactly as the ring's gather will rebuild it, and asks
     the policy."""
 
-    def __init__(self, policy: Policy, space: Space, history: int, streams: range) -> None:
+    def __init__(self, policy: Policy, env: EnvSpec, history: int, streams: range) -> None:
+        space = env.observation
+        self._action_shape = (len(streams), *env.policy_action.shape)
         self.policy = policy
         policy.network.eval()
         self._stacks = np.zeros((len(streams), history), space.stored)
@@ -74,13 +77,22 @@ class Chooser:
         with torch.no_grad():
             result = self.policy.act(self.inputs(masks, env_steps, evaluation))
         chosen, extras = split_actions(result)
-        actions = as_array(chosen)
-        if actions.shape != self._starts.shape or actions.dtype.kind not in "iu":
-            raise RingrlError(
-                f"act() must give one whole number for each of its {len(self._starts)} "
-                f"observations, but gave {actions.dtype} {list(actions.shape)}."
-            )
+        actions = self._checked(as_array(chosen))
         return Decision(actions, {name: as_array(values) for name, values in extras.items()})
+
+    def _checked(self, actions: Array) -> Array:
+        count, *size = self._action_shape
+        if actions.shape != self._action_shape or actions.dtype.kind not in ("f" if size else "iu"):
+            wanted = f"{size[0]} floats from -1 to 1" if size else "one whole number"
+            raise RingrlError(
+                f"act() must give {wanted} for each of its {count} observations, but gave "
+                f"{actions.dtype} {list(actions.shape)}."
+            )
+        if not size:
+            return actions
+        if np.isnan(actions).any():
+            raise RingrlError("act() gave an action with NaN in it.")
+        return actions.clip(-1, 1).astype(np.float32)  # so that what is stored is what was taken
 
 
 class Player:
@@ -90,7 +102,7 @@ class Player:
         self.environments = environments
         self.policy = policy
         streams = range(first_stream, first_stream + environments.count)
-        self._chooser = Chooser(policy, environments.spec.observation, history, streams)
+        self._chooser = Chooser(policy, environments.spec, history, streams)
 
     def reset(self, which: Array, seeds: list[int] | None = None) -> None:
         self.environments.reset(which, seeds)

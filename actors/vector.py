@@ -19,7 +19,7 @@ class Environments(ABC):
         self.spec = spec
         self.count = count
         self.observations = np.zeros(count, spec.observation.stored)
-        self.action_masks = np.ones((count, spec.action_count), bool)
+        self.action_masks = np.ones((count, 0 if spec.is_continuous else spec.action_count), bool)
         self.gives_action_masks = False
         """Known after the first reset."""
         self.infos: list[Mapping[str, Any]] = [{}] * count
@@ -42,14 +42,21 @@ class Environments(ABC):
     def step(self, actions: Array) -> Array:
         """Gives a mask of the episodes that ended."""
         # ALE hangs on an action that is out of range.
-        if actions.min() < 0 or actions.max() >= self.action_masks.shape[1]:
-            raise ValueError(f"actions must be 0 to {self.spec.action_count - 1}, got {actions}")
+        count = self.action_masks.shape[1]
+        if count and (actions.min() < 0 or actions.max() >= count):
+            raise ValueError(f"actions must be 0 to {count - 1}, got {actions}")
         self._step(actions)
         self.episode_returns += self.rewards
         self.episode_steps += 1
         if self._max_episode_steps is not None:
             self.truncated |= self.episode_steps >= self._max_episode_steps
         return self.terminated | self.truncated
+
+    def random_actions(self, rng: np.random.Generator) -> Array:
+        if self.spec.is_continuous:
+            return rng.uniform(-1, 1, (self.count, self.spec.action_size)).astype(np.float32)
+        draws = np.where(self.action_masks, rng.random(self.action_masks.shape), -1)
+        return np.asarray(draws.argmax(1))
 
     @abstractmethod
     def render(self) -> Array | None:

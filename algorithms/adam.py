@@ -27,10 +27,13 @@ class FusedAdam(nn.Module):
                 self.register_buffer(f"{name}_{index}", buffer)
 
     def minimize(self, loss: Tensor, max_grad_norm: float = 0.0) -> None:
-        """One step down the loss. A `max_grad_norm` of 0 clips nothing."""
+        """One step down the loss. No other parameter's gradient is worked out.
+
+        A `max_grad_norm` of 0 clips nothing.
+        """
         for parameter in self._trained:
             parameter.grad = None
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward(inputs=self._trained)  # type: ignore[no-untyped-call]
         if max_grad_norm:
             nn.utils.clip_grad_norm_(self._trained, max_grad_norm)
         gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in self._trained]
@@ -43,6 +46,7 @@ class FusedAdam(nn.Module):
                 [],
                 self._steps,
                 fused=True,
+                capturable=loss.is_cuda,
                 amsgrad=False,
                 beta1=0.9,
                 beta2=0.999,

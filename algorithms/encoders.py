@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ringrl.algorithms.cnn import NatureCnn, dense_layers, input_scale
+from ringrl.algorithms.agent import Agent
+from ringrl.algorithms.cnn import NatureCnn, input_scale
+from ringrl.algorithms.dense import dense_layers
 from ringrl.algorithms.factories import build_module, example_observations
 from ringrl.batch import Observations
 from ringrl.errors import RefusedError
@@ -16,28 +17,38 @@ from ringrl.spaces import Space, map_parts, pick
 from ringrl.specs import EnvSpec
 
 
-class EncoderSettings(Protocol):
-    @property
-    def encoder(self) -> str: ...
-    @property
-    def hidden(self) -> Sequence[int]: ...
-    @property
-    def channels(self) -> int: ...
-    @property
-    def layer_norm(self) -> bool: ...
-
-
-def make_encoder(env: EnvSpec, settings: EncoderSettings) -> tuple[nn.Module, int]:
-    """The user's own if the settings name one. Also gives its number of features."""
-    if settings.encoder:
-        own = OwnEncoder(env, build_module(settings.encoder, env))
+def make_encoder(
+    env: EnvSpec, agent: Agent, hidden: Sequence[int], noisy: bool = False
+) -> tuple[nn.Module, int]:
+    """The user's own if the agent names one. Also gives its number of features."""
+    if agent.encoder:
+        own = OwnEncoder(env, build_module(agent.encoder, env))
         return own, own.features
-    space, history, hidden = env.observation, env.frame_stack, settings.hidden
-    if space.parts and space.has_image:
-        return Combined(space, history, settings), hidden[-1]
-    if space.has_image:
-        return NatureCnn(space, history, settings.channels, hidden, settings.layer_norm), hidden[-1]
-    return Mlp(space, history, hidden, settings.layer_norm), hidden[-1]
+    space, history, layers = env.observation, env.frame_stack, (hidden, agent.layer_norm, noisy)
+    if not space.has_image:
+        mlp = Mlp(space, history, *layers)
+        return mlp, mlp.features
+    return (Combined if space.parts else NatureCnn)(
+        space, history, agent.channels, *layers
+    ), hidden[-1]
+
+
+def encode(encoder: nn.Module, stacks: Observations, dtype: torch.dtype) -> Tensor:
+    """Features in float32, worked out in `dtype`."""
+    if dtype == torch.float32:
+        return encoder(stacks)  # type: ignore[no-any-return]
+    first = stacks
+    while not isinstance(first, Tensor):
+        first = next(iter(first.values() if isinstance(first, dict) else first))
+    with torch.autocast(first.device.type, dtype, cache_enabled=False):
+        return encoder(stacks).float()  # type: ignore[no-any-return]
+
+
+def keep_in(dtype: torch.dtype, encoder: nn.Module) -> None:
+    """For a copy that is not trained: its largest weights then need no cast on each pass."""
+    for layer in () if isinstance(encoder, OwnEncoder) else encoder.modules():
+        if isinstance(layer, nn.Linear):
+            layer.to(dtype)
 
 
 class OneHot(nn.Module):
@@ -64,7 +75,9 @@ class OneHot(nn.Module):
 class Mlp(nn.Module):
     """Of all the parts that are no images, laid end to end. Categories are one-hot."""
 
-    def __init__(self, space: Space, history: int, hidden: Sequence[int], layer_norm: bool) -> None:
+    def __init__(
+        self, space: Space, history: int, hidden: Sequence[int], layer_norm: bool, noisy: bool
+    ) -> None:
         super().__init__()
         leaves = [(path, leaf) for path, leaf in space.leaves() if not leaf.image_layout]
         self._inputs = [(path, leaf.is_categorical, input_scale(leaf)) for path, leaf in leaves]
@@ -73,7 +86,8 @@ class Mlp(nn.Module):
             sum(leaf.sizes()) if leaf.is_categorical else math.prod(leaf.shape)
             for _, leaf in leaves
         )
-        self.dense = dense_layers(history * width, hidden, layer_norm)
+        self.dense = dense_layers(history * width, hidden, layer_norm, noisy)
+        self.features = hidden[-1] if hidden else history * width
 
     def forward(self, observations: Observations) -> Tensor:
         one_hots, columns = iter(self.one_hots), []
@@ -90,19 +104,26 @@ class Mlp(nn.Module):
 class Combined(nn.Module):
     """A CNN for each image and an MLP for the rest, with one layer over them all."""
 
-    def __init__(self, space: Space, history: int, settings: EncoderSettings) -> None:
+    def __init__(
+        self,
+        space: Space,
+        history: int,
+        channels: int,
+        hidden: Sequence[int],
+        layer_norm: bool,
+        noisy: bool,
+    ) -> None:
         super().__init__()
-        hidden, layer_norm = settings.hidden, settings.layer_norm
         images = {path: leaf for path, leaf in space.leaves() if leaf.image_layout}
         self._paths = list(images)
         self.branches = nn.ModuleList(
-            NatureCnn(leaf, history, settings.channels, hidden, layer_norm)
+            NatureCnn(leaf, history, channels, hidden, layer_norm, noisy)
             for leaf in images.values()
         )
         if len(images) < len(list(space.leaves())):
             self._paths.append(())
-            self.branches.append(Mlp(space, history, hidden, layer_norm))
-        self.dense = dense_layers(len(self.branches) * hidden[-1], hidden[-1:], layer_norm)
+            self.branches.append(Mlp(space, history, hidden, layer_norm, noisy))
+        self.dense = dense_layers(len(self.branches) * hidden[-1], hidden[-1:], layer_norm, noisy)
 
     def forward(self, observations: Observations) -> Tensor:
         pairs = zip(self.branches, self._paths, strict=True)

@@ -50,10 +50,10 @@ def example_observations(env: EnvSpec, count: int, history: int | None = None) -
 
 
 def example_inputs(env: EnvSpec, count: int, history: int | None = None) -> PolicyInputs:
-    masks = torch.ones(count, env.action_count, dtype=torch.bool)
+    masks = torch.ones(count, env.action_count, dtype=torch.bool) if env.has_action_masks else None
     return PolicyInputs(
         observations=example_observations(env, count, history),
-        action_masks=masks if env.has_action_masks else None,
+        action_masks=masks,
         episode_starts=torch.ones(count, dtype=torch.bool),
         streams=torch.arange(count),
         env_steps=0,

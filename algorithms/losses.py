@@ -1,7 +1,14 @@
-"""Losses and targets, as pure functions of tensors."""
+"""Losses and targets, as pure functions of tensors. No gradient flows through a target."""
+
+import math
 
 import torch
 from torch import Tensor
+
+
+def _require(wanted: str, holds: bool, *tensors: Tensor) -> None:
+    if not holds:
+        raise ValueError(f"need {wanted}, got {[list(tensor.shape) for tensor in tensors]}")
 
 
 def only_allowed(q: Tensor, masks: Tensor | None) -> Tensor:
@@ -9,34 +16,89 @@ def only_allowed(q: Tensor, masks: Tensor | None) -> Tensor:
     return q if masks is None else q.masked_fill(~masks, -torch.inf)
 
 
-def bootstrap_values(
-    target_q: Tensor, online_q: Tensor | None = None, masks: Tensor | None = None
-) -> Tensor:
-    """The next state's value, over its allowed actions. [B, A] -> [B].
-
-    The target network's best (Mnih et al. 2015), or, given the online network's values, the
-    target network's value of the online network's choice (van Hasselt et al. 2016, equation 4).
-    """
-    if online_q is None:
-        return only_allowed(target_q, masks).amax(1)
-    return target_q.gather(1, only_allowed(online_q, masks).argmax(1, keepdim=True)).squeeze(1)
+def of_actions(outputs: Tensor, actions: Tensor) -> Tensor:
+    """[B, A, N], [B] -> [B, N]."""
+    _require(
+        "[B, A, N] and [B]",
+        (outputs.ndim, actions.shape) == (3, outputs.shape[:1]),
+        outputs,
+        actions,
+    )
+    return outputs.gather(1, actions[:, None, None].expand(-1, 1, outputs.shape[2])).squeeze(1)
 
 
-def td_errors(q: Tensor, actions: Tensor, targets: Tensor) -> Tensor:
-    """Q(s, a) - target, with no gradient through the target. [B, A], [B], [B] -> [B]."""
-    if q.ndim != 2 or not actions.shape == targets.shape == q.shape[:1]:
-        raise ValueError(
-            f"need [B, A], [B] and [B], got {q.shape}, {actions.shape} and {targets.shape}"
-        )
-    return q.gather(1, actions[:, None]).squeeze(1) - targets.detach()
+def dueling(outputs: Tensor) -> Tensor:
+    """Wang et al. 2016, equation 9, with the state's value first. [B, 1 + A, N] -> [B, A, N]."""
+    value, advantages = outputs.split([1, outputs.shape[1] - 1], 1)  # type: ignore[no-untyped-call]
+    return advantages + (value - advantages.mean(1, keepdim=True))  # type: ignore[no-any-return]
 
 
-def huber_loss(errors: Tensor, weights: Tensor) -> Tensor:
-    """The weighted mean of e² / 2 up to |e| = 1, and of |e| - 1/2 beyond. [B], [B] -> []."""
-    losses = torch.nn.functional.huber_loss(errors, torch.zeros_like(errors), reduction="none")
-    return (weights * losses).mean()
+def huber_loss(predicted: Tensor, target: Tensor) -> Tensor:
+    """e² / 2 up to |e| = 1, and |e| - 1/2 beyond (Mnih et al. 2015). [B], [B] -> [B]."""
+    _require(
+        "[B] and [B]", predicted.ndim == 1 and predicted.shape == target.shape, predicted, target
+    )
+    return torch.nn.functional.huber_loss(predicted, target.detach(), reduction="none")
 
 
-def dueling_q(value: Tensor, advantages: Tensor) -> Tensor:
-    """Wang et al. 2016, equation 9. [B, 1], [B, A] -> [B, A]."""
-    return value + advantages - advantages.mean(1, keepdim=True)
+def quantile_huber_loss(predicted: Tensor, target: Tensor, kappa: float) -> Tensor:
+    """Dabney et al. 2018, equation 10: summed over the quantiles, and averaged over the target's
+    samples. With a kappa of 0 it is plain quantile regression. [B, N], [B, M] -> [B]."""
+    is_fit = predicted.ndim == target.ndim == 2 and len(predicted) == len(target)
+    _require("[B, N] and [B, M]", is_fit, predicted, target)
+    count = predicted.shape[1]
+    levels = (torch.arange(count, device=predicted.device) + 0.5) / count
+    own, theirs = torch.broadcast_tensors(predicted[:, None], target.detach()[:, :, None])  # type: ignore[no-untyped-call]
+    if kappa:
+        sizes = torch.nn.functional.huber_loss(own, theirs, reduction="none", delta=kappa)
+    else:
+        sizes = (own - theirs).abs()
+    return (torch.where(theirs < own, 1 - levels, levels) * sizes).mean(1).sum(1)
+
+
+def project(values: Tensor, chances: Tensor, support: Tensor) -> Tensor:
+    """Shares each value's chance between its two neighbours in the rising `support`, so that the
+    mean stays (Bellemare et al. 2017, equation 7). [B, M], [B, M], [N] -> [B, N]."""
+    _require("[B, M] twice", values.ndim == 2 and values.shape == chances.shape, values, chances)
+    above = torch.bucketize(values, support).clamp(1, len(support) - 1)
+    below = above - 1
+    low = support.take(below)
+    upward = chances * ((values - low) / (support.take(above) - low)).clamp(0, 1)
+    shares = chances.new_zeros(len(values), len(support))
+    return shares.scatter_add_(1, below, chances - upward).scatter_add_(1, above, upward)
+
+
+def divergence(logits: Tensor, target: Tensor) -> Tensor:
+    """KL(target, softmax(logits)): Hessel et al. 2018, equation 3. [B, N], [B, N] -> [B]."""
+    _require("[B, N] twice", logits.ndim == 2 and logits.shape == target.shape, logits, target)
+    target = target.detach()
+    return (target * (target.clamp_min(1e-12).log() - logits.log_softmax(1))).sum(1)
+
+
+def squashed_sample(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+    """tanh of a Gaussian's sample, and its log density (Haarnoja et al. 2018, equation 26).
+    [B, D] each -> [B, D], [B]."""
+    sample = mean.addcmul(log_std.exp(), noise)
+    # log(1 - tanh² x) = 2 (log 2 + x - softplus 2x), which stays finite where tanh rounds to 1.
+    squashing = sample - torch.nn.functional.softplus(sample + sample)
+    varying = log_std.addcmul(noise, noise, value=0.5).add(squashing, alpha=2).sum(1)
+    return sample.tanh(), -mean.shape[1] * math.log(4 * math.sqrt(2 * math.pi)) - varying
+
+
+def soft_values(twins: Tensor, log_densities: Tensor, temperature: Tensor) -> Tensor:
+    """The lesser critic plus the entropy bonus (Haarnoja et al. 2018, equation 3). The policy's
+    loss, their equation 9, is minus this. [B, 2], [B], [] -> [B]."""
+    _require("[B, 2] and [B]", twins.shape == (len(log_densities), 2), twins, log_densities)
+    return twins.min(1).values - temperature * log_densities
+
+
+def critic_loss(twins: Tensor, targets: Tensor) -> Tensor:
+    """Their equation 5, summed over both critics. [B, 2], [B] -> [B]."""
+    _require("[B, 2] and [B]", (*targets.shape, 2) == twins.shape, twins, targets)
+    errors = twins - targets.detach()[:, None]
+    return (errors * errors).sum(1) / 2
+
+
+def temperature_loss(log_temperature: Tensor, log_densities: Tensor, entropy: float) -> Tensor:
+    """Their equation 18, in the temperature's logarithm. [], [B] -> []."""
+    return log_temperature * (-entropy - log_densities.detach().mean())

@@ -5,15 +5,26 @@ from collections.abc import Mapping
 from typing import Any
 
 from ringrl.algorithm import Algorithm
-from ringrl.algorithms.dqn import DQN
 from ringrl.algorithms.own_loop import OwnLoop
-from ringrl.config import OWN_LOOP
+from ringrl.algorithms.sac import SAC
+from ringrl.algorithms.value_agents import DQN, QRDQN, Rainbow
+from ringrl.config import BY_SPACE, OWN_LOOP
 from ringrl.errors import RefusedError, unknown_name
 from ringrl.loading import load_object
 from ringrl.settings import apply_settings, split_settings
 from ringrl.specs import EnvSpec
 
-_BUILT_IN: dict[str, type[Algorithm]] = {"dqn": DQN, OWN_LOOP: OwnLoop}
+_BUILT_IN: dict[str, type[Algorithm]] = {
+    "dqn": DQN,
+    "qrdqn": QRDQN,
+    "rainbow": Rainbow,
+    "sac": SAC,
+    OWN_LOOP: OwnLoop,
+}
+
+
+def chosen_name(name: str, env: EnvSpec) -> str:
+    return name if name != BY_SPACE else "sac" if env.is_continuous else "dqn"
 
 
 def find_algorithm(name: str, settings: Mapping[str, Any], env: EnvSpec) -> Algorithm:

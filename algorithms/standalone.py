@@ -17,19 +17,29 @@ from ringrl.specs import EnvSpec
 
 class _Greedy(nn.Module):
     env_actions: Tensor
+    """Each discrete one, or the least and the greatest continuous one."""
 
     def __init__(self, policy: Policy, env: EnvSpec, inputs: PolicyInputs) -> None:
         super().__init__()
         self.network = policy.network
-        self._act, self._inputs = policy.act, inputs
-        actions = env.env_actions(np.arange(env.action_count))
+        self._act, self._inputs, self._is_continuous = policy.act, inputs, env.is_continuous
+        if env.is_continuous:
+            actions = np.stack(env.action.bounds())
+        else:
+            actions = env.env_actions(np.arange(env.action_count))
         self.register_buffer("env_actions", torch.from_numpy(actions))
 
     def forward(self, observations: Observations, action_masks: Tensor | None = None) -> Tensor:
-        result = self._act(
-            replace(self._inputs, observations=observations, action_masks=action_masks)
+        inputs = replace(self._inputs, observations=observations, action_masks=action_masks)
+        chosen = torch.as_tensor(split_actions(self._act(inputs))[0])
+        if not self._is_continuous:
+            return self.env_actions[chosen]
+        low, high = self.env_actions.double()
+        shares = (chosen.double().reshape(-1, *low.shape) + 1) / 2
+        actions: Tensor = (low * (1 - shares) + high * shares).clamp(low, high)
+        return (actions if self.env_actions.is_floating_point() else actions.round()).to(
+            self.env_actions.dtype
         )
-        return self.env_actions[split_actions(result)[0]]
 
 
 def export_policy(

@@ -13,10 +13,10 @@ from ringrl import carried
 from ringrl.algorithm import PolicyInputs, Stateful
 from ringrl.algorithms.factories import build_module
 from ringrl.api.arguments import Arguments, Factory, RunFlags
-from ringrl.api.host import HostedRun
 from ringrl.batch import Batch, Transitions
 from ringrl.config import OWN_LOOP
 from ringrl.errors import RingrlError
+from ringrl.launcher.host import HostedRun
 from ringrl.launcher.run_folder import RunFolder
 from ringrl.learner import learner
 from ringrl.protocol.link import ClosedError

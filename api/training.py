@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from ringrl.api.arguments import Arguments, TrainFlags
-from ringrl.api.host import HostedRun
+from ringrl.launcher.host import HostedRun
 from ringrl.launcher.run_folder import RunFolder
 
 

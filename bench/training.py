@@ -1,80 +1,94 @@
-"""A whole run beside its bare update loop, which is the most that the run could do."""
+"""The benchmark's training part: whole runs, beside a peer and beside their own bare loops."""
 
+import contextlib
 import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-import numpy as np
-import torch
-
-from ringrl.algorithms.registry import find_algorithm
-from ringrl.bench.replay import calls_per_s
-from ringrl.config import RunConfig
+from ringrl.bench import peer_training
+from ringrl.bench.cases import CARTPOLE, CASES, Case
+from ringrl.bench.recording import PONG
+from ringrl.bench.results import Bench, Cell
+from ringrl.bench.runs import as_actor, as_learner
 from ringrl.errors import RingrlError
-from ringrl.launcher.config_file import read_config
-from ringrl.launcher.metrics_file import read_lines
-from ringrl.launcher.monitor import METRICS_EVERY_S
-from ringrl.launcher.run_folder import CONFIG, METRICS
-from ringrl.learner.sampler import Sample
-from ringrl.learner.staging import Staging
-from ringrl.learner.training import make_trainer
-from ringrl.specs import EnvSpec
+from ringrl.launcher import machine
+from ringrl.launcher.live_run import FIRST_UPDATE
 
-_WARM_UPDATES = 10
+_TITLE = "Training: steps a second, with the same network, batch and replay ratio"
+_LEARNER = "The learner on one core: updates a second"
+_ACTOR = "An unthrottled actor on one core: steps a second"
+_SOLVING = "CartPole to a greedy 475: seconds from the command, over seeds from 0"
 
 
-@dataclass(frozen=True)
-class Training:
-    config: RunConfig
-    steps_per_s: float
-    updates_per_s: float
+def measure(bench: Bench) -> None:
+    for case in CASES:
+        bench.say(f"Measuring training: {case.name}")
+        _measure_case(bench, case)
+    for env in (PONG, CARTPOLE):
+        bench.say(f"Measuring an actor: {env}")
+        _measure_actor(bench, env)
+    bench.say("Solving CartPole")
+    for seed in range(bench.repeats):
+        for unit, seconds in zip(("first update", "solved"), _solve_cartpole(seed), strict=True):
+            bench.values[Cell(_SOLVING, "ringrl train", unit)].append(seconds)
+        if peer := peer_training.peer_for(next(case for case in CASES if case.env == CARTPOLE)):
+            cell = Cell(_SOLVING, f"{peer}, its learning alone", "solved")
+            bench.values[cell].append(peer_training.seconds_to_solve_cartpole(seed))
 
 
-def measure_run(flags: str, duration_s: float, warm_updates: int = 100) -> Training:
-    """Runs `ringrl train` as a user would, and takes the rates from its metrics."""
+def _measure_case(bench: Bench, case: Case) -> None:
+    with contextlib.ExitStack() as stack:
+        run = stack.enter_context(as_learner(**case.flags()))
+        config, peers = run.config, {}
+        name = f"{case.name}: ringrl, {config.device}, {config.precision}"
+        ours = Cell(_TITLE, name, "steps/s")
+        if peer := peer_training.peer_for(case):
+            turns = peer_training.PeerTurns(case, config.device)
+            stack.callback(turns.close)
+            for threads in sorted({1, machine.available_cores()}):
+                cell = Cell(_TITLE, f"{case.name}: {peer}, threads {threads}", "steps/s")
+                peers[cell] = partial(turns.steps_per_s, bench.time_s, threads)
+        bench.take_turns({ours: partial(run.steps_per_s, bench.time_s)} | peers)
+        for cell in (ours, *peers):
+            updates = [rate / run.steps_per_update for rate in bench.values[cell]]
+            bench.values[cell._replace(unit="updates/s")] = updates
+        bench.beside_best(case.name, ours, list(peers), case.least)
+        if case.algo == "dqn":
+            real, bare = (Cell(_LEARNER, case.name, unit) for unit in ("in the run", "bare loop"))
+            bench.take_short_turns(
+                {real: partial(run.steps_per_s, threads=1), bare: run.bare_steps_per_s},
+                scale=1 / run.steps_per_update,
+            )
+            bench.compare(f"{case.name}: learner over bare loop", real, bare, least=0.95)
+
+
+def _measure_actor(bench: Bench, env: str) -> None:
+    real, bare, alone = (
+        Cell(_ACTOR, env, unit) for unit in ("in the run", "bare loop", "environment alone")
+    )
+    with as_actor(env=env) as actor:
+        loop = actor.bare
+        bench.take_short_turns(
+            {real: actor.steps_per_s, bare: loop.steps_per_s, alone: loop.random_steps_per_s}
+        )
+    bench.compare(f"{env}: actor over bare loop", real, bare, least=0.9)
+
+
+def _solve_cartpole(seed: int) -> tuple[float, float]:
+    """Seconds until the log tells of the first update, and until the command has ended."""
     with tempfile.TemporaryDirectory(prefix="ringrl-bench-") as folder:
-        command = [sys.executable, "-P", "-m", "ringrl", "train", *flags.split()]
-        command += ["--run-dir", folder, "--time", "1h"]
-        with subprocess.Popen(command, stdout=subprocess.DEVNULL) as run:
+        command = [sys.executable, "-P", "-m", "ringrl", "train", f"--seed={seed}"]
+        log, began_s = Path(folder, "run.log"), time.monotonic()
+        with subprocess.Popen([*command, "--run-dir", folder], stdout=subprocess.DEVNULL) as run:
             try:
-                warm: list[dict[str, float]] = []
-                while len(warm) < 2 or warm[-1]["elapsed_s"] - warm[0]["elapsed_s"] < duration_s:
-                    time.sleep(METRICS_EVERY_S / 4)
-                    if run.poll() is not None:
-                        raise RingrlError(f"The benchmark's run with {flags} ended too soon.")
-                    lines = read_lines(Path(folder, METRICS))
-                    warm = [line for line in lines if line["updates"] > warm_updates]
+                while run.poll() is None and not (log.exists() and FIRST_UPDATE in log.read_text()):
+                    time.sleep(0.02)
+                first_s = time.monotonic() - began_s
+                if run.wait():
+                    raise RingrlError("The benchmark's run of CartPole failed.")
             finally:
                 run.terminate()
-        change = {
-            key: warm[-1][key] - warm[0][key] for key in ("elapsed_s", "env_steps", "updates")
-        }
-        return Training(
-            RunConfig(**read_config(Path(folder, CONFIG))),
-            change["env_steps"] / change["elapsed_s"],
-            change["updates"] / change["elapsed_s"],
-        )
-
-
-def measure_bare_updates(config: RunConfig, env: EnvSpec, duration_s: float) -> float:
-    """The same trainer on one batch that is already on its device. No actor, ring or message."""
-    algorithm = find_algorithm(config.algo, config.set, env)
-    trainer = make_trainer(algorithm, env, config)
-    sample = Sample(env, algorithm.replay_spec(env), config.batch_size)
-    observations = sample.windows["observation"]
-    observations[...] = np.random.default_rng(0).integers(2, size=observations.shape)
-    sample.steps.fill(sample.replay.lookahead)
-    staging = Staging(sample, torch.device(config.device))
-    staging.upload()
-
-    def update() -> None:
-        priorities, _ = trainer.update(staging.batch)
-        if priorities is not None:
-            priorities.cpu()  # a GPU has finished only once this returns
-
-    for _ in range(_WARM_UPDATES):
-        update()
-    return calls_per_s(update, duration_s)
+        return first_s, time.monotonic() - began_s

@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 
     Values = torch.Tensor | Array
     Actions = Values | tuple[Values, Mapping[str, Values]]
-    """[N], from 0. With them, [N, *shape] for each of the replay spec's extra columns."""
+    """[N], from 0, or for a Box [N, D], from -1 to 1. With them, [N, *shape] for each of the
+    replay spec's extra columns."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,5 +1,6 @@
 """What the ring gives to a trainer: windows of consecutive steps, or transitions made of them."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +18,14 @@ def without_single_history(stacks: Tensor) -> Tensor:
     return stacks[:, 0] if stacks.shape[1] == 1 else stacks
 
 
+@functools.cache  # never dropped, since a CUDA graph may read them
+def _indices(count: int, history: int, lookahead: int, device: torch.device) -> tuple[Tensor, ...]:
+    """0 to L, each window's index, and those of its first stack among all the frames."""
+    windows = torch.arange(count, device=device)
+    stacked = windows[:, None] * (history + lookahead) + torch.arange(history, device=device)
+    return torch.arange(lookahead + 1.0, device=device), windows, stacked
+
+
 @dataclass(frozen=True, kw_only=True)
 class Transitions:
     """B transitions of up to n steps. The target is `rewards + discounts * value(next)`.
@@ -27,7 +36,7 @@ class Transitions:
     observations: Observations
     """[B, *shape], or [B, frame stack, *shape], in the space's own dtype."""
     actions: Tensor
-    """[B], from 0."""
+    """[B], from 0. For a Box, [B, D], from -1 to 1."""
     rewards: Tensor
     """[B]: the discounted sum over the steps."""
     discounts: Tensor
@@ -58,7 +67,7 @@ class Batch:
     frames: Observations
     """[B, H + L, *shape]. The start is at index H - 1."""
     actions: Tensor
-    """[B, L]. `actions[:, 0]` was taken at the start."""
+    """[B, L], or for a Box [B, L, D]. `actions[:, 0]` was taken at the start."""
     rewards: Tensor
     """[B, L], unclipped."""
     action_masks: Tensor | None
@@ -77,10 +86,9 @@ class Batch:
         count, lookahead = self.rewards.shape
         device, history = self.rewards.device, self.history
         rewards = self.rewards.clamp(-1, 1) if clip_rewards else self.rewards
-        powers = gamma ** torch.arange(lookahead + 1, device=device)
-        windows = torch.arange(count, device=device)
-        oldest = windows * (history + lookahead) + self.steps
-        picks = (oldest[:, None] + torch.arange(history, device=device)).flatten()
+        exponents, windows, stacked = _indices(count, history, lookahead, device)
+        powers = torch.full_like(exponents, gamma).pow_(exponents)
+        picks = (stacked + self.steps[:, None]).flatten()
 
         def after(frames: Tensor) -> Tensor:
             stacks = frames.reshape(count * (history + lookahead), -1).index_select(0, picks)
@@ -90,8 +98,8 @@ class Batch:
         return Transitions(
             observations=map_parts(lambda x: without_single_history(x[:, :history]), self.frames),
             actions=self.actions[:, 0],
-            rewards=(rewards * powers[:-1]).sum(1),
-            discounts=powers[self.steps] * ~self.terminated,
+            rewards=rewards.mv(powers[:-1]),
+            discounts=powers.take(self.steps).masked_fill_(self.terminated, 0),
             next_observations=map_parts(after, self.frames),
             terminated=self.terminated,
             weights=self.weights,

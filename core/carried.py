@@ -12,8 +12,6 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import cloudpickle
-
 from ringrl import libc
 from ringrl.errors import RefusedError
 
@@ -21,6 +19,12 @@ _REFERENCE = re.compile(r"<python (.+?)>:(.*)", re.DOTALL)
 
 _objects: dict[str, Any] = {}
 _pickled: dict[str, bytes] = {}
+
+
+def _pickler() -> Any:
+    import cloudpickle  # only now, so that the algorithms need nothing but torch, numpy and numba
+
+    return cloudpickle
 
 
 def reference_to(key: str, value: Any) -> str:
@@ -37,7 +41,7 @@ def look_up(reference: str) -> Any:
     assert match is not None
     key, name = match.groups()
     if key in _pickled:  # only now, so that the learner never loads an environment's data
-        _objects[key] = cloudpickle.loads(_pickled.pop(key))
+        _objects[key] = _pickler().loads(_pickled.pop(key))
     if key not in _objects:
         raise RefusedError(
             f"This run's {key} ({name}) was given from Python, and code is not stored in a run's "
@@ -51,7 +55,7 @@ def pack(objects: Mapping[str, Any]) -> int:
     pickled = {}
     for key, value in objects.items():
         try:
-            pickled[key] = cloudpickle.dumps(value)
+            pickled[key] = _pickler().dumps(value)
         except Exception as error:
             raise RefusedError(
                 f"{key} cannot be sent to the actors: {error}. Open files, locks and connections "
@@ -59,14 +63,14 @@ def pack(objects: Mapping[str, Any]) -> int:
             ) from error
     fd = libc.memfd_create("ringrl-code")
     with open(fd, "wb", closefd=False) as file:
-        cloudpickle.dump(([os.path.realpath(folder) for folder in sys.path], pickled), file)
+        _pickler().dump(([os.path.realpath(folder) for folder in sys.path], pickled), file)
     return fd
 
 
 def unpack(fd: int) -> None:
     # By name, since the descriptor's offset is shared with every other process.
     with open(f"/proc/self/fd/{fd}", "rb") as file:  # noqa: PTH123
-        folders, pickled = cloudpickle.load(file)
+        folders, pickled = _pickler().load(file)
     sys.path += [folder for folder in folders if folder not in sys.path]
     _pickled.update(pickled)
 

@@ -18,6 +18,9 @@ Flags = dict[str, Any]
 FREE = math.inf
 """The `samples_per_insert` that throttles neither side."""
 
+BY_SPACE = "auto"
+"""The `algo` that stands for the action space's default, until the probe has seen that space."""
+
 OWN_LOOP = "own-loop"
 """The `algo` of a run whose learner is a user's own loop."""
 
@@ -105,7 +108,12 @@ class RunConfig:
     frame_stack: int | None = _flag(
         parse_count, "N", "observations that the policy sees at once (Atari: 4)", default=None
     )
-    algo: str = _flag(_parse_text, "NAME", "dqn, or path/file.py:Algorithm", default="dqn")
+    algo: str = _flag(
+        _parse_text,
+        "NAME",
+        "dqn, qrdqn, rainbow, sac or path/file.py:Algorithm; auto is sac for a Box, and else dqn",
+        default=BY_SPACE,
+    )
     encoder: str | None = _flag(
         _parse_text, "FACTORY", "your own nn.Module: path/file.py:Name or module:Name", default=None
     )

@@ -35,15 +35,22 @@ def read_observation_space(space: Any, path: PartPath = ()) -> Space:
 def read_action_space(space: Any) -> Space:
     kind = _kind_of(space)
     if kind == "Box":
-        unbounded = "" if np.isfinite([space.low, space.high]).all() else " with finite bounds"
-        raise RefusedError(
-            f"The action space is {space}, but ringrl's agents need a discrete one. Continuous "
-            f"actions call for sac, which is not built yet, or for a Box{unbounded} inside "
-            "gymnasium.wrappers.DiscretizeAction."
-        )
+        if not np.isfinite([space.low, space.high]).all():
+            raise RefusedError(
+                f"The action space is {space}, but a Box of actions needs finite bounds: a "
+                "policy's actions are scaled to them. Declare the range that the environment uses."
+            )
+        actions = _read_leaf(kind, space)
+        if not space.low.size or not np.array_equal(actions.bounds(), [space.low, space.high]):
+            raise RefusedError(
+                f"The action space is {space}, but ringrl takes from 1 to {_MOST_BOUNDS:,} numbers "
+                "with bounds of their own. Wrap it in gymnasium.wrappers.RescaleAction."
+            )
+        return actions
     if kind not in ("Discrete", "MultiDiscrete", "MultiBinary"):
         raise RefusedError(
-            f"The action space is {space}, but ringrl takes Discrete, MultiDiscrete or MultiBinary."
+            f"The action space is {space}, but ringrl takes Box, Discrete, MultiDiscrete or "
+            "MultiBinary."
         )
     actions = _read_leaf(kind, space)
     if kind != "Discrete" and (count := math.prod(actions.sizes())) > MOST_ACTIONS:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 import numpy as np
 
 from ringrl.config import RunConfig
+from ringrl.errors import RefusedError
 from ringrl.spaces import Array, Space
 
 if TYPE_CHECKING:
@@ -50,9 +51,35 @@ class EnvSpec:
         return cls(**values | read)
 
     @property
+    def is_continuous(self) -> bool:
+        return self.action.kind == "Box"
+
+    @property
     def action_count(self) -> int:
-        """Actions are 0 to `action_count - 1` everywhere but inside the environment."""
+        """Discrete actions are 0 to `action_count - 1` everywhere but inside the environment."""
+        if self.is_continuous:
+            raise RefusedError(
+                f"This algorithm needs discrete actions, but they are a Box of {self.action}. Pass "
+                "--algo sac, or wrap the environment in gymnasium.wrappers.DiscretizeAction."
+            )
         return math.prod(self.action.sizes())
+
+    @property
+    def action_size(self) -> int:
+        """A continuous action is so many numbers from -1 to 1, but inside the environment."""
+        if not self.is_continuous:
+            raise RefusedError(
+                f"This algorithm needs a Box of actions, but they are {self.action}. Pass "
+                "--algo dqn, qrdqn or rainbow."
+            )
+        return math.prod(self.action.shape)
+
+    @property
+    def policy_action(self) -> Space:
+        """What a policy gives, and the ring stores."""
+        if self.is_continuous:
+            return Space((self.action_size,), "float32", "Box", (-1,), (1,))
+        return Space.discrete(self.action_count)
 
     @property
     def observation_space(self) -> "gymnasium.Space[Any]":
@@ -66,22 +93,41 @@ class EnvSpec:
         """Of what a policy gives."""
         from ringrl.gym_spaces import to_gymnasium
 
-        return to_gymnasium(Space.discrete(self.action_count))
+        return to_gymnasium(self.policy_action)
 
-    def env_actions(self, indices: Array) -> Array:
-        """[N] -> [N, *shape], as the environment takes them."""
-        offsets = np.stack(np.unravel_index(indices, self.action.sizes()), -1)
-        actions: Array = offsets.reshape(-1, *self.action.shape) + self.action.bounds()[0]
-        return actions.astype(self.action.dtype)
+    def env_actions(self, chosen: Array) -> Array:
+        """A policy's actions -> [N, *shape], as the environment takes them."""
+        low, high = self.action.bounds()
+        actions: Array
+        if self.is_continuous:
+            shares = (chosen.reshape(-1, *low.shape).astype(float) + 1) / 2
+            actions = (low * (1 - shares) + high * shares).clip(low, high)
+            actions = actions if low.dtype.kind == "f" else actions.round()
+        else:
+            offsets = np.stack(np.unravel_index(chosen, self.action.sizes()), -1)
+            actions = offsets.reshape(-1, *low.shape) + low
+        return actions.astype(low.dtype)
+
+    def policy_actions(self, taken: Array) -> Array:
+        """The reverse of `env_actions`."""
+        low, high = self.action.bounds()
+        if self.is_continuous:
+            widths = np.where(high > low, high.astype(float) - low, 1)
+            chosen = ((taken.astype(float) - low) / widths * 2 - 1).reshape(len(taken), -1)
+        else:
+            offsets = (taken - low).reshape(len(taken), -1)
+            chosen = np.ravel_multi_index(tuple(offsets.T), self.action.sizes())
+        return np.asarray(chosen)
 
     def spaces(self) -> dict[str, Any]:
         """What a policy depends on, as JSON, under names that an error can use."""
+        bounds = {"action bounds": f"{list(self.action.low)} to {list(self.action.high)}"}
         return {
             "observations": str(self.observation),
             "frame stack": self.frame_stack,
             "actions": str(self.action),
             "action masks": self.has_action_masks,
-        }
+        } | (bounds if self.is_continuous else {})
 
 
 def first_difference(then: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:

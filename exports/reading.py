@@ -65,7 +65,7 @@ def _as_rows(piece: Columns, begins: Array, ends: Array, env: EnvSpec) -> Rows:
 
 
 def _checked(columns: dict[str, Any], env: EnvSpec, path: Path) -> Columns:
-    """Observations come out as [N, 1 or the frame stack, ...], and actions as indices."""
+    """Observations come out as [N, 1 or the frame stack, ...], and actions as a policy's."""
     count = len(columns["rewards"])
 
     def convert(name: str, values: Array, space: Space, lead: tuple[int, ...] = ()) -> Array:
@@ -91,12 +91,8 @@ def _checked(columns: dict[str, Any], env: EnvSpec, path: Path) -> Columns:
         for name, dtype in {"rewards": "float32", "terminated": "bool", "truncated": "bool"}.items()
     }
     checked["rewards"] = columns["rewards"].reshape(count)  # checked as float32, stored unrounded
-    offsets = (
-        convert("actions", np.asarray(columns["actions"]), env.action) - env.action.bounds()[0]
-    )
-    checked["actions"] = np.ravel_multi_index(
-        tuple(offsets.reshape(count, -1).T), env.action.sizes()
-    )
+    taken = convert("actions", np.asarray(columns["actions"]), env.action)
+    checked["actions"] = env.policy_actions(taken)
     for prefix in ("", "next_"):
         name, stacks = f"{prefix}observations", None
         for part, leaf in env.observation.leaves():

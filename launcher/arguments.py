@@ -23,6 +23,8 @@ _COMMANDS = {
     "export": "write a run's replay as a data set, or its policy as a program",
     "bench": "measure throughput on this machine",
 }
+_BENCH_PARTS = ("transport", "replay", "training", "scaling")
+BENCH_RUN_FLAGS = ("env", "env_kwargs", "algo", "set")
 _UNITS = (
     "Counts take 1000000, 1_000_000, 1e6 and 1M; sizes 512MiB, 2GB and 2g; durations 90, 90s, 30m "
     "and 2h. Defaults that are not shown depend on the algorithm and the spaces: `ringrl plan` "
@@ -90,16 +92,7 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
         command.add_argument(
             "--policy", choices=["best", "final"], help="default: the best, if any was evaluated"
         )
-    commands["bench"].add_value(
-        "--time",
-        parse_duration,
-        default=6.0,
-        metavar="DURATION",
-        help="of each training measurement (default: 6s)",
-    )
-    commands["bench"].add_value(
-        "--repeats", parse_count, default=3, metavar="N", help="of each measurement (default: 3)"
-    )
+    _add_bench_flags(commands["bench"])
 
     if argv and not argv[0].startswith("-") and argv[0] not in commands:
         raise unknown_name("command", argv[0], commands)
@@ -114,7 +107,32 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
         command.error("--run-dir is required")
     if command is export and arguments.out is None:
         command.error("--out is required")
+    if arguments.command == "bench" and arguments.env is None:
+        for key in BENCH_RUN_FLAGS:
+            if getattr(arguments, key) is not None:
+                command.error(f"{flag_name(key)} needs --env")
     return arguments
+
+
+def _add_bench_flags(parser: _Parser) -> None:
+    def parse_parts(value: str) -> list[str]:
+        parts = [part.strip() for part in value.split(",")]
+        if not set(parts) <= {*_BENCH_PARTS, "none"}:
+            raise ValueError(f"none, or some of {','.join(_BENCH_PARTS)}")
+        return parts
+
+    for flag, parse, default, metavar, summary in [
+        ("--parts", parse_parts, ",".join(_BENCH_PARTS), "A,B", "which to run, or none"),
+        ("--time", parse_duration, "0.8s", "DURATION", "of a training turn; others are shorter"),
+        ("--repeats", parse_count, "3", "N", "rounds of turns"),
+    ]:
+        summary += " (default: %(default)s)"
+        parser.add_value(flag, parse, default=default, metavar=metavar, help=summary)
+    parser.add_argument("--chart", metavar="FILE", help="also draw the ratios to the peers, as PNG")
+    parser.add_argument("--env", help="also measure this one, and recommend process counts for it")
+    for key in BENCH_RUN_FLAGS[1:]:
+        action = "append" if key == "set" else "store"
+        parser.add_argument(flag_name(key), action=action, help="for --env, as in `ringrl train`")
 
 
 def _add_run_flags(parser: _Parser) -> None:

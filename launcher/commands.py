@@ -12,6 +12,7 @@ from pathlib import Path
 from ringrl import libc
 from ringrl.config import Flags, RunConfig, merge_flags, parse_flags
 from ringrl.errors import RefusedError
+from ringrl.launcher.arguments import BENCH_RUN_FLAGS
 from ringrl.launcher.config_file import read_config
 from ringrl.launcher.console import Console, printable
 from ringrl.launcher.live_run import live_run
@@ -127,11 +128,23 @@ def _eval(arguments: Namespace) -> None:
 
 
 def _bench(arguments: Namespace) -> None:
+    given = {key: getattr(arguments, key) for key in BENCH_RUN_FLAGS}
+    own_flags = parse_flags({key: value for key, value in given.items() if value is not None})
+    chart = _output_path(arguments.chart) if arguments.chart else None
     with _output_to_stderr():
-        from ringrl.bench.report import format_report, run_benchmark
+        from ringrl.bench import figures
+        from ringrl.bench.report import describe_machine, format_report, run_benchmark
 
-        report = run_benchmark(arguments.time, arguments.repeats, Console(sys.stderr))
-    print(strict_json(report, indent=2) if arguments.json else format_report(report))
+        if chart:
+            figures.require_matplotlib()
+        console = Console(sys.stderr)
+        report = run_benchmark(
+            arguments.parts, own_flags, arguments.time, arguments.repeats, console
+        )
+    print(strict_json(report, indent=2) if arguments.json else printable(format_report(report)))
+    if chart:
+        ratios = {ratio["name"]: ratio["median"] for ratio in report["ratios"] if ratio["peer"]}
+        figures.draw_ratios(describe_machine(report), ratios, chart)
 
 
 @contextlib.contextmanager

@@ -38,11 +38,9 @@ def before_probe(flags: Flags, cores: int, *, own_actors: bool) -> Flags:
     return values
 
 
-def after_probe(
-    flags: Flags, values: Flags, facts: ActorFacts, cores: int, bf16: bool
-) -> RunConfig:
+def after_probe(flags: Flags, values: Flags, facts: ActorFacts, cores: int) -> RunConfig:
     defaults = facts.defaults
-    values = values | {"set": facts.settings, "device": facts.device}
+    values = values | {"algo": facts.algo, "set": facts.settings, "device": facts.device}
     values["envs_per_actor"] = facts.envs_per_actor
     values.setdefault("batch_size", defaults.batch_size)
     values.setdefault("samples_per_insert", defaults.samples_per_insert)
@@ -58,7 +56,7 @@ def after_probe(
 
     heavy_on_cpu = defaults.heavy_update and facts.device == "cpu"
     if values["precision"] == "auto":
-        values["precision"] = "bf16" if heavy_on_cpu and bf16 else "fp32"
+        values["precision"] = "bf16" if defaults.heavy_update and facts.has_bf16 else "fp32"
     # Throttled actors sleep most of the time, so the learner may as well have their cores.
     always_busy = values["samples_per_insert"] == FREE and not values["serial"]
     spare_cores = max(cores - values["actors"], 1) if always_busy else cores

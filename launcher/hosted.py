@@ -26,6 +26,7 @@ class Launch:
     flags: dict[str, Any]
     is_serial: bool
     own_loop: bool
+    own_actors: bool
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ def _supervise(launch: Launch, code_fd: int, host: Link, signals: StopSignals) -
         Workers(console, code_fd) as workers,
         live_run(launch.flags, workers.call, console, signals, host_pid=host_pid) as run,
     ):
-        supervisor = Supervisor(run, workers, console, run.spec.config.actors)
+        supervisor = Supervisor(run, workers, console, run.spec.config.actors * launch.own_actors)
         host.send(Ready(str(run.folder.path), supervisor.address))
         supervisor.run()
 

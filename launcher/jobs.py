@@ -45,11 +45,14 @@ class RowCosts:
 @dataclass(frozen=True, kw_only=True)
 class ActorFacts:
     env: EnvSpec
+    algo: str
     replay: ReplaySpec
     defaults: RunDefaults
     settings: dict[str, Any]
     weights: dict[str, ArraySpec]
     device: str
+    has_bf16: bool
+    """Whether that device does bf16 arithmetic itself."""
     envs_per_actor: int
     rows: RowCosts
     private_bytes: int

@@ -21,6 +21,8 @@ from ringrl.shm.memory import reserve
 from ringrl.shm.weights import WeightsReader, WeightsWriter, weights_memory_bytes
 from ringrl.specs import RunSpec
 
+FIRST_UPDATE = "Learning has begun."
+
 
 @dataclass(kw_only=True)
 class LiveRun:
@@ -29,6 +31,7 @@ class LiveRun:
     ring_fd: int
     weights_fd: int
     budget_bytes: int
+    console: Console
     monitor: Monitor
     signals: StopSignals
     host_pid: int | None
@@ -44,6 +47,8 @@ class LiveRun:
 
     def take_progress(self, progress: Progress) -> None:
         has_saved = progress.checkpoints not in (0, self.monitor.progress.checkpoints)
+        if progress.updates and not self.monitor.progress.updates:
+            self.console.log(FIRST_UPDATE)
         self.monitor.progress = progress
         if has_saved:
             self.save_policy()
@@ -107,6 +112,7 @@ def live_run(
             ring_fd=ring_fd,
             weights_fd=weights_fd,
             budget_bytes=plan.memory.budget.size,
+            console=console,
             monitor=Monitor(plan, folder, console, past),
             signals=signals,
             host_pid=host_pid,

@@ -197,6 +197,7 @@ class Monitor:
             "steps_per_s": self._rate("env_steps"),
             "updates_per_s": self._rate("updates"),
             "learner_idle": self._rate("idle_s", digits=3),
+            "learner_serving": self._rate("serving_s", digits=3),
             "memory_bytes": self.memory_bytes,
             "private_bytes": {f.family.name: f.private_bytes for f in self._footprints},
             "trainer": self.progress.metrics,

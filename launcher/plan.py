@@ -75,7 +75,7 @@ def make_plan(flags: Flags, call: Caller, *, own_actors: bool = True, host_bytes
     job = ProbeActor(may_narrow=may_narrow, **{name: values[name] for name in names})
     purpose = f"torch to load, kernels to compile (the first time only) and {job.env} to start"
     facts = call(job, ActorFacts, purpose)
-    config = defaults.after_probe(flags, values, facts, cores, machine.has_bf16())
+    config = defaults.after_probe(flags, values, facts, cores)
 
     sizer = RingSizer(facts.rows, facts.replay, config.streams)
     ring = _size_ring(config, sizer)

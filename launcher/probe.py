@@ -15,9 +15,10 @@ from ringrl import libc, pulse
 from ringrl.actors.playing import Chooser, Player, seed_process
 from ringrl.actors.sources import EnvSource
 from ringrl.actors.vector import Environments
-from ringrl.algorithms.registry import find_algorithm
+from ringrl.algorithms.registry import chosen_name, find_algorithm
 from ringrl.errors import RefusedError
 from ringrl.exports.reading import read_rows
+from ringrl.launcher import machine
 from ringrl.launcher.jobs import ActorFacts, LearnerFacts, ProbeActor, ProbeLearner, RowCosts
 from ringrl.launcher.process_tree import tree_bytes
 from ringrl.learner.learner import WARM_UP_UPDATES
@@ -49,7 +50,7 @@ def probe_actor(job: ProbeActor) -> ActorFacts:
     with contextlib.closing(source.make(1)) as environments:
         environments.reset(np.ones(1, bool), [0])
         env = replace(environments.spec, has_action_masks=environments.gives_action_masks)
-        algorithm = find_algorithm(job.algo, job.set, env)
+        algorithm = find_algorithm(algo := chosen_name(job.algo, env), job.set, env)
         replay = algorithm.replay_spec(env)
         policy = algorithm.make_policy(env, seed=0)
         weights = specs_of(weights_of(policy.network))
@@ -70,7 +71,7 @@ def probe_actor(job: ProbeActor) -> ActorFacts:
             libc.return_freed_memory()
             without = _own_bytes()
             masks = environments.action_masks.repeat(count, 0) if env.has_action_masks else None
-            Chooser(policy, env.observation, replay.history, range(count)).choose(masks, 0, False)
+            Chooser(policy, env, replay.history, range(count)).choose(masks, 0, False)
             with_one += max(_own_bytes() - without, 0)
             libc.return_freed_memory()  # or the next would reuse it, and seem to cost nothing
             without = _own_bytes()
@@ -85,11 +86,13 @@ def probe_actor(job: ProbeActor) -> ActorFacts:
     weights_copy = sum(spec.nbytes for spec in weights.values())
     return ActorFacts(
         env=env,
+        algo=algo,
         replay=replay,
         defaults=algorithm.run_defaults(env),
         settings=list_settings(algorithm) | source.settings,
         weights=weights,
-        device=_choose_device(job.device),
+        device=(device := _choose_device(job.device)),
+        has_bf16=machine.has_bf16() if device == "cpu" else _gpu_has_bf16(device),
         envs_per_actor=count,
         rows=rows,
         private_bytes=with_one - before + each_more * (count - 1) + weights_copy,
@@ -112,6 +115,9 @@ def probe_learner(job: ProbeLearner) -> LearnerFacts:
     sample.steps.fill(replay.lookahead)
     staging = Staging(sample, torch.device(config.device))
     staging.upload()
+    # A GPU's learner pins two samples and the weights, each rounded up to a power of two.
+    weights_bytes = sum(array.nbytes for array in weights_of(trainer.acting_network).values())
+    pinned_bytes = 0 if config.device == "cpu" else 3 * sample.memory.nbytes + 2 * weights_bytes
     for _ in range(WARM_UP_UPDATES):
         trainer.update(staging.batch)
     if config.tune_threads:  # each count has buffers of its own
@@ -119,7 +125,7 @@ def probe_learner(job: ProbeLearner) -> LearnerFacts:
         trainer.update(staging.batch)
     # What a checkpoint would refuse is better found now. Made-up data may well give NaN.
     split_state(trainer.state_dict(), must_be_finite=False)
-    return LearnerFacts(max(_own_bytes() - before, 0))
+    return LearnerFacts(max(_own_bytes() - before, 0) + pinned_bytes)
 
 
 def _own_bytes() -> int:
@@ -163,7 +169,7 @@ def _measure_rows(
     deadline_s = time.monotonic() + patience_s
     while steps < most_steps and (steps < 2 or time.monotonic() < deadline_s):
         pulse.beat()
-        record["action"] = rng.choice(np.flatnonzero(environments.action_masks[0]))
+        record["action"] = environments.random_actions(rng)
         began_s = time.monotonic()
         ended = environments.step(record["action"])
         times_s.append(time.monotonic() - began_s)
@@ -180,6 +186,10 @@ def _measure_rows(
         rows_per_step=(rows - 1) / steps,
     )
     return costs, statistics.median(times_s)
+
+
+def _gpu_has_bf16(device: str) -> bool:
+    return torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def _choose_device(wanted: str) -> str:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ringrl.checkpoint_folder import CheckpointFolder, ModelNote
-from ringrl.config import STOP_CRITERIA, Flags, merge_flags
+from ringrl.config import BY_SPACE, STOP_CRITERIA, Flags, merge_flags
 from ringrl.errors import RefusedError
 from ringrl.launcher.config_file import read_chosen_config, read_config
 from ringrl.launcher.run_folder import CONFIG, RunFolder
@@ -55,6 +55,8 @@ def read_past(folder: RunFolder) -> Past:
 
 def resumed_flags(folder: RunFolder, given: Flags, past: Past) -> Flags:
     stored = read_chosen_config(folder.path / CONFIG)
+    if given.get("algo") == BY_SPACE:
+        given = given | {"algo": stored["algo"]}
     if given.keys() & STOP_CRITERIA:
         # A new goal must not be cut short by the one at which the run stopped before.
         stored.pop(past.status.get("reached") or "", None)

@@ -50,16 +50,16 @@ def make_training(learner: Learner, run: RunSpec) -> Training:
 
 def make_actor(membership: Membership) -> Actor:
     count = membership.run.config.envs_per_actor
-    return Actor(membership, *_make_players(membership, count, membership.seat * count))
+    return Actor(membership, *make_players(membership, count, membership.seat * count))
 
 
 def make_evaluator(membership: Membership) -> Evaluator:
     config = membership.run.config
     count = min(config.envs_per_actor, config.eval_episodes)
-    return Evaluator(membership, *_make_players(membership, count, config.streams))
+    return Evaluator(membership, *make_players(membership, count, config.streams))
 
 
-def _make_players(
+def make_players(
     membership: Membership, count: int, first_index: int
 ) -> tuple[Environments, Policy]:
     run = membership.run

@@ -61,7 +61,7 @@ class TrainedPolicy:
     def __init__(self, run: StoredRun) -> None:
         self._env, self._env_steps = run.stored.env, run.stored.env_steps
         self._policy, self._history = run.make_policy(run.config.seed)
-        self._chooser = Chooser(self._policy, self._env.observation, self._history, range(1))
+        self._chooser = Chooser(self._policy, self._env, self._history, range(1))
         self._observations = np.zeros(1, self._env.observation.stored)
         self._store = ObservationStore(self._env.observation, self._observations)
         self._is_first = True
@@ -93,7 +93,7 @@ class TrainedPolicy:
         if env.has_action_masks or action_mask is not None:
             masks = np.full((1, env.action_count), read_action_mask(action_mask, env.action_count))
         action = env.env_actions(self._chooser.choose(masks, self._env_steps, True).actions)[0]
-        return action if action.ndim else int(action)
+        return action if action.ndim or env.is_continuous else int(action)
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Writes a `.pt2` file that `torch.export.load` runs without ringrl."""

@@ -81,10 +81,28 @@ class Checkpoints:
         """False if there is no checkpoint."""
         if self._newest is None:
             return False
-        state = read_state(*self._newest)
+        # A run that has saved since it began may have removed the file that it began from.
+        newest = next(self._folder.whole_models(self._skip_model)) if self.saved else self._newest
+        state = read_state(*newest)
         for name in parts.keys() & state.keys():
             parts[name].load_state_dict(state[name])
         return True
+
+    def inherit(self, parts: Mapping[str, Stateful]) -> None:
+        """For `--init-from`: the weights that acting does not need, such as critics'. Optimizers
+        and counts stay new."""
+        source = self._run.config.init_from
+        if source is None or not Path(source).is_dir():
+            return
+        found = next(CheckpointFolder(source).whole_models(lambda _: None), None)
+        if found is None or found[1].fixed != self._run.fixed():
+            return
+        state = read_state(*found)
+        for name, part in parts.items():
+            for key, own in part.named_parameters() if isinstance(part, torch.nn.Module) else ():
+                theirs = state.get(name, {}).get(key)
+                if theirs is not None and theirs.shape == own.shape:
+                    own.detach().copy_(theirs)
 
     def is_due(self) -> bool:
         return time.monotonic() >= self._next_model_s

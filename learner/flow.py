@@ -14,6 +14,8 @@ BACKLOG_STEPS = 48
 """Enough work for the learner while the actors answer."""
 SHARED_QUOTA_STEPS = 128
 """With the backlog, under 2% of 10,000 steps."""
+LEAST_QUOTA_STEPS = 16
+"""With many actors, a smaller one would have the learner spend its time on messages."""
 FREE_QUOTA_STEPS = 4096
 
 
@@ -48,7 +50,7 @@ class FlowControl:
         if self._config.samples_per_insert == FREE:
             steps: float = FREE_QUOTA_STEPS
         else:
-            steps = self._shared_quota / actors
+            steps = max(self._shared_quota / actors, LEAST_QUOTA_STEPS)
         if self._config.steps is not None:
             steps = min(steps, (self._config.steps - env_steps) / actors)
         width = self._config.envs_per_actor

@@ -10,7 +10,6 @@ Actors are served, and checkpoints saved, between batches and in the caller's th
 keeps a block from being leased again while it is read, with no lock.
 """
 
-import math
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Self, SupportsFloat
@@ -21,17 +20,16 @@ import torch
 from ringrl import pulse
 from ringrl.algorithm import Stateful
 from ringrl.batch import Batch
-from ringrl.errors import diverged
 from ringrl.learner.checkpoints import Checkpoints, RandomState
+from ringrl.learner.feed import make_feed
 from ringrl.learner.flow import FlowControl
 from ringrl.learner.ledger import Ledger
-from ringrl.learner.model_file import is_finite
+from ringrl.learner.publisher import Publisher, make_publisher
 from ringrl.learner.recorder import Recorder
-from ringrl.learner.sampler import Sample, Sampler
 from ringrl.learner.service import ActorService
-from ringrl.learner.staging import Staging
+from ringrl.learner.streams import streams_of
 from ringrl.learner.tally import Tally
-from ringrl.networks import load_weights, weights_of
+from ringrl.networks import load_weights
 from ringrl.protocol.link import ClosedError
 from ringrl.protocol.membership import Membership
 from ringrl.protocol.messages import Notice, Progress, Roster, SaveNow, Stop
@@ -39,8 +37,8 @@ from ringrl.protocol.sockets import LearnerSocket
 from ringrl.shm.weights import WeightsReader, WeightsWriter
 
 REPORT_EVERY_S = 0.2
-WARM_UP_UPDATES = 3
-"""An optimizer's state appears in the first, and the heap settles after it."""
+WARM_UP_UPDATES = 5
+"""By then an optimizer has its state, an update has been recorded, and the heap has settled."""
 
 
 class Learner:
@@ -49,7 +47,6 @@ class Learner:
         run = membership.run
         config = run.config
         rng = np.random.default_rng([config.seed, membership.epoch])
-        sample = Sample(run.env, run.replay, config.batch_size)
 
         self._membership = membership
         self._supervisor = membership.supervisor
@@ -58,15 +55,14 @@ class Learner:
         self._checkpoints = Checkpoints(run, ledger, self._tally, say or self._say_by_supervisor)
         self._checkpoints.restore_ring()
         self._recorder = Recorder(run, ledger) if config.record else None
-        self._sampler = Sampler(ledger, sample, rng)
-        self._staging = Staging(sample, torch.device(config.device))
-        self._weights = WeightsWriter(membership.weights_fd, run.weights)
+        self._streams = streams_of(config.device)
+        self._feed = make_feed(ledger, run.env, run.replay, config.batch_size, rng, self._streams)
         self._flow = FlowControl(config, ledger.env_steps, ledger.transitions)
         self._socket = LearnerSocket(membership.endpoint, membership.wake_fd)
         self._actors = ActorService(
             config, membership.epoch, self._socket, ledger, self._tally, self._flow
         )
-        self._network: torch.nn.Module | None = None
+        self._publisher: Publisher | None = None
         self._publish_every = self._published_at_updates = 0
         self._saved_parts: dict[str, Stateful] = {"random state": RandomState(rng, config.device)}
         self._metrics: dict[str, SupportsFloat] = {}
@@ -80,6 +76,8 @@ class Learner:
 
     def __exit__(self, *_: object) -> None:
         self._socket.close()
+        if self._publisher:
+            self._publisher.close()
         if self._recorder:
             self._recorder.close()
         if self._supervisor:
@@ -96,17 +94,23 @@ class Learner:
         return self._tally.updates
 
     @property
+    def actors_heard(self) -> int:
+        return self._actors.count
+
+    @property
     def finished(self) -> bool:
         return self._told_to_stop or self._retiring or self._reached() is not None
 
     def begin(self, network: torch.nn.Module, publish_every: int, /, **saved: Stateful) -> None:
         """Takes the network that actors receive, and what belongs in a checkpoint. Loads the
         newest checkpoint into that; with none, the weights that the run has, if any."""
-        self._network, self._publish_every = network, publish_every
+        fd, specs = self._membership.weights_fd, self._membership.run.weights
+        self._publisher = make_publisher(WeightsWriter(fd, specs), network, self._streams)
+        self._publish_every = publish_every
         self._saved_parts |= saved
         if not self._checkpoints.restore(self._saved_parts):
-            reader = WeightsReader(self._membership.weights_fd, self._membership.run.weights)
-            if (weights := reader.read_newer()) is not None:
+            self._checkpoints.inherit(saved)
+            if (weights := WeightsReader(fd, specs).read_newer()) is not None:
                 load_weights(network, weights)
         self.publish()
 
@@ -133,7 +137,7 @@ class Learner:
         if self._told_to_stop:
             return None
         if self.updates >= self._published_at_updates + self._publish_every:
-            self.publish()
+            self._publish_soon()
         self._actors.serve()
         if self._is_save_wanted or self._checkpoints.is_due():
             self._save(with_replay=self._is_save_wanted or self._checkpoints.is_replay_due())
@@ -141,27 +145,20 @@ class Learner:
             return None
         if self.updates == self._warm_at_updates:
             pulse.reach(pulse.Stage.WARM)
-        self._sampler.draw()
-        self._staging.upload()
+        batch = self._feed.next_batch()
         self._flow.count_update()
         self._tally.count_update()
-        return self._staging.batch
+        return batch
 
     def update_priorities(self, priorities: torch.Tensor) -> None:
         """One for each window of the last batch, such as its absolute TD error."""
-        self._sampler.update_priorities(priorities.detach().float().cpu().numpy())
+        self._feed.take_priorities(priorities)
 
     def publish(self) -> None:
         """Gives the actors the network's present weights."""
-        if self._network is None:
+        if self._publisher is None:
             raise RuntimeError("call begin(network) first")
-        if "loss" in self._metrics and not math.isfinite(loss := float(self._metrics["loss"])):
-            raise diverged(f"The loss of update {self.updates} is {loss}")
-        weights = weights_of(self._network)
-        for name, array in weights.items():
-            if not is_finite(torch.from_numpy(array)):
-                raise diverged(f"After update {self.updates}, {name} holds NaN or infinity")
-        self._weights.publish(weights, self.env_steps)
+        self._publisher.publish(self._metrics.get("loss", 0), self.env_steps, self.updates)
         self._published_at_updates = self.updates
 
     def log(self, metrics: Mapping[str, SupportsFloat]) -> None:
@@ -199,6 +196,7 @@ class Learner:
             mean_return=self._tally.mean_return,
             episode_info=self._tally.mean_info,
             idle_s=self._idle_s,
+            serving_s=self._actors.busy_s,
             transitions=self._ledger.transitions,
             bytes_used=self._ledger.bytes_used(),
             out_of_blocks=self._ledger.out_of_blocks,
@@ -212,8 +210,14 @@ class Learner:
 
     def _save(self, *, with_replay: bool) -> None:
         self._is_save_wanted = False
+        self._feed.settle()
         self.publish()
         self._checkpoints.save(self._saved_parts, with_replay=with_replay)
+
+    def _publish_soon(self) -> None:
+        assert self._publisher is not None
+        if self._publisher.publish_soon(self._metrics.get("loss", 0), self.env_steps, self.updates):
+            self._published_at_updates = self.updates
 
     def _is_batch_due(self) -> bool:
         return self._ledger.transitions > 0 and self._flow.may_update(self.env_steps)

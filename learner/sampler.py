@@ -1,43 +1,63 @@
 """Drawing windows from the ring into one preallocated buffer, and taking their priorities back."""
 
+from collections.abc import Callable
+from functools import partial
+
 import numpy as np
 
 from ringrl.errors import diverged
 from ringrl.learner.ledger import Ledger
-from ringrl.shm.layout import as_words, record_dtype
+from ringrl.shm.kernel import Float, Floats32, Floats64, Int, Ints, kernel
+from ringrl.shm.layout import WORD_BYTES, as_words, record_dtype
+from ringrl.shm.memory import round_up
 from ringrl.shm.windows import gather
 from ringrl.spaces import Array
 from ringrl.specs import EnvSpec, ReplaySpec
 
 LEAST_PRIORITY = 1e-3
 """Added to every priority, so that a transition with no error can still be drawn."""
+
 _LARGEST_PRIORITY = float(np.finfo(np.float32).max)
+_ZEROS = partial(np.zeros, dtype=np.uint8)
 
 
 class Sample:
-    """One batch of windows. It is allocated once, and each draw overwrites it."""
+    """One batch of windows, in one piece of memory. Each draw overwrites it."""
 
-    def __init__(self, env: EnvSpec, replay: ReplaySpec, batch_size: int) -> None:
+    def __init__(
+        self,
+        env: EnvSpec,
+        replay: ReplaySpec,
+        batch_size: int,
+        allocate: Callable[[int], Array] = _ZEROS,
+    ) -> None:
         self.env, self.replay = env, replay
         self.slots = np.zeros(batch_size, np.int64)
-        self.windows = np.zeros((batch_size, replay.window), record_dtype(env, replay))
-        self.steps = np.zeros(batch_size, np.int64)
-        self.terminated = np.zeros(batch_size, bool)
-        self.weights = np.ones(batch_size, np.float32)
+        window = np.dtype((record_dtype(env, replay), (replay.window,)))
+        # The widest first, so that each is aligned.
+        items = [window, *map(np.dtype, (np.int64, np.float32, bool))]
+        ends = np.cumsum([batch_size * item.itemsize for item in items])
+        self.memory = allocate(round_up(int(ends[-1]), WORD_BYTES))
+        self.windows, self.steps, self.weights, self.terminated = (
+            part.view(item.base).reshape(batch_size, *item.shape)
+            for part, item in zip(np.split(self.memory, ends), items, strict=False)
+        )
+        self.weights[:] = 1
 
 
 class Sampler:
     def __init__(self, ledger: Ledger, sample: Sample, rng: np.random.Generator) -> None:
+        self.sample = sample
         self._rows_per_block = ledger.layout.shape.rows_per_block
         self._committed_rows = ledger.entries["rows"]
         self._generations = ledger.entries["generation"]
         self._ledger = ledger
-        self._sample = sample
         self._slots = sample.slots
         self._replay = sample.replay
         self._rng = rng
         self._points = np.zeros(len(sample.slots))
         self._sampled_generations = np.full(len(sample.slots), -1)
+        self._new_leaves = np.zeros(len(sample.slots), np.float32)
         self._window_words = as_words(sample.windows)
 
     def draw(self) -> None:
@@ -50,10 +70,15 @@ class Sampler:
         tree.find(self._points, self._slots)
         self.read()
         if self._replay.priority_exponent:
-            self._sampled_generations[:] = self._generations[self._slots // self._rows_per_block]
-            # (N P) ** -beta, over the largest in the batch: Schaul et al. 2016, section 3.4.
-            drawn = tree.leaves[self._slots]
-            self._sample.weights[:] = (drawn.min() / drawn) ** self._replay.importance_exponent
+            _weigh(
+                tree.leaves,
+                self._generations,
+                self._rows_per_block,
+                self._slots,
+                self._replay.importance_exponent,
+                self._sampled_generations,
+                self.sample.weights,
+            )
 
     def read(self) -> None:
         """Reads the windows of the sample's slots, which must all be starts."""
@@ -64,27 +89,76 @@ class Sampler:
             self._replay.history,
             self._slots,
             self._window_words,
-            self._sample.steps,
-            self._sample.terminated,
+            self.sample.steps,
+            self.sample.terminated,
         )
+
+    def require_one_each(self, shape: tuple[int, ...]) -> None:
+        if shape != self._slots.shape:
+            raise ValueError(f"need priorities of shape {self._slots.shape}, got {tuple(shape)}")
 
     def update_priorities(self, priorities: Array) -> None:
         """For the last sample. Skips any start that has been evicted since."""
-        if priorities.shape != self._slots.shape:
-            raise ValueError(
-                f"need priorities of shape {self._slots.shape}, got {priorities.shape}"
-            )
-        least, most = priorities.min(), priorities.max()
-        if not 0 <= least <= most <= _LARGEST_PRIORITY:
-            raise diverged(
-                f"An update gave priorities from {least} to {most}, but they must be finite and "
-                "at least 0"
-            )
-        if not self._replay.priority_exponent:
-            return
+        self.require_one_each(priorities.shape)
         tree = self._ledger.tree
-        scaled = (priorities.astype(np.float32) + LEAST_PRIORITY) ** self._replay.priority_exponent
-        same = self._generations[self._slots // self._rows_per_block] == self._sampled_generations
-        same &= tree.leaves[self._slots] > 0
-        tree.update(self._slots[same], scaled[same])
-        self._ledger.note_priority(float(scaled.max()))
+        largest = _rescale(
+            tree.leaves,
+            self._generations,
+            self._rows_per_block,
+            self._slots,
+            self._replay.priority_exponent,
+            self._sampled_generations,
+            priorities.astype(float),
+            self._new_leaves,
+        )
+        if largest < 0:
+            raise diverged(
+                f"An update gave priorities from {priorities.min()} to {priorities.max()}, but "
+                "they must be finite and at least 0"
+            )
+        if self._replay.priority_exponent:
+            tree.update(self._slots, self._new_leaves)
+            self._ledger.note_priority(largest)
+
+
+@kernel(Floats32, Int[:], Int, Ints, Float, Ints, Floats32)
+def _weigh(
+    leaves: Array,
+    generations: Array,
+    rows_per_block: int,
+    slots: Array,
+    beta: float,
+    sampled_generations: Array,
+    weights: Array,
+) -> None:
+    """(N P) ** -beta, over the largest in the batch: Schaul et al. 2016, section 3.4."""
+    least = leaves[slots[0]]
+    for slot in slots:
+        least = min(least, leaves[slot])
+    for i, slot in enumerate(slots):
+        sampled_generations[i] = generations[slot // rows_per_block]
+        weights[i] = (least / leaves[slot]) ** np.float32(beta)
+
+
+@kernel(Floats32, Int[:], Int, Ints, Float, Ints, Floats64, Floats32)
+def _rescale(
+    leaves: Array,
+    generations: Array,
+    rows_per_block: int,
+    slots: Array,
+    alpha: float,
+    sampled_generations: Array,
+    priorities: Array,
+    new_leaves: Array,
+) -> float:
+    """Gives the largest new leaf, or -1 if a priority is bad. An evicted slot keeps its leaf."""
+    largest = 0.0
+    for i, slot in enumerate(slots):
+        if not 0 <= priorities[i] <= _LARGEST_PRIORITY:
+            return -1
+        if alpha:
+            scaled = np.float32(priorities[i] + LEAST_PRIORITY) ** np.float32(alpha)
+            is_same = generations[slot // rows_per_block] == sampled_generations[i]
+            new_leaves[i] = scaled if is_same and leaves[slot] > 0 else leaves[slot]
+            largest = max(largest, float(scaled))
+    return largest

@@ -1,5 +1,7 @@
 """Serving the actors: their commits in, their leases and limits out."""
 
+import time
+
 from ringrl.config import RunConfig
 from ringrl.learner.flow import FlowControl
 from ringrl.learner.ledger import Ledger
@@ -29,8 +31,14 @@ class ActorService:
         self._addresses: dict[int, bytes] = {}
         self._unanswered: dict[int, int] = {}
         """The committed steps of each actor that has committed since its last grant."""
+        self.busy_s = 0.0
         self.reached_return = False
         """Whether training episodes have met `--stop-return`, where they are its measure."""
+
+    @property
+    def count(self) -> int:
+        """The live actors that have committed to this learner."""
+        return len(self._addresses)
 
     def follow(self, roster: Roster) -> None:
         self._take_commits()  # what the dead sent last
@@ -41,13 +49,14 @@ class ActorService:
             self._unanswered.pop(epoch, None)
 
     def serve(self) -> None:
+        began_s = time.perf_counter()
         self._take_commits()
         env_steps = self._ledger.env_steps
-        if not self._unanswered or self._flow.has_all_steps(env_steps):
-            return
         # With no complete window the learner cannot work its backlog off: only actors can help.
-        if self._flow.may_grant(env_steps) or not self._ledger.transitions:
+        is_wanted = self._flow.may_grant(env_steps) or not self._ledger.transitions
+        if self._unanswered and is_wanted and not self._flow.has_all_steps(env_steps):
             self._grant(env_steps)
+        self.busy_s += time.perf_counter() - began_s
 
     def seal(self) -> None:
         """Ends the run's writing, so that its last steps become transitions too. Actors may still

@@ -1,5 +1,6 @@
 """A sample as a Batch of tensors on the learner's device, built once."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,13 +12,13 @@ from ringrl.spaces import Array, Space
 
 
 class Staging:
-    """On the CPU the tensors are the sample's own memory. On another device they are a mirror,
-    and the windows cross in one copy, still in their stored dtype."""
+    """On the CPU the tensors are the sample's own memory. On another device they are a mirror of
+    it, and so frames cross in their stored dtype."""
 
-    def __init__(self, sample: Sample, device: torch.device) -> None:
-        self._copies: list[tuple[torch.Tensor, torch.Tensor]] = []
-        self._device = device
-        self._windows = self._on_device(sample.windows[..., None].view(np.uint8))
+    def __init__(self, sample: Sample, device: torch.device, *, mirrored: bool = False) -> None:
+        self._sample, self._host = sample, torch.from_numpy(sample.memory)
+        self._memory = self._host.to(device, copy=mirrored)
+        self._windows = self._part(sample.windows[..., None].view(np.uint8))
         fields: Any = sample.windows.dtype.fields
         history = sample.replay.history
 
@@ -25,8 +26,8 @@ class Staging:
             # A row holds what led to it, so the start's action is in the row after the start.
             return self._column(*fields[name])[:, history:]
 
-        rewards = after_start("reward").float()
-        self._copies.append((rewards, after_start("reward")))
+        self._stored_rewards = after_start("reward")
+        rewards = self._stored_rewards.float()
         masks = self._column(*fields["action_mask"]) if sample.env.has_action_masks else None
         self.batch = Batch(
             history=history,
@@ -35,14 +36,20 @@ class Staging:
             rewards=rewards,
             action_masks=None if masks is None else masks[:, history - 1 :],
             extras={name: after_start(name) for name in sample.replay.extras},
-            steps=self._on_device(sample.steps),
-            terminated=self._on_device(sample.terminated),
-            weights=self._on_device(sample.weights),
+            steps=self._part(sample.steps),
+            terminated=self._part(sample.terminated),
+            weights=self._part(sample.weights),
         )
 
-    def upload(self) -> None:
-        for mirror, source in self._copies:
-            mirror.copy_(source)
+    def upload(
+        self,
+        source: torch.Tensor | None = None,
+        copy: Callable[[torch.Tensor, torch.Tensor], object] = torch.Tensor.copy_,
+    ) -> None:
+        """Makes the batch that of its sample, or of another sample's memory in `source`."""
+        if self._memory is not self._host:
+            copy(self._memory, self._host if source is None else source)
+        copy(self.batch.rewards, self._stored_rewards)
 
     def _column(self, dtype: np.dtype[Any], offset: int) -> torch.Tensor:
         values = self._windows[..., offset : offset + dtype.itemsize]
@@ -58,10 +65,7 @@ class Staging:
         }
         return space.nest(parts)
 
-    def _on_device(self, array: Array) -> torch.Tensor:
-        source = torch.from_numpy(array)
-        if self._device == source.device:
-            return source
-        mirror = torch.empty_like(source, device=self._device)
-        self._copies.append((mirror, source))
-        return mirror
+    def _part(self, array: Array) -> torch.Tensor:
+        offset = array.ctypes.data - self._sample.memory.ctypes.data
+        dtype = torch.from_numpy(array).dtype
+        return self._memory[offset : offset + array.nbytes].view(dtype).view(array.shape)

@@ -16,6 +16,7 @@ class ThreadTuner:
     def __init__(self, most: int) -> None:
         self._counts = [most >> shift for shift in range(most.bit_length())]
         self._spent_s = dict.fromkeys(self._counts, 0.0)
+        self.is_trying = True
         self._turns = self._schedule()
         self.threads, self._is_timed = next(self._turns)
         """For the next update."""
@@ -28,8 +29,10 @@ class ThreadTuner:
     def _schedule(self) -> Iterator[tuple[int, bool]]:
         while True:
             self._spent_s = dict.fromkeys(self._counts, 0.0)
+            self.is_trying = True
             for count in self._counts * _TRIAL_ROUNDS:
                 yield count, False  # this one pays for the change
                 yield from itertools.repeat((count, True), _UPDATES_PER_TURN)
             best = min(self._counts, key=self._spent_s.__getitem__)
+            self.is_trying = False
             yield from itertools.repeat((best, False), _UPDATES_BETWEEN_TRIALS)

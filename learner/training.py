@@ -20,8 +20,12 @@ def make_trainer(algorithm: Algorithm, env: EnvSpec, config: RunConfig) -> Train
     torch.set_flush_denormal(True)
     torch.set_num_threads(config.threads)
     torch.manual_seed(config.seed)
+    device = torch.device(config.device)
+    if device.type == "cuda":
+        torch.cuda.set_device(device.index or 0)
+        torch.backends.cudnn.benchmark = not config.serial  # its choice depends on the clock
     dtype = torch.bfloat16 if config.precision == "bf16" else torch.float32
-    return algorithm.make_trainer(env, torch.device(config.device), dtype)
+    return algorithm.make_trainer(env, device, dtype)
 
 
 class Training:
@@ -30,25 +34,25 @@ class Training:
     ) -> None:
         self._learner = learner
         self._trainer = trainer
-        self._tuner = tuner
+        self.tuner = tuner
         learner.begin(trainer.acting_network, publish_every, trainer=trainer)
 
     def run(self) -> None:
         for batch in self._learner.batches():
-            self._learn(batch)
+            self.learn(batch)
 
     def step(self) -> None:
         """One update, if one is due. Never waits."""
         if (batch := self._learner.poll()) is not None:
-            self._learn(batch)
+            self.learn(batch)
 
-    def _learn(self, batch: Batch) -> None:
+    def learn(self, batch: Batch) -> None:
         began_s = time.perf_counter()
         priorities, metrics = self._trainer.update(batch)
-        if self._tuner is not None:
-            self._tuner.record(time.perf_counter() - began_s)
-            if self._tuner.threads != torch.get_num_threads():
-                torch.set_num_threads(self._tuner.threads)
+        if self.tuner is not None:
+            self.tuner.record(time.perf_counter() - began_s)
+            if self.tuner.threads != torch.get_num_threads():
+                torch.set_num_threads(self.tuner.threads)
         if priorities is not None:
             self._learner.update_priorities(priorities)
         self._learner.log(metrics)

@@ -106,6 +106,8 @@ class Progress:
     """Means over recent episodes."""
     idle_s: float = 0.0
     """This learner's time spent waiting for the actors."""
+    serving_s: float = 0.0
+    """And on their messages."""
     transitions: int = 0
     bytes_used: int = 0
     out_of_blocks: bool = False

@@ -27,10 +27,13 @@ ReadOnlyInts2 = Ints2.copy(readonly=True)
 _SOURCES = zlib.crc32(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py")))))
 
 
-def kernel(*argument_types: Any) -> Callable[[Function], Function]:
+def kernel(*argument_types: Any, fast_math: bool = False) -> Callable[[Function], Function]:
+    """`fast_math` lets sums be reordered and fused, which vectorises them. NaN still spreads."""
+    allowed = {"reassoc", "contract", "nsz"} if fast_math else False
+
     def compile_now(function: Function) -> Function:
         function.__qualname__ += f"_{_SOURCES:08x}"
-        compiled = numba.njit(function)
+        compiled = numba.njit(function, fastmath=allowed)
         # With no writable cache folder, a slower start is better than none.
         with contextlib.suppress(RuntimeError):
             compiled.enable_caching()

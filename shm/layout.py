@@ -61,7 +61,7 @@ def record_dtype(env: EnvSpec, replay: ReplaySpec) -> np.dtype[np.void]:
     """One row's values, padded to whole words. The codec sees only the words."""
     columns: dict[str, np.dtype[Any]] = {
         "observation": env.observation.stored,
-        "action": np.dtype("int64"),
+        "action": env.policy_action.stored,
         "reward": np.dtype("float64"),
     }
     if clash := {*columns, "action_mask"} & replay.extras.keys():
@@ -69,7 +69,7 @@ def record_dtype(env: EnvSpec, replay: ReplaySpec) -> np.dtype[np.void]:
     if env.has_action_masks:
         columns["action_mask"] = np.dtype((bool, (env.action_count,)))
     columns |= {name: np.dtype((spec.dtype, spec.shape)) for name, spec in replay.extras.items()}
-    # The int64 action aligns the whole record to a word.
+    # The float64 reward aligns the whole record to a word.
     return np.dtype(list(columns.items()), align=True)
 
 

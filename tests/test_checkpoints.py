@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 
-from ringrl.algorithms.dqn import DQN
+from ringrl.algorithms.value_agents import DQN
 from ringrl.checkpoint_folder import CheckpointFolder, ModelNote
 from ringrl.errors import RingrlError
 from ringrl.learner.model_file import read_state, split_state, write_model

@@ -8,9 +8,9 @@ from torch import nn
 
 from ringrl.algorithms.adam import FusedAdam
 from ringrl.algorithms.cnn import NatureCnn
-from ringrl.algorithms.dqn import DQN
 from ringrl.algorithms.factories import example_inputs
 from ringrl.algorithms.losses import bootstrap_values, dueling_q, huber_loss, td_errors
+from ringrl.algorithms.value_agents import DQN
 from ringrl.learner.sampler import Sample
 from ringrl.learner.staging import Staging
 from ringrl.networks import weights_of

@@ -7,7 +7,7 @@ from gymnasium.spaces import Box, Discrete
 from ringrl.actors.evaluation import play_episodes
 from ringrl.actors.gym import GymEnvironments, numbers_in
 from ringrl.actors.playing import Player, environment_seeds
-from ringrl.algorithms.dqn import DQN
+from ringrl.algorithms.value_agents import DQN
 from ringrl.errors import RefusedError, RingrlError
 
 from counting import Counting, RandomPolicy, length_of

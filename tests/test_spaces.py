@@ -14,9 +14,9 @@ import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Sequence, Text, Tuple
 
 from ringrl.actors.gym import GymEnvironments
-from ringrl.algorithms.dqn import DQN
 from ringrl.algorithms.factories import example_inputs
 from ringrl.algorithms.standalone import export_policy
+from ringrl.algorithms.value_agents import DQN
 from ringrl.errors import RefusedError, RingrlError
 from ringrl.exports.reading import read_rows
 from ringrl.exports.writing import export_replay

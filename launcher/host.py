@@ -25,16 +25,25 @@ from ringrl.protocol.link import ClosedError, Link
 
 
 class HostedRun:
-    def __init__(self, flags: Flags, objects: Mapping[str, Any], *, own_loop: bool) -> None:
+    def __init__(
+        self,
+        flags: Flags,
+        objects: Mapping[str, Any],
+        *,
+        own_loop: bool,
+        own_actors: bool = True,
+        quiet: bool = False,
+    ) -> None:
         """Returns once the run has begun. Call `close`, whatever happens after that."""
-        launch = Launch(flags, is_serial(flags), own_loop)
+        launch = Launch(flags, is_serial(flags), own_loop, own_actors)
+        self._quiet = quiet
         if launch.is_serial and own_loop:
             raise RefusedError("A ringrl.Learner cannot be serial: its actors are processes.")
         code_fd = carried.pack(objects)
         self._link, far_end = Link.pair()
         os.register_at_fork(after_in_child=self._link.close)
         # A live panel needs the terminal itself, and would be garbled by a loop's own prints.
-        has_terminal = sys.stdout is sys.__stdout__ and os.isatty(1) and not own_loop
+        has_terminal = sys.stdout is sys.__stdout__ and os.isatty(1) and not (own_loop or quiet)
         self._supervisor = subprocess.Popen(
             [sys.executable, "-P", "-m", "ringrl.launcher.hosted", str(far_end.fileno())],
             stdin=subprocess.DEVNULL,
@@ -87,6 +96,12 @@ class HostedRun:
         finally:
             self._relay.join(1)
 
+    def abandon(self) -> None:
+        """Ends the run at once, with no checkpoint."""
+        for number in (signal.SIGINT, signal.SIGTERM):  # a second signal does that
+            self._supervisor.send_signal(number)
+        self.close()
+
     def _next_message(self) -> object:
         try:
             message = self._link.receive(Ready, Ended)
@@ -103,5 +118,7 @@ class HostedRun:
         with self._supervisor.stdout or contextlib.nullcontext(()) as lines:
             for line in lines:
                 self._last_lines.append(text := line.decode(errors="replace"))
+                if self._quiet:
+                    continue
                 with contextlib.suppress(OSError, ValueError):
                     print(text, end="", flush=True)

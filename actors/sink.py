@@ -1,0 +1,95 @@
+"""Where an actor's rows go: into leased blocks, with commits to the learner and limits from it."""
+
+import time
+from collections import deque
+
+from ringrl import pulse
+from ringrl.protocol.membership import Membership
+from ringrl.protocol.messages import Commit, Grant
+from ringrl.protocol.sockets import ActorSocket
+from ringrl.shm.layout import RECENT_EPISODES
+from ringrl.shm.writer import RingWriter
+
+COMMIT_EVERY_S = 0.25
+"""The longest that a slow environment's rows wait."""
+_ASK_AGAIN_S = 1.0
+"""A waiting actor repeats its commit this often, in case a grant was lost or the learner is new."""
+_LEAST_EARLY_STEPS = 16
+"""A quota this small means many actors, which cover for each other while one waits."""
+_RETRY_S = 0.02
+_LAST_COMMIT_S = 0.5
+
+
+class Sink:
+    def __init__(self, membership: Membership, streams: int) -> None:
+        run = membership.run
+        self.writer = RingWriter(membership.ring_fd, run.ring, run.env, run.replay, streams)
+        self.steps = 0
+        self._epoch = membership.epoch
+        self._has_timers = not run.config.serial
+        self._socket = ActorSocket(membership.endpoint, membership.wake_fd)
+        self._grant = Grant(learner_epoch=0, actor_epoch=0, limit=0, leases=[], env_steps=0)
+        self._linger_s = 0.0
+        self._returns: list[float] = []
+        self._infos: deque[dict[str, float]] = deque(maxlen=RECENT_EPISODES)
+        self._committed_steps = 0
+        self._committed_at_s: float | None = None
+        """None until a learner has been reached."""
+
+    @property
+    def env_steps(self) -> int:
+        """The run's, when the learner last said."""
+        return self._grant.env_steps
+
+    def has_room(self) -> bool:
+        """Whether the learner allows one more step of every stream."""
+        for grant in self._socket.receive():
+            is_current = grant.learner_epoch >= self._grant.learner_epoch
+            if is_current and grant.actor_epoch == self._epoch:
+                self._grant = grant
+                self.writer.hold(grant.leases)
+        return self.steps < self._grant.limit and self.writer.has_room()
+
+    def count_episode(self, episode_return: float, info: dict[str, float]) -> None:
+        self._returns.append(episode_return)
+        if info:
+            self._infos.append(info)
+
+    def commit_if_due(self, *, waiting: bool) -> None:
+        uncommitted = self.steps - self._committed_steps
+        every_s = COMMIT_EVERY_S if uncommitted else _ASK_AGAIN_S
+        if (
+            self._committed_at_s is None
+            or self.writer.needs_leases
+            # Halfway to the limit, so that the next one arrives before this one is reached.
+            or (uncommitted and (waiting or self._is_halfway(uncommitted)))
+            or (self._has_timers and time.monotonic() - self._committed_at_s >= every_s)
+        ):
+            self._commit()
+
+    def wait(self) -> None:
+        self._socket.wait(_RETRY_S if self._committed_at_s is None else COMMIT_EVERY_S)
+
+    def commit_last(self) -> None:
+        self._commit()
+        self._linger_s = _LAST_COMMIT_S
+
+    def close(self) -> None:
+        self._socket.close(self._linger_s)
+
+    def _is_halfway(self, uncommitted: int) -> bool:
+        return uncommitted >= max(self._grant.limit - self.steps, _LEAST_EARLY_STEPS)
+
+    def _commit(self) -> None:
+        progress = self.writer.progress()
+        if self._socket.send(
+            Commit(self._epoch, self.steps, progress, self._returns, [*self._infos])
+        ):
+            self._returns = []
+            self._infos.clear()
+            self._committed_steps = self.steps
+            self._committed_at_s = time.monotonic()
+            if self.steps:
+                pulse.reach(pulse.Stage.FRUITFUL)
+        else:
+            self._committed_at_s = None

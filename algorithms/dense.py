@@ -1,0 +1,52 @@
+"""Dense layers, plain or noisy."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+
+class NoisyLinear(nn.Linear):
+    """Factorised Gaussian noise on the weights: Fortunato et al. 2018, equations 9 to 11.
+
+    Each call draws new noise, which its whole batch shares.
+    """
+
+    FIRST_SIGMA = 0.5
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__(inputs, outputs)
+        sigma = self.FIRST_SIGMA / math.sqrt(inputs)
+        self.weight_sigma = nn.Parameter(torch.full((outputs, inputs), sigma))
+        self.bias_sigma = nn.Parameter(torch.full((outputs,), sigma))
+        self.is_noisy = False
+        """Not `training`: actors and target networks are in eval mode, and want noise."""
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        if not self.is_noisy:
+            return super().forward(inputs)
+        noise = self.weight.new_empty(self.in_features + self.out_features).normal_()
+        noise = noise.abs().sqrt().copysign(noise)
+        of_inputs, of_outputs = noise.split([self.in_features, self.out_features])  # type: ignore[no-untyped-call]
+        weight = self.weight.addcmul(self.weight_sigma, of_outputs[:, None] * of_inputs)
+        return nn.functional.linear(inputs, weight, self.bias.addcmul(self.bias_sigma, of_outputs))
+
+
+def set_noise(network: nn.Module, is_noisy: bool) -> None:
+    for layer in network.modules():
+        if isinstance(layer, NoisyLinear):
+            layer.is_noisy = is_noisy
+
+
+def dense_layers(
+    features: int, hidden: Sequence[int], layer_norm: bool = False, noisy: bool = False
+) -> nn.Sequential:
+    layers = nn.Sequential()
+    for size in hidden:
+        layers.append((NoisyLinear if noisy else nn.Linear)(features, size))
+        if layer_norm:
+            layers.append(nn.LayerNorm(size))
+        layers.append(nn.ReLU(inplace=True))
+        features = size
+    return layers

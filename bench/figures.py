@@ -1,0 +1,53 @@
+"""The benchmark's pictures."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ringrl.errors import needing_extra
+
+_DOTS_PER_INCH = 110
+
+
+class Curve(NamedTuple):
+    points: list[tuple[int, float]]
+    """Steps, and the mean return of recent training episodes."""
+    score: float
+
+
+def require_matplotlib() -> Any:
+    with needing_extra("bench", "Drawing"):
+        from matplotlib.figure import Figure
+
+    return Figure
+
+
+def draw_curves(panels: Mapping[tuple[str, int, float], Sequence[Curve]], path: Path) -> None:
+    """A panel for each environment, with its steps and its mark."""
+    figure = require_matplotlib()((3.6 * len(panels), 3.1), layout="constrained")
+    row = figure.subplots(1, len(panels), squeeze=False)[0]
+    for axes, ((env, steps, mark), curves) in zip(row, panels.items(), strict=True):
+        for seed, curve in enumerate(curves):
+            axes.plot([x / 1000 for x, _ in curve.points], [y for _, y in curve.points], lw=1)
+            axes.plot(steps / 1000, curve.score, "o", color=f"C{seed}", markersize=4)
+        axes.axhline(mark, color="grey", linestyle="--", linewidth=1)
+        axes.set(title=env, xlabel="thousand steps")
+        axes.spines[["top", "right"]].set_visible(False)
+    row[0].set_ylabel("return")
+    figure.savefig(path, dpi=_DOTS_PER_INCH)
+
+
+def draw_ratios(title: str, ratios: Mapping[str, float], path: Path) -> None:
+    """Bars of ringrl's rate over a peer's."""
+    figure = require_matplotlib()((8, 1.1 + 0.36 * len(ratios)), layout="constrained")
+    axes = figure.subplots()
+    colours = ["#2563eb" if ratio >= 1 else "#ea580c" for ratio in ratios.values()]
+    bars = axes.barh(list(ratios), list(ratios.values()), 0.65, color=colours)
+    axes.bar_label(bars, fmt=" %.1f times")
+    axes.axvline(1, color="black", linewidth=1)
+    axes.set(xlabel="ringrl's rate over the best peer's; the line is that peer")
+    axes.margins(x=0.15)
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.suptitle(title)
+    figure.savefig(path, format="png", dpi=_DOTS_PER_INCH)

@@ -1,0 +1,145 @@
+"""Stable-Baselines3 and sb3-contrib, at their fastest: 8 environments in a process, fused Adam."""
+
+import time
+from importlib.util import find_spec
+from typing import Any
+
+import gymnasium
+import torch
+from torch import nn
+
+from ringrl.bench.cases import CARTPOLE, Case
+from ringrl.bench.timing import calls_per_s
+
+_ENVS = 8
+_LEARNING_STARTS = 96
+_EVALUATE_EVERY, _EPISODES, _MOST_STEPS = 2_560, 20, 150_000
+
+
+def peer_for(case: Case) -> str | None:
+    """Its name, if it is installed."""
+    name, package = (
+        ("sb3-contrib", "sb3_contrib")
+        if case.algo == "qrdqn"
+        else ("Stable-Baselines3", "stable_baselines3")
+    )
+    needed = [package, "cv2"] if case.channels else [package]
+    return name if all(map(find_spec, needed)) else None
+
+
+class PeerTurns:
+    def __init__(self, case: Case, device: str) -> None:
+        import stable_baselines3 as sb3
+        from stable_baselines3.common.env_util import make_atari_env, make_vec_env
+        from stable_baselines3.common.vec_env import VecFrameStack
+
+        network: dict[str, Any] = {"net_arch": list(case.hidden)}
+        if case.channels:
+            env: Any = VecFrameStack(make_atari_env(case.env, _ENVS, seed=0), 4)
+            network = {"net_arch": [], "features_extractor_class": _cnn_for(case)}
+        else:
+            env = make_vec_env(case.env, _ENVS, seed=0)
+        if case.algo == "qrdqn":
+            from sb3_contrib import QRDQN
+
+            kind: Any = QRDQN
+            network |= {
+                "n_quantiles": case.settings["quantiles"],
+                "optimizer_class": torch.optim.Adam,
+            }
+        else:
+            kind = sb3.SAC if case.algo == "sac" else sb3.DQN
+        rounds = 1 if case.channels or case.algo == "sac" else 8
+        self._steps = rounds * _ENVS
+        self._model = _quiet(
+            kind(
+                "CnnPolicy" if case.channels else "MlpPolicy",
+                env,
+                buffer_size=20_000,
+                learning_starts=_LEARNING_STARTS,
+                batch_size=case.batch_size,
+                train_freq=rounds,
+                gradient_steps=self._steps * case.samples_per_insert // case.batch_size,
+                policy_kwargs=network | {"optimizer_kwargs": {"fused": True}},
+                device=device,
+            )
+        )
+        self._model.learn(_LEARNING_STARTS + 2 * self._steps)
+
+    def steps_per_s(self, time_s: float, threads: int) -> float:
+        torch.set_num_threads(threads)
+        return self._steps * calls_per_s(self._learn, time_s)
+
+    def close(self) -> None:
+        self._model.env.close()
+
+    def _learn(self) -> None:
+        self._model.learn(self._steps, reset_num_timesteps=False)
+
+
+def seconds_to_solve_cartpole(seed: int) -> float:
+    """With the settings of RL Baselines3 Zoo. Neither its start nor its evaluations are timed. A
+    run that never gets there counts with the time that it was given."""
+    import stable_baselines3 as sb3
+    from stable_baselines3.common.env_util import make_vec_env
+    from stable_baselines3.common.evaluation import evaluate_policy
+    from stable_baselines3.common.utils import LinearSchedule
+
+    torch.set_num_threads(1)
+    model = _quiet(
+        sb3.DQN(
+            "MlpPolicy",
+            CARTPOLE,
+            learning_rate=2.3e-3,
+            batch_size=64,
+            buffer_size=100_000,
+            learning_starts=1_000,
+            target_update_interval=10,
+            train_freq=256,
+            gradient_steps=128,
+            policy_kwargs={"net_arch": [256, 256], "optimizer_kwargs": {"fused": True}},
+            seed=seed,
+            device="cpu",
+        )
+    )
+    # The zoo's schedule is a share of 50,000 steps, and `learn` is called for fewer at a time.
+    epsilon = LinearSchedule(1.0, 0.04, 0.16)
+    model.exploration_schedule = lambda _: epsilon(1 - model.num_timesteps / 50_000)
+    tests, spent_s = make_vec_env(CARTPOLE, _EPISODES, seed=seed + 1), 0.0
+    while model.num_timesteps < _MOST_STEPS:
+        began_s = time.perf_counter()
+        model.learn(_EVALUATE_EVERY, reset_num_timesteps=False)
+        spent_s += time.perf_counter() - began_s
+        if evaluate_policy(model, tests, _EPISODES)[0] >= gymnasium.spec(CARTPOLE).reward_threshold:
+            break
+    return spent_s
+
+
+def _quiet(model: Any) -> Any:
+    from stable_baselines3.common.logger import Logger
+
+    model.set_logger(Logger(None, []))  # its own makes a folder for each call of `learn`
+    return model
+
+
+def _cnn_for(case: Case) -> type:
+    from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+
+    width, (features,) = case.channels, case.hidden
+
+    class Cnn(BaseFeaturesExtractor):  # type: ignore[misc]
+        """Its NatureCNN, at any width."""
+
+        def __init__(self, space: Any) -> None:
+            super().__init__(space, features)
+            self.layers = nn.Sequential(
+                *(nn.Conv2d(space.shape[0], width, 8, 4), nn.ReLU()),
+                *(nn.Conv2d(width, 2 * width, 4, 2), nn.ReLU()),
+                *(nn.Conv2d(2 * width, 2 * width, 3), nn.ReLU()),
+                *(nn.Flatten(), nn.Linear(2 * width * 7 * 7, features), nn.ReLU()),
+            )
+
+        def forward(self, observations: torch.Tensor) -> Any:
+            return self.layers(observations)
+
+    return Cnn

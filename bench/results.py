@@ -1,0 +1,83 @@
+"""What the benchmark has measured: tables of repeated figures, and ratios between them."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ringrl.launcher.console import Console
+
+_SHORT_TURNS = 3
+
+
+class Cell(NamedTuple):
+    part: str
+    """The table's title."""
+    name: str
+    """Its row."""
+    unit: str
+    """Its column."""
+
+
+@dataclass(frozen=True)
+class Ratio:
+    name: str
+    values: list[float]
+    least: float | None
+    """The mark, if there is one."""
+    peer: str | None
+
+
+class Bench:
+    def __init__(self, time_s: float, repeats: int, console: Console) -> None:
+        self.time_s, self.repeats, self.say = time_s, repeats, console.say
+        self.values: defaultdict[Cell, list[float]] = defaultdict(list)
+        self.ratios: list[Ratio] = []
+        self.notes: list[str] = []
+        self.recommended: dict[str, int] | None = None
+
+    def take_turns(self, measures: Mapping[Cell, Callable[[], float]]) -> None:
+        """Round after round, so that a noisy spell touches all alike."""
+        for _ in range(self.repeats):
+            for cell, measure in measures.items():
+                self.values[cell].append(measure())
+
+    def take_short_turns(
+        self, rates: Mapping[Cell, Callable[[float], float]], scale: float = 1.0
+    ) -> None:
+        """For rates that differ by less than the machine drifts: a round has several turns each."""
+        turn_s = self.time_s / _SHORT_TURNS / len(rates)
+        for _ in range(self.repeats):
+            turns = [[rate(turn_s) for rate in rates.values()] for _ in range(_SHORT_TURNS)]
+            for cell, each in zip(rates, zip(*turns, strict=True), strict=True):
+                self.values[cell].append(scale * statistics.fmean(each))
+
+    def median(self, cell: Cell) -> float:
+        return statistics.median(self.values[cell])
+
+    def compare(self, name: str, ours: Cell, other: Cell, least: float | None = None) -> None:
+        self._add(name, ours, other, least, None)
+
+    def beside_best(self, name: str, ours: Cell, peers: list[Cell], least: float | None) -> None:
+        if peers:
+            best = max(peers, key=self.median)
+            self._add(name, ours, best, least, best.name)
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "results": [cell._asdict() | _summary(each) for cell, each in self.values.items()],
+            "ratios": [vars(ratio) | _summary(ratio.values) for ratio in self.ratios],
+            "notes": self.notes,
+            "recommended": self.recommended,
+        }
+
+    def _add(
+        self, name: str, ours: Cell, other: Cell, least: float | None, peer: str | None
+    ) -> None:
+        rounds = zip(self.values[ours], self.values[other], strict=True)
+        self.ratios.append(Ratio(name, [one / two for one, two in rounds], least, peer))
+
+
+def _summary(values: list[float]) -> dict[str, Any]:
+    return {"median": statistics.median(values), "values": values}

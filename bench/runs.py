@@ -1,0 +1,164 @@
+"""Real runs in which this process is the learner or an actor.
+
+So a run and its bare loop take turns in one process, within a second of each other. Between its
+turns a run sleeps: flow control stops the actors.
+"""
+
+import contextlib
+import os
+import tempfile
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from ringrl.actors.playing import Player
+from ringrl.actors.vector import Environments
+from ringrl.algorithms.registry import find_algorithm
+from ringrl.bench.timing import calls_per_s
+from ringrl.config import merge_flags, parse_flags
+from ringrl.errors import RingrlError
+from ringrl.launcher import roles
+from ringrl.launcher.host import HostedRun
+from ringrl.learner.learner import WARM_UP_UPDATES, Learner
+from ringrl.learner.threads import ThreadTuner
+from ringrl.learner.training import Training, make_trainer
+from ringrl.protocol.membership import Membership, join
+from ringrl.protocol.messages import ACTOR, LEARNER
+
+_RUN_IN_S = 0.05
+"""Not timed: a turn begins with a full backlog and sleeping actors."""
+
+
+@contextlib.contextmanager
+def _joined(flags: Mapping[str, Any], role: str) -> Iterator[Membership]:
+    with contextlib.ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="ringrl-bench-"))
+        fixed = {"run_dir": folder, "time": "1d", "checkpoint_every": "1d"}
+        given = merge_flags({}, parse_flags({"learning_starts": 100, **flags, **fixed}))
+        run = HostedRun(given, {}, own_loop=role == LEARNER, own_actors=role == LEARNER, quiet=True)
+        stack.callback(run.abandon)
+        membership = join(run.address, role)
+        assert membership.supervisor is not None
+        stack.callback(membership.supervisor.close)
+        for fd in filter(None, (membership.ring_fd, membership.weights_fd, membership.code_fd)):
+            stack.callback(os.close, fd)
+        yield membership
+
+
+class LearnerTurns:
+    def __init__(self, membership: Membership, learner: Learner) -> None:
+        run, self._learner = membership.run, learner
+        self.config = config = run.config
+        algorithm = find_algorithm(config.algo, config.set, run.env)
+        self._trainer = make_trainer(algorithm, run.env, config)
+        self._tuner = ThreadTuner(config.threads) if config.tune_threads else None
+        self._training = Training(learner, self._trainer, algorithm.publish_every, self._tuner)
+        self._batches = learner.batches()
+        self.serving_shares: list[float] = []
+        """Of each turn's time, the part that went to messages."""
+        for _ in range(WARM_UP_UPDATES):
+            self._update()
+        while self._tuner and self._tuner.is_trying:
+            self._update()
+
+    @property
+    def steps_per_update(self) -> float:
+        return self.config.batch_size / self.config.samples_per_insert
+
+    def wait_for_actors(self, count: int) -> None:
+        while self._learner.actors_heard < count:
+            self._update()
+
+    def steps_per_s(
+        self, time_s: float, threads: int | None = None, *, working_off: bool = False
+    ) -> float:
+        """From the updates, at the ratio that flow control holds: steps come in bursts.
+        `working_off` runs in for as long again, for a backlog that is large beside the rate."""
+        self._training.tuner = None if threads else self._tuner
+        torch.set_num_threads(threads or (self._tuner or self.config).threads)
+        calls_per_s(self._update, time_s if working_off else _RUN_IN_S)
+        served_s, began_s = self._learner.progress().serving_s, time.perf_counter()
+        rate = calls_per_s(self._update, time_s)
+        elapsed_s = time.perf_counter() - began_s
+        self.serving_shares.append((self._learner.progress().serving_s - served_s) / elapsed_s)
+        return rate * self.steps_per_update
+
+    def bare_steps_per_s(self, time_s: float, threads: int = 1) -> float:
+        """The same trainer on its last batch, again and again. No ring, message or weights."""
+        torch.set_num_threads(threads)
+
+        def update() -> None:
+            self._trainer.update(self._batch)
+            if self.config.device != "cpu":
+                torch.cuda.synchronize()
+
+        return calls_per_s(update, time_s) * self.steps_per_update
+
+    def _update(self) -> None:
+        if (batch := next(self._batches, None)) is None:
+            raise RingrlError(f"The benchmark's run of {self.config.env} ended too soon.")
+        self._training.learn(batch)
+        self._batch = batch
+
+
+@contextlib.contextmanager
+def as_learner(**flags: Any) -> Iterator[LearnerTurns]:
+    with _joined(flags, LEARNER) as membership, Learner(membership) as learner:
+        yield LearnerTurns(membership, learner)
+
+
+class ActorTurns:
+    def __init__(self, membership: Membership, stack: contextlib.ExitStack) -> None:
+        torch.set_num_threads(1)
+        count, history = membership.run.config.envs_per_actor, membership.run.replay.history
+        self._actor = stack.enter_context(contextlib.closing(roles.make_actor(membership)))
+        environments, policy = roles.make_players(membership, count, first_index=count)
+        stack.callback(environments.close)
+        self.bare = BareLoop(environments, Player(environments, policy, history))
+        while self._actor.steps <= membership.run.config.learning_starts:
+            self._turn()
+
+    def steps_per_s(self, time_s: float) -> float:
+        steps, began_s = self._actor.steps, time.perf_counter()
+        calls_per_s(self._turn, time_s)
+        return (self._actor.steps - steps) / (time.perf_counter() - began_s)
+
+    def _turn(self) -> None:
+        if not self._actor.take_turn():
+            raise RingrlError("The benchmark's run ended too soon.")
+
+
+@contextlib.contextmanager
+def as_actor(**flags: Any) -> Iterator[ActorTurns]:
+    """Unthrottled, beside a learner that updates all the time on one thread."""
+    alone = {"actors": 1, "samples_per_insert": "free", "threads": 1}
+    with _joined(flags | alone, ACTOR) as membership, contextlib.ExitStack() as stack:
+        yield ActorTurns(membership, stack)
+
+
+class BareLoop:
+    """Environments and their policy, with nothing stored or sent."""
+
+    def __init__(self, environments: Environments, player: Player) -> None:
+        self._environments, self._player = environments, player
+        self._rng = np.random.default_rng(0)
+        player.reset(np.ones(environments.count, bool), list(range(environments.count)))
+
+    def steps_per_s(self, time_s: float) -> float:
+        return self._environments.count * calls_per_s(self._play, time_s)
+
+    def random_steps_per_s(self, time_s: float) -> float:
+        """Without the policy."""
+        return self._environments.count * calls_per_s(self._play_at_random, time_s)
+
+    def _play(self) -> None:
+        _, ended = self._player.step(0, evaluation=False)
+        if ended.any():
+            self._player.reset(ended)
+
+    def _play_at_random(self) -> None:
+        if (ended := self._environments.step(self._environments.random_actions(self._rng))).any():
+            self._player.reset(ended)

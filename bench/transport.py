@@ -1,0 +1,100 @@
+"""The benchmark's transport part: Pong's transitions, from one process into another's replay."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator
+from functools import partial
+
+from ringrl.actors.sink import Sink
+from ringrl.bench import peer_transport
+from ringrl.bench.peer_transport import Route, transitions_per_s
+from ringrl.bench.recording import random_play
+from ringrl.bench.replay import UNIFORM
+from ringrl.bench.results import Bench, Cell
+from ringrl.bench.rings import Recording
+from ringrl.config import FREE, RunConfig
+from ringrl.launcher.ring_sizing import ring_bytes
+from ringrl.learner.flow import FlowControl
+from ringrl.learner.ledger import Ledger
+from ringrl.learner.service import ActorService
+from ringrl.learner.tally import Tally
+from ringrl.protocol.membership import Membership
+from ringrl.protocol.sockets import LearnerSocket
+from ringrl.shm.codec import FIRST
+from ringrl.shm.memory import reserve
+from ringrl.specs import RunSpec
+
+WIDTHS = (1, 16)
+_TITLE = "Transport: Pong's transitions a second, from one process into another's replay"
+_TIME_SHARE = 0.25
+_CAPACITY = 100_000
+
+
+def measure(bench: Bench) -> None:
+    bench.say("Measuring transport")
+    pong, time_s = random_play("Pong"), bench.time_s * _TIME_SHARE
+    routes = {"ringrl": ring_route} | peer_transport.installed()
+    cells = {n: [Cell(_TITLE, n, f"{width} at a time") for width in WIDTHS] for n in routes}
+    bench.take_turns(
+        {
+            cell: partial(transitions_per_s, partial(route, pong, width), time_s)
+            for name, route in routes.items()
+            for cell, width in zip(cells[name], WIDTHS, strict=True)
+        }
+    )
+    ours, *peers = (max(each, key=bench.median) for each in cells.values())
+    bench.beside_best("Transport", ours, peers, least=1)
+    bench.compare("Transport, over the pickled queue", ours, peers[0], least=10)
+
+
+@contextlib.contextmanager
+def ring_route(recording: Recording, width: int) -> Iterator[Route]:
+    """An actor's own sink, and the learner's own service."""
+    config = RunConfig(
+        actors=1,
+        max_actors=1,
+        envs_per_actor=width,
+        threads=1,
+        tune_threads=False,
+        batch_size=1,
+        samples_per_insert=FREE,
+        learning_starts=0,
+    )
+    shape = recording.ring_shape(UNIFORM, _CAPACITY, width)
+    run = RunSpec(
+        config=config, env=recording.env, replay=UNIFORM, ring=shape, weights={}, working_dir=""
+    )
+    with contextlib.ExitStack() as stack:
+        endpoint = f"ipc://{stack.enter_context(tempfile.TemporaryDirectory(dir='/tmp'))}/learner"
+        stack.callback(os.close, fd := reserve("ringrl-bench", ring_bytes(shape)))
+        ledger = stack.enter_context(contextlib.closing(Ledger(fd, shape, UNIFORM.lookahead)))
+
+        def receive() -> Iterator[int]:
+            socket = stack.enter_context(contextlib.closing(LearnerSocket(endpoint)))
+            flow = FlowControl(config, env_steps=0)
+            service = ActorService(config, 1, socket, ledger, Tally(ledger.counters), flow)
+            while True:
+                socket.wait(peer_transport.LOOK_EVERY_S)
+                service.serve()
+                yield ledger.env_steps
+
+        membership = Membership(run=run, epoch=2, endpoint=endpoint, ring_fd=fd, weights_fd=-1)
+        yield Route(partial(_send, membership, recording, width), receive)
+
+
+def _send(membership: Membership, recording: Recording, width: int) -> Iterator[None]:
+    sink = Sink(membership, width)
+    records, flags = sink.writer.records, recording.flags.repeat(width).reshape(-1, width)
+    while True:
+        for row, record in enumerate(recording.records):
+            while not sink.has_room():
+                sink.commit_if_due(waiting=True)
+                sink.wait()
+                yield
+            for column in ("observation", "action", "reward"):
+                records[column] = record[column]
+            sink.writer.append(flags[row])
+            sink.steps += 0 if flags[row, 0] & FIRST else width
+            sink.commit_if_due(waiting=False)
+            yield

@@ -1,0 +1,94 @@
+"""Handing the acting network's weights to the actors, unless training has diverged."""
+
+import math
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import SupportsFloat
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ringrl.errors import diverged
+from ringrl.learner.streams import Event, Streams
+from ringrl.networks import weights_of
+from ringrl.shm.weights import WeightsWriter
+from ringrl.spaces import Array
+
+_LOSS = ".loss"  # no weight's name begins with a dot
+
+
+class Publisher:
+    def __init__(self, writer: WeightsWriter, network: nn.Module) -> None:
+        self._writer, self._network = writer, network
+
+    def publish(self, loss: SupportsFloat, env_steps: int, updates: int) -> None:
+        self._write(weights_of(self._network), float(loss), env_steps, updates)
+
+    def publish_soon(self, loss: SupportsFloat, env_steps: int, updates: int) -> bool:
+        """False if it is busy with an earlier one."""
+        self.publish(loss, env_steps, updates)
+        return True
+
+    def close(self) -> None:
+        """Nothing is ever under way."""
+
+    def _write(self, weights: dict[str, Array], loss: float, env_steps: int, updates: int) -> None:
+        if not math.isfinite(loss):
+            raise diverged(f"The loss of update {updates} is {loss}")
+        for name, array in weights.items():
+            if array.dtype.kind == "f" and not np.isfinite(array).all():
+                raise diverged(f"After update {updates}, {name} holds NaN or infinity")
+        self._writer.publish(weights, env_steps)
+
+
+class OverlappedPublisher(Publisher):
+    """The main stream only takes a snapshot within the GPU. The other stream brings that to the
+    host, and a thread checks and writes it, while updates go on."""
+
+    def __init__(self, writer: WeightsWriter, network: nn.Module, streams: Streams) -> None:
+        super().__init__(writer, network)
+        self._streams = streams
+        state = network.state_dict() | {_LOSS: torch.zeros(())}
+        self._snapshot = {
+            k: torch.empty_like(v, device=streams.device, memory_format=torch.contiguous_format)
+            for k, v in state.items()
+        }
+        self._pinned = {k: streams.pinned(v.shape, v.dtype) for k, v in state.items()}
+        self._thread = ThreadPoolExecutor(1, "ringrl-weights")
+        self._writing: Future[None] | None = None
+
+    def publish(self, loss: SupportsFloat, env_steps: int, updates: int) -> None:
+        self._wait()
+        self.publish_soon(loss, env_steps, updates)
+        self._wait()
+
+    def publish_soon(self, loss: SupportsFloat, env_steps: int, updates: int) -> bool:
+        if self._writing is not None and not self._writing.done():
+            return False
+        self._wait()
+        state = self._network.state_dict()
+        state[_LOSS] = loss.reshape(()) if isinstance(loss, Tensor) else torch.tensor(float(loss))
+        for name, tensor in state.items():
+            self._streams.copy(self._snapshot[name], tensor)
+        pairs = [(self._pinned[name], self._snapshot[name]) for name in state]
+        landed = self._streams.copy_aside(pairs, after=self._streams.mark())
+        self._writing = self._thread.submit(self._write_landed, landed, env_steps, updates)
+        return True
+
+    def close(self) -> None:
+        self._thread.shutdown()
+
+    def _wait(self) -> None:
+        """Raises what the thread did."""
+        writing, self._writing = self._writing, None
+        if writing is not None:
+            writing.result()
+
+    def _write_landed(self, landed: Event, env_steps: int, updates: int) -> None:
+        landed.synchronize()
+        weights = {name: tensor.numpy() for name, tensor in self._pinned.items()}
+        self._write(weights, float(weights.pop(_LOSS)), env_steps, updates)
+
+
+def make_publisher(writer: WeightsWriter, network: nn.Module, streams: Streams | None) -> Publisher:
+    return OverlappedPublisher(writer, network, streams) if streams else Publisher(writer, network)

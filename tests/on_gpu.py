@@ -1,0 +1,209 @@
+"""The CUDA tests and the CUDA benchmark. They need torch, numpy and numba, and no installing:
+
+    python3 tests/on_gpu.py
+
+`--rehearse` runs the same checks on the CPU, over simulated streams, as CI does.
+"""
+
+import argparse
+import contextlib
+import importlib.util
+import statistics
+import subprocess
+import sys
+import time
+import unittest
+from dataclasses import replace
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+if "ringrl" not in sys.modules:  # this checkout's, whether or not it is installed
+    folders = [str(ROOT / "core"), str(ROOT)]
+    spec = importlib.util.spec_from_file_location(
+        "ringrl", ROOT / "core/__init__.py", submodule_search_locations=folders
+    )
+    sys.modules["ringrl"] = importlib.util.module_from_spec(spec)
+
+import torch
+
+from ringrl.algorithms.factories import example_inputs
+from ringrl.algorithms.graphs import EAGER_UPDATES
+from ringrl.algorithms.sac import SAC
+from ringrl.algorithms.value_agents import DQN, QRDQN, Rainbow
+from ringrl.bench.bare_learner import BareLearner
+from ringrl.learner.streams import CudaStreams
+from ringrl.networks import weights_of
+from ringrl.spaces import Space
+from ringrl.specs import EnvSpec
+
+from late_streams import LateStreams
+
+MARK = 0.95
+FRAMES = EnvSpec(observation=Space((84, 84), "uint8"), action=Space.discrete(6), frame_stack=4)
+VECTORS = EnvSpec(observation=Space((8,), "float32"), action=Space.discrete(4))
+TORQUES = replace(VECTORS, action=Space((2,), "float32", "Box", (-1,), (1,)))
+# A large epsilon, or Adam would turn a rounding error in a tiny gradient into a whole step.
+SMALL = {"hidden": (32,), "channels": 8, "adam_eps": 1e-3, "prioritized": False, "lr": 3e-4}
+is_rehearsal = False
+
+
+def make_streams():
+    return LateStreams(catching_up=True) if is_rehearsal else CudaStreams(torch.device("cuda"))
+
+
+def learner(algorithm, env, streams, **options):
+    return contextlib.closing(BareLearner(algorithm, env, streams, **options))
+
+
+@contextlib.contextmanager
+def refusing_to_wait():
+    """Makes any operation that stalls the stream an error."""
+    if not is_rehearsal:
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        if not is_rehearsal:
+            torch.cuda.set_sync_debug_mode("default")
+
+
+def without_noise(algorithm, trainer):
+    """A GPU draws other random numbers than a CPU does."""
+    if isinstance(algorithm, SAC):
+        policy = trainer.acting_network
+        policy.draw_noise = lambda mean: torch.full_like(mean, 0.3)
+
+
+class OnGpu(unittest.TestCase):
+    def setUp(self):
+        torch.backends.cudnn.allow_tf32 = False
+
+    def check_equals_eager_cpu(self, algorithm, env, dtype=torch.float32, tolerance=2e-3):
+        eager = replace(algorithm, graph="false")
+        with (
+            learner(eager, env, None) as plain,
+            learner(algorithm, env, make_streams(), dtype=dtype) as quick,
+        ):
+            for each in (plain, quick):
+                without_noise(algorithm, each.trainer)
+            first = {k: v.copy() for k, v in weights_of(plain.trainer.acting_network).items()}
+            for _ in range(12):
+                (batch, expected), (mirror, found) = plain.update(), quick.update()
+                self.assertTrue(torch.equal(batch.frames, mirror.frames.cpu()))
+                loss = expected.metrics["loss"].item()
+                self.assertAlmostEqual(found.metrics["loss"].item(), loss, delta=tolerance * loss)
+            self.assertTrue(quick.trainer.learn.is_recorded)
+            quick.publisher.publish(0, 0, 0)
+            published, trained = quick.reader.read_newer(), weights_of(plain.trainer.acting_network)
+            error = sum(((published[name] - trained[name]) ** 2).sum() for name in trained)
+            change = sum(((first[name] - trained[name]) ** 2).sum() for name in trained)
+            self.assertLess((error / change) ** 0.5, 10 * tolerance)
+
+    def test_dqn(self):
+        self.check_equals_eager_cpu(DQN(target_every=5, max_grad_norm=0.5, **SMALL), FRAMES)
+
+    def test_dqn_in_bf16(self):
+        self.check_equals_eager_cpu(DQN(double=False, **SMALL), FRAMES, torch.bfloat16, 0.04)
+
+    def test_qrdqn(self):
+        self.check_equals_eager_cpu(QRDQN(target_every=5, **SMALL), VECTORS)
+
+    def test_rainbow(self):
+        self.check_equals_eager_cpu(Rainbow(noisy=False, target_every=5, **SMALL), VECTORS)
+
+    def test_sac(self):
+        self.check_equals_eager_cpu(SAC(**SMALL), TORQUES)
+
+    def test_each_replay_draws_new_noise(self):
+        for algorithm, env in [(Rainbow(lr=1e-30), VECTORS), (SAC(lr=1e-30), TORQUES)]:
+            with learner(algorithm, env, make_streams()) as quick:
+                batch, _ = quick.update()
+                losses = [quick.trainer.update(batch).metrics["loss"].item() for _ in range(8)]
+                self.assertEqual(len(set(losses[EAGER_UPDATES + 1 :])), 7 - EAGER_UPDATES)
+
+    def test_priorities_and_weights_come_back_without_a_stall(self):
+        algorithm = DQN(target_every=7, publish_every=4, **SMALL | {"prioritized": True})
+        with learner(algorithm, FRAMES, make_streams()) as quick:
+            for _ in range(EAGER_UPDATES + 1):
+                quick.update()
+            with refusing_to_wait():
+                for _ in range(30):
+                    quick.update()
+            quick.feed.settle()
+            quick.publisher.close()
+            self.assertGreater(len(set(quick.ring.ledger.tree.leaves.tolist())), 300)
+            self.assertIsNotNone(quick.reader.read_newer())
+
+    def test_acting_makes_no_cuda_context(self):
+        done = subprocess.run([sys.executable, __file__, "--act"], capture_output=True, text=True)
+        self.assertEqual(done.returncode, 0, done.stderr)
+
+
+def act_without_cuda():
+    def refuse():
+        raise AssertionError("acting has started CUDA")
+
+    torch.cuda._lazy_init = refuse
+    for algorithm, env in [(DQN(), FRAMES), (Rainbow(), VECTORS), (SAC(), TORQUES)]:
+        algorithm.make_policy(env, 0).act(example_inputs(env, 8))
+    assert not torch.cuda.is_initialized()
+
+
+def updates_per_s(update, duration_s):
+    """In bursts, since the host would otherwise run far ahead of a bare graph."""
+    burst, updates, began_s = 2 if is_rehearsal else 256, 0, time.perf_counter()
+    while not updates or time.perf_counter() - began_s < duration_s:
+        for _ in range(burst):
+            update()
+        updates += burst
+        if not is_rehearsal:
+            torch.cuda.synchronize()
+    return updates / (time.perf_counter() - began_s)
+
+
+def benchmark():
+    """True if the learner is within the mark of its bare graph."""
+    torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.benchmark = True
+    nature = replace(DQN.defaults_for(FRAMES), channels=32, hidden=(512,))
+    sizes, rounds, turn_s = ([8], 1, 0) if is_rehearsal else ([32, 512], 5, 0.5)
+    where = "A rehearsal on the CPU" if is_rehearsal else torch.cuda.get_device_name()
+    print(f"{where}, torch {torch.__version__}. DQN, Nature CNN, bf16, prioritized, made-up frames")
+    holds = True
+    for size in sizes:
+        options = {"batch_size": size, "dtype": torch.bfloat16, "capacity": 200 * size * rounds}
+        with learner(nature, FRAMES, make_streams(), **options) as quick:
+            for _ in range(EAGER_UPDATES + 2):
+                batch, _ = quick.update()
+            loops = [quick.update, lambda: quick.trainer.learn(batch)]  # noqa: B023
+            turns = [[updates_per_s(loop, turn_s) for loop in loops] for _ in range(rounds)]
+        fed, bare = (statistics.median(each) for each in zip(*turns, strict=True))
+        ratios = sorted(one / other for one, other in turns)
+        share = statistics.median(ratios)
+        print(
+            f"batch {size}: {fed:,.0f} updates/s from the ring, {bare:,.0f} for the bare graph: "
+            f"{share:.0%} ({ratios[0]:.0%} to {ratios[-1]:.0%}); the mark is {MARK:.0%}"
+        )
+        holds &= share >= MARK
+    return holds
+
+
+def main():
+    global is_rehearsal
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rehearse", action="store_true")
+    parser.add_argument("--act", action="store_true", help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.act:
+        return act_without_cuda()
+    is_rehearsal = arguments.rehearse
+    if not is_rehearsal and not torch.cuda.is_available():
+        parser.error(f"torch {torch.__version__} sees no GPU. --rehearse needs none.")
+    torch.set_num_threads(1)
+    tests = unittest.defaultTestLoader.loadTestsFromTestCase(OnGpu)
+    passed = unittest.TextTestRunner(verbosity=2).run(tests).wasSuccessful()
+    is_quick = benchmark()
+    return 0 if passed and (is_quick or is_rehearsal) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
