@@ -1,5 +1,7 @@
 """The acting loop: step, append to the ring, commit, and wait when the learner says so."""
 
+import time
+
 import numpy as np
 
 from ringrl import pulse
@@ -9,9 +11,12 @@ from ringrl.actors.recording import record_reset, record_step
 from ringrl.actors.sink import Sink
 from ringrl.actors.vector import Environments
 from ringrl.algorithm import Policy
-from ringrl.networks import load_weights
+from ringrl.networks import WeightsLoader
 from ringrl.protocol.membership import Membership
 from ringrl.shm.weights import WeightsReader
+
+_LOOK_EVERY_S = 0.01
+"""At the supervisor's link. A system call for each step would slow a quick environment."""
 
 
 class Actor:
@@ -21,8 +26,10 @@ class Actor:
         self._seeds = environment_seeds(run.config, membership.epoch)
         self._player = Player(environments, policy, run.replay.history, membership.seat * count)
         self._weights = WeightsReader(membership.weights_fd, run.weights)
+        self._loader = WeightsLoader(policy.network)
         self._sink = Sink(membership, count)
         self._has_reset = False
+        self._next_look_s = 0.0
 
     @property
     def steps(self) -> int:
@@ -39,11 +46,14 @@ class Actor:
     def take_turn(self) -> bool:
         """Steps or waits. False once the supervisor's link closes, which is all it ever says."""
         assert self._supervisor is not None
-        if self._supervisor.readable():
-            return False
         pulse.beat()
+        if (now_s := time.monotonic()) >= self._next_look_s:
+            self._next_look_s = now_s + _LOOK_EVERY_S
+            if self._supervisor.readable():
+                return False
         if not self.step():
             self._sink.wait()
+            self._next_look_s = 0.0
         return True
 
     def step(self) -> bool:
@@ -60,7 +70,7 @@ class Actor:
 
     def _has_weights(self) -> bool:
         if (arrays := self._weights.read_newer()) is not None:
-            load_weights(self._player.policy.network, arrays)
+            self._loader.load(arrays)
         return self._weights.version > 0
 
     def _advance(self) -> None:

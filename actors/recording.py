@@ -6,6 +6,7 @@ from ringrl.actors.playing import Decision
 from ringrl.actors.vector import Environments
 from ringrl.errors import RingrlError
 from ringrl.shm.codec import FIRST, TERMINATED, TRUNCATED
+from ringrl.shm.kernel import Bools, kernel
 from ringrl.shm.writer import RingWriter
 from ringrl.spaces import Array
 
@@ -29,7 +30,15 @@ def record_step(writer: RingWriter, environments: Environments, decision: Decisi
             )
         records[name] = values
     _record_masks(records, environments)
-    writer.append(environments.terminated * TERMINATED + environments.truncated * TRUNCATED)
+    writer.append(_end_flags(environments.terminated, environments.truncated))
+
+
+@kernel(Bools, Bools)
+def _end_flags(terminated: Array, truncated: Array) -> Array:
+    flags = np.empty(len(terminated), np.int64)
+    for i in range(len(flags)):
+        flags[i] = TERMINATED * terminated[i] + TRUNCATED * truncated[i]
+    return flags
 
 
 def _record_masks(records: Array, environments: Environments) -> None:

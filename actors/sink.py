@@ -29,6 +29,7 @@ class Sink:
         self._has_timers = not run.config.serial
         self._socket = ActorSocket(membership.endpoint, membership.wake_fd)
         self._grant = Grant(learner_epoch=0, actor_epoch=0, limit=0, leases=[], env_steps=0)
+        self._awaits_grant = True
         self._linger_s = 0.0
         self._returns: list[float] = []
         self._infos: deque[dict[str, float]] = deque(maxlen=RECENT_EPISODES)
@@ -43,12 +44,15 @@ class Sink:
 
     def has_room(self) -> bool:
         """Whether the learner allows one more step of every stream."""
-        for grant in self._socket.receive():
-            is_current = grant.learner_epoch >= self._grant.learner_epoch
-            if is_current and grant.actor_epoch == self._epoch:
-                self._grant = grant
-                self.writer.hold(grant.leases)
-        return self.steps < self._grant.limit and self.writer.has_room()
+        # A new grant answers a commit, so in between there is little to look for.
+        if self._awaits_grant or not self._fits():
+            for grant in self._socket.receive():
+                is_current = grant.learner_epoch >= self._grant.learner_epoch
+                if is_current and grant.actor_epoch == self._epoch:
+                    self._grant, self._awaits_grant = grant, False
+                    self.writer.hold(grant.leases)
+            return self._fits()
+        return True
 
     def count_episode(self, episode_return: float, info: dict[str, float]) -> None:
         self._returns.append(episode_return)
@@ -77,6 +81,9 @@ class Sink:
     def close(self) -> None:
         self._socket.close(self._linger_s)
 
+    def _fits(self) -> bool:
+        return self.steps < self._grant.limit and self.writer.has_room()
+
     def _is_halfway(self, uncommitted: int) -> bool:
         return uncommitted >= max(self._grant.limit - self.steps, _LEAST_EARLY_STEPS)
 
@@ -85,6 +92,7 @@ class Sink:
         if self._socket.send(
             Commit(self._epoch, self.steps, progress, self._returns, [*self._infos])
         ):
+            self._awaits_grant = True
             self._returns = []
             self._infos.clear()
             self._committed_steps = self.steps

@@ -1,4 +1,4 @@
-"""torch's fused Adam, without its Optimizer class.
+"""torch's fused Adam kernel, without its Optimizer class.
 
 That class imports torch's compiler on first use, which doubles a run's start-up time, and its
 hooks cost as much as a small network's whole step.
@@ -8,7 +8,6 @@ from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
-from torch.optim.adam import adam
 
 
 class FusedAdam(nn.Module):
@@ -20,7 +19,8 @@ class FusedAdam(nn.Module):
         self._trained = [parameter for parameter in parameters if parameter.requires_grad]
         self._means = [torch.zeros_like(parameter) for parameter in self._trained]
         self._squares = [torch.zeros_like(parameter) for parameter in self._trained]
-        self._steps = [torch.zeros((), device=parameter.device) for parameter in self._trained]
+        # The kernel takes a count for each parameter, and one can serve them all.
+        self._steps = [torch.zeros((), device=self._trained[0].device)] * len(self._trained)
         state = {"mean": self._means, "square": self._squares, "step": self._steps}
         for name, buffers in state.items():
             for index, buffer in enumerate(buffers):
@@ -34,24 +34,26 @@ class FusedAdam(nn.Module):
         for parameter in self._trained:
             parameter.grad = None
         loss.backward(inputs=self._trained)  # type: ignore[no-untyped-call]
-        if max_grad_norm:
-            nn.utils.clip_grad_norm_(self._trained, max_grad_norm)
         gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in self._trained]
         with torch.no_grad():
-            adam(
+            divisor = None
+            if max_grad_norm:  # the kernel divides as it goes, which saves a pass
+                norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
+                divisor = norm.div_(max_grad_norm).clamp_min_(1)
+            self._steps[0].add_(1)
+            torch._fused_adam_(
                 self._trained,
                 gradients,
                 self._means,
                 self._squares,
                 [],
                 self._steps,
-                fused=True,
-                capturable=loss.is_cuda,
-                amsgrad=False,
+                lr=self._lr,
                 beta1=0.9,
                 beta2=0.999,
-                lr=self._lr,
                 weight_decay=0.0,
                 eps=self._eps,
+                amsgrad=False,
                 maximize=False,
+                grad_scale=divisor,
             )

@@ -105,7 +105,8 @@ class QTrainer(nn.Module):
         fit = online.returns.fit(predicted, following, step)
         loss = (fit.losses * step.weights if agent.prioritized else fit.losses).mean()
         self.optimizer.minimize(loss, agent.max_grad_norm)
-        return Update(fit.priorities, {"loss": loss.detach(), "mean_target": fit.targets.mean()})
+        metrics = {"loss": loss.detach(), "mean_target": fit.targets.mean()}
+        return Update(fit.priorities if agent.prioritized else None, metrics)
 
     def get_extra_state(self) -> int:
         return self._updates

@@ -40,7 +40,7 @@ class Recording:
         return stacks
 
     def ring_shape(self, replay: ReplaySpec, capacity: int, streams: int = STREAMS) -> RingShape:
-        """The one that a run would plan."""
+        """The one that a run would plan, less its margin for frames that change more."""
         words, rows = as_words(self.records), len(self.records)
         block = np.zeros(rows + words.size, np.int64)
         for row in range(rows):
@@ -51,7 +51,7 @@ class Recording:
             typical_bytes=encoded * WORD_BYTES / (rows - 1),
             rows_per_step=rows / int(np.count_nonzero(self.flags & FIRST == 0)),
         )
-        return RingSizer(costs, replay, streams).for_capacity(capacity)
+        return RingSizer(costs, replay, streams).for_capacity(capacity, margin=1.05)
 
 
 class RecordedRing:

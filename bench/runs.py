@@ -23,7 +23,6 @@ from ringrl.errors import RingrlError
 from ringrl.launcher import roles
 from ringrl.launcher.host import HostedRun
 from ringrl.learner.learner import WARM_UP_UPDATES, Learner
-from ringrl.learner.threads import ThreadTuner
 from ringrl.learner.training import Training, make_trainer
 from ringrl.protocol.membership import Membership, join
 from ringrl.protocol.messages import ACTOR, LEARNER
@@ -54,7 +53,7 @@ class LearnerTurns:
         self.config = config = run.config
         algorithm = find_algorithm(config.algo, config.set, run.env)
         self._trainer = make_trainer(algorithm, run.env, config)
-        self._tuner = ThreadTuner(config.threads) if config.tune_threads else None
+        self._tuner = roles.make_tuner(config)
         self._training = Training(learner, self._trainer, algorithm.publish_every, self._tuner)
         self._batches = learner.batches()
         self.serving_shares: list[float] = []
@@ -78,7 +77,7 @@ class LearnerTurns:
         """From the updates, at the ratio that flow control holds: steps come in bursts.
         `working_off` runs in for as long again, for a backlog that is large beside the rate."""
         self._training.tuner = None if threads else self._tuner
-        torch.set_num_threads(threads or (self._tuner or self.config).threads)
+        torch.set_num_threads(threads or self.config.threads)
         calls_per_s(self._update, time_s if working_off else _RUN_IN_S)
         served_s, began_s = self._learner.progress().serving_s, time.perf_counter()
         rate = calls_per_s(self._update, time_s)

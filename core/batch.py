@@ -1,6 +1,5 @@
 """What the ring gives to a trainer: windows of consecutive steps, or transitions made of them."""
 
-import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,14 +15,6 @@ Observations = Any
 def without_single_history(stacks: Tensor) -> Tensor:
     """[B, H, ...] -> [B, ...] where H is 1: with no frame stack, there is no axis for one."""
     return stacks[:, 0] if stacks.shape[1] == 1 else stacks
-
-
-@functools.cache  # never dropped, since a CUDA graph may read them
-def _indices(count: int, history: int, lookahead: int, device: torch.device) -> tuple[Tensor, ...]:
-    """0 to L, each window's index, and those of its first stack among all the frames."""
-    windows = torch.arange(count, device=device)
-    stacked = windows[:, None] * (history + lookahead) + torch.arange(history, device=device)
-    return torch.arange(lookahead + 1.0, device=device), windows, stacked
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,8 +77,10 @@ class Batch:
         count, lookahead = self.rewards.shape
         device, history = self.rewards.device, self.history
         rewards = self.rewards.clamp(-1, 1) if clip_rewards else self.rewards
-        exponents, windows, stacked = _indices(count, history, lookahead, device)
-        powers = torch.full_like(exponents, gamma).pow_(exponents)
+        exponents = torch.arange(lookahead + 1.0, device=device)
+        windows = torch.arange(count, device=device)
+        stacked = windows[:, None] * (history + lookahead) + torch.arange(history, device=device)
+        powers = torch.full_like(exponents, gamma).pow(exponents)
         picks = (stacked + self.steps[:, None]).flatten()
 
         def after(frames: Tensor) -> Tensor:

@@ -16,5 +16,35 @@ def weights_of(network: torch.nn.Module) -> dict[str, Array]:
     return {name: tensor.cpu().numpy() for name, tensor in network.state_dict().items()}
 
 
+class WeightsLoader:
+    """`load_weights`, again and again. Where loading is only copying, it copies
+    without torch's checks, which cost a small network several steps."""
+
+    def __init__(self, network: torch.nn.Module) -> None:
+        self._network = network
+        self._is_plain = all(map(_only_copies, network.modules()))
+        self._slots = [
+            (f"{prefix}.{name}".lstrip("."), table, name)
+            for prefix, module in network.named_modules(remove_duplicate=False)
+            for table in (module._parameters, module._buffers)
+            for name, tensor in table.items()
+            if tensor is not None and name not in module._non_persistent_buffers_set
+        ]
+
+    def load(self, weights: Mapping[str, Array]) -> None:
+        if not self._is_plain:
+            load_weights(self._network, weights)
+            return
+        for key, table, name in self._slots:
+            table[name].detach().numpy()[...] = weights[key]
+
+
+def _only_copies(module: torch.nn.Module) -> bool:
+    methods = ("load_state_dict", "_load_from_state_dict", "state_dict", "set_extra_state")
+    hooks = (module._load_state_dict_pre_hooks, module._load_state_dict_post_hooks)
+    kind = type(module)
+    return not any(hooks) and all(getattr(kind, m) is getattr(torch.nn.Module, m) for m in methods)
+
+
 def load_weights(network: torch.nn.Module, weights: Mapping[str, Array]) -> None:
     network.load_state_dict({name: torch.from_numpy(array) for name, array in weights.items()})

@@ -54,14 +54,15 @@ def after_probe(flags: Flags, values: Flags, facts: ActorFacts, cores: int) -> R
         if facts.env.solved_return is not None:
             values["eval_every"] = flags.get("eval_every", defaults.eval_every)
 
-    heavy_on_cpu = defaults.heavy_update and facts.device == "cpu"
     if values["precision"] == "auto":
         values["precision"] = "bf16" if defaults.heavy_update and facts.has_bf16 else "fp32"
+    # The count affects rounding, and a user's own loop is not ours to time.
+    may_tune = not values["serial"] and values["algo"] != OWN_LOOP
+    is_tuned = may_tune and values.get("tune_threads", "threads" not in flags)
     # Throttled actors sleep most of the time, so the learner may as well have their cores.
     always_busy = values["samples_per_insert"] == FREE and not values["serial"]
     spare_cores = max(cores - values["actors"], 1) if always_busy else cores
-    values.setdefault("threads", min(spare_cores, _MOST_DEFAULT_THREADS) if heavy_on_cpu else 1)
-    values.setdefault("tune_threads", "threads" not in flags and values["threads"] > 1)
-    # The count affects rounding, and a user's own loop is not ours to time.
-    values["tune_threads"] &= not values["serial"] and values["algo"] != OWN_LOOP
+    wants_threads = facts.device == "cpu" and (defaults.heavy_update or is_tuned)
+    values.setdefault("threads", min(spare_cores, _MOST_DEFAULT_THREADS) if wants_threads else 1)
+    values["tune_threads"] = is_tuned and values["threads"] > 1
     return RunConfig(**values)

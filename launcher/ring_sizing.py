@@ -13,7 +13,8 @@ FRAME_MARGIN = 2.0
 """A trained policy's frames change more than those of the probe's random one."""
 _EPISODE_MARGIN = 1.05
 _LEAST_BLOCKS = 32  # so that one eviction drops a small part of the replay
-_MOST_ROWS = 2048
+_USUAL_ROWS, _MOST_ROWS = 2048, 32768
+_MOST_CACHED_BLOCKS = 512
 _MOST_DATA_BYTES = 4 << 20
 _SPARE_ROWS = 1.25  # room in the table for frames that compress better than the probe's
 
@@ -37,11 +38,11 @@ class RingSizer:
     def least_bytes(self) -> int:
         return ring_bytes(self._shape(0, None))
 
-    def for_capacity(self, capacity: int) -> RingShape:
+    def for_capacity(self, capacity: int, margin: float = FRAME_MARGIN) -> RingShape:
         shape = self._shape(capacity, capacity)
         costs = self.costs
         # Frames that hardly change in random play still get some room.
-        planned = max(FRAME_MARGIN * costs.typical_bytes, costs.raw_bytes / 32)
+        planned = margin * max(costs.typical_bytes, costs.raw_bytes / 64)
         per_block = self._transitions_per_block(shape, planned) / _EPISODE_MARGIN
         return replace(shape, blocks=shape.blocks + math.ceil(capacity / per_block))
 
@@ -74,7 +75,9 @@ class RingSizer:
         """Blocks that suit a ring of about this many transitions, and as few as can work."""
         raw, typical = self.costs.raw_bytes, max(self.costs.typical_bytes, WORD_BYTES)
         least_rows = self._least_rows
-        most_rows = min(transitions // max(2 * self.streams, _LEAST_BLOCKS), _MOST_ROWS)
+        # A huge ring has larger blocks, so that all their raw rows still fit in the cache.
+        usual_rows = max(_USUAL_ROWS, transitions // max(32 * self.streams, _MOST_CACHED_BLOCKS))
+        most_rows = min(transitions // max(2 * self.streams, _LEAST_BLOCKS), usual_rows, _MOST_ROWS)
         most_rows = max(most_rows, least_rows)
         spare_rows = _SPARE_ROWS if typical < raw else 1
         data = min(

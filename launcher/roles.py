@@ -16,8 +16,10 @@ from ringrl.actors.sources import EnvSource
 from ringrl.actors.vector import Environments
 from ringrl.algorithm import Policy
 from ringrl.algorithms.registry import find_algorithm
+from ringrl.config import RunConfig
 from ringrl.errors import RefusedError
 from ringrl.launcher.jobs import ActorFacts, Job, LearnerFacts, ProbeActor, ProbeLearner, TakePart
+from ringrl.launcher.machine import available_cores
 from ringrl.launcher.probe import probe_actor, probe_learner
 from ringrl.learner.learner import Learner
 from ringrl.learner.threads import ThreadTuner
@@ -44,8 +46,11 @@ def perform(job: Job) -> ActorFacts | LearnerFacts | None:
 def make_training(learner: Learner, run: RunSpec) -> Training:
     algorithm = find_algorithm(run.config.algo, run.config.set, run.env)
     trainer = make_trainer(algorithm, run.env, run.config)
-    tuner = ThreadTuner(run.config.threads) if run.config.tune_threads else None
-    return Training(learner, trainer, algorithm.publish_every, tuner)
+    return Training(learner, trainer, algorithm.publish_every, make_tuner(run.config))
+
+
+def make_tuner(config: RunConfig) -> ThreadTuner | None:
+    return ThreadTuner(config.threads, available_cores()) if config.tune_threads else None
 
 
 def make_actor(membership: Membership) -> Actor:

@@ -28,6 +28,8 @@ class FlowControl:
         steps_per_update = config.batch_size / config.samples_per_insert
         self._backlog_bound = max(BACKLOG_STEPS, steps_per_update)
         self._shared_quota = max(SHARED_QUOTA_STEPS, 2 * steps_per_update)
+        self.updates_between_serving = int(BACKLOG_STEPS / 3 / max(steps_per_update, 1))
+        """So few that the backlog outlasts them."""
 
     def count_update(self) -> None:
         self._samples += self._config.batch_size

@@ -37,6 +37,7 @@ from ringrl.protocol.sockets import LearnerSocket
 from ringrl.shm.weights import WeightsReader, WeightsWriter
 
 REPORT_EVERY_S = 0.2
+_SERVE_EVERY_S = 0.05
 WARM_UP_UPDATES = 5
 """By then an optimizer has its state, an update has been recorded, and the heap has settled."""
 
@@ -68,6 +69,7 @@ class Learner:
         self._metrics: dict[str, SupportsFloat] = {}
         self._warm_at_updates = self.updates + WARM_UP_UPDATES
         self._next_report_s = self._idle_s = 0.0
+        self._next_serving = 0, 0.0
         self._told_to_stop = bool(ledger.counters["is_sealed"])
         self._retiring = self._is_save_wanted = self._has_ended = False
 
@@ -96,6 +98,10 @@ class Learner:
     @property
     def actors_heard(self) -> int:
         return self._actors.count
+
+    @property
+    def working_actors(self) -> int:
+        return len(self._actors.limits)
 
     @property
     def finished(self) -> bool:
@@ -133,14 +139,15 @@ class Learner:
     def poll(self) -> Batch | None:
         """Serves the actors, then gives a batch if one is due. Never waits for one."""
         pulse.beat()
-        self._talk_to_supervisor()
-        if self._told_to_stop:
-            return None
+        if self._is_time_to_serve():
+            self._talk_to_supervisor()
+            if self._told_to_stop:
+                return None
+            self._actors.serve()
+            if self._is_save_wanted or self._checkpoints.is_due():
+                self._save(with_replay=self._is_save_wanted or self._checkpoints.is_replay_due())
         if self.updates >= self._published_at_updates + self._publish_every:
             self._publish_soon()
-        self._actors.serve()
-        if self._is_save_wanted or self._checkpoints.is_due():
-            self._save(with_replay=self._is_save_wanted or self._checkpoints.is_replay_due())
         if self.finished or not self._is_batch_due():
             return None
         if self.updates == self._warm_at_updates:
@@ -213,6 +220,17 @@ class Learner:
         self._feed.settle()
         self.publish()
         self._checkpoints.save(self._saved_parts, with_replay=with_replay)
+
+    def _is_time_to_serve(self) -> bool:
+        """Not after every quick update: with cold caches, finding no message costs 1% of one."""
+        now_s, (updates, by_s) = time.monotonic(), self._next_serving
+        if self._supervisor and self.updates < updates and now_s < by_s and self._is_batch_due():
+            return False
+        self._next_serving = (
+            self.updates + self._flow.updates_between_serving,
+            now_s + _SERVE_EVERY_S,
+        )
+        return True
 
     def _publish_soon(self) -> None:
         assert self._publisher is not None

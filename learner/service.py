@@ -31,6 +31,8 @@ class ActorService:
         self._addresses: dict[int, bytes] = {}
         self._unanswered: dict[int, int] = {}
         """The committed steps of each actor that has committed since its last grant."""
+        self.limits: dict[int, int] = {}
+        """Of the actors that have not reached theirs, as far as the learner knows."""
         self.busy_s = 0.0
         self.reached_return = False
         """Whether training episodes have met `--stop-return`, where they are its measure."""
@@ -47,6 +49,7 @@ class ActorService:
             self._ledger.cut(epoch)
             self._addresses.pop(epoch, None)
             self._unanswered.pop(epoch, None)
+            self.limits.pop(epoch, None)
 
     def serve(self) -> None:
         began_s = time.perf_counter()
@@ -74,6 +77,8 @@ class ActorService:
         self._ledger.commit(commit.actor_epoch, commit.blocks)
         self._addresses[commit.actor_epoch] = address
         self._unanswered[commit.actor_epoch] = commit.steps
+        if commit.steps >= self.limits.get(commit.actor_epoch, 0):
+            self.limits.pop(commit.actor_epoch, None)
         tally, goal = self._tally, None if self._config.eval_every else self._config.stop_return
         for info in commit.infos:
             tally.count_info(info)
@@ -90,5 +95,6 @@ class ActorService:
         for epoch, steps in self._unanswered.items():
             leases = self._ledger.lease_up_to(epoch, blocks)
             grant = Grant(self._epoch, epoch, steps + quota, leases, env_steps)
+            self.limits[epoch] = grant.limit
             self._socket.send(self._addresses[epoch], grant)
         self._unanswered.clear()

@@ -47,12 +47,15 @@ class Training:
             self.learn(batch)
 
     def learn(self, batch: Batch) -> None:
-        began_s = time.perf_counter()
-        priorities, metrics = self._trainer.update(batch)
-        if self.tuner is not None:
+        if self.tuner is None:
+            priorities, metrics = self._trainer.update(batch)
+        else:
+            threads = self.tuner.threads(self._learner.working_actors)
+            if threads != torch.get_num_threads():
+                torch.set_num_threads(threads)
+            began_s = time.perf_counter()
+            priorities, metrics = self._trainer.update(batch)
             self.tuner.record(time.perf_counter() - began_s)
-            if self.tuner.threads != torch.get_num_threads():
-                torch.set_num_threads(self.tuner.threads)
         if priorities is not None:
             self._learner.update_priorities(priorities)
         self._learner.log(metrics)

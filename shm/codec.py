@@ -15,7 +15,7 @@ Invariants:
 4. Appending changes no word of an earlier row, even when it fails.
 """
 
-from ringrl.shm.kernel import Int, Ints, Ints2, ReadOnlyInts, inline, kernel
+from ringrl.shm.kernel import Int, Ints, Ints2, ReadOnlyInts, inline, kernel, prefetch
 from ringrl.spaces import Array
 
 FIRST = 1
@@ -31,6 +31,7 @@ ENDED = TERMINATED | TRUNCATED
 FLAGS_SHIFT = 48
 KEY_EVERY = 16
 _LONGEST_GAP = 255
+_LINE_WORDS = 8
 
 
 @inline
@@ -41,6 +42,13 @@ def flags_of(block: Array, row: int) -> int:
 @inline
 def _parent_of(block: Array, row: int) -> int:
     return (block[row] >> 32) & 0xFFFF  # type: ignore[no-any-return]
+
+
+@inline
+def _key_of(block: Array, row: int) -> int:
+    while _parent_of(block, row) == row - 1:
+        row -= 1
+    return row
 
 
 @inline
@@ -127,11 +135,29 @@ def append_row(
     return True
 
 
+@inline
+def _prefetch_words(block: Array, first: int, end: int) -> None:
+    for word in range(first & -_LINE_WORDS, end, _LINE_WORDS):
+        prefetch(block, word)
+
+
+@inline
+def prefetch_headers(block: Array, first: int, end: int) -> None:
+    _prefetch_words(block, first - KEY_EVERY, end)
+
+
+@inline
+def prefetch_rows(block: Array, table_rows: int, first: int, end: int) -> None:
+    """All that decoding these rows will read. In a large ring, none of it is in a cache."""
+    key = _key_of(block, first)
+    raw = _parent_of(block, key)
+    _prefetch_words(block, _data_start(block, table_rows, raw), block[raw] & 0xFFFFFFFF)
+    _prefetch_words(block, _data_start(block, table_rows, key), block[end - 1] & 0xFFFFFFFF)
+
+
 @kernel(ReadOnlyInts, Int, Int, Ints)
 def _decode_row(block: Array, table_rows: int, row: int, out: Array) -> None:
-    key = row
-    while _parent_of(block, key) == key - 1:
-        key -= 1
+    key = _key_of(block, row)
     raw = _parent_of(block, key)
     copy_words(out, _data_of(block, table_rows, raw))
     for later in range(key + (raw == key), row + 1):

@@ -8,6 +8,8 @@ from typing import Any, TypeVar, cast
 
 import numba
 import numpy.ma  # noqa: F401 (or numba imports it at its first call, in every forked process)
+from llvmlite import ir
+from numba.extending import intrinsic
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -42,6 +44,21 @@ def kernel(*argument_types: Any, fast_math: bool = False) -> Callable[[Function]
         return cast(Function, compiled)
 
     return compile_now
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def prefetch(_: Any, array: Any, index: Any) -> Any:
+    """Asks for `array[index]` in the second-level cache, and does not wait. Any index is safe."""
+
+    def build(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        data = context.make_array(array)(context, builder, values[0]).data
+        address = builder.bitcast(builder.gep(data, [values[1]]), ir.IntType(8).as_pointer())
+        for_reading, second_level, as_data = map(ir.IntType(32), (0, 2, 1))
+        kind = ir.FunctionType(ir.VoidType(), [address.type, *[ir.IntType(32)] * 3])
+        function = builder.module.declare_intrinsic("llvm.prefetch", [address.type], kind)
+        builder.call(function, [address, for_reading, second_level, as_data])
+
+    return numba.void(array, Int), build
 
 
 def inline(function: Function) -> Function:

@@ -127,6 +127,6 @@ class RingLayout:
             tables[start:end].view(dtype) for start, end, dtype in self._tables
         )
         blocks_bytes = self.total_bytes - self._tables_bytes
-        blocks = map_bytes(fd, self._tables_bytes, blocks_bytes, writable=False)
+        blocks = map_bytes(fd, self._tables_bytes, blocks_bytes, writable=False, whole=True)
         words = blocks.view(np.int64).reshape(self.shape.blocks, -1)
         return RingViews(counters, ledger, priorities, sums, words, (tables, blocks))

@@ -40,10 +40,12 @@ def reserve(name: str, size: int) -> int:
     return fd
 
 
-def map_bytes(fd: int, offset: int, size: int, *, writable: bool) -> Array:
-    """Maps a page-aligned range until the last view of the array is gone."""
+def map_bytes(fd: int, offset: int, size: int, *, writable: bool, whole: bool = False) -> Array:
+    """Maps a page-aligned range until the last view of the array is gone. `whole` makes all
+    its page tables now, instead of in a fault at each first read."""
     protection = _READ_WRITE if writable else mmap.PROT_READ
-    array = _owning_array(libc.mmap(0, size, protection, mmap.MAP_SHARED, fd, offset), size)
+    flags = mmap.MAP_SHARED | (libc.MAP_POPULATE if whole else 0)
+    array = _owning_array(libc.mmap(0, size, protection, flags, fd, offset), size)
     array.flags.writeable = writable
     return array
 

@@ -9,7 +9,7 @@ Uniform sampling is the case in which every start has the priority 1.
 
 import numpy as np
 
-from ringrl.shm.kernel import Floats32, Floats64, Int, Ints, inline, kernel
+from ringrl.shm.kernel import Floats32, Floats64, Int, Ints, inline, kernel, prefetch
 from ringrl.shm.layout import FANOUT, tree_levels
 from ringrl.spaces import Array
 
@@ -81,8 +81,17 @@ def _update(
 
 @kernel(Floats32, Floats64, Ints, Floats64, Ints)
 def _find(leaves: Array, sums: Array, level_starts: Array, points: Array, slots: Array) -> None:
-    for i, point in enumerate(points):
-        node = 0
-        for level in range(len(level_starts) - 2, -1, -1):
-            node, point = _child_under(sums[level_starts[level] :], node, point)
-        slots[i], _ = _child_under(leaves, node, point)
+    # Level by level, so that the whole batch's cache misses overlap.
+    within = points.copy()
+    slots[:] = 0
+    for level in range(len(level_starts) - 2, -1, -1):
+        nodes = sums[level_starts[level] :]
+        for i in range(len(slots)):
+            slots[i], within[i] = _child_under(nodes, slots[i], within[i])
+            if level:
+                prefetch(sums, level_starts[level - 1] + slots[i] * FANOUT)
+                prefetch(sums, level_starts[level - 1] + slots[i] * FANOUT + FANOUT // 2)
+            else:
+                prefetch(leaves, slots[i] * FANOUT)
+    for i in range(len(slots)):
+        slots[i], _ = _child_under(leaves, slots[i], within[i])

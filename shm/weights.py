@@ -81,6 +81,7 @@ class WeightsWriter:
 class WeightsReader:
     def __init__(self, fd: int, specs: Mapping[str, ArraySpec]) -> None:
         self._slots = _map_slots(fd, specs, writable=False)
+        self._headers = [slot.header.data for slot in self._slots]  # quicker to index than arrays
         self._copy = _Slot(np.zeros(_slot_bytes(specs), np.uint8), specs)
         self.version = 0
         self.env_steps = 0
@@ -88,8 +89,10 @@ class WeightsReader:
 
     def read_newer(self) -> dict[str, Array] | None:
         """Whole weights newer than the last that were read, if any. Valid until the next call."""
-        slots = self._slots
-        for slot in slots if slots[0].header[_VERSION] > slots[1].header[_VERSION] else slots[::-1]:
+        slots, (one, other) = self._slots, self._headers
+        if one[_VERSION] <= self.version >= other[_VERSION]:
+            return None
+        for slot in slots if one[_VERSION] > other[_VERSION] else slots[::-1]:
             if slot.header[_VERSION] <= self.version:
                 break
             np.copyto(self._copy.memory, slot.memory)

@@ -5,7 +5,17 @@ it or its episode has ended, and it belongs to the one block in which that first
 transition is in exactly one block, and a final observation is never a start.
 """
 
-from ringrl.shm.codec import CONTEXT, COPIED, ENDED, FIRST, TERMINATED, decode_rows, flags_of
+from ringrl.shm.codec import (
+    CONTEXT,
+    COPIED,
+    ENDED,
+    FIRST,
+    TERMINATED,
+    decode_rows,
+    flags_of,
+    prefetch_headers,
+    prefetch_rows,
+)
 from ringrl.shm.kernel import (
     Bools,
     Float,
@@ -72,7 +82,14 @@ def gather(
     """Decodes each slot's window into `windows` [B, history + lookahead, words], with zeros
     outside its episode. `steps` and `terminated` say how the lookahead ended."""
     lookahead = windows.shape[1] - history
+    for slot in slots:
+        index, start = divmod(slot, rows_per_block)
+        prefetch_headers(blocks[index], start - history, start + lookahead)
     for i in range(len(slots)):
+        if i + 1 < len(slots):
+            index, start = divmod(slots[i + 1], rows_per_block)
+            end = min(start + lookahead + 1, committed_rows[index])
+            prefetch_rows(blocks[index], rows_per_block, max(start - history + 1, 0), end)
         index, start = divmod(slots[i], rows_per_block)
         block = blocks[index]
         oldest = oldest_row_of(block, start, history)
