@@ -88,7 +88,7 @@ def squashed_sample(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tenso
 def soft_values(twins: Tensor, log_densities: Tensor, temperature: Tensor) -> Tensor:
     """The lesser critic plus the entropy bonus (Haarnoja et al. 2018, equation 3). The policy's
     loss, their equation 9, is minus this. [B, 2], [B], [] -> [B]."""
-    _require("[B, 2] and [B]", twins.shape == (len(log_densities), 2), twins, log_densities)
+    _require("[B, 2] and [B]", (*log_densities.shape, 2) == twins.shape, twins, log_densities)
     return twins.min(1).values - temperature * log_densities
 
 

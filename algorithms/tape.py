@@ -79,7 +79,9 @@ class _Recorder(TorchDispatchMode):
                 lines.append(step.code + "".join(f"; del {name}" for name in unneeded))
                 needed |= step.reads
         source = "\n  ".join(["def play():\n with torch.inference_mode():", *reversed(lines)])
-        scope: dict[str, Any] = self._constants | {k: v for k, v in self._results.values() if k in fixed}
+        scope: dict[str, Any] = self._constants | {
+            k: v for k, v in self._results.values() if k in fixed
+        }
         exec(compile(source, "<tape>", "exec"), scope)
         return scope["play"]  # type: ignore[no-any-return]
 

@@ -75,6 +75,7 @@ CASES = [
         batch_size=256,
         samples_per_insert=256,
         hidden=(256, 256),
+        settings={"layer_norm": False},
         least=1.5,
     ),
 ]

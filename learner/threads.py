@@ -30,7 +30,7 @@ class ThreadTuner:
         return self._given
 
     def record(self, update_s: float) -> None:
-        if self._given == self._wanted and self._is_timed:
+        if self._is_timed and self._given > self._wanted // 2:  # or it says more of another count
             self._times_s[self._wanted].append(update_s)
         self._wanted, self._is_timed = next(self._turns)
 

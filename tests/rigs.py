@@ -19,11 +19,16 @@ from ringrl.learner.staging import Staging
 from ringrl.shm.layout import LEASES_PER_STREAM, RingLayout
 from ringrl.shm.memory import reserve
 from ringrl.shm.writer import RingWriter
-from ringrl.specs import RingShape
+from ringrl.spaces import Space
+from ringrl.specs import EnvSpec, RingShape
 
 from counting import Checker, Counting, RandomPolicy
 
 COUNTING = GymEnvironments(Counting, 1, None).spec
+CPU = torch.device("cpu")
+VECTORS = EnvSpec(observation=Space((4,), "float32"), action=Space.discrete(3))
+TORQUES = EnvSpec(observation=VECTORS.observation, action=Space((2,), "float32", "Box", (0,), (5,)))
+FRAMES = EnvSpec(observation=Space((84, 84), "uint8"), action=Space.discrete(6), frame_stack=4)
 SMALL_RING = RingShape(blocks=24, block_bytes=8192, rows_per_block=40)
 
 
@@ -36,6 +41,32 @@ def read_everything(ledger, env, replay):
     staging = Staging(sample, torch.device("cpu"))
     staging.upload()
     return staging.batch, slots
+
+
+def random_batch(algorithm, env, count, seed=0, device=CPU):
+    """Its images are noise for an odd seed, and mostly black for an even one."""
+    rng, replay = np.random.default_rng(seed), algorithm.replay_spec(env)
+    sample = Sample(env, replay, count)
+    windows = sample.windows
+    for name in windows.dtype.names:
+        windows[name] = rng.uniform(
+            0 if windows[name].dtype.kind in "iu" else -1, 1, windows[name].shape
+        )
+    if env.observation.has_image:
+        shape = windows["observation"].shape
+        windows["observation"] = rng.integers(256, size=shape) * (
+            rng.random(shape) < 0.01 + seed % 2
+        )
+    if not env.is_continuous:
+        windows["action"] = rng.integers(env.action_count, size=windows.shape)
+    if env.has_action_masks:
+        windows["action_mask"][..., seed % env.action_count] = False
+    sample.steps[:] = rng.integers(replay.lookahead, size=count) + 1
+    sample.terminated[:] = rng.random(count) < 0.3
+    sample.weights[:] = rng.random(count) if replay.priority_exponent else 1
+    staging = Staging(sample, device)
+    staging.upload()
+    return staging.batch
 
 
 class Ring:

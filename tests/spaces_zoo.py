@@ -29,6 +29,9 @@ ACTIONS = {
     "Discrete": lambda: Discrete(3, start=-1),
     "MultiDiscrete": lambda: MultiDiscrete([2, 3], start=[5, 0]),
     "MultiBinary": lambda: MultiBinary(2),
+    "Box": lambda: Box(np.float32([[0, -3, 0.1]]), np.float32([[10, 0.7, 0.1]])),
+    "scalar": lambda: Box(2, 3, (), np.float64),
+    "whole": lambda: Box(-100, 100, (2,), np.int8),
 }
 
 
@@ -52,7 +55,7 @@ class Zoo(gymnasium.Env):
         return self.observation_at(self.number), self.info()
 
     def step(self, action):
-        assert self.action_space.contains(action)
+        assert self.action_space.contains(action), action
         assert not self.masks or self.mask_at(self.number)[action + 1]
         self.number, self.steps = self.number + 1, self.steps + 1
         ended, odd = self.steps == EPISODE_STEPS, self.episode % 2 == 1

@@ -8,33 +8,16 @@ from torch import nn
 
 from ringrl.algorithms.adam import FusedAdam
 from ringrl.algorithms.cnn import NatureCnn
+from ringrl.algorithms.dense import NoisyLinear
 from ringrl.algorithms.factories import example_inputs
-from ringrl.algorithms.losses import bootstrap_values, dueling_q, huber_loss, td_errors
-from ringrl.algorithms.value_agents import DQN
+from ringrl.algorithms.value_agents import DQN, Rainbow
 from ringrl.learner.sampler import Sample
 from ringrl.learner.staging import Staging
-from ringrl.networks import weights_of
+from ringrl.networks import WeightsLoader, weights_of
 from ringrl.spaces import Space
-from ringrl.specs import EnvSpec
 
 from counting import length_of, reward_at, starts_in
-from rigs import Ring, Writer
-
-CPU = torch.device("cpu")
-VECTORS = EnvSpec(observation=Space((4,), "float32"), action=Space.discrete(3))
-FRAMES = EnvSpec(observation=Space((84, 84), "uint8"), action=Space.discrete(6), frame_stack=4)
-
-
-def test_losses_on_values_worked_out_by_hand():
-    target, online = torch.tensor([[1.0, 5.0], [7.0, 2.0]]), torch.tensor([[9.0, 0.0], [0.0, 1.0]])
-    assert bootstrap_values(target).tolist() == [5, 7]
-    assert bootstrap_values(target, online).tolist() == [1, 2]
-    errors = td_errors(target, torch.tensor([1, 0]), torch.tensor([4.5, 10.0]))
-    assert errors.tolist() == [0.5, -3]
-    assert huber_loss(errors, torch.tensor([1.0, 0.5])) == (0.125 + 0.5 * 2.5) / 2
-    assert dueling_q(torch.tensor([[10.0]]), torch.tensor([[1.0, 3.0]])).tolist() == [[9, 11]]
-    with pytest.raises(ValueError, match="need"):
-        td_errors(target, torch.tensor([1, 0]), torch.zeros(2, 1))
+from rigs import CPU, FRAMES, VECTORS, Ring, Writer
 
 
 def test_n_step_returns_stop_at_termination_and_bootstrap_at_truncation():
@@ -81,7 +64,7 @@ def test_the_cnn_equals_the_plain_nature_network(shape, dtype):
         planes = stacks
     images = planes.reshape(3, -1, layout.height, layout.width) / (255 if dtype == "uint8" else 1)
     maps = nn.functional.conv2d(images, weight.reshape(8, -1, 8, 8), cnn.first.bias, stride=4)
-    expected = cnn.dense(cnn.later(maps).permute(0, 2, 3, 1).flatten(1))
+    expected = cnn.dense(cnn.later(maps.relu()).permute(0, 2, 3, 1).flatten(1))
     torch.testing.assert_close(cnn(stacks), expected, rtol=1e-3, atol=1e-4 * expected.max().item())
 
 
@@ -123,14 +106,14 @@ def terminal_batch(env, dqn):
 )
 def test_the_trainer_fits_a_batch_and_the_policy_takes_its_weights(env, dtype, options):
     torch.manual_seed(0)
-    dqn = DQN(target_every=10, **options)
+    dqn = DQN(target_every=10, prioritized=True, **options)
     trainer, batch = dqn.make_trainer(env, CPU, dtype), terminal_batch(env, dqn)
     for _ in range(80):
         priorities, _ = trainer.update(batch)
     assert priorities.max() < 0.15
     policy = dqn.make_policy(env, seed=0)
     weights = weights_of(trainer.acting_network)
-    policy.network.load_state_dict({name: torch.from_numpy(a) for name, a in weights.items()})
+    WeightsLoader(policy.network).load(weights)
     values = policy.network(batch.transitions(1).observations)[:, 0]
     torch.testing.assert_close(values, batch.rewards[:, 0], atol=0.15, rtol=0)
 
@@ -145,3 +128,35 @@ def test_exploration_follows_the_runs_steps(env_steps, evaluation, epsilon):
     greedy = policy.network(inputs.observations[:1]).argmax()
     others = (policy.act(inputs) != greedy).float().mean()
     assert others == pytest.approx(epsilon * 2 / 3, abs=0.02)
+
+
+def test_a_noisy_layer_has_the_papers_mean_and_variance():
+    torch.manual_seed(0)
+    layer, inputs = NoisyLinear(4, 3).requires_grad_(False), torch.tensor([[1.0, -2.0, 0.0, 2.0]])
+    plain, layer.is_noisy = layer(inputs), True
+    outputs = torch.cat([layer(inputs) for _ in range(4000)])
+    square = (2 / np.pi) ** 0.5  # the mean of f(e)² = |e|
+    variance = 0.25**2 * square * (9 * square + 1)
+    np.testing.assert_allclose(outputs.mean(0), plain[0], atol=0.04)
+    np.testing.assert_allclose(outputs.var(0), variance, rtol=0.1)
+
+
+@pytest.mark.parametrize(("evaluation", "choices"), [(False, 3), (True, 1)])
+def test_rainbow_explores_by_its_noise_alone(evaluation, choices):
+    torch.manual_seed(0)
+    policy = Rainbow().make_policy(VECTORS, seed=0)
+    inputs = replace(example_inputs(VECTORS, 50), evaluation=evaluation)
+    actions = torch.stack([policy.act(inputs) for _ in range(50)])
+    assert (actions == actions[:, :1]).all()
+    assert len(actions.unique()) == choices
+
+
+@pytest.mark.parametrize(
+    "norm", [nn.LayerNorm(3), nn.BatchNorm1d(3), nn.utils.spectral_norm(nn.Linear(3, 3))]
+)
+def test_the_quick_loader_equals_torchs(norm):
+    shared = nn.Linear(3, 3)
+    network = nn.Sequential(shared, norm, shared)
+    weights = {name: np.asarray(array + 1) for name, array in weights_of(network).items()}
+    WeightsLoader(network).load(weights)
+    np.testing.assert_equal(weights_of(network), weights)

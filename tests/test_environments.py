@@ -26,7 +26,7 @@ def test_any_box_goes_through_the_ring_and_an_update(shape, dtype):
         return reused
 
     environments = GymEnvironments(lambda: Scripted(Box(0, 1, shape, dtype), observe), 1, None)
-    spec, dqn = environments.spec, DQN(n_step=1, hidden=(4,))
+    spec, dqn = environments.spec, DQN(n_step=1, hidden=(4,), prioritized=True)
     ring = Ring(env=spec, replay=dqn.replay_spec(spec))
     Writer(ring, environments=environments, policy=dqn.make_policy(spec, 0)).step(4).commit()
     batch = ring.everything()
@@ -95,7 +95,6 @@ def test_the_step_limit_may_be_longer_than_the_ids_own():
         ("counting:Countin", "nearest is 'Counting'"),
         ("no_such_package:Env", "no_such_package.*Install"),
         ("missing.py:Env", "no file"),
-        ("Pendulum-v1", "sac"),
     ],
 )
 def test_an_environment_that_cannot_work_is_refused_with_a_way_out(env, words):

@@ -1,4 +1,4 @@
-"""Installing outside the checkout, and the benchmark. Both take minutes."""
+"""Installing outside the checkout, which takes minutes."""
 
 import subprocess
 import sys
@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from runs import TESTS, strict_loads
+from runs import TESTS
 
 pytestmark = pytest.mark.slow
 
@@ -32,11 +32,3 @@ def test_an_install_trains_and_keeps_the_torch_that_is_there(ringrl, source):
     run = ringrl.start([folder / "venv/bin/ringrl", "train", "--steps", "2k", "--run-dir", "run"])
     assert run.exits().summary["updates"] > 200
     assert list(Path(packages, "ringrl/shm/__pycache__").glob("*.nbi"))
-
-
-def test_the_benchmark_gives_one_json_document(ringrl):
-    report = strict_loads(ringrl("bench --json --time 2 --repeats 1").exits(patience_s=600).out)
-    medians = {result["name"]: result["median"] for result in report["results"]}
-    assert {"insert", "run", "learner over bare loop", "save", "load"} <= medians.keys()
-    assert min(medians.values()) > 0
-    assert medians["size"] < 500

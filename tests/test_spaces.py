@@ -15,8 +15,9 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Sequence, Text,
 
 from ringrl.actors.gym import GymEnvironments
 from ringrl.algorithms.factories import example_inputs
+from ringrl.algorithms.sac import SAC
 from ringrl.algorithms.standalone import export_policy
-from ringrl.algorithms.value_agents import DQN
+from ringrl.algorithms.value_agents import DQN, QRDQN, Rainbow
 from ringrl.errors import RefusedError, RingrlError
 from ringrl.exports.reading import read_rows
 from ringrl.exports.writing import export_replay
@@ -30,18 +31,20 @@ from spaces_zoo import OBSERVATIONS, Zoo, assert_same
 
 SHAPE = RingShape(blocks=40, block_bytes=256 << 10, rows_per_block=16)
 DQN_SMALL = DQN(n_step=2, hidden=(8,), channels=2)
+SAC_SMALL = SAC(n_step=2, hidden=(8,), channels=2)
 CASES = [
     *({"observations": name} for name in OBSERVATIONS),
     {"observations": "nested", "masks": True},
     {"observations": "Discrete", "actions": "MultiDiscrete"},
     {"observations": "Discrete", "actions": "MultiBinary"},
+    *({"observations": "Discrete", "actions": name} for name in ("Box", "scalar", "whole")),
 ]
 
 
 def played(environments, steps, masks=False, shape=SHAPE):
     spec = replace(environments.spec, has_action_masks=masks)
     ring = Ring(shape, spec, DQN_SMALL.replay_spec(spec))
-    policy = DQN_SMALL.make_policy(spec, 0)
+    policy = (SAC_SMALL if spec.is_continuous else DQN_SMALL).make_policy(spec, 0)
     Writer(ring, environments=environments, policy=policy).step(steps).commit()
     ring.ledger.cut(1)
     return ring
@@ -62,6 +65,10 @@ def prefilled(path, env, replay, shape=SHAPE):
 
 def assert_same_windows(one, other):
     batches = [vars(ring.everything()) for ring in (one, other)]
+    for batch in batches if one.env.is_continuous else ():  # as the environment took them
+        happened = torch.arange(batch["rewards"].shape[1]) < batch["steps"][:, None]
+        taken = one.env.env_actions(batch["actions"][happened].numpy())
+        batch["actions"] = torch.from_numpy(taken).double().round(decimals=4)
     torch.testing.assert_close(*batches, rtol=0, atol=0)
 
 
@@ -74,8 +81,6 @@ def test_exports_equal_what_happened_and_prefill_the_same_ring(
     ring = played(GymEnvironments(lambda: env, 1, None, 0, frame_stack), 40, env.masks)
     space, log = env.observation_space, env.log
     log[-1] = (*log[-1][:3], True)  # the data set breaks off there
-    trainer = DQN_SMALL.make_trainer(ring.env, torch.device("cpu"), torch.float32)
-    assert trainer.update(ring.everything()).priorities.isfinite().all()
 
     data = dict(np.load(exported(ring, tmp_path / "data.npz")))
     assert {len(column) for column in data.values()} == {len(log)}
@@ -104,6 +109,33 @@ def test_exports_equal_what_happened_and_prefill_the_same_ring(
 
     for name in ("data.npz", "zoo-v0"):
         assert_same_windows(prefilled(tmp_path / name, ring.env, ring.replay), ring)
+
+
+@pytest.mark.parametrize("observations", OBSERVATIONS)
+@pytest.mark.parametrize("kind", [DQN, QRDQN, Rainbow, SAC])
+def test_every_agent_acts_and_replays_its_update_on_every_kind_of_observation(kind, observations):
+    env = Zoo(observations, "Box" if kind is SAC else "Discrete")
+    environments = GymEnvironments(lambda: env, 1, None, 0, 2)
+    spec, agent = environments.spec, kind(n_step=2, hidden=(8,), channels=8, prioritized=True)
+    ring = Ring(replace(SHAPE, blocks=3), spec, agent.replay_spec(spec))
+    Writer(ring, environments=environments, policy=agent.make_policy(spec, 0)).step(7).commit()
+    trainer, batch = agent.make_trainer(spec, torch.device("cpu"), torch.float32), ring.everything()
+    assert all(trainer.update(batch).priorities.isfinite().all() for _ in range(4))
+    assert trainer.learn.is_recorded
+
+
+@pytest.mark.parametrize("actions", ["Box", "scalar", "whole"])
+def test_continuous_actions_span_their_bounds_and_an_export_gives_the_same(actions, tmp_path):
+    env = Zoo("float64", actions)
+    ring = played(GymEnvironments(lambda: env, 1, None), 9)
+    spec, space, step = ring.env, env.action_space, ring.everything().transitions(1)
+    ends = np.float32([-1, 1]).repeat(spec.action_size).reshape(2, -1)
+    np.testing.assert_array_equal(spec.env_actions(ends), [space.low, space.high])
+    policy = SAC_SMALL.make_policy(spec, 0)
+    export_policy(policy, spec, example_inputs(spec, 2), 0, tmp_path / "policy.pt2")
+    found = torch.export.load(tmp_path / "policy.pt2").module()(step.observations.contiguous())
+    expected = spec.env_actions(policy.network(step.observations)[0].tanh().numpy())
+    torch.testing.assert_close(found, torch.from_numpy(expected))
 
 
 def test_atari_exports_hold_stacks_and_are_small(tmp_path):

@@ -4,10 +4,20 @@ from ringrl.learner.threads import ThreadTuner
 
 
 def test_the_tuner_settles_on_the_fastest_count_and_follows_a_change():
-    tuner = ThreadTuner(most=6)
+    tuner = ThreadTuner(most=6, cores=6)
     for update_s, best in [({6: 3, 3: 2, 1: 5}, 3), ({6: 9, 3: 7, 1: 5}, 1)]:
         used = Counter()
         for _ in range(100_000):
-            used[tuner.threads] += 1
-            tuner.record(update_s[tuner.threads])
+            used[threads := tuner.threads(working_actors=0)] += 1
+            tuner.record(update_s[threads])
         assert used[best] > 88_000
+
+
+def test_a_core_is_borrowed_only_while_its_actor_sleeps():
+    tuner, used = ThreadTuner(most=4, cores=4), Counter()
+    for update in range(1500):
+        working = [0, 1, 9][update // 5 % 3]
+        threads = tuner.threads(working)
+        used[working, threads] += not tuner.is_trying
+        tuner.record(1 / threads)
+    assert set(+used) == {(0, 4), (1, 3), (9, 1)}

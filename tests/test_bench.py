@@ -1,0 +1,75 @@
+"""The benchmark's arithmetic and its tables. Its runs take minutes, and none is judged by time."""
+
+import io
+import itertools
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from ringrl.bench import marks
+from ringrl.bench.figures import Curve
+from ringrl.bench.own_env import fewest_that_suffice
+from ringrl.bench.recording import random_play
+from ringrl.bench.replay import UNIFORM
+from ringrl.bench.report import format_report
+from ringrl.bench.results import Bench, Cell
+from ringrl.bench.rings import RecordedRing
+from ringrl.launcher.console import Console
+
+from rigs import read_everything
+from runs import strict_loads
+
+
+def test_turns_are_interleaved_and_the_table_says_when_a_peer_wins():
+    bench, rates = Bench(1, 3, Console(io.StringIO())), iter([10, 5, 20, 30, 5, 40, 20, 5, 80])
+    ours, slow, quick = (Cell("Part", name, "steps/s") for name in ("ringrl", "Slow", "Quick"))
+    bench.take_turns(dict.fromkeys([ours, slow, quick], rates.__next__))
+    bench.beside_best("Race", ours, [slow, quick], least=2)
+    bench.beside_best("No peer", ours, [], least=2)
+    bench.compare("Easy", ours, slow, least=2)
+    machine = {"processor": "A chip", "cores": 2, "bf16": False, "versions": {}, "repeats": 3}
+    lines = [
+        " ".join(line.split()) for line in format_report(machine | bench.as_json()).split("\n")
+    ]
+    assert "ringrl 20.0 ±50%" in lines
+    assert lines[-2:] == ["Race 0.50 ±50% 2 MISSED, Quick WINS", "Easy 4.00 ±50% 2"]
+
+
+def test_the_fewest_processes_that_do_nearly_as_well_are_recommended():
+    assert fewest_that_suffice({1: 10, 2: 19, 4: 37, 8: 40}) == 4
+    assert fewest_that_suffice({1: 10, 2: 19, 4: 37, 8: 40}, enough=15) == 2
+
+
+def test_a_ring_filled_with_copies_holds_the_recorded_frames():
+    pong = random_play("Pong")
+    short = replace(pong, records=pong.records[-150:], flags=np.append(1, pong.flags[-149:]))
+    ring = RecordedRing(short, UNIFORM, capacity=2000)
+    batch, _ = read_everything(ring.ledger, ring.env, UNIFORM)
+    ring.close()
+    frames = list(map(bytes, short.records["observation"]))
+    pairs = {tuple(map(bytes, window)) for window in batch.frames[:, 3:5].numpy()}
+    assert 1900 <= len(batch.steps) <= 2000
+    assert pairs == set(itertools.pairwise(frames))
+
+
+def test_a_mark_is_judged_by_the_median_and_every_seed_is_listed():
+    curves = [Curve([], score) for score in (500, 9, 470)]
+    row = marks.format_table({marks.MARKS[0]: curves}).splitlines()[-1]
+    assert row.endswith("| 475 | 470.0, missed | 500.0, 9.0, 470.0 |")
+
+
+@pytest.mark.parametrize("flags", ["--parts replay,nothing", "--set lr=1", "--env CartPol-v1"])
+def test_bad_flags_are_refused_before_anything_is_measured(ringrl, flags):
+    assert "Measuring" not in ringrl(f"bench {flags}").exits(2).error
+
+
+@pytest.mark.slow
+def test_every_part_runs_and_gives_one_json_document(ringrl):
+    slow = "ringrl.bench.slow_env:Waiting"
+    command = ringrl(f"bench --json --time 0.2 --repeats 1 --env {slow}").exits(patience_s=900)
+    report = strict_loads(command.out)
+    parts = {result["part"].split(":")[0] for result in report["results"]}
+    assert {"Transport", "Replay", "Training", "Scaling"} <= parts
+    assert min(result["median"] for result in report["results"]) > 0
+    assert report["recommended"]["actors"] > 2

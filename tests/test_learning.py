@@ -1,0 +1,79 @@
+"""Each agent learns values that are known, through the real command and real actor processes."""
+
+import shlex
+
+import numpy as np
+import pytest
+import torch
+
+from ringrl import load_policy
+from ringrl.algorithms.registry import find_algorithm
+from ringrl.checkpoint_folder import CheckpointFolder
+from ringrl.launcher.config_file import read_config
+from ringrl.learner.model_file import read_state
+from ringrl.policy_file import read_policy
+
+from known import BEST_TORQUE, CHOICE, GAMMA, LOTTERY, VALUES
+from runs import TESTS
+
+KNOWN = f"--env {shlex.quote(str(TESTS))}/known.py:Known"
+QUICK = (
+    "--actors 2 --threads 1 --steps 8k --batch-size 256 --samples-per-insert 48 "
+    f"--set gamma={GAMMA} --set n_step=2 --set hidden=32 --set lr=2e-3"
+)
+STATES = torch.arange(5)
+
+
+def learn(ringrl, flags):
+    run = ringrl(f"train {KNOWN} {QUICK} --set target_every=25 {flags}").exits()
+    policy = load_policy(run.run_dir)
+    q = policy.network(STATES)
+    for state, value in VALUES.items():
+        assert q[state].max() == pytest.approx(value, abs=0.15)
+    assert q[CHOICE, 1] == pytest.approx(2, abs=0.15)
+    assert policy(CHOICE) == 1
+    return policy.network, int(q[LOTTERY].argmax())
+
+
+def test_dqn_with_every_option(ringrl):
+    learn(ringrl, "--set noisy=true --set layer_norm=true --set dueling=true --set double=true")
+
+
+def test_qrdqn_finds_the_quantiles(ringrl):
+    network, action = learn(ringrl, "--algo qrdqn --set quantiles=4 --set kappa=0.05")
+    found = network.outputs(STATES)[LOTTERY, action]
+    np.testing.assert_allclose(found, [-1.5, -0.5, 0.5, 1.5], atol=0.3)
+
+
+def test_rainbow_finds_the_distribution(ringrl):
+    support = "--set atoms=17 --set v_min=-3 --set v_max=5 --set compress_values=false"
+    unbiased = "--set importance_exponent=1 --set epsilon_final=0.3"
+    network, action = learn(ringrl, f"--algo rainbow {support} {unbiased} --set lr=5e-3")
+    chances = network.outputs(STATES)[LOTTERY, action].softmax(0)
+    below = (network.returns.support + 0.25 + 2).clamp(0, 4) / 4  # halfway to the next atom
+    np.testing.assert_allclose(chances.cumsum(0), below, atol=0.1)
+
+
+def trainer_of(run):
+    config, env = (
+        read_config(run.run_dir / "config.toml"),
+        read_policy(run.run_dir / "policy.safetensors").env,
+    )
+    algorithm = find_algorithm(config["algo"], config["set"], env)
+    trainer = algorithm.make_trainer(env, torch.device("cpu"), torch.float32)
+    newest = next(CheckpointFolder(run.run_dir).whole_models(print))
+    trainer.load_state_dict(read_state(*newest)["trainer"])
+    return trainer.requires_grad_(False)
+
+
+def test_sac_is_the_default_for_a_box_and_a_later_run_inherits_its_critics(ringrl):
+    flags = f"{KNOWN} --env-kwargs '{{\"continuous\": true}}' {QUICK} --set hidden=32,32"
+    cold = "--set temperature=0.01 --set learn_temperature=false --set tau=0.05"
+    run = ringrl(f"train {flags} {cold}").exits()
+    assert load_policy(run.run_dir)(CHOICE) == pytest.approx([BEST_TORQUE], abs=0.7)
+    later = ringrl(f"train {flags} --init-from {run.run_dir} --steps 100", "later").exits()
+    for trainer in map(trainer_of, (run, later)):
+        policy = trainer.acting_network
+        q = trainer.critics(policy.encoder(STATES), policy(STATES)[0].tanh())
+        for state, value in (VALUES | {CHOICE: 2}).items():
+            np.testing.assert_allclose(q[state], value, atol=0.15)

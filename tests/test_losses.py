@@ -1,0 +1,200 @@
+"""Each loss against values worked out by hand or by plain loops, and against the peers' updates."""
+
+import math
+
+import gymnasium
+import numpy as np
+import pytest
+import sb3_contrib
+import stable_baselines3 as sb3
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from sb3_contrib.common import utils as contrib
+from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.type_aliases import ReplayBufferSamples
+from torch import distributions, tensor
+
+from ringrl.algorithms import losses
+from ringrl.algorithms.quantile_kernel import quick_quantile_huber_loss
+from ringrl.algorithms.returns import Categories
+from ringrl.algorithms.sac import SAC
+from ringrl.algorithms.value_agents import DQN, QRDQN
+
+from rigs import CPU, make_environments, random_batch
+
+
+def test_losses_on_values_worked_out_by_hand():
+    assert losses.huber_loss(tensor([5.0, 7.0]), tensor([4.5, 10.0])).tolist() == [0.125, 2.5]
+    outputs = tensor([[[10.0], [1.0], [3.0]]])
+    assert losses.dueling(outputs).tolist() == [[[9], [11]]]
+    assert losses.of_actions(outputs, tensor([2])).tolist() == [[3]]
+
+    # The levels are 1/4 and 3/4, and the errors 0.5 and 3 for one, -1.5 and 1 for the other.
+    predicted, target = tensor([[0.0, 2.0]]), tensor([[0.5, 3.0]])
+    assert losses.quantile_huber_loss(predicted, target, 1) == (0.125 + 2.5 + 1 + 3 * 0.5) / 8
+    assert losses.quantile_huber_loss(predicted, target, 0) == (0.5 + 3 + 1.5 + 3 * 1) / 8
+
+    shares = losses.project(
+        tensor([[-9, 0, 2.5]]), tensor([[0.25, 0.25, 0.5]]), tensor([-1, 0, 1, 3.0])
+    )
+    assert shares.tolist() == [[0.25, 0.25, 0.125, 0.375]]
+    divergence = losses.divergence(tensor([[1, 1, 2.0]]).log(), tensor([[0, 0.5, 0.5]]))
+    assert divergence.item() == pytest.approx(0.5 * math.log(2))
+
+    twins, log_densities = tensor([[1.0, 3.0], [5.0, 4.0]]), tensor([2.0, -1.0])
+    assert losses.soft_values(twins, log_densities, tensor(0.5)).tolist() == [0, 4.5]
+    assert losses.critic_loss(twins, tensor([2.0, 2.0])).tolist() == [1, 6.5]
+    assert losses.temperature_loss(tensor(2.0), log_densities, entropy=-2) == 3
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda flat, table: losses.huber_loss(flat, table),
+        lambda flat, table: losses.of_actions(table, flat.long()),
+        lambda flat, table: losses.quantile_huber_loss(table, flat, 1),
+        lambda flat, table: losses.project(table, flat, flat),
+        lambda flat, table: losses.divergence(table, flat),
+        lambda flat, table: losses.soft_values(table, table[:, :1], flat[0]),
+        lambda flat, table: losses.critic_loss(table, table[:, :1]),
+    ],
+)
+def test_shapes_that_would_broadcast_are_refused(call):
+    with pytest.raises(ValueError, match="need"):
+        call(torch.zeros(2), torch.zeros(2, 2))
+
+
+@given(st.integers(1, 40), st.integers(1, 40), st.sampled_from([0.1, 1.0, 3.0]))
+def test_the_quantile_kernel_equals_the_plain_loss_and_sb3_contribs(count, samples, kappa):
+    torch.manual_seed(count)
+    predicted, target, weights = (
+        torch.randn(3, count).mul(2).requires_grad_(),
+        torch.randn(3, samples),
+        torch.rand(3),
+    )
+    found = []
+    for loss in (losses.quantile_huber_loss, quick_quantile_huber_loss):
+        each = loss(predicted, target, kappa)
+        found.append((each, *torch.autograd.grad(each @ weights, predicted)))
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-5)
+    if kappa == 1:
+        torch.testing.assert_close(each.mean(), contrib.quantile_huber_loss(predicted, target))
+
+
+@given(st.integers(2, 20), st.booleans())
+def test_the_projection_equals_a_plain_loop(atoms, compressed):
+    torch.manual_seed(atoms)
+    support = Categories(atoms, -3, 8, compressed).support
+    assert support[[0, -1]].tolist() == [-3, 8]
+    values = torch.cat([support, 6 * torch.randn(30)])[None]
+    chances = torch.rand(values.shape).softmax(1)
+    expected = sum(
+        chance * np.array([np.interp(value, support, unit) for unit in np.eye(atoms)])
+        for value, chance in zip(values[0].tolist(), chances[0].tolist(), strict=True)
+    )
+    np.testing.assert_allclose(losses.project(values, chances, support)[0], expected, atol=1e-6)
+
+
+def test_a_squashed_samples_density_is_torchs_and_stays_finite():
+    torch.manual_seed(0)
+    mean, log_std, noise = torch.randn(3, 50, 4, dtype=torch.float64) / 2
+    actions, log_densities = losses.squashed_sample(mean, log_std, noise)
+    normal = distributions.Normal(mean, log_std.exp())
+    squashed = distributions.TransformedDistribution(normal, distributions.TanhTransform())
+    torch.testing.assert_close(log_densities, squashed.log_prob(actions).sum(1))
+    assert (
+        losses.squashed_sample(1000 * mean.float(), log_std.float(), noise.float())[1]
+        .isfinite()
+        .all()
+    )
+
+
+def beside_peer(agent, kind, env_id, **options):
+    """Our trainer and their model, with one batch to learn from."""
+    torch.manual_seed(0)
+    env = make_environments(env_id).spec
+    trainer, batch = agent.make_trainer(env, CPU, torch.float32), random_batch(agent, env, 32)
+    options["policy_kwargs"] = {"net_arch": list(agent.hidden)} | options.get("policy_kwargs", {})
+    model = kind(
+        "MlpPolicy", gymnasium.make(env_id), agent.lr, buffer_size=1, gamma=agent.gamma, **options
+    )
+    model.set_logger(Logger(None, []))
+    model.replay_buffer.sample = lambda *_, **__: ReplayBufferSamples(
+        batch.frames[:, 0],
+        batch.actions.reshape(32, -1),
+        batch.frames[:, 1],
+        batch.terminated[:, None].float(),
+        batch.rewards,
+    )
+    return trainer, model, batch
+
+
+def copy_weights(targets, sources):
+    for target, source in zip(targets, sources, strict=True):
+        target.data.copy_(source)
+
+
+@pytest.mark.parametrize("name", ["dqn", "qrdqn"])
+def test_value_agents_update_as_the_peers_do(name):
+    plain = {"n_step": 1, "double": False, "dueling": False, "hidden": (16,), "max_grad_norm": 0.3}
+    if name == "dqn":
+        trainer, model, batch = beside_peer(DQN(**plain), sb3.DQN, "Acrobot-v1", max_grad_norm=0.3)
+        theirs, target, quantiles = model.q_net, model.q_net_target, 1
+    else:
+        options = {"max_grad_norm": 0.3, "policy_kwargs": {"n_quantiles": 5}}
+        agent = QRDQN(quantiles=5, adam_eps=0.01 / 32, **plain)
+        trainer, model, batch = beside_peer(agent, sb3_contrib.QRDQN, "Acrobot-v1", **options)
+        theirs, target, quantiles = model.quantile_net, model.quantile_net_target, 5
+
+    def ours():  # their outputs are ordered by quantile, then by action
+        *hidden, weight, bias = trainer.acting_network.parameters()
+        return [
+            *hidden,
+            *(p.unflatten(0, (3, quantiles)).transpose(0, 1).flatten(0, 1) for p in (weight, bias)),
+        ]
+
+    for network in (theirs, target):
+        copy_weights(network.parameters(), ours())
+    for _ in range(8):
+        loss = trainer.update(batch).metrics["loss"]
+        model.train(1, 32)
+        assert loss.item() == pytest.approx(model.logger.name_to_value["train/loss"], rel=1e-5)
+    torch.testing.assert_close(ours(), list(theirs.parameters()))
+
+
+def test_sac_updates_as_stable_baselines3_does(monkeypatch):
+    sac = SAC(layer_norm=False, n_step=1, hidden=(16, 16), temperature=0.5, tau=0.1)
+    trainer, model, batch = beside_peer(sac, sb3.SAC, "Pendulum-v1", ent_coef="auto_0.5", tau=0.1)
+    noise, policy = torch.randn(32, 1), trainer.acting_network
+    policy.draw_noise = lambda mean: noise
+    monkeypatch.setattr(distributions.Normal, "rsample", lambda self: self.loc + self.scale * noise)
+
+    def ours():
+        *hidden, weight, bias = policy.parameters()
+        critics = [*trainer.critics.parameters(), *trainer.target_critics.parameters()]
+        return [
+            *hidden,
+            weight[:1],
+            bias[:1],
+            weight[1:],
+            bias[1:],
+            *critics,
+            trainer.log_temperature[None],
+        ]
+
+    networks = (model.actor, model.critic, model.critic_target)
+    theirs = [*(p for network in networks for p in network.parameters()), model.log_ent_coef]
+    copy_weights(theirs, ours())
+    for _ in range(8):
+        metrics = trainer.update(batch).metrics
+        model.train(1)
+        for name, key in {
+            "loss": "critic_loss",
+            "policy_loss": "actor_loss",
+            "temperature": "ent_coef",
+        }.items():
+            assert metrics[name].item() == pytest.approx(
+                model.logger.name_to_value[f"train/{key}"], abs=1e-4
+            )
+    torch.testing.assert_close(ours(), theirs, atol=1e-4, rtol=0)
