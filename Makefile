@@ -1,9 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 TREE := build/tree
-PACKAGES := actors algorithms api bench exports launcher learner protocol shm
+PACKAGES := actors algorithms api bench exports launcher learner protocol remote shm
 
-.PHONY: setup run bench test test-slow soak lint
+.PHONY: setup run bench marks test test-slow test-gpu soak lint
 
 setup: .venv/ready
 
@@ -15,8 +15,15 @@ setup: .venv/ready
 run: setup
 	$(BIN)/python launch.py $(ARGS)
 
-bench: setup
+.venv/ready-extras: .venv/ready
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench,ray]'
+	touch $@
+
+bench: .venv/ready-extras
 	$(BIN)/ringrl bench $(ARGS)
+
+marks: .venv/ready-extras
+	$(BIN)/python -m ringrl.bench.marks $(ARGS)
 
 # Compiled first, or each of the tests' processes would do it.
 test: setup
@@ -24,8 +31,12 @@ test: setup
 	$(BIN)/python -c 'import ringrl.launcher.roles'
 	$(BIN)/pytest --numprocesses 3 $(ARGS)
 
-test-slow: setup
+test-slow: .venv/ready-extras
 	$(BIN)/pytest -m slow $(ARGS)
+
+# Installs nothing: it uses the torch, numpy and numba that a GPU machine has.
+test-gpu:
+	$(PYTHON) tests/on_gpu.py $(ARGS)
 
 soak: setup
 	$(BIN)/pytest -m slow -k long_soak $(ARGS)

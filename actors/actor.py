@@ -8,6 +8,7 @@ from ringrl import pulse
 from ringrl.actors.gym import numbers_in
 from ringrl.actors.playing import Player, environment_seeds
 from ringrl.actors.recording import record_reset, record_step
+from ringrl.actors.remote_sink import RemoteSink
 from ringrl.actors.sink import Sink
 from ringrl.actors.vector import Environments
 from ringrl.algorithm import Policy
@@ -20,14 +21,20 @@ _LOOK_EVERY_S = 0.01
 
 
 class Actor:
-    def __init__(self, membership: Membership, environments: Environments, policy: Policy) -> None:
+    def __init__(
+        self,
+        membership: Membership,
+        environments: Environments,
+        policy: Policy,
+        sink: Sink | RemoteSink,
+    ) -> None:
         run, count = membership.run, environments.count
         self._supervisor = membership.supervisor
         self._seeds = environment_seeds(run.config, membership.epoch)
         self._player = Player(environments, policy, run.replay.history, membership.seat * count)
         self._weights = WeightsReader(membership.weights_fd, run.weights)
         self._loader = WeightsLoader(policy.network)
-        self._sink = Sink(membership, count)
+        self._sink = sink
         self._has_reset = False
         self._next_look_s = 0.0
 

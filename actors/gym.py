@@ -19,8 +19,8 @@ from ringrl.gym_spaces import read_action_space, read_observation_space
 from ringrl.spaces import Array
 from ringrl.specs import EnvSpec
 
-MOST_INFO_NUMBERS = 16
-_LARGEST_REWARD = float(np.finfo(np.float32).max)
+MOST_INFO_NUMBERS, LONGEST_INFO_NAME = 16, 64
+LARGEST_REWARD = float(np.finfo(np.float32).max)
 
 
 class GymEnvironments(Environments):
@@ -121,14 +121,14 @@ def numbers_in(info: Mapping[str, Any]) -> dict[str, float]:
             else value
         )
         if isinstance(number, numbers.Real) and math.isfinite(number):
-            found[str(name)[:64]] = float(number)
+            found[str(name)[:LONGEST_INFO_NAME]] = float(number)
     return dict(list(found.items())[:MOST_INFO_NUMBERS])
 
 
 def _as_reward(reward: Any) -> float:
     try:
         number = float(reward.item() if isinstance(reward, np.ndarray) else reward)
-        if abs(number) <= _LARGEST_REWARD:
+        if abs(number) <= LARGEST_REWARD:
             return number
     except (TypeError, ValueError, RuntimeError):
         pass

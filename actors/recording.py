@@ -7,18 +7,23 @@ from ringrl.actors.vector import Environments
 from ringrl.errors import RingrlError
 from ringrl.shm.codec import FIRST, TERMINATED, TRUNCATED
 from ringrl.shm.kernel import Bools, kernel
+from ringrl.shm.parcels import ParcelWriter
 from ringrl.shm.writer import RingWriter
 from ringrl.spaces import Array
 
 
-def record_reset(writer: RingWriter, environments: Environments, which: Array) -> None:
+def record_reset(
+    writer: RingWriter | ParcelWriter, environments: Environments, which: Array
+) -> None:
     writer.records[which] = 0
     writer.records["observation"][which] = environments.observations[which]
     _record_masks(writer.records, environments)
     writer.append(np.full(environments.count, FIRST), which)
 
 
-def record_step(writer: RingWriter, environments: Environments, decision: Decision) -> None:
+def record_step(
+    writer: RingWriter | ParcelWriter, environments: Environments, decision: Decision
+) -> None:
     records = writer.records
     records["observation"] = environments.observations
     records["action"] = decision.actions

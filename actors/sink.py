@@ -21,13 +21,15 @@ _LAST_COMMIT_S = 0.5
 
 
 class Sink:
-    def __init__(self, membership: Membership, streams: int) -> None:
+    def __init__(
+        self, membership: Membership, streams: int, *, shares_context: bool = False
+    ) -> None:
         run = membership.run
         self.writer = RingWriter(membership.ring_fd, run.ring, run.env, run.replay, streams)
         self.steps = 0
         self._epoch = membership.epoch
         self._has_timers = not run.config.serial
-        self._socket = ActorSocket(membership.endpoint, membership.wake_fd)
+        self._socket = ActorSocket(membership.endpoint, membership.wake_fd, shares_context)
         self._grant = Grant(learner_epoch=0, actor_epoch=0, limit=0, leases=[], env_steps=0)
         self._awaits_grant = True
         self._linger_s = 0.0
@@ -42,10 +44,18 @@ class Sink:
         """The run's, when the learner last said."""
         return self._grant.env_steps
 
-    def has_room(self) -> bool:
+    @property
+    def has_had_grant(self) -> bool:
+        return self._grant.learner_epoch > 0
+
+    @property
+    def waitable(self) -> object:
+        return self._socket.waitable
+
+    def has_room(self, *, look: bool = False) -> bool:
         """Whether the learner allows one more step of every stream."""
         # A new grant answers a commit, so in between there is little to look for.
-        if self._awaits_grant or not self._fits():
+        if look or self._awaits_grant or not self._fits():
             for grant in self._socket.receive():
                 is_current = grant.learner_epoch >= self._grant.learner_epoch
                 if is_current and grant.actor_epoch == self._epoch:

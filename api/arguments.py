@@ -31,6 +31,9 @@ class RunFlags(TypedDict, total=False):
     actors: int | None
     envs_per_actor: int | None
     max_actors: int | None
+    listen: str | None
+    remote_actors: int | None
+    ray_address: str | None
     steps: Count | None
     time: Quantity | None
     stop_return: float | None

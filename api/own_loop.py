@@ -1,7 +1,6 @@
 """`ringrl.Learner`: the ring and the actors, for a training loop of one's own."""
 
 import contextlib
-import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import TracebackType
@@ -172,10 +171,7 @@ class Learner:
             raise RingrlError("The run ended before its learner had joined.") from None
         stack.callback(self._wait_quietly)
         self._connection = connection = stack.enter_context(contextlib.ExitStack())
-        assert membership.supervisor is not None
-        connection.callback(membership.supervisor.close)
-        for fd in filter(None, (membership.ring_fd, membership.weights_fd, membership.code_fd)):
-            connection.callback(os.close, fd)
+        connection.callback(membership.close)
         config = membership.run.config
         connection.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(config.threads)

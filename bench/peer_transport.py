@@ -6,12 +6,14 @@ These send whole transitions, with two stacks each, as programs that use them do
 import contextlib
 import multiprocessing
 import queue
+import shutil
 import signal
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from functools import partial
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +29,7 @@ LOOK_EVERY_S = 0.01
 _CAPACITY = 2048
 _QUEUED_TRANSITIONS = 128
 _PREPARED = 16
+_SHARED_BYTES = 32 << 20
 _WARM_UP_S, _PATIENCE_S, _LEAVING_S = 0.05, 30.0, 2.0
 _FORK = multiprocessing.get_context("fork")
 
@@ -41,12 +44,15 @@ class Route(NamedTuple):
 MakeRoute = Callable[[Recording, int], AbstractContextManager[Route]]
 
 
-def installed() -> dict[str, MakeRoute]:
-    routes: dict[str, MakeRoute] = {
-        "multiprocessing.Queue, pickled": partial(_queue_route, shares_tensors=False),
-        "torch, file_system sharing": partial(_queue_route, shares_tensors=True),
-    }
-    return routes | ({"cpprb, multiprocess": _cpprb_route} if find_spec("cpprb") else {})
+def installed(notes: list[str]) -> dict[str, MakeRoute]:
+    routes: dict[str, MakeRoute] = {}
+    if not Path("/dev/shm").is_dir() or shutil.disk_usage("/dev/shm").free < _SHARED_BYTES:
+        notes.append("/dev/shm is too small for torch's sharing, so that was left out.")
+    else:
+        routes["torch, file_system sharing"] = partial(_queue_route, shares_tensors=True)
+    if find_spec("cpprb"):
+        routes["cpprb, multiprocess"] = _cpprb_route
+    return {"multiprocessing.Queue, pickled": partial(_queue_route, shares_tensors=False)} | routes
 
 
 def transitions_per_s(make: Callable[[], AbstractContextManager[Route]], time_s: float) -> float:
@@ -59,9 +65,11 @@ def transitions_per_s(make: Callable[[], AbstractContextManager[Route]], time_s:
             began_s = time.monotonic()
             while not next(counts):
                 if not sender.is_alive() or time.monotonic() - began_s > _PATIENCE_S:
-                    raise RingrlError("A sender of the benchmark sent nothing. Is /dev/shm full?")
+                    break
             first, began_s = _receive_for(counts, _WARM_UP_S)
             last, ended_s = _receive_for(counts, time_s)
+            if not sender.is_alive() or not first:
+                raise RingrlError("One of the benchmark's senders failed.")
             stop.value = 1
             # What is left in a queue would keep its files in /dev/shm.
             while sender.is_alive() and time.monotonic() - ended_s < _LEAVING_S:

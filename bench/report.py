@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
-from ringrl.bench import own_env, replay, scaling, training, transport
+from ringrl.bench import own_env, remote, replay, scaling, training, transport
 from ringrl.bench.results import Bench
 from ringrl.config import Flags
 from ringrl.launcher import machine
@@ -13,9 +13,10 @@ from ringrl.launcher.console import Console
 
 _OWN_PACKAGES = ("ringrl", "torch", "numba", "numpy", "gymnasium", "ale-py")
 _PEERS = ("stable-baselines3", "sb3-contrib", "cpprb")
-# Transport forks, so it comes before anything that leaves threads in this process.
+# The first two fork, so they come before anything that leaves threads in this process.
 _PARTS = {
     "transport": transport.measure,
+    "remote": remote.measure,
     "replay": replay.measure,
     "training": training.measure,
     "scaling": scaling.measure,

@@ -44,10 +44,13 @@ class Bench:
                 self.values[cell].append(measure())
 
     def take_short_turns(
-        self, rates: Mapping[Cell, Callable[[float], float]], scale: float = 1.0
+        self,
+        rates: Mapping[Cell, Callable[[float], float]],
+        scale: float = 1.0,
+        length: float = 1.0,
     ) -> None:
         """For rates that differ by less than the machine drifts: a round has several turns each."""
-        turn_s = self.time_s / _SHORT_TURNS / len(rates)
+        turn_s = length * self.time_s / _SHORT_TURNS / len(rates)
         for _ in range(self.repeats):
             turns = [[rate(turn_s) for rate in rates.values()] for _ in range(_SHORT_TURNS)]
             for cell, each in zip(rates, zip(*turns, strict=True), strict=True):
@@ -56,13 +59,16 @@ class Bench:
     def median(self, cell: Cell) -> float:
         return statistics.median(self.values[cell])
 
-    def compare(self, name: str, ours: Cell, other: Cell, least: float | None = None) -> None:
-        self._add(name, ours, other, least, None)
+    def compare(
+        self, name: str, one: Cell, other: Cell, least: float | None = None, peer: str | None = None
+    ) -> None:
+        rounds = zip(self.values[one], self.values[other], strict=True)
+        self.ratios.append(Ratio(name, [above / below for above, below in rounds], least, peer))
 
     def beside_best(self, name: str, ours: Cell, peers: list[Cell], least: float | None) -> None:
         if peers:
             best = max(peers, key=self.median)
-            self._add(name, ours, best, least, best.name)
+            self.compare(name, ours, best, least, peer=best.name.removeprefix(f"{name}: "))
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -71,12 +77,6 @@ class Bench:
             "notes": self.notes,
             "recommended": self.recommended,
         }
-
-    def _add(
-        self, name: str, ours: Cell, other: Cell, least: float | None, peer: str | None
-    ) -> None:
-        rounds = zip(self.values[ours], self.values[other], strict=True)
-        self.ratios.append(Ratio(name, [one / two for one, two in rounds], least, peer))
 
 
 def _summary(values: list[float]) -> dict[str, Any]:

@@ -5,7 +5,6 @@ turns a run sleeps: flow control stops the actors.
 """
 
 import contextlib
-import os
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
@@ -14,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ringrl.actors.actor import Actor
 from ringrl.actors.playing import Player
 from ringrl.actors.vector import Environments
 from ringrl.algorithms.registry import find_algorithm
@@ -40,10 +40,7 @@ def _joined(flags: Mapping[str, Any], role: str) -> Iterator[Membership]:
         run = HostedRun(given, {}, own_loop=role == LEARNER, own_actors=role == LEARNER, quiet=True)
         stack.callback(run.abandon)
         membership = join(run.address, role)
-        assert membership.supervisor is not None
-        stack.callback(membership.supervisor.close)
-        for fd in filter(None, (membership.ring_fd, membership.weights_fd, membership.code_fd)):
-            stack.callback(os.close, fd)
+        stack.callback(membership.close)
         yield membership
 
 
@@ -110,17 +107,22 @@ def as_learner(**flags: Any) -> Iterator[LearnerTurns]:
 
 
 class ActorTurns:
-    def __init__(self, membership: Membership, stack: contextlib.ExitStack) -> None:
+    def __init__(self, membership: Membership, actor: Actor, stack: contextlib.ExitStack) -> None:
         torch.set_num_threads(1)
-        count, history = membership.run.config.envs_per_actor, membership.run.replay.history
-        self._actor = stack.enter_context(contextlib.closing(roles.make_actor(membership)))
-        environments, policy = roles.make_players(membership, count, first_index=count)
-        stack.callback(environments.close)
-        self.bare = BareLoop(environments, Player(environments, policy, history))
-        while self._actor.steps <= membership.run.config.learning_starts:
+        self.membership = membership
+        self._actor = stack.enter_context(contextlib.closing(actor))
+        self._stack = stack
+        while actor.steps <= membership.run.config.learning_starts:
             self._turn()
 
-    def steps_per_s(self, time_s: float) -> float:
+    def bare_loop(self) -> "BareLoop":
+        run, count = self.membership.run, self.membership.run.config.envs_per_actor
+        environments, policy = roles.make_players(self.membership, count, first_index=count)
+        self._stack.callback(environments.close)
+        return BareLoop(environments, Player(environments, policy, run.replay.history))
+
+    def steps_per_s(self, time_s: float, run_in_s: float = 0.0) -> float:
+        calls_per_s(self._turn, run_in_s)
         steps, began_s = self._actor.steps, time.perf_counter()
         calls_per_s(self._turn, time_s)
         return (self._actor.steps - steps) / (time.perf_counter() - began_s)
@@ -135,7 +137,7 @@ def as_actor(**flags: Any) -> Iterator[ActorTurns]:
     """Unthrottled, beside a learner that updates all the time on one thread."""
     alone = {"actors": 1, "samples_per_insert": "free", "threads": 1}
     with _joined(flags | alone, ACTOR) as membership, contextlib.ExitStack() as stack:
-        yield ActorTurns(membership, stack)
+        yield ActorTurns(membership, roles.make_actor(membership), stack)
 
 
 class BareLoop:

@@ -20,7 +20,7 @@ from ringrl.launcher.live_run import FIRST_UPDATE
 _TITLE = "Training: steps a second, with the same network, batch and replay ratio"
 _LEARNER = "The learner on one core: updates a second"
 _ACTOR = "An unthrottled actor on one core: steps a second"
-_SOLVING = "CartPole to a greedy 475: seconds from the command, over seeds from 0"
+_SOLVING = "Solving CartPole to a greedy 475: seconds, with another seed in each round"
 
 
 def measure(bench: Bench) -> None:
@@ -31,12 +31,20 @@ def measure(bench: Bench) -> None:
         bench.say(f"Measuring an actor: {env}")
         _measure_actor(bench, env)
     bench.say("Solving CartPole")
+    _measure_solving(bench)
+
+
+def _measure_solving(bench: Bench) -> None:
+    peer = peer_training.peer_for(next(case for case in CASES if case.env == CARTPOLE))
+    ours, theirs = (Cell(_SOLVING, name or "", "learning") for name in ("ringrl train", peer))
     for seed in range(bench.repeats):
-        for unit, seconds in zip(("first update", "solved"), _solve_cartpole(seed), strict=True):
-            bench.values[Cell(_SOLVING, "ringrl train", unit)].append(seconds)
-        if peer := peer_training.peer_for(next(case for case in CASES if case.env == CARTPOLE)):
-            cell = Cell(_SOLVING, f"{peer}, its learning alone", "solved")
-            bench.values[cell].append(peer_training.seconds_to_solve_cartpole(seed))
+        first_s, last_s = _solve_cartpole(seed)
+        bench.values[ours._replace(unit="command to first update")].append(first_s)
+        bench.values[ours].append(last_s - first_s)
+        if peer:
+            bench.values[theirs].append(peer_training.seconds_to_solve_cartpole(seed))
+    if peer:
+        bench.compare("Solving CartPole, the peer's time over ours", theirs, ours, peer=peer)
 
 
 def _measure_case(bench: Bench, case: Case) -> None:
@@ -70,7 +78,7 @@ def _measure_actor(bench: Bench, env: str) -> None:
         Cell(_ACTOR, env, unit) for unit in ("in the run", "bare loop", "environment alone")
     )
     with as_actor(env=env) as actor:
-        loop = actor.bare
+        loop = actor.bare_loop()
         bench.take_short_turns(
             {real: actor.steps_per_s, bare: loop.steps_per_s, alone: loop.random_steps_per_s}
         )

@@ -3,9 +3,10 @@
 import contextlib
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
+from ringrl.actors.remote_sink import RemoteSink
 from ringrl.actors.sink import Sink
 from ringrl.bench import peer_transport
 from ringrl.bench.peer_transport import Route, transitions_per_s
@@ -21,7 +22,7 @@ from ringrl.learner.service import ActorService
 from ringrl.learner.tally import Tally
 from ringrl.protocol.membership import Membership
 from ringrl.protocol.sockets import LearnerSocket
-from ringrl.shm.codec import FIRST
+from ringrl.shm.codec import ENDED, FIRST
 from ringrl.shm.memory import reserve
 from ringrl.specs import RunSpec
 
@@ -34,7 +35,7 @@ _CAPACITY = 100_000
 def measure(bench: Bench) -> None:
     bench.say("Measuring transport")
     pong, time_s = random_play("Pong"), bench.time_s * _TIME_SHARE
-    routes = {"ringrl": ring_route} | peer_transport.installed()
+    routes = {"ringrl": _ring_route} | peer_transport.installed(bench.notes)
     cells = {n: [Cell(_TITLE, n, f"{width} at a time") for width in WIDTHS] for n in routes}
     bench.take_turns(
         {
@@ -49,8 +50,20 @@ def measure(bench: Bench) -> None:
 
 
 @contextlib.contextmanager
-def ring_route(recording: Recording, width: int) -> Iterator[Route]:
+def _ring_route(recording: Recording, width: int) -> Iterator[Route]:
     """An actor's own sink, and the learner's own service."""
+    with ring_and_service(recording, width) as (membership, serve):
+        yield Route(
+            lambda: send(Sink(membership, width), recording),
+            partial(serve, peer_transport.LOOK_EVERY_S),
+        )
+
+
+@contextlib.contextmanager
+def ring_and_service(
+    recording: Recording, width: int
+) -> Iterator[tuple[Membership, Callable[[float], Iterator[int]]]]:
+    """A seat for one actor, and a loop that waits so long for its commits and counts its steps."""
     config = RunConfig(
         actors=1,
         max_actors=1,
@@ -70,21 +83,20 @@ def ring_route(recording: Recording, width: int) -> Iterator[Route]:
         stack.callback(os.close, fd := reserve("ringrl-bench", ring_bytes(shape)))
         ledger = stack.enter_context(contextlib.closing(Ledger(fd, shape, UNIFORM.lookahead)))
 
-        def receive() -> Iterator[int]:
+        def serve(wait_s: float) -> Iterator[int]:
             socket = stack.enter_context(contextlib.closing(LearnerSocket(endpoint)))
             flow = FlowControl(config, env_steps=0)
             service = ActorService(config, 1, socket, ledger, Tally(ledger.counters), flow)
             while True:
-                socket.wait(peer_transport.LOOK_EVERY_S)
+                socket.wait(wait_s)
                 service.serve()
                 yield ledger.env_steps
 
-        membership = Membership(run=run, epoch=2, endpoint=endpoint, ring_fd=fd, weights_fd=-1)
-        yield Route(partial(_send, membership, recording, width), receive)
+        yield Membership(run=run, epoch=2, endpoint=endpoint, ring_fd=fd, weights_fd=-1), serve
 
 
-def _send(membership: Membership, recording: Recording, width: int) -> Iterator[None]:
-    sink = Sink(membership, width)
+def send(sink: Sink | RemoteSink, recording: Recording) -> Iterator[None]:
+    width = len(sink.writer.records)
     records, flags = sink.writer.records, recording.flags.repeat(width).reshape(-1, width)
     while True:
         for row, record in enumerate(recording.records):
@@ -96,5 +108,7 @@ def _send(membership: Membership, recording: Recording, width: int) -> Iterator[
                 records[column] = record[column]
             sink.writer.append(flags[row])
             sink.steps += 0 if flags[row, 0] & FIRST else width
+            for _ in range(width if flags[row, 0] & ENDED else 0):
+                sink.count_episode(0.0, {})
             sink.commit_if_due(waiting=False)
             yield

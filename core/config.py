@@ -42,6 +42,18 @@ def _parse_matching(pattern: str, allowed: str) -> Callable[[object], str]:
     return parse
 
 
+def split_address(address: str) -> tuple[str, int]:
+    found = re.fullmatch(r"(?:\[([0-9a-fA-F:.]+)\]|([A-Za-z0-9_.-]+)):([0-9]{1,5})", address)
+    if found is None or int(found[3]) > 65535:
+        raise ValueError("HOST:PORT, such as 10.0.0.5:7300, node1:7300 or [::1]:7300")
+    return found[1] or found[2], int(found[3])
+
+
+def parse_address(value: object) -> str:
+    split_address(address := str(value).strip().removeprefix("tcp://"))
+    return address
+
+
 def _parse_ratio(value: object) -> float:
     if value == "free":
         return FREE
@@ -124,12 +136,24 @@ class RunConfig:
         default_factory=dict,
     )
 
-    actors: int = _flag(parse_count, "N", "actor processes (default: from the cores)")
+    actors: int = _flag(_parse_count_or_zero, "N", "actor processes (default: from the cores)")
     envs_per_actor: int = _flag(
         parse_count, "N", "environments in each (default: up to 8; 1 if slow)"
     )
     max_actors: int = _flag(
-        parse_count, "N", "actors to leave room for, those of `ringrl actor` included"
+        _parse_count_or_zero, "N", "actors to leave room for, those of `ringrl actor` included"
+    )
+    listen: str | None = _flag(
+        parse_address, "HOST:PORT", "accept actors from other machines here", default=None
+    )
+    remote_actors: int = _flag(
+        _parse_count_or_zero,
+        "N",
+        "more room, for remote actors (8 with --listen); Ray starts so many",
+        default=0,
+    )
+    ray_address: str | None = _flag(
+        _parse_text, "ADDRESS", "a Ray cluster, on which to place --remote-actors", default=None
     )
     serial: bool = _flag(
         parse_switch, "", "everything in one process, reproducible from the seed", default=False
@@ -211,7 +235,7 @@ class RunConfig:
     @property
     def streams(self) -> int:
         """The most environments that can write to the ring at once."""
-        return self.max_actors * self.envs_per_actor
+        return (self.max_actors + self.remote_actors) * self.envs_per_actor
 
 
 def flag_name(key: str) -> str:

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, NoReturn
 
 from ringrl import __version__
-from ringrl.config import RunConfig, flag_name
+from ringrl.config import RunConfig, flag_name, parse_address
 from ringrl.errors import RefusedError, unknown_name
 from ringrl.quantities import parse_count, parse_duration
 
@@ -23,7 +23,7 @@ _COMMANDS = {
     "export": "write a run's replay as a data set, or its policy as a program",
     "bench": "measure throughput on this machine",
 }
-_BENCH_PARTS = ("transport", "replay", "training", "scaling")
+_BENCH_PARTS = ("transport", "remote", "replay", "training", "scaling")
 BENCH_RUN_FLAGS = ("env", "env_kwargs", "algo", "set")
 _UNITS = (
     "Counts take 1000000, 1_000_000, 1e6 and 1M; sizes 512MiB, 2GB and 2g; durations 90, 90s, 30m "
@@ -71,7 +71,16 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
         commands[name].add_argument("run_dir", metavar="DIR", help="the run's folder")
 
     actor = commands["actor"]
-    actor.add_argument("--run-dir", metavar="DIR", help="the run's folder (required)")
+    actor.add_argument("--run-dir", metavar="DIR", help="the folder of a run on this machine")
+    actor.add_value("--connect", parse_address, metavar="HOST:PORT", help="or a run's --listen")
+    actor.add_argument("--key", metavar="FILE", help="for --connect: that run's actor.key")
+    actor.add_value(
+        "--patience",
+        parse_duration,
+        default="5m",
+        metavar="DURATION",
+        help="for --connect: give up after so long with no answer (default: %(default)s)",
+    )
     actor.add_value("--actors", parse_count, default=1, metavar="N", help="how many (default: 1)")
 
     play = commands["eval"]
@@ -103,8 +112,10 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     if unknown:
         command.error(f"unexpected {unknown[0]!r}")
     # Checked after the unknown flags, so that a misspelt one gets its correction.
-    if command is actor and arguments.run_dir is None:
-        command.error("--run-dir is required")
+    if command is actor and (arguments.run_dir is None) == (arguments.connect is None):
+        command.error("either --run-dir or --connect is required")
+    if command is actor and (arguments.key is None) != (arguments.connect is None):
+        command.error("--connect and --key go together")
     if command is export and arguments.out is None:
         command.error("--out is required")
     if arguments.command == "bench" and arguments.env is None:

@@ -26,6 +26,8 @@ from ringrl.launcher.status import format_status, read_status
 from ringrl.launcher.supervisor import Supervisor
 from ringrl.launcher.visit import visit
 from ringrl.launcher.workers import Workers
+from ringrl.protocol.keys import Key
+from ringrl.remote.outpost import connect
 
 
 def run(arguments: Namespace, signals: StopSignals) -> None:
@@ -35,6 +37,9 @@ def run(arguments: Namespace, signals: StopSignals) -> None:
     match arguments.command:
         case "train" | "learner":
             _train(_run_flags(arguments), signals, own_actors=arguments.command == "train")
+        case "actor" if arguments.connect:
+            key, console = Key.read(Path(arguments.key)), Console(sys.stdout)
+            connect(arguments.connect, key, arguments.actors, arguments.patience, console)
         case "actor":
             visit(RunFolder(arguments.run_dir), arguments.actors, Console(sys.stdout))
         case "plan":

@@ -15,7 +15,7 @@ FORMAT_VERSION = 1
 
 REFITTED = (
     *("actors", "max_actors", "envs_per_actor", "device", "precision", "threads", "tune_threads"),
-    *("replay_capacity", "replay_memory", "learning_starts"),
+    *("replay_capacity", "replay_memory", "learning_starts", "listen", "remote_actors"),
 )
 """Flags whose defaults depend on the machine. A resumed run works those out again."""
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ringrl.config import FREE, OWN_LOOP, STOP_CRITERIA, Flags, RunConfig
+from ringrl.errors import RefusedError
 from ringrl.launcher.jobs import ActorFacts
 from ringrl.loading import with_absolute_path
 
@@ -30,12 +31,39 @@ def before_probe(flags: Flags, cores: int, *, own_actors: bool) -> Flags:
         if values[key] is not None:
             values[key] = str(Path(values[key]).expanduser().resolve())
 
+    if values["ray_address"]:
+        values["listen"] = values["listen"] or "0.0.0.0:0"
+        values.setdefault("actors", 0)
+    elif values["listen"] and "remote_actors" not in flags:
+        values["remote_actors"] = MOST_DEFAULT_ACTORS
     most = values.get("max_actors", MOST_DEFAULT_ACTORS)
     values.setdefault("actors", 1 if values["serial"] else min(max(cores - 1, 1), most))
     expects_visitors = not own_actors and "actors" not in flags
     values.setdefault("max_actors", MOST_DEFAULT_ACTORS if expects_visitors else values["actors"])
-    values.setdefault("envs_per_actor", min(max(_DEFAULT_STREAMS // values["max_actors"], 2), 8))
+    _check_counts(values, own_actors)
+    width = 8 if values["listen"] else min(max(_DEFAULT_STREAMS // values["max_actors"], 2), 8)
+    values.setdefault("envs_per_actor", width)
     return values
+
+
+def _check_counts(values: Flags, own_actors: bool) -> None:
+    actors, most, remote = values["actors"], values["max_actors"], values["remote_actors"]
+    if values["serial"] and values["listen"]:
+        raise RefusedError(
+            "No actor can join a --serial run. Leave out --listen and --ray-address."
+        )
+    if values["ray_address"] and not remote:
+        raise RefusedError("--ray-address needs --remote-actors, to say how many Ray should start.")
+    if remote and not values["listen"]:
+        raise RefusedError("--remote-actors needs --listen or --ray-address, for them to come by.")
+    if not remote and not (actors if own_actors else most):
+        flag = "--actors" if own_actors else "--max-actors"
+        raise RefusedError(f"{flag} got 0, but takes 1 or more in a run with no remote actors.")
+    if actors > most:
+        raise RefusedError(
+            f"--actors {actors} is more than --max-actors {most}. Raise --max-actors, or leave it "
+            "out."
+        )
 
 
 def after_probe(flags: Flags, values: Flags, facts: ActorFacts, cores: int) -> RunConfig:

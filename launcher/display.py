@@ -7,6 +7,7 @@ from ringrl.launcher.plan import Plan
 from ringrl.quantities import format_duration, format_size
 
 _BAR_WIDTH = 24
+_MOST_HOST_LINES = 6
 _IDLE_ENOUGH = 0.25
 """A learner that waits for more of its time than this is held up by the actors."""
 
@@ -20,6 +21,10 @@ def progress_line(metrics: dict[str, Any], config: RunConfig) -> str:
         f"ring {metrics['replay']['transitions']:,}",
         f"memory {format_size(metrics['memory_bytes'])}",
     ]
+    if hosts := metrics["remote_hosts"].values():
+        total = {key: sum(host[key] for host in hosts) for key in next(iter(hosts))}
+        where = next(iter(metrics["remote_hosts"])) if len(hosts) == 1 else f"{len(hosts)} hosts"
+        columns.append(f"remote {_remote(where, total)}")
     if left := _time_left(metrics, config):
         columns.append(left)
     if limit := bottleneck(metrics, config):
@@ -46,8 +51,21 @@ def progress_panel(metrics: dict[str, Any], plan: Plan) -> list[str]:
         f"time        {times}",
         f"return      {_returns(metrics)} after {metrics['episodes']:,} episodes{_infos(metrics)}",
         f"speed       {rates}",
+        *_remote_lines(metrics["remote_hosts"]),
         f"bottleneck  {bottleneck(metrics, config) or '-'}",
     ]
+
+
+def _remote_lines(hosts: dict[str, dict[str, int]]) -> list[str]:
+    lines = [_remote(*host) for host in hosts.items()]
+    if len(lines) > _MOST_HOST_LINES:
+        lines[_MOST_HOST_LINES - 1 :] = [f"and {len(lines) - _MOST_HOST_LINES + 1} more hosts"]
+    return [f"remote      {line}" for line in lines]
+
+
+def _remote(where: str, sums: dict[str, int]) -> str:
+    size = format_size(sums["private_bytes"])
+    return f"{sums['actors']} on {where} ({_rate(sums['steps_per_s'])}, {size})"
 
 
 def bottleneck(metrics: dict[str, Any], config: RunConfig) -> str | None:
@@ -58,7 +76,8 @@ def bottleneck(metrics: dict[str, Any], config: RunConfig) -> str | None:
     if config.samples_per_insert == FREE:
         return "neither: both sides run free"
     if idle > _IDLE_ENOUGH:
-        return f"actors (the learner waits {idle:.0%} of the time): raise --actors"
+        more = "add remote ones" if config.listen else "raise --actors"
+        return f"actors (the learner waits {idle:.0%} of the time): {more}"
     on_a_gpu = (
         ", or use --device cuda"
         if config.device == "cpu" and metrics["updates_per_s"] < 200

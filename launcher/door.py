@@ -6,10 +6,10 @@ A member stays connected for as long as it lives, so the end of its link confirm
 import os
 import selectors
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import cast
+from typing import get_args
 
 from ringrl.launcher.live_run import LiveRun
 from ringrl.launcher.workers import Workers
@@ -17,18 +17,22 @@ from ringrl.protocol.link import ClosedError, Link, Listener
 from ringrl.protocol.messages import (
     ACTOR,
     EVALUATOR,
+    GATEWAY,
     LEARNER,
+    RAY_DRIVER,
     Evaluation,
     Join,
     Notice,
     Progress,
     Refusal,
+    RemoteLoss,
+    RemoteReport,
     Roster,
     Welcome,
 )
 from ringrl.protocol.wire import MalformedError, OtherVersionError
 
-Report = Progress | Evaluation | Notice
+Report = Progress | Evaluation | Notice | RemoteReport | RemoteLoss
 
 _SETTLING_S = 10.0
 
@@ -39,6 +43,7 @@ class Member:
     seat: int
     epoch: int
     pid: int
+    is_remote: bool
     joined_s: float = field(default_factory=time.monotonic)
 
     @property
@@ -56,7 +61,9 @@ class Door:
         on_report: Callable[[Report], None],
     ) -> None:
         sockets_dir, selector = workers.sockets_dir, workers.selector
-        self._fds = [run.ring_fd, run.weights_fd, *workers.code_fds]
+        self._fds = {"ring_fd": run.ring_fd, "weights_fd": run.weights_fd}
+        if workers.code_fds:
+            self._fds["code_fd"] = workers.code_fds[0]
         self.address = str(sockets_dir / "door")
         self._endpoint = f"ipc://{sockets_dir}/learner"
         self._run = run
@@ -101,7 +108,7 @@ class Door:
             if self._links[link] is None:
                 self._admit(link, link.receive(Join))
             else:
-                self._on_report(cast(Report, link.receive(Progress, Evaluation, Notice)))
+                self._on_report(link.receive(*get_args(Report)))
         except ClosedError:
             self._drop(link)
         except MalformedError as error:
@@ -119,24 +126,32 @@ class Door:
         taken = {member.seat for member in self.members(join.role)}
         seat = next((seat for seat in self._seats_for(join) if seat not in taken), None)
         if seat is None:
-            most = self._run.spec.config.max_actors
+            config = self._run.spec.config
+            flag = "--remote-actors" if join.is_remote else "--max-actors"
+            most = config.remote_actors if join.is_remote else config.max_actors
             self._refuse(
                 link,
-                f"The run has no room for another {join.role}: it was planned for {most} actors. "
-                f"Start it with --max-actors {most + 1} or more.",
+                f"The run has no room for another {join.role}: it was planned with {flag} {most}. "
+                f"Start it with {flag} {most + 1} or more.",
             )
             return
-        member = self._links[link] = Member(join.role, seat, self._run.monitor.take_epoch(), pid)
+        epoch = self._run.monitor.take_epoch()
+        self._links[link] = Member(join.role, seat, epoch, pid, join.is_remote)
         self._roles_seen.add(join.role)
-        welcome = Welcome(self._run.spec, member.epoch, seat, self._endpoint)
-        link.send(welcome, self._fds)
+        fds, port = self._fds, self._run.listening_fd
+        if join.role in (GATEWAY, RAY_DRIVER) and port is not None:
+            fds = fds | {"listening_fd": port}
+        link.send(Welcome(self._run.spec, epoch, seat, self._endpoint, [*fds]), [*fds.values()])
 
-    def _seats_for(self, join: Join) -> range:
+    def _seats_for(self, join: Join) -> Sequence[int]:
+        config = self._run.spec.config
         if join.role != ACTOR:
-            return range(1 if join.role in (LEARNER, EVALUATOR) else 0)
+            return range(1 if join.role in (LEARNER, EVALUATOR, GATEWAY, RAY_DRIVER) else 0)
         if join.seat is not None:
             return range(max(join.seat, 0), min(join.seat + 1, self._own_actors))
-        return range(self._own_actors, self._run.spec.config.max_actors)
+        spare = range(self._own_actors, config.max_actors)
+        remote = range(config.max_actors, config.max_actors + config.remote_actors)
+        return [*remote, *spare] if join.is_remote else spare
 
     def _refuse(self, link: Link, reason: str) -> None:
         link.send(Refusal(reason))

@@ -15,8 +15,10 @@ from ringrl.launcher.resume import Past, initial_weights, read_past, resumed_fla
 from ringrl.launcher.run_folder import RunFolder, new_run_dir
 from ringrl.launcher.signals import Interrupted, StopSignals
 from ringrl.policy_file import FINAL_POLICY, StoredPolicy, save_policy
+from ringrl.protocol.keys import provide_keys
 from ringrl.protocol.messages import Progress
 from ringrl.quantities import format_duration, format_size
+from ringrl.remote.listening import open_port
 from ringrl.shm.memory import reserve
 from ringrl.shm.weights import WeightsReader, WeightsWriter, weights_memory_bytes
 from ringrl.specs import RunSpec
@@ -30,6 +32,7 @@ class LiveRun:
     folder: RunFolder
     ring_fd: int
     weights_fd: int
+    listening_fd: int | None
     budget_bytes: int
     console: Console
     monitor: Monitor
@@ -92,6 +95,7 @@ def live_run(
         weights = initial_weights(plan.run)
 
         config = plan.run.config
+        port = stack.enter_context(open_port(plan.run)) if config.listen else None
         ring_fd = _reserve(stack, "ringrl-ring", plan.memory.replay_bytes)
         weights_fd = _reserve(stack, "ringrl-weights", weights_memory_bytes(plan.run.weights))
         if weights is not None:
@@ -102,6 +106,8 @@ def live_run(
             stack.enter_context(folder.lock())
             folder.require_unused()
         folder.begin(config, defaulted=plan.defaulted)
+        if port:
+            provide_keys(folder.path)
         console.open_logs(folder.path)
         console.say(f"{plan.describe()}\nRun folder: {folder.path}")
         if config.resume and past.checkpoint is None:
@@ -111,6 +117,7 @@ def live_run(
             folder=folder,
             ring_fd=ring_fd,
             weights_fd=weights_fd,
+            listening_fd=port.fileno() if port else None,
             budget_bytes=plan.memory.budget.size,
             console=console,
             monitor=Monitor(plan, folder, console, past),

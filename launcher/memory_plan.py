@@ -3,12 +3,14 @@
 from dataclasses import dataclass
 from typing import Any
 
+from ringrl.config import RunConfig
 from ringrl.launcher.machine import Budget
 from ringrl.quantities import format_size
 
 _HEAP_MARGIN = 1.1
 _PAGE_TABLE_SHARE = 8 / 4096
 _JOINING_BYTES = 2 << 20  # what a probe lacks: zmq's threads and queues, and the ring's writer
+_GATEWAY_BYTES, _PARCEL_BYTES, _RAY_DRIVER_BYTES = 16 << 20, 1 << 20, 96 << 20
 SETTLING_BYTES = 16 << 20
 """For the run as a whole: a checkpoint's buffers, the logs, the metrics."""
 
@@ -16,6 +18,17 @@ SETTLING_BYTES = 16 << 20
 def with_margin(probed_bytes: int) -> int:
     """What to plan for a process that the probe found to hold this much."""
     return int(probed_bytes * _HEAP_MARGIN) + _JOINING_BYTES
+
+
+def remote_bytes(config: RunConfig, row_bytes: int, weights_bytes: int) -> int:
+    """The gateway at its worst: every seat's parcels waiting, and weights on their way to as many
+    machines. With Ray, its driver too."""
+    if not config.listen:
+        return 0
+    parcel = max(_PARCEL_BYTES, 2 * config.envs_per_actor * row_bytes)
+    seat = _PARCEL_BYTES + 2 * parcel + weights_bytes // 2 + 4 * config.envs_per_actor * row_bytes
+    driver = _RAY_DRIVER_BYTES if config.ray_address else 0
+    return _GATEWAY_BYTES + weights_bytes + config.remote_actors * seat + driver
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +39,7 @@ class MemoryPlan:
     actor_bytes: int
     actors: int
     evaluators: int
+    remote_bytes: int = 0
     rest_bytes: int
     """The supervisor, the libraries that all processes share, and the weights' slots."""
 
@@ -37,6 +51,7 @@ class MemoryPlan:
             "learner": self.learner_bytes + int(self.replay_bytes * _PAGE_TABLE_SHARE),
             "actors": self.actors * self.actor_bytes,
             "evaluator": self.evaluators * self.actor_bytes,
+            "gateway": self.remote_bytes,
             "rest": self.rest_bytes,
         }
 

@@ -4,6 +4,7 @@ import contextlib
 import time
 from collections import Counter, deque
 from collections.abc import Iterator
+from dataclasses import asdict
 from typing import Any
 
 from ringrl.launcher.console import Console
@@ -12,7 +13,7 @@ from ringrl.launcher.footprint import Family, Footprint, Scales
 from ringrl.launcher.plan import Plan
 from ringrl.launcher.resume import Past
 from ringrl.launcher.run_folder import RunFolder
-from ringrl.protocol.messages import ACTOR, EVALUATOR, LEARNER, Evaluation, Progress
+from ringrl.protocol.messages import ACTOR, EVALUATOR, LEARNER, Evaluation, Progress, RemoteReport
 from ringrl.shm.weights import weights_memory_bytes
 
 METRICS_EVERY_S = 2.0
@@ -51,6 +52,7 @@ class Monitor:
         self._has_reached_return = False
 
         self.next_epoch = past.first_epoch(self._config.envs_per_actor)
+        self.remote = RemoteReport([], rejected=0)
         self.progress = Progress()
         if note := past.checkpoint:
             self.progress = Progress(
@@ -179,7 +181,8 @@ class Monitor:
             "best_eval_steps": best.env_steps if best else None,
             **{f"{role}_restarts": self._restart_counts[role] for role in _ROLES},
             "restarts": list(self._restarts),
-            "dropped_messages": self.progress.dropped_messages,
+            "dropped_messages": self.progress.dropped_messages + self.remote.rejected,
+            "remote_actors": [asdict(actor) for actor in self.remote.actors],
             "seeds_used": self.next_epoch * self._config.envs_per_actor,
             "memory": {
                 "planned_bytes": self._plan.memory.planned_bytes,
@@ -200,8 +203,18 @@ class Monitor:
             "learner_serving": self._rate("serving_s", digits=3),
             "memory_bytes": self.memory_bytes,
             "private_bytes": {f.family.name: f.private_bytes for f in self._footprints},
+            "remote_hosts": self._remote_hosts(),
             "trainer": self.progress.metrics,
         }
+
+    def _remote_hosts(self) -> dict[str, dict[str, int]]:
+        hosts: dict[str, Counter[str]] = {}
+        for actor in self.remote.actors:
+            sums = hosts.setdefault(actor.host, Counter())
+            sums.update(
+                actors=1, steps_per_s=round(actor.steps_per_s), private_bytes=actor.private_bytes
+            )
+        return {host: dict(sums) for host, sums in hosts.items()}
 
     def _counts(self) -> dict[str, Any]:
         progress = self.progress

@@ -11,11 +11,12 @@ from ringrl.launcher import defaults, machine
 from ringrl.launcher.config_file import REFITTED
 from ringrl.launcher.jobs import ActorFacts, LearnerFacts, Probe, ProbeActor, ProbeLearner
 from ringrl.launcher.machine import Budget
-from ringrl.launcher.memory_plan import SETTLING_BYTES, MemoryPlan, with_margin
+from ringrl.launcher.memory_plan import SETTLING_BYTES, MemoryPlan, remote_bytes, with_margin
 from ringrl.launcher.process_tree import tree_bytes
 from ringrl.launcher.ring_sizing import RingSizer, ring_bytes
 from ringrl.protocol.wire import Message
 from ringrl.quantities import format_duration, format_size
+from ringrl.remote.listening import require_ray
 from ringrl.shm.weights import weights_memory_bytes
 from ringrl.specs import RingShape, RunSpec
 
@@ -49,8 +50,9 @@ class Plan:
         threads = (
             f"the fastest of up to {config.threads}" if config.tune_threads else config.threads
         )
+        remote = f" and up to {config.remote_actors} remote" if config.remote_actors else ""
         lines = [
-            f"{config.algo} on {config.env}: actors {config.actors}, environments each "
+            f"{config.algo} on {config.env}: actors {config.actors}{remote}, environments each "
             f"{config.envs_per_actor}, batch {config.batch_size}, samples per insert {ratio}",
             f"Learner on {config.device}: {config.precision}, threads {threads}",
             f"Stops at {_stop_criteria(config)}",
@@ -65,11 +67,7 @@ def make_plan(flags: Flags, call: Caller, *, own_actors: bool = True, host_bytes
     is what a program holds already that is to be the learner."""
     cores = machine.available_cores()
     values = defaults.before_probe(flags, cores, own_actors=own_actors)
-    if values["actors"] > values["max_actors"]:
-        raise RefusedError(
-            f"--actors {values['actors']} is more than --max-actors {values['max_actors']}. "
-            "Raise --max-actors, or leave it out."
-        )
+    require_ray(values["ray_address"])
     names = {flag.name for flag in fields(ProbeActor)} & values.keys()
     may_narrow = "envs_per_actor" not in flags and not values["serial"]
     job = ProbeActor(may_narrow=may_narrow, **{name: values[name] for name in names})
@@ -90,6 +88,9 @@ def make_plan(flags: Flags, call: Caller, *, own_actors: bool = True, host_bytes
         actor_bytes=with_margin(facts.private_bytes),
         actors=config.max_actors,
         evaluators=1 if config.eval_every else 0,
+        remote_bytes=remote_bytes(
+            config, facts.rows.raw_bytes, weights_memory_bytes(facts.weights)
+        ),
         # Two slots, and the copy of one from which the policy is saved.
         rest_bytes=in_use + SETTLING_BYTES + weights_memory_bytes(facts.weights) * 3 // 2,
     )
@@ -183,8 +184,8 @@ def _budget(config: RunConfig, in_use: int) -> Budget:
 
 
 def _advise(config: RunConfig, memory: MemoryPlan, sizer: RingSizer) -> str:
-    for actors in range(memory.actors, 0, -1):
-        fewer = replace(sizer, streams=actors * config.envs_per_actor)
+    for actors in range(memory.actors, -1 if config.remote_actors else 0, -1):
+        fewer = replace(sizer, streams=replace(config, max_actors=actors).streams)
         room = replace(memory, actors=actors).room_for_replay(_ADVISED_SHARE) >> 20 << 20
         if room < fewer.least_bytes or fewer.expected_transitions(
             fewer.for_bytes(room, None)

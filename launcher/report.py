@@ -50,7 +50,7 @@ def write_report(folder: RunFolder) -> Path:
 <h1>{title}</h1><div class="folder">{escape(folder.path.name)}</div>
 {_headline(status)}{error}
 <main>{"".join(_charts(lines, status))}</main>
-<h2>Restarts</h2>{_restarts(status)}
+{_remote_actors(status)}<h2>Restarts</h2>{_restarts(status)}
 <h2>Config</h2><pre>{escape((folder.path / CONFIG).read_text("utf-8-sig"))}</pre>
 </html>
 """
@@ -119,6 +119,15 @@ def _charts(lines: Sequence[Line], status: Line) -> Iterable[str]:
         "ring in use": by_time("replay", "bytes_used", unit=2**20),
     }
     yield line_chart("Memory against the plan, MiB", whole, time_name, from_zero=True)
+    hosts = names_in("remote_hosts")
+    for title, key, unit in [
+        ("steps/s", "steps_per_s", 1),
+        ("private MiB", "private_bytes", 2**20),
+    ]:
+        each = {host: by_time("remote_hosts", host, key, unit=unit) for host in hosts}
+        yield line_chart(
+            f"Remote actors by host, {title}", each, time_name, from_zero=True, marks=marks
+        )
     for key, prefix in {"episode_info": "Episodes: ", "trainer": "Trainer: "}.items():
         for name in names_in(key):
             yield line_chart(prefix + name, {name: by_steps(key, name)}, "steps")
@@ -130,6 +139,29 @@ def _get(line: Any, keys: Sequence[str]) -> Any:
     return line
 
 
+def _remote_actors(status: Line) -> str:
+    rows = [
+        (
+            f"actor {a['seat']}",
+            a["host"],
+            f"{a['steps']:,}",
+            f"{a['steps_per_s']:,.0f}",
+            format_size(a["private_bytes"]),
+        )
+        for a in status.get("remote_actors", [])
+    ]
+    return (
+        f"<h2>Remote actors</h2>{_table(('Actor', 'Host', 'Steps', 'Steps/s', 'Memory'), rows)}"
+        if rows
+        else ""
+    )
+
+
+def _table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    cells = "".join(f"<tr>{''.join(f'<td>{escape(cell)}' for cell in row)}" for row in rows)
+    return f"<table><tr>{''.join(f'<th>{name}' for name in head)}{cells}</table>"
+
+
 def _restarts(status: Line) -> str:
     if not status["restarts"]:
         return "<p>None.</p>"
@@ -137,9 +169,8 @@ def _restarts(status: Line) -> str:
         (format_duration(r["elapsed_s"]), f"{r['env_steps']:,}", r["name"], r["reason"])
         for r in status["restarts"]
     ]
-    cells = "".join(f"<tr>{''.join(f'<td>{escape(cell)}' for cell in row)}" for row in rows)
     total = sum(count for key, count in status.items() if key.endswith("_restarts"))
     return (
         f"<p>{total} in all. The latest, which are the red lines above:</p>"
-        f"<table><tr><th>Time<th>Step<th>Process<th>Why{cells}</table>"
+        f"{_table(('Time', 'Step', 'Process', 'Why'), rows)}"
     )

@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -12,6 +13,8 @@ from ringrl import carried
 from ringrl.actors.actor import Actor
 from ringrl.actors.evaluation import Evaluator
 from ringrl.actors.playing import environment_seeds, seed_process
+from ringrl.actors.remote_sink import RemoteSink
+from ringrl.actors.sink import Sink
 from ringrl.actors.sources import EnvSource
 from ringrl.actors.vector import Environments
 from ringrl.algorithm import Policy
@@ -21,12 +24,18 @@ from ringrl.errors import RefusedError
 from ringrl.launcher.jobs import ActorFacts, Job, LearnerFacts, ProbeActor, ProbeLearner, TakePart
 from ringrl.launcher.machine import available_cores
 from ringrl.launcher.probe import probe_actor, probe_learner
+from ringrl.launcher.process_tree import WORKER_VARIABLE
 from ringrl.learner.learner import Learner
 from ringrl.learner.threads import ThreadTuner
 from ringrl.learner.training import Training, make_trainer
+from ringrl.protocol.curve import Caller
+from ringrl.protocol.keys import GATEWAY_KEY, Key
 from ringrl.protocol.link import ClosedError
 from ringrl.protocol.membership import Membership, join
-from ringrl.protocol.messages import ACTOR, LEARNER
+from ringrl.protocol.messages import ACTOR, EVALUATOR, GATEWAY, LEARNER, RAY_DRIVER, REMOTE_ACTOR
+from ringrl.remote.enlisting import enlist
+from ringrl.remote.gateway import Gateway
+from ringrl.remote.ray_driver import drive
 from ringrl.specs import RunSpec, first_difference
 
 _CLOSE_PATIENCE_S = 3
@@ -53,9 +62,11 @@ def make_tuner(config: RunConfig) -> ThreadTuner | None:
     return ThreadTuner(config.threads, available_cores()) if config.tune_threads else None
 
 
-def make_actor(membership: Membership) -> Actor:
+def make_actor(membership: Membership, gateway: Caller | None = None) -> Actor:
     count = membership.run.config.envs_per_actor
-    return Actor(membership, *make_players(membership, count, membership.seat * count))
+    environments, policy = make_players(membership, count, membership.seat * count)
+    sink = RemoteSink(gateway, membership.run) if gateway else Sink(membership, count)
+    return Actor(membership, environments, policy, sink)
 
 
 def make_evaluator(membership: Membership) -> Evaluator:
@@ -80,24 +91,38 @@ def make_players(
 
 
 def _take_part(job: TakePart) -> None:
+    gateway = None
     try:
-        membership = join(job.address, job.role, job.seat)
+        if job.role == REMOTE_ACTOR:
+            membership, gateway = enlist(job.address, os.environ[WORKER_VARIABLE])
+        else:
+            membership = join(job.address, job.role, job.seat)
     except ClosedError:
         return  # the run ended first
+    if job.role == GATEWAY:
+        key = Key.read(Path(membership.run.config.run_dir or "", GATEWAY_KEY))
+        Gateway(membership, key, partial(join, job.address, ACTOR, is_remote=True)).run()
+        return
     if membership.code_fd is not None:
         carried.unpack(membership.code_fd)
     with contextlib.suppress(OSError):
         os.chdir(membership.run.working_dir)
-    if job.role == LEARNER:
+    if job.role == RAY_DRIVER:
+        drive(membership)
+    elif job.role == LEARNER:
         with Learner(membership) as learner:
             signal.signal(signal.SIGTERM, lambda *_: learner.retire())
             make_training(learner, membership.run).run()
-        return
+    else:
+        _play(job.role, membership, gateway)
+
+
+def _play(role: str, membership: Membership, gateway: Caller | None) -> None:
     torch.set_num_threads(1)
     # Left to itself, the kernel answers a leaking simulator by killing the biggest process: ours.
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
-    player = make_actor(membership) if job.role == ACTOR else make_evaluator(membership)
+    player = make_evaluator(membership) if role == EVALUATOR else make_actor(membership, gateway)
     try:
         player.run()
     except Exception:

@@ -46,6 +46,15 @@ def format_status(status: dict[str, Any]) -> str:
     for process in status["processes"]:
         size = format_size(process["private_bytes"])
         lines.append(f"  {process['name']:<14}{size:>10}   pid {process['pid']}")
+    if remote := status.get("remote_actors"):
+        lines.append(
+            "Remote actors:" if status["status"] == "running" else "Remote actors, at its end:"
+        )
+    for actor in remote or ():
+        size, rate = format_size(actor["private_bytes"]), f"{actor['steps_per_s']:,.0f} steps/s"
+        lines.append(
+            f"  actor {actor['seat']:<8}{size:>10}   {rate}, pid {actor['pid']} on {actor['host']}"
+        )
     if status["restarts"]:
         counts = (
             f"{status['actor_restarts']} of actors, {status['learner_restarts']} of the learner"

@@ -18,19 +18,25 @@ from ringrl.launcher.live_run import LiveRun
 from ringrl.launcher.memory_watch import Culprit, Growing, MemoryWatch, Outsider
 from ringrl.launcher.process_tree import ProcessTree
 from ringrl.launcher.workers import Workers
+from ringrl.protocol.keys import ACTOR_KEY
 from ringrl.protocol.messages import (
     ACTOR,
     EVALUATOR,
+    GATEWAY,
     LEARNER,
+    RAY_DRIVER,
     Evaluate,
     Evaluation,
     Notice,
     Progress,
+    RemoteLoss,
+    RemoteReport,
     Roster,
     SaveNow,
     Stop,
 )
 from ringrl.pulse import Stage
+from ringrl.remote.listening import address_of
 
 CLOSE_PATIENCE_S = 3.0
 """How long environments get to close before their processes are killed."""
@@ -88,8 +94,12 @@ class Supervisor:
             self._crew.add(f"{ACTOR} {seat}", TakePart(address, ACTOR, seat))
         if self._run.spec.config.eval_every:
             self._crew.add(EVALUATOR, TakePart(address, EVALUATOR))
+        if self._run.listening_fd is not None:
+            self._crew.add(GATEWAY, TakePart(address, GATEWAY))
+        if self._run.spec.config.ray_address:
+            self._crew.add(RAY_DRIVER, TakePart(address, RAY_DRIVER))
         self._run.folder.publish_address(address)
-        if not self._own_actors:
+        if not self._own_actors or self._run.listening_fd is not None:
             self._console.say(f"Actors join with: {self._join_command()}")
 
     def _step(self) -> None:
@@ -111,7 +121,8 @@ class Supervisor:
         elif self._door.members(ACTOR) or self._own_actors:
             purpose = "the next step or update"
         else:
-            purpose = f"actors: {self._join_command()}"
+            by_ray = "those that Ray places, or " if self._run.spec.config.ray_address else ""
+            purpose = f"actors: {by_ray}{self._join_command()}"
         self._console.waiting(purpose, time.monotonic() - self._last_step_s)
         self._watch_memory()
         self._monitor.tick()
@@ -166,7 +177,7 @@ class Supervisor:
             families.append(Family(LEARNER, LEARNER, host, [host], is_warm))
         for member in self._door.members(ACTOR):
             # From another process namespace, a visitor's id shows as 0.
-            if member.seat >= self._own_actors and member.pid:
+            if member.seat >= self._own_actors and member.pid and not member.is_remote:
                 name, family = f"{ACTOR} {member.seat}", tree.family(member.pid)
                 families.append(Family(name, ACTOR, member.pid, family, member.has_settled))
         return families
@@ -175,6 +186,12 @@ class Supervisor:
         match report:
             case Notice(text):
                 self._console.say(text)
+            case RemoteReport():
+                self._monitor.remote = report
+            case RemoteLoss(actor, reason):
+                name = f"{ACTOR} {actor.seat} on {actor.host}"
+                self._console.say(f"Lost {name}: {reason}.")
+                self._monitor.count_restart(name, ACTOR, f"was lost: {reason}.")
             case Evaluation():
                 self._busy_evaluator = []
                 self._monitor.take_evaluation(report)
@@ -204,4 +221,9 @@ class Supervisor:
         self._workers.wait_until(is_done, "the last checkpoint; a second Ctrl-C ends the run now")
 
     def _join_command(self) -> str:
-        return shlex.join(["ringrl", "actor", "--run-dir", str(self._run.folder.path)])
+        folder, port = self._run.folder.path, self._run.listening_fd
+        if port is None:
+            return shlex.join(["ringrl", "actor", "--run-dir", str(folder)])
+        return shlex.join(
+            ["ringrl", "actor", "--connect", address_of(port), "--key", str(folder / ACTOR_KEY)]
+        )

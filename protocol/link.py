@@ -97,7 +97,12 @@ class Link:
 
 
 class Listener:
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str | int) -> None:
+        """A number is the descriptor of one that a parent passed down."""
+        if isinstance(path, int):
+            os.set_inheritable(path, False)
+            self._socket = socket.socket(fileno=path)
+            return
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._socket.bind(path)
         self._socket.listen(socket.SOMAXCONN)

@@ -19,6 +19,8 @@ class Membership:
     ring_fd: int
     weights_fd: int
     code_fd: int | None = None
+    listening_fd: int | None = None
+    """The run's TCP port, for those who need it."""
     supervisor: Link | None = None
     """None in a serial run, which has no other process."""
 
@@ -26,8 +28,18 @@ class Membership:
     def wake_fd(self) -> int | None:
         return self.supervisor.fileno() if self.supervisor else None
 
+    def close(self) -> None:
+        """Leaves the run. To the supervisor, this is a death."""
+        if self.supervisor:
+            self.supervisor.close()
+        for fd in (self.ring_fd, self.weights_fd, self.code_fd, self.listening_fd):
+            if fd is not None:
+                os.close(fd)
 
-def join(address: str, role: str, seat: int | None = None) -> Membership:
+
+def join(
+    address: str, role: str, seat: int | None = None, *, is_remote: bool = False
+) -> Membership:
     """Raises ClosedError if the run has ended."""
     try:
         link = Link.connect(address)
@@ -35,14 +47,16 @@ def join(address: str, role: str, seat: int | None = None) -> Membership:
         raise ClosedError from None
     except PermissionError:
         raise RefusedError("That run belongs to another user.") from None
-    # A simulator's forked child must not keep the link open after this process has died.
-    os.register_at_fork(after_in_child=link.close)
-    link.send(Join(role, seat))
+    if not is_remote:
+        # A simulator's forked child must not keep the link open after this process has died.
+        os.register_at_fork(after_in_child=link.close)
+    link.send(Join(role, seat, is_remote))
     try:
         answer, fds = link.receive_with_fds(Welcome, Refusal)
     except OtherVersionError as error:
         raise RefusedError(f"That run speaks {error}. Use the same ringrl for both.") from None
     if isinstance(answer, Refusal):
+        link.close()
         raise RefusedError(answer.reason)
     assert isinstance(answer, Welcome)
     return Membership(
@@ -50,8 +64,6 @@ def join(address: str, role: str, seat: int | None = None) -> Membership:
         epoch=answer.epoch,
         seat=answer.seat,
         endpoint=answer.endpoint,
-        ring_fd=fds[0],
-        weights_fd=fds[1],
-        code_fd=fds[2] if len(fds) > 2 else None,
         supervisor=link,
+        **dict(zip(answer.fd_names, fds, strict=True)),
     )

@@ -7,6 +7,7 @@
     anyone     <-- Welcome or Refusal --              the memory's descriptors
     learner    <-- Roster, SaveNow, Stop -- | -- Progress, Notice -->
     evaluator  <-- Evaluate --              | -- Evaluation -->
+    gateway                                 | -- RemoteReport, RemoteLoss -->
 
 An epoch names one incarnation of one process. The supervisor hands them out in rising order.
 
@@ -19,6 +20,9 @@ from dataclasses import dataclass, field
 from ringrl.specs import BlockRows, Lease, RunSpec
 
 ACTOR, LEARNER, EVALUATOR = "actor", "learner", "evaluator"
+GATEWAY, RAY_DRIVER = "gateway", "ray"
+REMOTE_ACTOR = "remote actor"
+"""It joins its outpost, and the gateway joins the run in its place."""
 
 
 @dataclass(frozen=True)
@@ -48,11 +52,12 @@ class Join:
     role: str
     seat: int | None
     """The run's own actors have theirs reserved. Any other gets one that is free."""
+    is_remote: bool = False
 
 
 @dataclass(frozen=True)
 class Welcome:
-    """Comes with descriptors: the ring's, the weights', and that of any code given from Python."""
+    """Comes with descriptors, whose names in a Membership are `fd_names`."""
 
     run: RunSpec
     epoch: int
@@ -60,6 +65,7 @@ class Welcome:
     """An actor's index, which its successor takes over."""
     endpoint: str
     """Where the learner listens."""
+    fd_names: list[str]
 
 
 @dataclass(frozen=True)
@@ -133,3 +139,26 @@ class Evaluation:
     """When those weights were published."""
     mean_return: float
     warning: str | None = None
+
+
+@dataclass(frozen=True)
+class RemoteActor:
+    seat: int
+    host: str
+    pid: int
+    steps: int
+    steps_per_s: float
+    private_bytes: int
+
+
+@dataclass(frozen=True)
+class RemoteReport:
+    actors: list[RemoteActor]
+    rejected: int
+    """Messages that failed this gateway's checks."""
+
+
+@dataclass(frozen=True)
+class RemoteLoss:
+    actor: RemoteActor
+    reason: str

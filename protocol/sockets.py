@@ -9,7 +9,7 @@ import zmq
 from ringrl.protocol.messages import Commit, Grant
 from ringrl.protocol.wire import MalformedError, decode, encode
 
-_MOST_QUEUED = 64
+MOST_QUEUED = 64
 _CUT_OFF_BYTES = 1 << 20
 """zmq drops a longer message unread, with its connection. It does not tell us, so those go
 uncounted; but nothing bounds the queues' memory otherwise."""
@@ -17,20 +17,35 @@ uncounted; but nothing bounds the queues' memory otherwise."""
 _EVENTS, _POLLIN, _NOBLOCK = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK)
 
 
+def receive_waiting(socket: zmq.Socket[bytes]) -> Iterator[list[bytes]]:
+    # Bounded, so that busy senders cannot keep the receiver from its own work.
+    for _ in range(4 * MOST_QUEUED):
+        if not socket.get(_EVENTS) & _POLLIN:  # type: ignore[operator]
+            return
+        yield socket.recv_multipart()
+
+
 class _Socket:
-    def __init__(self, kind: int, endpoint: str, wake_fd: int | None) -> None:
+    def __init__(
+        self, kind: int, endpoint: str, wake_fd: int | None, shares_context: bool = False
+    ) -> None:
         self.dropped = 0
         """Malformed or oversized messages so far."""
-        self._owns_context = not endpoint.startswith("inproc:")  # whose ends must share one
+        self._owns_context = not (shares_context or endpoint.startswith("inproc:"))
         context = zmq.Context() if self._owns_context else zmq.Context.instance()
         self._socket: zmq.Socket[bytes] = context.socket(kind)
         self._socket.set(zmq.LINGER, 0)  # or exit would wait for a dead peer
         self._socket.set(zmq.MAXMSGSIZE, _CUT_OFF_BYTES)
-        self._socket.set_hwm(_MOST_QUEUED)
+        self._socket.set_hwm(MOST_QUEUED)
         self._poller = zmq.Poller()
         self._poller.register(self._socket, zmq.POLLIN)
         if wake_fd is not None:
             self._poller.register(wake_fd, zmq.POLLIN)
+
+    @property
+    def waitable(self) -> object:
+        """For another socket to watch."""
+        return self._socket
 
     def wait(self, timeout_s: float) -> None:
         """Sleeps until a message comes, `wake_fd` is readable, or the time is up."""
@@ -42,13 +57,6 @@ class _Socket:
         if self._owns_context:
             self._socket.context.term()
 
-    def _receive_waiting(self) -> Iterator[list[bytes]]:
-        # Bounded, so that busy senders cannot keep the receiver from its own work.
-        for _ in range(4 * _MOST_QUEUED):
-            if not self._socket.get(_EVENTS) & _POLLIN:  # type: ignore[operator]
-                return
-            yield self._socket.recv_multipart()
-
 
 class LearnerSocket(_Socket):
     def __init__(self, endpoint: str, wake_fd: int | None = None) -> None:
@@ -57,7 +65,7 @@ class LearnerSocket(_Socket):
 
     def receive(self) -> Iterator[tuple[bytes, Commit]]:
         """The commits that have arrived, each with the address to answer to."""
-        for address, *frames in self._receive_waiting():
+        for address, *frames in receive_waiting(self._socket):
             try:
                 yield address, decode(b"".join(frames), Commit)
             except MalformedError:
@@ -69,14 +77,16 @@ class LearnerSocket(_Socket):
 
 
 class ActorSocket(_Socket):
-    def __init__(self, endpoint: str, wake_fd: int | None = None) -> None:
-        super().__init__(zmq.DEALER, endpoint, wake_fd)
+    def __init__(
+        self, endpoint: str, wake_fd: int | None = None, shares_context: bool = False
+    ) -> None:
+        super().__init__(zmq.DEALER, endpoint, wake_fd, shares_context)
         self._socket.set(zmq.IMMEDIATE, 1)  # queue nothing while there is no learner
         self._socket.set(zmq.RECONNECT_IVL, 20)
         self._socket.connect(endpoint)
 
     def receive(self) -> Iterator[Grant]:
-        for frames in self._receive_waiting():
+        for frames in receive_waiting(self._socket):
             try:
                 yield decode(b"".join(frames), Grant)
             except MalformedError:

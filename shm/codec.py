@@ -74,7 +74,7 @@ def words_used(block: Array, table_rows: int, rows: int) -> int:
 
 
 @kernel(Ints, ReadOnlyInts, ReadOnlyInts)
-def _write_changes(out: Array, record: Array, parent: Array) -> int:
+def write_changes(out: Array, record: Array, parent: Array) -> int:
     """Returns the words written, or -1 if `out` is too short."""
     used = needed = group = in_group = 0
     last = -1
@@ -99,7 +99,7 @@ def _write_changes(out: Array, record: Array, parent: Array) -> int:
 
 
 @inline
-def _apply_changes(record: Array, changes: Array) -> None:
+def apply_changes(record: Array, changes: Array) -> None:
     position = -1
     for group in range(0, len(changes), 9):
         gaps = changes[group]
@@ -121,11 +121,11 @@ def append_row(
     out = block[start : start + len(record) * 3 // 4]
     parent, size = row - 1, -1
     if row % KEY_EVERY:
-        size = _write_changes(out, record, previous)
+        size = write_changes(out, record, previous)
     elif row:
         while _parent_of(block, parent) != parent:
             parent = _parent_of(block, parent)
-        size = _write_changes(out, record, _data_of(block, table_rows, parent))
+        size = write_changes(out, record, _data_of(block, table_rows, parent))
     if size < 0:
         parent, size = row, len(record)
         if start + size > len(block):
@@ -161,7 +161,7 @@ def _decode_row(block: Array, table_rows: int, row: int, out: Array) -> None:
     raw = _parent_of(block, key)
     copy_words(out, _data_of(block, table_rows, raw))
     for later in range(key + (raw == key), row + 1):
-        _apply_changes(out, _data_of(block, table_rows, later))
+        apply_changes(out, _data_of(block, table_rows, later))
 
 
 @kernel(ReadOnlyInts, Int, Int, Ints2)
@@ -171,6 +171,6 @@ def decode_rows(block: Array, table_rows: int, first: int, out: Array) -> None:
         row = first + i
         if i and _parent_of(block, row) == row - 1:
             copy_words(out[i], out[i - 1])
-            _apply_changes(out[i], _data_of(block, table_rows, row))
+            apply_changes(out[i], _data_of(block, table_rows, row))
         else:
             _decode_row(block, table_rows, row, out[i])

@@ -72,6 +72,15 @@ class WeightsWriter:
             raise ValueError(f"these weights differ from the planned ones: {sorted(differences)}")
         for name, array in arrays.items():
             slot.arrays[name][...] = array
+        self._finish(slot, env_steps)
+
+    def publish_bytes(self, data: bytes) -> None:
+        """Takes what `WeightsReader.as_bytes` gave, on another machine."""
+        slot, memory = self._slots[(self.version + 1) % 2], np.frombuffer(data, np.uint8)
+        slot.memory[_ALIGNMENT:] = memory[_ALIGNMENT:]
+        self._finish(slot, int(memory[:_ALIGNMENT].view(np.int64)[_ENV_STEPS]))
+
+    def _finish(self, slot: _Slot, env_steps: int) -> None:
         self.version += 1
         slot.header[_ENV_STEPS] = env_steps
         slot.header[_VERSION] = self.version
@@ -86,6 +95,10 @@ class WeightsReader:
         self.version = 0
         self.env_steps = 0
         """The run's steps when that version was published."""
+
+    def as_bytes(self) -> bytes:
+        """What `read_newer` has just given."""
+        return self._copy.memory.tobytes()
 
     def read_newer(self) -> dict[str, Array] | None:
         """Whole weights newer than the last that were read, if any. Valid until the next call."""

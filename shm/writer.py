@@ -89,22 +89,25 @@ class RingWriter:
             self._append_waiting(flags)
             self.needs_leases = True
 
-    def extend(self, records: Array, flags: Array, done: int) -> int:
-        """Appends `records[done:]`, which are words, to the first stream. Stops where that needs
-        a lease, and gives how many are done by then."""
+    def extend(self, records: Array, flags: Array, done: int, streams: Array | None = None) -> int:
+        """Appends `records[done:]`, which are words, each to its stream, or else to the first.
+        Stops where that needs a lease, and gives how many are done by then."""
+        streams = np.zeros(len(records), np.int64) if streams is None else streams
         while True:
-            done = _append_to_stream(
-                self._mappings.words[0],
+            done = _append_in_order(
+                self._mappings.words,
                 self._table_rows,
                 self._rows,
                 records,
-                self._previous[0],
+                self._previous,
                 flags,
+                streams,
                 done,
             )
             if done == len(records) or not self._spare:
                 return done
-            self._open_next_block(0)
+            self._open_next_block(int(streams[done]))
+            self.needs_leases = True
 
     def progress(self) -> list[BlockRows]:
         """All that the learner may not have committed yet. Sending it twice does no harm."""
@@ -181,27 +184,25 @@ def _append_to_streams(
     return all_fitted
 
 
-@kernel(Ints, Int, Ints, Ints2, Ints, Ints, Int)
-def _append_to_stream(
-    block: Array,
+@kernel(Ints2, Int, Ints, Ints2, Ints2, Ints, Ints, Int)
+def _append_in_order(
+    blocks: Array,
     table_rows: int,
     rows: Array,
     records: Array,
     previous: Array,
     flags: Array,
+    streams: Array,
     first: int,
 ) -> int:
     """Appends the records from `first` on while they fit, and gives the index of the next."""
-    end = first
-    while end < len(records):
-        before = records[end - 1] if end > first else previous
-        if not append_row(block, table_rows, rows[0], records[end], before, flags[end]):
-            break
-        rows[0] += 1
-        end += 1
-    if end > first:
-        copy_words(previous, records[end - 1])
-    return end
+    for i in range(first, len(records)):
+        s = streams[i]
+        if not append_row(blocks[s], table_rows, rows[s], records[i], previous[s], flags[i]):
+            return i
+        copy_words(previous[s], records[i])
+        rows[s] += 1
+    return len(records)
 
 
 @kernel(Ints2, Int, Ints, Int)

@@ -124,7 +124,7 @@ class Commands:
 
     def __call__(self, line, run_dir="run", prefix=(), **options):
         words = shlex.split(line)
-        if words[0] in ("train", "learner", "actor"):
+        if words[0] in ("train", "learner", "actor") and "--connect" not in words:
             words += ["--run-dir", run_dir]
         return self.start([*prefix, sys.executable, "-m", "ringrl", *words], run_dir, **options)
 

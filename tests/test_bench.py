@@ -70,6 +70,6 @@ def test_every_part_runs_and_gives_one_json_document(ringrl):
     command = ringrl(f"bench --json --time 0.2 --repeats 1 --env {slow}").exits(patience_s=900)
     report = strict_loads(command.out)
     parts = {result["part"].split(":")[0] for result in report["results"]}
-    assert {"Transport", "Replay", "Training", "Scaling"} <= parts
+    assert {"Transport", "Remote", "Replay", "Training", "Scaling"} <= parts
     assert min(result["median"] for result in report["results"]) > 0
     assert report["recommended"]["actors"] > 2

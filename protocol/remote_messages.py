@@ -1,0 +1,96 @@
+"""The messages that cross a network. An outpost is the command that runs a machine's actors.
+
+    outpost   -- Poll -->          gateway   <-- Answer, with code or weights in a second frame
+    actor     -- Hello -->         gateway   <-- Admission
+    actor     -- Delivery -->      gateway   <-- Credit         (a parcel in a second frame)
+    either                                   <-- Refusal, Dismissal, Farewell
+
+An admitted actor has a session. Its deliveries are numbered, and a gap ends the session as a death
+would: so no row is ever sent twice, and none follows a lost one.
+"""
+
+from dataclasses import dataclass
+
+from ringrl.specs import RunSpec
+
+SILENCE_S = 10.0
+"""After this long with no word of an actor, its session ends."""
+
+
+@dataclass(frozen=True)
+class Poll:
+    version: str
+    machine: str
+    """Unique to one outpost."""
+    number: int
+    private_bytes: dict[str, int]
+    """Of each live actor, by its name."""
+    wants_run: bool = False
+    wants_weights_after: int | None = None
+    is_leaving: bool = False
+
+
+@dataclass(frozen=True)
+class Answer:
+    number: int
+    run: RunSpec | None = None
+    """Comes with the code that was given from Python, if any was."""
+    weights_version: int = 0
+    """Above 0, it comes with those weights."""
+
+
+@dataclass(frozen=True)
+class Hello:
+    version: str
+    machine: str
+    host: str
+    name: str
+    pid: int
+
+
+@dataclass(frozen=True)
+class Admission:
+    epoch: int
+    seat: int
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """One with no parcel is a sign of life, and has the number of the one before."""
+
+    number: int
+    returns: list[float]
+    infos: list[dict[str, float]]
+
+
+@dataclass(frozen=True)
+class Credit:
+    limit: int
+    """The actor may step while its steps are below this."""
+    taken_bytes: int
+    """Of its parcels, all that the gateway no longer holds."""
+    env_steps: int
+
+
+@dataclass(frozen=True)
+class Dismissal:
+    """The session is over. The actor may begin another."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Farewell:
+    """The run has ended."""
+
+
+@dataclass(frozen=True)
+class Directions:
+    """From an outpost to an actor that it started. Comes with descriptors: the weights', and that
+    of any code given from Python."""
+
+    run: RunSpec
+    address: str
+    key: str
+    machine: str
+    waits_for_room: bool

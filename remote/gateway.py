@@ -1,0 +1,213 @@
+"""The gateway: takes remote actors' rows into the ring, and hands weights to their machines.
+
+All that it receives is msgpack, checked against a dataclass, or a parcel, checked word by word.
+Whatever fails a check ends its sender's session, and nothing else.
+"""
+
+import contextlib
+import os
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from ringrl import __version__, pulse
+from ringrl.errors import RefusedError
+from ringrl.protocol.curve import GatewaySocket
+from ringrl.protocol.keys import Key
+from ringrl.protocol.link import ClosedError
+from ringrl.protocol.membership import Membership
+from ringrl.protocol.messages import Refusal, RemoteLoss, RemoteReport
+from ringrl.protocol.remote_messages import (
+    SILENCE_S,
+    Admission,
+    Answer,
+    Delivery,
+    Dismissal,
+    Farewell,
+    Hello,
+    Poll,
+)
+from ringrl.protocol.wire import MAX_MESSAGE_BYTES, MalformedError, OtherVersionError, decode
+from ringrl.remote.session import Session, most_parcel_bytes
+from ringrl.shm.weights import WeightsReader
+
+_TICK_S, _REPORT_EVERY_S, _FAREWELL_S = 0.1, 1.0, 2.0
+_LONGEST_NAME = 64
+_MOST_OUTPOSTS = 4096
+
+
+class Gateway:
+    def __init__(
+        self, membership: Membership, key: Key, take_seat: Callable[[], Membership]
+    ) -> None:
+        """`take_seat` joins the run on a remote actor's behalf."""
+        assert membership.listening_fd is not None
+        run = self._run = membership.run
+        self._supervisor, self._code_fd = membership.supervisor, membership.code_fd
+        self._take_seat = take_seat
+        most_bytes = most_parcel_bytes(run) + MAX_MESSAGE_BYTES
+        self._socket = GatewaySocket(membership.listening_fd, key, most_bytes)
+        if membership.wake_fd is not None:
+            self._socket.watch(membership.wake_fd)
+        self._weights = WeightsReader(membership.weights_fd, run.weights)
+        self._snapshot = b""
+        self._sessions: dict[bytes, Session] = {}
+        self._outposts: dict[bytes, float] = {}
+        """When each was last heard."""
+        self._next_tick_s = self._next_report_s = 0.0
+        self.rejected = 0
+
+    def run(self) -> None:
+        assert self._supervisor is not None
+        try:
+            while not self._supervisor.readable():
+                self.step(_TICK_S)
+        except ClosedError:
+            pass  # the run ended while an actor was joining
+        self._socket.forget(self._supervisor.fileno())
+        self._say_farewell()
+        self.close()
+
+    def close(self) -> None:
+        for session in self._sessions.values():
+            session.close()
+        self._socket.close()
+
+    def step(self, timeout_s: float) -> None:
+        pulse.beat()
+        ready = self._socket.wait(timeout_s)
+        senders = set()
+        for sender, frames in self._socket.receive():
+            senders.add(sender)
+            self.take(sender, frames)
+        for sender, session in list(self._sessions.items()):
+            if sender in senders or session.sink.waitable in ready:
+                self._advance(sender, session)
+        if (now_s := time.monotonic()) >= self._next_tick_s:
+            self._next_tick_s = now_s + _TICK_S
+            self.advance_all()
+        if now_s >= self._next_report_s:
+            self._next_report_s = now_s + _REPORT_EVERY_S
+            self._take_stock(now_s)
+
+    def advance_all(self) -> None:
+        for sender, session in list(self._sessions.items()):
+            self._advance(sender, session)
+
+    def take(self, sender: bytes, frames: list[bytes]) -> None:
+        try:
+            if len(frames) not in (1, 2):
+                raise MalformedError(f"a message has {len(frames)} frames")
+            match decode(frames[0], Delivery, Poll, Hello):
+                case Delivery() as delivery if sender in self._sessions:
+                    self._sessions[sender].receive(delivery, frames[1] if frames[1:] else None)
+                case Delivery():
+                    self._socket.send(sender, Dismissal("the run had lost touch with it"))
+                case Poll(version=version) | Hello(version=version) if version != __version__:
+                    theirs = version[:_LONGEST_NAME]
+                    self._refuse(sender, f"The run has ringrl {__version__}, and this is {theirs}.")
+                case Poll() as poll:
+                    self._answer(sender, poll)
+                case Hello() as hello:
+                    self._admit(sender, hello)
+        except OtherVersionError as error:
+            self._refuse(sender, f"This actor speaks {str(error)[: 2 * _LONGEST_NAME]}.")
+        except MalformedError as error:
+            self._reject(sender, error)
+
+    def _say_farewell(self) -> None:
+        """Stays until each outpost has left: zmq drops what is unread when a connection ends."""
+        for sender in list(self._sessions):
+            self._socket.send(sender, Farewell())
+            self._end(sender, "the run has ended", is_loss=False)
+        for outpost in self._outposts:
+            self._socket.send(outpost, Farewell())
+        deadline_s = time.monotonic() + _FAREWELL_S
+        while self._outposts and time.monotonic() < deadline_s:
+            self._socket.wait(_TICK_S)
+            for sender, frames in self._socket.receive():
+                with contextlib.suppress(MalformedError):
+                    if decode(frames[0], Poll).is_leaving:
+                        self._outposts.pop(sender, None)
+                    else:
+                        self._socket.send(sender, Farewell())
+
+    def _advance(self, sender: bytes, session: Session) -> None:
+        try:
+            if (credit := session.advance()) is not None:
+                self._socket.send(sender, credit)
+                if credit.taken_bytes:
+                    pulse.reach(pulse.Stage.WARM | pulse.Stage.FRUITFUL)
+        except MalformedError as error:
+            self._reject(sender, error)
+
+    def _answer(self, sender: bytes, poll: Poll) -> None:
+        if sender in self._outposts or len(self._outposts) < _MOST_OUTPOSTS:
+            self._outposts[sender] = time.monotonic()
+        if poll.is_leaving:
+            self._outposts.pop(sender, None)
+        for caller, session in list(self._sessions.items()):
+            if session.hello.machine != poll.machine:
+                continue
+            if poll.is_leaving:
+                self._end(caller, "its command is ending", is_loss=False)
+            elif session.hello.name in poll.private_bytes:  # alive, if only inside a long step
+                session.heard_s = time.monotonic()
+                session.private_bytes = max(poll.private_bytes[session.hello.name], 0)
+        if poll.wants_run:
+            self._socket.send(sender, Answer(poll.number, self._run), *self._code())
+            return
+        if poll.wants_weights_after is not None:
+            if self._weights.read_newer() is not None:
+                self._snapshot = self._weights.as_bytes()
+            if self._weights.version not in (0, poll.wants_weights_after):
+                answer = Answer(poll.number, weights_version=self._weights.version)
+                self._socket.send(sender, answer, self._snapshot)
+                return
+        self._socket.send(sender, Answer(poll.number))
+
+    def _code(self) -> list[bytes]:
+        fd = self._code_fd
+        return [] if fd is None else [os.pread(fd, os.fstat(fd).st_size, 0)]
+
+    def _admit(self, sender: bytes, hello: Hello) -> None:
+        if sender not in self._sessions:
+            for caller, session in list(self._sessions.items()):
+                if (session.hello.machine, session.hello.name) == (hello.machine, hello.name):
+                    self._end(caller, "its command replaced it")
+            try:
+                membership = self._take_seat()
+            except RefusedError as error:
+                self._socket.send(sender, Refusal(str(error)))
+                return
+            host = " ".join(hello.host.split())[:_LONGEST_NAME]
+            self._sessions[sender] = Session(replace(hello, host=host), membership)
+            self._socket.watch(self._sessions[sender].sink.waitable)
+        membership = self._sessions[sender].membership
+        self._socket.send(sender, Admission(membership.epoch, membership.seat))
+
+    def _refuse(self, sender: bytes, difference: str) -> None:
+        self._socket.send(sender, Refusal(f"{difference} Use the same ringrl for both."))
+
+    def _reject(self, sender: bytes, error: MalformedError) -> None:
+        self.rejected += 1
+        if sender in self._sessions:
+            self._end(sender, str(error)[: 4 * _LONGEST_NAME])
+
+    def _end(self, sender: bytes, reason: str, *, is_loss: bool = True) -> None:
+        session = self._sessions.pop(sender)
+        self._socket.forget(session.sink.waitable)
+        session.close()
+        if is_loss:
+            self._socket.send(sender, Dismissal(reason))
+            if self._supervisor:
+                self._supervisor.send(RemoteLoss(session.describe(), reason))
+
+    def _take_stock(self, now_s: float) -> None:
+        for sender, session in list(self._sessions.items()):
+            if now_s - session.heard_s > SILENCE_S:
+                self._end(sender, f"nothing was heard of it for {SILENCE_S:g} s")
+        self._outposts = {k: s for k, s in self._outposts.items() if now_s - s <= SILENCE_S}
+        if self._supervisor:
+            actors = [session.describe() for session in self._sessions.values()]
+            self._supervisor.send(RemoteReport(actors, self.rejected), wait=False)

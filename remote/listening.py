@@ -1,0 +1,63 @@
+"""The run's side of a network, before anything starts: its port, and whether Ray is there."""
+
+import contextlib
+import os
+import socket
+from importlib.util import find_spec
+
+from ringrl.config import split_address
+from ringrl.errors import RefusedError, needing_extra
+from ringrl.remote.shipping import files_to_ship
+from ringrl.specs import RunSpec
+
+_RAY_PATIENCE_S = 5.0
+_EVERYWHERE = ("0.0.0.0", "::")
+
+
+def require_ray(ray_address: str | None) -> None:
+    with needing_extra("ray", "--ray-address"):
+        if ray_address and not find_spec("ray"):
+            raise ImportError("No module named 'ray'")
+
+
+def open_port(run: RunSpec) -> socket.socket:
+    """The supervisor holds it, so a new gateway has the same one."""
+    config = run.config
+    assert config.listen is not None
+    if config.ray_address:
+        files_to_ship(run)
+        _require_answer(config.ray_address)
+    host, port = split_address(config.listen)
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family, backlog=socket.SOMAXCONN)
+    except OSError as error:
+        cause = str(error.strerror).partition(" (while")[0]
+        raise RefusedError(
+            f"Cannot listen on {config.listen}: {cause}. Give --listen one of this machine's "
+            "addresses, or 0.0.0.0, and a free port, or 0 for any."
+        ) from None
+    listener.setblocking(False)
+    return listener
+
+
+def address_of(listening_fd: int, this_machine: str | None = None) -> str:
+    """What another machine should connect to."""
+    with socket.socket(fileno=os.dup(listening_fd)) as listener:
+        listener.setblocking(False)
+        host, port, *_ = listener.getsockname()
+    host = this_machine or socket.gethostname() if host in _EVERYWHERE else host
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def _require_answer(ray_address: str) -> None:
+    """Ray itself would try for many minutes."""
+    with contextlib.suppress(ValueError):  # such as "auto"
+        address = split_address(ray_address.removeprefix("ray://"))
+        try:
+            socket.create_connection(address, _RAY_PATIENCE_S).close()
+        except OSError as error:
+            raise RefusedError(
+                f"No Ray cluster answers at {ray_address}: {error.strerror or error}. Start one "
+                "with `ray start --head`, and pass the address that it prints."
+            ) from None

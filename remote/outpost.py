@@ -1,0 +1,156 @@
+"""`ringrl actor --connect`: one machine's actors. It fetches the weights once for them all."""
+
+import contextlib
+import selectors
+import time
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+
+from ringrl.errors import RingrlError
+from ringrl.launcher import machine
+from ringrl.launcher.console import Console
+from ringrl.launcher.crew import Crew
+from ringrl.launcher.footprint import Family, Scales
+from ringrl.launcher.jobs import TakePart
+from ringrl.launcher.memory_watch import Culprit, MemoryWatch
+from ringrl.launcher.process_tree import ProcessTree
+from ringrl.launcher.supervisor import CLOSE_PATIENCE_S
+from ringrl.launcher.workers import Workers
+from ringrl.protocol.curve import Caller
+from ringrl.protocol.keys import Key
+from ringrl.protocol.link import Link, Listener
+from ringrl.protocol.messages import REMOTE_ACTOR
+from ringrl.protocol.remote_messages import Directions
+from ringrl.pulse import Stage
+from ringrl.quantities import format_duration
+from ringrl.remote.shipping import relocated
+from ringrl.remote.uplink import WEIGHTS_EVERY_S, Uplink
+
+PATIENCE_S = 300.0
+_WEIGH_EVERY_S = 1.0
+
+
+class Outpost:
+    def __init__(
+        self,
+        workers: Workers,
+        console: Console,
+        address: str,
+        key: Key,
+        *,
+        patience_s: float = PATIENCE_S,
+        moved: Mapping[str, str] | None = None,
+    ) -> None:
+        """`moved` says where the run's folders are on this machine. By default its working folder
+        is this one's. Those who pass it place actors for the run, so theirs wait for room."""
+        self._workers, self._console = workers, console
+        self._address, self._key, self._patience_s, self._moved = address, key, patience_s, moved
+        self._caller = Caller(address, key, [workers.selector.fileno()])
+        self._uplink = Uplink(self._caller)
+        self._door = str(workers.sockets_dir / "outpost")
+        self._listener = Listener(self._door)
+        self._links: set[Link] = set()
+        self._crew = Crew(workers, console)
+        self._scales = Scales()
+        self._watch = MemoryWatch(machine.free_memory().size, None, machine.free_memory)
+        self._private_bytes: dict[str, int] = {}
+        self._next_weighing_s = 0.0
+        workers.selector.register(self._listener, selectors.EVENT_READ, self._direct)
+
+    def add(self, name: str) -> None:
+        self._crew.add(name, TakePart(self._door, REMOTE_ACTOR))
+
+    def remove(self, name: str) -> None:
+        self._crew.dismiss(name)
+        if (worker := self._workers.running.get(name)) and worker.pid:
+            self._workers.kill(worker, "was no longer wanted", at_fault=False)
+
+    def step(self) -> bool:
+        """False once the run has ended."""
+        self._caller.wait(WEIGHTS_EVERY_S)
+        self._workers.poll(0)
+        had_run = self._uplink.run is not None
+        self._uplink.step(self._private_bytes)
+        if self._uplink.has_ended:
+            return False
+        silent_s = time.monotonic() - self._uplink.heard_s
+        if silent_s > self._patience_s:
+            raise RingrlError(
+                f"No answer from {self._address} for {format_duration(silent_s)}. Check that a run "
+                "with --listen is there and can be reached, or raise --patience."
+            )
+        self._console.waiting(f"an answer from {self._address}", silent_s)
+        if (run := self._uplink.run) is not None:
+            if not had_run:
+                self._console.say(f"Joining the run at {self._address}")
+                self._workers.step_timeout_s = run.config.step_timeout
+            self._crew.step()
+            self._weigh()
+        return True
+
+    def close(self) -> None:
+        """Every actor takes this as the end of the run."""
+        self._workers.selector.unregister(self._listener)
+        self._listener.close()
+        for link in list(self._links):
+            self._drop(link)
+        self._uplink.close()
+        if self._uplink.has_ended:
+            workers = self._workers
+            workers.wait_until(
+                lambda: not workers.running, "the environments to close", CLOSE_PATIENCE_S
+            )
+
+    def _direct(self) -> None:
+        link, run = self._listener.accept(), self._uplink.run
+        assert run is not None
+        moved = {run.working_dir: str(Path.cwd())} if self._moved is None else self._moved
+        self._links.add(link)
+        self._workers.selector.register(link, selectors.EVENT_READ, partial(self._drop, link))
+        machine_id, is_placed = self._uplink.machine, self._moved is not None
+        directions = Directions(
+            relocated(run, moved), self._address, str(self._key), machine_id, is_placed
+        )
+        link.send(directions, self._uplink.fds)
+
+    def _drop(self, link: Link) -> None:
+        self._links.remove(link)
+        self._workers.selector.unregister(link)
+        link.close()
+
+    def _weigh(self) -> None:
+        if (now_s := time.monotonic()) < self._next_weighing_s:
+            return
+        self._next_weighing_s = now_s + _WEIGH_EVERY_S
+        running = {worker.pid: worker for worker in self._workers.running.values() if worker.pid}
+        names = {pid: worker.name for pid, worker in running.items()}
+        pids = ProcessTree().families(self._workers.server_pid, names)
+        footprints = self._scales.weigh(
+            [
+                Family(w.name, REMOTE_ACTOR, pid, pids[w.name], Stage.WARM in w.stage)
+                for pid, w in running.items()
+            ]
+        )
+        self._private_bytes = {each.family.name: each.private_bytes for each in footprints}
+        match self._watch.check(now_s, footprints, sum(self._private_bytes.values())):
+            case Culprit(family, reason):
+                self._workers.kill(running[family.pid], reason, at_fault=True)
+            case None:
+                pass
+            case news:
+                self._console.say(news.text)
+
+
+def connect(address: str, key: Key, actors: int, patience_s: float, console: Console) -> None:
+    with (
+        Workers(console) as workers,
+        contextlib.closing(
+            Outpost(workers, console, address, key, patience_s=patience_s)
+        ) as outpost,
+    ):
+        for index in range(actors):
+            outpost.add(f"actor {index}")
+        while outpost.step():
+            pass
+    console.say("The run has ended.")

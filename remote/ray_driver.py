@@ -1,0 +1,94 @@
+"""`--ray-address`: Ray places one seat for each remote actor, and places it again if it is lost.
+
+Ray carries the user's code and the key. Rows and weights go through the gateway, never through Ray.
+"""
+
+import logging
+import os
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ringrl import pulse
+from ringrl.errors import RefusedError, RingrlError, needing_extra
+from ringrl.protocol.keys import ACTOR_KEY, Key
+from ringrl.protocol.membership import Membership
+from ringrl.protocol.messages import Notice
+from ringrl.remote.listening import address_of
+from ringrl.remote.shared_outpost import Orders, hold_seat
+from ringrl.remote.shipping import gather_code
+
+_LOOK_EVERY_S = 0.25
+_TELL_AFTER_S = 10.0
+
+
+class _Seat:
+    """A Ray actor. It begins in its constructor, which Ray runs again as soon as a node is dead.
+    A call would be retried only once its connection had timed out."""
+
+    def __init__(self, orders: Orders) -> None:
+        here = Path.cwd()  # where Ray has put the shipped code
+        moved = {old: str(here / new) for old, new in orders.moved.items()}
+        self._holding = ThreadPoolExecutor(1).submit(hold_seat, replace(orders, moved=moved))
+
+    def wait(self) -> None:
+        self._holding.result()
+
+
+def drive(membership: Membership) -> None:
+    run, config = membership.run, membership.run.config
+    assert config.run_dir is not None
+    assert membership.listening_fd is not None
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    with needing_extra("ray", "--ray-address"):
+        import ray
+
+    with tempfile.TemporaryDirectory(prefix="ringrl-ray-") as staging:
+        moved = gather_code(run, Path(staging))
+        try:
+            ray.init(
+                config.ray_address,
+                runtime_env={"working_dir": staging} if moved else None,
+                logging_level=logging.WARNING,
+            )
+        except (OSError, RuntimeError, ValueError) as error:
+            raise RefusedError(
+                f"Cannot join the Ray cluster at {config.ray_address}: {error}"
+            ) from None
+    try:
+        address = address_of(membership.listening_fd, ray.util.get_node_ip_address())
+        orders = Orders(address, str(Key.read(Path(config.run_dir, ACTOR_KEY))), moved)
+        options = {"max_restarts": -1, "max_task_retries": -1, "scheduling_strategy": "SPREAD"}
+        seat = ray.remote(num_cpus=1, **options)(_Seat)
+        seats = [seat.remote(orders) for _ in range(config.remote_actors)]
+        pulse.reach(pulse.Stage.WARM)
+        _follow(ray, [each.wait.remote() for each in seats], membership)
+    finally:
+        ray.shutdown()
+
+
+def _follow(ray: Any, seats: list[Any], membership: Membership) -> None:
+    supervisor = membership.supervisor
+    assert supervisor is not None
+    told_cpus, next_telling_s = None, time.monotonic() + _TELL_AFTER_S
+    while not supervisor.readable(_LOOK_EVERY_S):
+        pulse.beat()
+        ended, seats = ray.wait(seats, timeout=0) if seats else ([], [])
+        try:
+            ray.get(ended)
+        except ray.exceptions.RayTaskError as error:
+            raise RingrlError(f"A remote actor cannot go on. {error.cause}") from None
+        except ray.exceptions.RayError as error:
+            raise RingrlError(
+                f"Ray cannot start an actor. Is ringrl on each node? {error}"
+            ) from None
+        if time.monotonic() >= next_telling_s:
+            next_telling_s = time.monotonic() + _TELL_AFTER_S
+            cpus = int(ray.cluster_resources().get("CPU", 0))
+            if cpus < len(seats) and cpus != told_cpus:
+                waiting = f"{len(seats) - cpus} of the {len(seats)} remote actors wait"
+                supervisor.send(Notice(f"{waiting} for a CPU: the Ray cluster has {cpus}."))
+            told_cpus = cpus

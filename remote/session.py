@@ -1,0 +1,115 @@
+"""One remote actor, as the gateway sees it. To the learner, a session is a local actor.
+
+The learner's limit governs what enters the ring, so the replay ratio holds as ever. But the actor
+may run a window ahead of that, and its parcels wait here: so a round trip costs it nothing.
+"""
+
+import time
+from collections import deque
+
+from ringrl.actors.remote_sink import MOST_HELD_BYTES
+from ringrl.actors.sink import Sink
+from ringrl.protocol.membership import Membership
+from ringrl.protocol.messages import RemoteActor
+from ringrl.protocol.remote_messages import Credit, Delivery, Hello
+from ringrl.protocol.wire import MalformedError
+from ringrl.remote.unpacking import Unpacked, Unpacker
+from ringrl.shm.layout import record_dtype
+from ringrl.shm.parcels import most_bytes
+from ringrl.specs import RunSpec
+
+WINDOW_S = 0.25
+"""The window is the steps that the ring took in this time, and never less than the next."""
+_LEAST_WINDOW_STEPS = 64
+_MOST_DELIVERIES = 4096
+_RATE_OVER_S = 5.0
+
+
+def most_parcel_bytes(run: RunSpec) -> int:
+    return most_bytes(record_dtype(run.env, run.replay).itemsize, run.config.envs_per_actor)
+
+
+class Session:
+    def __init__(self, hello: Hello, membership: Membership) -> None:
+        run = membership.run
+        self.hello, self.membership = hello, membership
+        self.sink = Sink(membership, run.config.envs_per_actor, shares_context=True)
+        self.heard_s = time.monotonic()
+        self.private_bytes = 0
+        self._unpacker = Unpacker(run.env, run.replay, run.config.envs_per_actor)
+        self._least_window = max(_LEAST_WINDOW_STEPS, 2 * run.config.envs_per_actor)
+        self._most_held_bytes = MOST_HELD_BYTES + most_parcel_bytes(run)
+        self._waiting: deque[tuple[Delivery, bytes]] = deque()
+        self._writing: tuple[Delivery, Unpacked] | None = None
+        self._rows_written = self._writing_bytes = 0
+        self._number = self._received_bytes = self._taken_bytes = 0
+        self._in_window: deque[tuple[float, int]] = deque()
+        self._for_rate = deque([(self.heard_s, 0)])
+        self._told: Credit | None = None
+
+    def receive(self, delivery: Delivery, parcel: bytes | None) -> None:
+        self.heard_s = time.monotonic()
+        self._number += parcel is not None
+        if delivery.number != self._number:
+            raise MalformedError("a parcel was lost on the way")
+        if parcel is None:
+            self._told = None  # the last credit may have been lost
+            return
+        self._received_bytes += len(parcel)
+        is_over = self._received_bytes - self._taken_bytes > self._most_held_bytes
+        if is_over or len(self._waiting) >= _MOST_DELIVERIES:
+            raise MalformedError("it sent more than its credit allows")
+        self._waiting.append((delivery, parcel))
+
+    def advance(self) -> Credit | None:
+        """Writes what the learner allows, and gives the actor's credit if that is news."""
+        sink = self.sink
+        while sink.has_room(look=True) and self._write_next():
+            sink.commit_if_due(waiting=False)
+        sink.commit_if_due(waiting=not sink.has_room() or self._writing is not None)
+        if not sink.has_had_grant or (self._told and self._told.taken_bytes == self._taken_bytes):
+            return None
+        while self._in_window and self._in_window[0][0] < time.monotonic() - WINDOW_S:
+            self._in_window.popleft()
+        recent = sink.steps - self._in_window[0][1] if self._in_window else 0
+        limit = sink.steps + self._least_window + recent
+        self._told = Credit(limit, self._taken_bytes, sink.env_steps)
+        return self._told
+
+    def describe(self) -> RemoteActor:
+        now_s, samples = time.monotonic(), self._for_rate
+        while len(samples) > 1 and samples[0][0] < now_s - _RATE_OVER_S:
+            samples.popleft()
+        rate = (self.sink.steps - samples[0][1]) / max(now_s - samples[0][0], WINDOW_S)
+        samples.append((now_s, self.sink.steps))
+        hello, seat = self.hello, self.membership.seat
+        return RemoteActor(seat, hello.host, hello.pid, self.sink.steps, rate, self.private_bytes)
+
+    def close(self) -> None:
+        self.sink.commit_last()
+        self.sink.close()
+        self.membership.close()
+
+    def _write_next(self) -> bool:
+        """False if there is no parcel, or it has to wait for a lease."""
+        if self._writing is None:
+            if not self._waiting:
+                return False
+            delivery, parcel = self._waiting.popleft()
+            self._writing = delivery, self._unpacker.unpack(delivery, parcel)
+            self._rows_written, self._writing_bytes = 0, len(parcel)
+        sink, (delivery, rows) = self.sink, self._writing
+        self._rows_written = sink.writer.extend(
+            rows.words, rows.flags, self._rows_written, rows.streams
+        )
+        if self._rows_written < len(rows.flags):
+            return False
+        self._writing = None
+        self._taken_bytes += self._writing_bytes
+        self._in_window.append((time.monotonic(), sink.steps))
+        sink.steps += rows.steps
+        for index, episode_return in enumerate(delivery.returns):
+            sink.count_episode(
+                episode_return, delivery.infos[index] if index < len(delivery.infos) else {}
+            )
+        return True

@@ -1,0 +1,92 @@
+"""A user's code on another machine: which folders it needs, and finding it in their new places."""
+
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ringrl import carried
+from ringrl.errors import RefusedError
+from ringrl.quantities import format_size
+from ringrl.specs import RunSpec
+
+LARGEST_FILE_BYTES, MOST_BYTES = 10 << 20, 100 << 20
+_NOT_CODE = ("pyvenv.cfg", "conda-meta", "metrics.jsonl")
+"""A folder that holds one of these is a Python environment, or a run."""
+
+
+def _references(run: RunSpec) -> list[str]:
+    values = [run.config.env, run.config.algo, *run.config.set.values()]
+    return [value for value in values if isinstance(value, str) and ":" in value]
+
+
+def code_folders(run: RunSpec) -> list[Path]:
+    """Those of files that the run names, and the working folder if code comes from it."""
+    working, folders = Path(run.working_dir), set()
+    for reference in _references(run):
+        source = reference.rpartition(":")[0]
+        top = source.partition(".")[0]
+        if source.endswith(".py"):
+            folder = (working / source).parent
+            folders.add(working if folder.is_relative_to(working) else folder)
+        elif carried.is_reference(reference) or any(
+            (working / n).exists() for n in (top, f"{top}.py")
+        ):
+            folders.add(working)
+    return sorted(folders)
+
+
+def files_to_ship(run: RunSpec) -> dict[Path, list[Path]]:
+    files = {folder: list(_files_in(folder)) for folder in code_folders(run)}
+    for folder, paths in files.items():
+        if (size := sum(path.stat().st_size for path in paths)) > MOST_BYTES:
+            raise RefusedError(
+                f"Ray would ship {format_size(size)} from {folder}, where the run's code is, and "
+                f"{format_size(MOST_BYTES)} is the most. Start the run in a folder that holds "
+                "less, or install the environment's package on the nodes."
+            )
+    return files
+
+
+def gather_code(run: RunSpec, staging: Path) -> dict[str, str]:
+    """Copies it all under `staging`. Gives each folder's place there."""
+    places = {}
+    for index, (folder, paths) in enumerate(files_to_ship(run).items()):
+        places[str(folder)] = place = f"ringrl-code-{index}"
+        for path in paths:
+            target = staging / place / path.relative_to(folder)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(path, target)
+    return places
+
+
+def _files_in(folder: Path) -> Iterator[Path]:
+    for parent, folders, names in os.walk(folder):
+        folders[:] = [
+            name
+            for name in folders
+            if not name.startswith((".", "__pycache__"))
+            and not any(Path(parent, name, mark).exists() for mark in _NOT_CODE)
+        ]
+        for path in (Path(parent, name) for name in names if not name.startswith(".")):
+            if path.is_file() and path.stat().st_size <= LARGEST_FILE_BYTES:
+                yield path
+
+
+def relocated(run: RunSpec, moved: Mapping[str, str]) -> RunSpec:
+    """A file that is not in its new place is looked for in its old one."""
+
+    def find(value: Any) -> Any:
+        source, _, name = value.rpartition(":") if isinstance(value, str) else ("", "", "")
+        for old, new in moved.items() if source.endswith(".py") else ():
+            path = Path(new, os.path.relpath(source, old))
+            if Path(source).is_relative_to(old) and path.exists():
+                return f"{path}:{name}"
+        return value
+
+    config = run.config
+    settings = {key: find(value) for key, value in config.set.items()}
+    config = replace(config, env=find(config.env), algo=find(config.algo), set=settings)
+    return replace(run, config=config, working_dir=moved.get(run.working_dir, run.working_dir))

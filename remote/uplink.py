@@ -1,0 +1,81 @@
+"""An outpost's line to the gateway: the run's description, then its weights, and signs of life."""
+
+import os
+import time
+import uuid
+from collections.abc import Mapping
+
+from ringrl import __version__, libc
+from ringrl.errors import RefusedError
+from ringrl.protocol.curve import Caller
+from ringrl.protocol.messages import Refusal
+from ringrl.protocol.remote_messages import Answer, Farewell, Poll
+from ringrl.shm.memory import reserve
+from ringrl.shm.weights import WeightsWriter, weights_memory_bytes
+from ringrl.specs import RunSpec
+
+_SIGN_OF_LIFE_EVERY_S = 1.0
+WEIGHTS_EVERY_S = 0.05
+_LEAVING_S = 0.5
+
+
+class Uplink:
+    def __init__(self, caller: Caller) -> None:
+        self.machine = uuid.uuid4().hex
+        self.run: RunSpec | None = None
+        self.fds: list[int] = []
+        """The weights', and that of any code given from Python."""
+        self.heard_s = time.monotonic()
+        self.has_ended = False
+        self._caller = caller
+        self._weights: WeightsWriter | None = None
+        self._number = self._version = 0
+        self._request: tuple[int, float] | None = None
+        """The number and the time of the one that awaits its answer."""
+        self._next_request_s = self._next_poll_s = 0.0
+
+    def step(self, private_bytes: Mapping[str, int]) -> None:
+        for message, attached in self._caller.receive(Answer, Refusal, Farewell):
+            self.heard_s = time.monotonic()
+            match message:
+                case Answer():
+                    self._take(message, attached)
+                case Refusal(reason):
+                    raise RefusedError(reason)
+                case _:
+                    self.has_ended = True
+        now_s = time.monotonic()
+        asks = self._request is None and now_s >= self._next_request_s
+        if asks or now_s >= self._next_poll_s:
+            wants_run, after = asks and not self.run, self._version if asks and self.run else None
+            number = self._number + 1
+            if self._caller.send(
+                Poll(__version__, self.machine, number, {**private_bytes}, wants_run, after)
+            ):
+                self._number, self._next_poll_s = number, now_s + _SIGN_OF_LIFE_EVERY_S
+                self._request = (number, now_s) if asks else self._request
+
+    def close(self) -> None:
+        self._caller.send(Poll(__version__, self.machine, 0, {}, is_leaving=True))
+        self._caller.close(_LEAVING_S)
+        for fd in self.fds:
+            os.close(fd)
+
+    def _take(self, answer: Answer, attached: list[bytes]) -> None:
+        if answer.run and not self.run:
+            self.run = answer.run
+            self.fds.append(reserve("ringrl-weights", weights_memory_bytes(self.run.weights)))
+            self._weights = WeightsWriter(self.fds[0], self.run.weights)
+            for code in attached:
+                self.fds.append(libc.memfd_create("ringrl-code"))
+                with open(self.fds[-1], "wb", closefd=False) as file:
+                    file.write(code)
+        elif answer.weights_version and self._weights:
+            self._weights.publish_bytes(attached[0])
+            self._version = answer.weights_version
+        # Answers come in order, so one to a later poll shows that the request was lost.
+        if self._request and answer.number >= self._request[0]:
+            now_s = time.monotonic()
+            # As long again, so that weights take at most half of a slow link.
+            self._next_request_s = now_s + max(WEIGHTS_EVERY_S, now_s - self._request[1])
+            self._request = None

@@ -1,0 +1,303 @@
+"""The gateway's parser and checks, against a slow twin and against damage."""
+
+import contextlib
+import os
+import socket
+from dataclasses import replace
+
+import numba
+import numpy as np
+import pytest
+
+from ringrl import __version__
+from ringrl.actors.gym import GymEnvironments
+from ringrl.actors.playing import Player
+from ringrl.actors.recording import record_reset, record_step
+from ringrl.learner.flow import FlowControl
+from ringrl.learner.service import ActorService
+from ringrl.learner.tally import Tally
+from ringrl.protocol.keys import new_keys
+from ringrl.protocol.membership import Membership
+from ringrl.protocol.messages import Roster
+from ringrl.protocol.remote_messages import Delivery, Hello, Poll
+from ringrl.protocol.sockets import LearnerSocket
+from ringrl.protocol.wire import MalformedError, encode
+from ringrl.remote import shipping
+from ringrl.remote.gateway import Gateway
+from ringrl.remote.unpacking import Unpacker
+from ringrl.shm import parcels
+from ringrl.shm.codec import ENDED, FIRST
+from ringrl.shm.layout import as_words, record_dtype
+from ringrl.shm.memory import reserve
+from ringrl.shm.weights import weights_memory_bytes
+from ringrl.specs import ArraySpec, ReplaySpec, RunSpec
+
+from counting import Checker, Counting, RandomPolicy, check_batch, starts_in
+from rigs import COUNTING, Ring, make_config
+from spaces_zoo import Zoo
+
+STREAMS = 2
+REPLAY = Checker().replay_spec(COUNTING)
+RECORD = record_dtype(COUNTING, REPLAY)
+WORDS = RECORD.itemsize // 8
+
+
+def deliveries(count, steps=6):
+    """Each with its parcel, and the rows that went into it."""
+    environments, writer, rows = (
+        GymEnvironments(Counting, STREAMS, None),
+        parcels.ParcelWriter(RECORD, STREAMS),
+        [],
+    )
+    append = writer.append
+
+    def noting(flags, streams=True):
+        picked = np.flatnonzero(np.broadcast_to(streams, STREAMS))
+        rows.extend((s, flags[s], as_words(writer.records)[s].tolist()) for s in picked)
+        append(flags, streams)
+
+    writer.append, everything = noting, np.ones(STREAMS, bool)
+    player = Player(environments, RandomPolicy(0), REPLAY.history)
+    player.reset(everything, [1, 2])
+    record_reset(writer, environments, everything)
+    for number in range(1, count + 1):
+        returns = []
+        for _ in range(steps):
+            decision, ended = player.step(0, evaluation=False)
+            record_step(writer, environments, decision)
+            returns += environments.episode_returns[ended].tolist()
+            player.reset(ended)
+            record_reset(writer, environments, ended)
+        yield Delivery(number, returns, []), writer.take(), rows.copy()
+        rows.clear()
+
+
+def slow_unpack(words, previous, is_open):
+    """The format's description, on lists. None where it is broken."""
+    rows = []
+    while words:
+        header = words[0] % 2**64
+        size, stream, flags = header % 2**32, header >> 32 & 0xFFFF, header >> 48
+        data, words = words[1 : 1 + size], words[1 + size :]
+        if len(data) < size or size > WORDS or stream >= STREAMS:
+            return None
+        if flags not in ((0, 2, 4, 6) if is_open[stream] else (FIRST,)):
+            return None
+        is_open[stream], place = not flags & ENDED, -1
+        if size == WORDS:
+            previous[stream], data = data, []
+        while data:
+            gaps, values, data = (data[0] % 2**64).to_bytes(8, "little"), data[1:9], data[9:]
+            for gap, value in zip(gaps, values, strict=False):
+                if (place := place + gap + 1) >= WORDS:
+                    return None
+                previous[stream][place] = value
+        rows.append((stream, flags, previous[stream].copy()))
+    return rows
+
+
+def damaged(data, rng):
+    data = bytearray(data)
+    for _ in range(rng.integers(1, 4)):
+        at, size = rng.integers(len(data) + 1), rng.choice([1, 8, 64])
+        match rng.integers(5):
+            case 0:
+                del data[at & -8 : (at & -8) + size]
+            case 1:
+                data[at & -8 : at & -8] = rng.bytes(size)
+            case 2:
+                del data[at & -size :]
+            case 3 if at < len(data):
+                data[at] = rng.choice([0, 1, 2, WORDS - 1, WORDS, WORDS + 1, 127, 128, 255])
+            case _ if at < len(data):
+                data[at % rng.choice([8, len(data)])] ^= 1 << rng.integers(8)
+    return bytes(data)
+
+
+def test_rows_arrive_as_they_were_written():
+    unpacker, previous, is_open = (
+        Unpacker(COUNTING, REPLAY, STREAMS),
+        [[0] * WORDS for _ in range(2)],
+        [False] * 2,
+    )
+    for delivery, parcel, rows in deliveries(30):
+        found = unpacker.unpack(delivery, parcel)
+        assert list(zip(found.streams, found.flags, found.words.tolist(), strict=True)) == rows
+        assert slow_unpack(np.frombuffer(parcel, np.int64).tolist(), previous, is_open) == rows
+
+
+@pytest.mark.parametrize("tries", [3000, pytest.param(1_000_000, marks=pytest.mark.slow)])
+def test_no_damage_makes_a_kernel_leave_its_arrays(tries):
+    """The same source, compiled with bounds checks. Slices would clip, which the twin shows."""
+    find_fault, unpack = (
+        numba.njit(k.py_func, boundscheck=True) for k in (parcels.find_fault, parcels.unpack)
+    )
+    rng, faults = np.random.default_rng(0), set()
+    originals = [next(deliveries(1, steps))[1] for steps in (1, 3, 30)]
+    for attempt in range(tries):
+        data = damaged(originals[attempt % 3], rng)
+        parcel = np.frombuffer(data[: len(data) & -8], np.int64)
+        fault, rows = find_fault(parcel, WORDS, 1000, np.zeros(STREAMS, bool))
+        expected = slow_unpack(parcel.tolist(), [[0] * WORDS for _ in range(2)], [False] * 2)
+        assert bool(fault) == (expected is None)
+        faults.add(fault)
+        if not fault:
+            words, streams, flags = np.zeros((rows, WORDS), int), *np.zeros((2, rows), int)
+            unpack(parcel, np.zeros((STREAMS, WORDS), int), words, streams, flags)
+            assert list(zip(streams, flags, words.tolist(), strict=True)) == expected
+    assert faults == {0, 1, 2, 3, 4, 5}
+    with pytest.raises(IndexError):  # the checks are on, also in the codec's part
+        unpack(np.array([2, 255, 1]), *np.zeros((2, 1, WORDS), int), *np.zeros((2, 1), int))
+
+
+@pytest.mark.parametrize(
+    ("column", "value"),
+    [
+        ("action", 3),
+        ("action", -1),
+        ("reward", 1e300),
+        ("note", np.nan),
+        ("action_mask", 0),
+        ("action_mask", 2),
+        ("observation", 3),
+    ],
+)
+def test_a_value_that_no_local_actor_could_store_is_refused(column, value):
+    env = replace(GymEnvironments(lambda: Zoo("Discrete"), 1, None).spec, has_action_masks=True)
+    replay = ReplaySpec(extras={"note": ArraySpec((2,), "float32")})
+    writer = parcels.ParcelWriter(record_dtype(env, replay), 1)
+    writer.records["action_mask"] = True
+    writer.append(np.array([FIRST]))
+    unpacker = Unpacker(env, replay, 1)
+    unpacker.unpack(Delivery(1, [], []), writer.take())
+    values = writer.records[column]
+    (values.view(np.uint8) if values.dtype == bool else values)[...] = value
+    writer.append(np.array([0]))
+    with pytest.raises(MalformedError, match=column.replace("_", ".")):
+        unpacker.unpack(Delivery(2, [], []), writer.take())
+
+
+class Rig:
+    """A gateway with a learner's service, in this process. Messages are handed straight to it."""
+
+    def __init__(self, stack):
+        self.ring, self.epoch, weights = Ring(), 1, {"w": ArraySpec((1,), "int64")}
+        config = make_config(envs_per_actor=STREAMS, samples_per_insert=float("inf"))
+        run = RunSpec(
+            config=config,
+            env=COUNTING,
+            replay=REPLAY,
+            ring=self.ring.shape,
+            weights=weights,
+            working_dir="",
+        )
+        endpoint, ledger = f"inproc://{id(self)}", self.ring.ledger
+        learner = stack.enter_context(contextlib.closing(LearnerSocket(endpoint)))
+        self.service = ActorService(
+            config, 1, learner, ledger, Tally(ledger.counters), FlowControl(config, 0)
+        )
+        port = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+        stack.callback(os.close, weights_fd := reserve("test", weights_memory_bytes(weights)))
+        own = Membership(
+            run=run,
+            epoch=1,
+            endpoint=endpoint,
+            ring_fd=-1,
+            weights_fd=weights_fd,
+            listening_fd=port.fileno(),
+        )
+
+        def take_seat():
+            self.epoch += 1
+            fds = {"ring_fd": os.dup(self.ring.fd), "weights_fd": os.dup(weights_fd)}
+            return replace(own, epoch=self.epoch, listening_fd=None, **fds)
+
+        self.gateway = stack.enter_context(
+            contextlib.closing(Gateway(own, new_keys()[0], take_seat))
+        )
+
+    def give(self, *frames, sender=b"actor"):
+        self.gateway.take(sender, list(frames))
+        for _ in range(3):
+            self.service.serve()
+            self.gateway.advance_all()
+        live = [session.membership.epoch for session in self.gateway._sessions.values()]
+        self.service.follow(Roster(live, self.epoch + 1))
+
+
+HELLO = Hello(__version__, "machine", "host", "actor 0", 1)
+
+
+@pytest.fixture
+def rig():
+    with contextlib.ExitStack() as stack:
+        yield Rig(stack)
+
+
+@pytest.mark.parametrize("fault", ["lost", "repeated"])
+def test_a_lost_or_repeated_parcel_ends_the_session_and_keeps_what_came_before(rig, fault):
+    rig.give(encode(HELLO))
+    sent = list(deliveries(6))
+    for delivery, parcel, _ in sent[:3] + sent[4 if fault == "lost" else 2 :]:
+        rig.give(encode(delivery), parcel)
+    assert (rig.gateway.rejected, rig.ring.ledger.owners()) == (1, [])
+    check_batch(batch := rig.ring.everything(), cuts=True)
+    assert len(set(starts_in(batch))) == len(batch.steps) == 3 * 6 * STREAMS
+
+
+def test_an_actor_that_ignores_its_credit_is_cut_off(rig):
+    rig.gateway.take(b"actor", [encode(HELLO)])
+    for number in range(1, 100):
+        rig.gateway.take(b"actor", [encode(Delivery(number, [], [])), bytes(1 << 16)])
+    assert (rig.gateway.rejected, rig.gateway._sessions) == (1, {})
+
+
+@pytest.mark.parametrize("tries", [300, pytest.param(30_000, marks=pytest.mark.slow)])
+def test_no_damaged_message_crashes_the_gateway_or_spoils_the_ring(rig, tries):
+    rng, sent = np.random.default_rng(0), list(deliveries(3))
+    poll = Poll(__version__, "machine", 1, {"actor 0": 5}, wants_weights_after=0)
+    for attempt in range(tries):
+        messages = [
+            [encode(HELLO)],
+            [encode(poll)],
+            *([encode(d), parcel] for d, parcel, _ in sent),
+        ]
+        frames = messages[rng.integers(len(messages))]
+        part = rng.integers(len(frames))
+        frames[part] = damaged(frames[part], rng)
+        for frames in [*messages, [encode(replace(poll, is_leaving=True))]]:
+            rig.give(*frames, sender=b"%d" % attempt)
+        for sender in list(rig.gateway._sessions):  # one whose Hello named another machine
+            rig.give(b"", sender=sender)
+        if rig.ring.ledger.transitions:
+            batch = rig.ring.everything()
+            assert 1 <= batch.steps.min() <= batch.steps.max() <= REPLAY.lookahead
+            assert 0 <= batch.actions.min() <= batch.actions.max() < 4
+            assert batch.rewards.isfinite().all()
+    assert rig.gateway.rejected > tries / 3
+    assert rig.ring.ledger.env_steps > tries * 5
+
+
+def test_code_is_shipped_without_runs_or_environments_and_found_in_its_new_place(tmp_path):
+    names = ["sim/env.py", "sim/data.csv", ".git/x", "venv/pyvenv.cfg", "runs/a/metrics.jsonl"]
+    for path in [*(tmp_path / "work" / name for name in names), tmp_path / "lib/net.py"]:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+    config = make_config(
+        env=f"{tmp_path}/work/sim/env.py:Env", set={"encoder": f"{tmp_path}/lib/net.py:Net"}
+    )
+    run = RunSpec(
+        config=config,
+        env=COUNTING,
+        replay=REPLAY,
+        ring=None,
+        weights={},
+        working_dir=f"{tmp_path}/work",
+    )
+    assert shipping.code_folders(replace(run, config=make_config(env="ALE/Pong-v5"))) == []
+    places = shipping.gather_code(run, node := tmp_path / "node")
+    assert sorted(path.name for path in node.rglob("*.*")) == ["data.csv", "env.py", "net.py"]
+    there = shipping.relocated(run, {old: str(node / new) for old, new in places.items()})
+    assert there.config.env == f"{there.working_dir}/sim/env.py:Env"
+    assert there.config.set["encoder"].startswith(str(node))
+    assert shipping.relocated(run, {run.working_dir: "/nowhere"}).config == config

@@ -1,0 +1,286 @@
+"""Remote actors, through the real commands: on loopback, and between machines of namespaces."""
+
+import json
+import os
+import re
+import secrets
+import signal
+import socket
+import stat
+import sys
+import time
+
+import pytest
+
+from ringrl.config import RunConfig
+from ringrl.launcher.config_file import read_config
+from ringrl.launcher.display import progress_line
+from ringrl.protocol.keys import Key, new_keys
+
+from counting import check_batch, count_gaps, starts_in
+from hosts import Host, join_by_cable, needs_hosts
+from runs import COUNTING, CUT_CHECKER, strict_loads, wait_for
+
+
+def address_of(run):
+    return run.wait_until(lambda: re.search(r"--connect (\S+)", run.out))[1]
+
+
+def status_of(run):
+    return strict_loads((run.run_dir / "status.json").read_text())
+
+
+def check_rows(run):
+    batch, summary = run.saved_replay(), run.summary
+    check_batch(batch, cuts=True)
+    starts = starts_in(batch)
+    assert len(set(starts)) == len(starts) == summary["replay"]["transitions"]
+    assert count_gaps(starts) == 0
+    assert "Traceback" not in run.log  # as there would be if the learner had sampled a wrong row
+
+
+def test_remote_actors_train_a_run_and_strangers_change_nothing(ringrl):
+    run = ringrl(
+        f"train {COUNTING} {CUT_CHECKER} --actors 0 --listen 127.0.0.1:0 --remote-actors 2 "
+        "--envs-per-actor 2 --time 1h --set update_s=0.005"
+    )
+    connect, key = f"actor --connect {address_of(run)} --key", run.run_dir / "actor.key"
+    assert {stat.S_IMODE(path.stat().st_mode) for path in run.run_dir.glob("*.key")} == {0o600}
+    # One knows the gateway's public key, but is not on its list. One has another run's key.
+    other = new_keys()[1]
+    for name, wrong in {"unlisted": Key(other.secret, Key.read(key).peer), "other": other}.items():
+        (ringrl.folder / name).write_text(str(wrong))
+        assert "does not accept this key" in ringrl(f"{connect} {name}").exits(2).error
+    older = "import ringrl; ringrl.__version__ = '0.0.1'; import ringrl.__main__"
+    command = ringrl.start([sys.executable, "-c", older, *connect.split(), key])
+    assert "this is 0.0.1. Use the same ringrl" in command.exits(2).error
+    assert (status_of(run)["env_steps"], status_of(run)["restarts"]) == (0, [])
+
+    (ringrl.folder / "copied").write_bytes(
+        b"\xef\xbb\xbf" + key.read_bytes().replace(b"\n", b"\r\n")
+    )
+    actors = ringrl(f"{connect} copied --actors 2")
+    run.wait_until(
+        lambda: (
+            sum(
+                a["steps"] > 300 and a["private_bytes"] > 0 for a in status_of(run)["remote_actors"]
+            )
+            == 2
+        )
+    )
+    assert f"on {socket.gethostname()}" in ringrl("status run").exits().out
+    os.kill(ringrl.pid_of("actor 1"), signal.SIGKILL)
+    run.wait_until(lambda: "its command replaced it" in run.out)
+    run.wait_for_updates(status_of(run)["updates"] + 200)
+    run.process.terminate()
+    run.exits(143)
+    assert "The run has ended" in actors.exits().out
+    check_rows(run)
+    summary = run.summary
+    assert summary["updates"] * 32 / (summary["env_steps"] - 100) == pytest.approx(4, rel=0.15)
+    assert (summary["actor_restarts"], summary["dropped_messages"]) == (1, 0)
+    ringrl("report run").exits()
+    config = RunConfig(**read_config(run.run_dir / "config.toml"))
+    assert f"<td>{socket.gethostname()}" in (run.run_dir / "report.html").read_text()
+    assert f"remote 2 on {socket.gethostname()} (" in progress_line(run.metrics[-1], config)
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("train --listen 7300", "HOST:PORT"),
+        ("train --remote-actors 2", "needs --listen"),
+        ("train --ray-address auto", "needs --remote-actors"),
+        ("train --listen 127.0.0.1:0 --serial", "--serial"),
+        ("actor --connect 127.0.0.1:1", "go together"),
+        ("actor --connect 127.0.0.1:1 --key missing", "Cannot read missing"),
+        ("actor --connect 127.0.0.1:1 --key /dev/null", "is no key"),
+    ],
+)
+def test_what_cannot_work_is_refused(ringrl, line, words):
+    assert words in ringrl(line).exits(2).error
+    assert not (ringrl.folder / "run").exists()
+
+
+def test_without_ray_the_error_says_what_to_install(ringrl):
+    program = "import sys; sys.modules['ray'] = None; import ringrl.__main__"
+    flags = ["train", "--ray-address", "127.0.0.1:1", "--remote-actors", "1"]
+    assert "ringrl[ray]" in ringrl.start([sys.executable, "-c", program, *flags]).exits(2).error
+
+
+def test_a_port_in_use_is_refused_and_a_silent_one_is_given_up(ringrl):
+    (ringrl.folder / "key").write_text(str(new_keys()[1]))
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        address = f"127.0.0.1:{taken.getsockname()[1]}"
+        actor = ringrl(f"actor --connect {address} --key key --patience 1")
+        assert "already in use" in ringrl(f"train --listen {address}").exits(2).error
+        assert f"No answer from {address}" in actor.exits(1).error
+    assert not (ringrl.folder / "run").exists()
+
+
+SEAT = """
+import sys
+from ringrl.remote.shared_outpost import Orders, hold_seat
+hold_seat(Orders(sys.argv[1], open("run/actor.key").read(), {}))
+"""
+FROM_PYTHON = """
+import counting, ringrl
+ringrl.train(env=lambda: counting.Counting(0.01), algo=counting.Checker, set={"cuts": True},
+    actors=0, listen="127.0.0.1:0", envs_per_actor=1, time="1h", run_dir="run")
+"""
+
+
+def test_seats_on_one_machine_share_an_outpost_and_get_code_from_python(ringrl):
+    run = ringrl.start([sys.executable, "-c", FROM_PYTHON])
+    seats = [ringrl.start([sys.executable, "-c", SEAT, address_of(run)]) for _ in range(3)]
+    run.wait_until(lambda: sum(a["steps"] > 0 for a in status_of(run)["remote_actors"]) == 3)
+    assert list(ringrl.processes().values()).count("ringrl forks") == 2  # the run's, and theirs
+    seats.pop().process.kill()
+    wait_for(
+        lambda: sum(name.startswith("ringrl actor") for name in ringrl.processes().values()) == 2
+    )
+    run.process.send_signal(signal.SIGINT)
+    for seat in seats:
+        seat.exits()
+
+
+def two_hosts(ringrl, hidden=()):
+    near, far = Host(ringrl, "near", 1), Host(ringrl, "far", 2, hidden)
+    join_by_cable(near, far)
+    return near, far
+
+
+@needs_hosts
+def test_a_slow_link_a_cut_link_and_restarts_harm_no_row(ringrl):
+    near, far = two_hosts(ringrl)
+    run = near(
+        f"learner {COUNTING} {CUT_CHECKER} --env-kwargs '{{\"step_s\": 0.001}}' --time 1h "
+        f"--listen {near.address}:7300 --envs-per-actor 2 --replay-capacity 200k"
+    )
+    actors = far(f"actor --connect {address_of(run)} --key run/actor.key --actors 2")
+
+    def goes_on():
+        steps = status_of(run)["env_steps"]
+        run.wait_until(lambda: status_of(run)["env_steps"] > steps + 300)
+
+    def sizes():
+        status = status_of(run)
+        gateway = [each for each in status["processes"] if each["role"] == "gateway"]
+        return [each["private_bytes"] for each in gateway + status["remote_actors"]]
+
+    run.wait_until(lambda: len(sizes()) == 3 and all(sizes()) and status_of(run)["updates"] > 50)
+    most = max(sizes()) + (8 << 20)
+    for host in (near, far):
+        host.run("tc qdisc add dev cable root tbf rate 200kbit burst 4k latency 200ms")
+    goes_on()
+    assert max(sizes()) < most
+    for host in (near, far):
+        host.run("tc qdisc del dev cable root")
+
+    os.kill(learner := ringrl.pid_of("learner"), signal.SIGSTOP)  # parcels pile up, to a bound
+    time.sleep(1)
+    os.kill(learner, signal.SIGKILL)
+    run.wait_until(lambda: status_of(run)["learner_restarts"])
+    goes_on()
+
+    near.run("ip link set cable down")
+    run.wait_until(lambda: run.out.count("nothing was heard of it") == 2)
+    near.run("ip link set cable up")
+    goes_on()
+    assert max(sizes()) < most
+
+    os.kill(gateway := ringrl.pid_of("gateway"), signal.SIGKILL)
+    ringrl.pid_of("gateway", other_than=gateway)
+    run.wait_until(lambda: len(status_of(run)["restarts"]) >= 4)
+    goes_on()
+    near.run(
+        f"kill {next(p['pid'] for p in status_of(run)['processes'] if p['role'] == 'supervisor')}"
+    )
+    run.exits(143)
+    actors.exits()
+    check_rows(run)
+    assert run.summary["replay"]["transitions"] == run.summary["env_steps"]
+
+
+@pytest.mark.slow
+@needs_hosts
+def test_a_pong_step_takes_under_600_bytes_and_weights_cross_once(ringrl):
+    near, far = two_hosts(ringrl)
+    run = near(
+        f"learner --env ALE/Pong-v5 --listen {near.address}:0 --steps 30k --learning-starts 30k"
+    )
+    far(f"actor --connect {address_of(run)} --key run/actor.key --actors 3").exits(patience_s=600)
+    received, sent = far.cable_bytes()
+    weights = sum(array.nbytes for array in run.exits().policy.values())
+    each = (sent + received - weights) / run.summary["env_steps"]
+    print(f"{each:.0f} bytes a step; {received / weights:.2f} times the weights came in")
+    assert weights < received < 2 * weights
+    assert each <= 600
+
+
+def start_ray(host, token, *flags):
+    """As Ray's source asks of a cluster that is to contact nobody."""
+    host.run("sh -c 'echo {} > /mnt/ray_bootstrap_config.yaml'")
+    host.prefix += ["HOME=/mnt", "RAY_TMPDIR=/mnt", "RAY_USAGE_STATS_ENABLED=0"]
+    host.prefix += ["RAY_USAGE_STATS_REPORT_URL=http://127.0.0.1:1", "PYTHONPATH="]
+    host.prefix += ["RAY_AUTH_MODE=token", f"RAY_AUTH_TOKEN={token}"]
+    # Or a head would look for a route to a public address, to learn its own. It has been told it.
+    no_looking = ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0"] if "--head" in flags else []
+    usual = [f"--node-ip-address={host.address}", "--num-cpus=2", "--object-store-memory=80000000"]
+    ray = [sys.executable, "-m", "ray.scripts.scripts", "start", "--disable-usage-stats"]
+    host.ringrl.start([*host.prefix, *no_looking, *ray, *usual, *flags]).exits()
+
+
+OWN_CARTPOLE = """
+import gymnasium, helper
+
+def make():
+    return gymnasium.make(helper.NAME)
+"""
+
+
+@pytest.mark.slow
+@needs_hosts
+def test_ray_ships_the_code_places_actors_and_outlives_a_node(ringrl):
+    pytest.importorskip("ray")
+    (code := ringrl.folder / "code").mkdir()
+    (code / "own.py").write_text(OWN_CARTPOLE)
+    (code / "helper.py").write_text("NAME = 'CartPole-v1'")
+    near, far = two_hosts(ringrl, hidden=[code])
+    token = secrets.token_hex()
+    quick = json.dumps(
+        {
+            "health_check_initial_delay_ms": 0,
+            "health_check_timeout_ms": 2000,
+            "health_check_period_ms": 1000,
+        }
+    )
+    start_ray(
+        near,
+        token,
+        "--head",
+        "--port=6379",
+        "--include-dashboard=false",
+        f"--system-config={quick}",
+    )
+    start_ray(far, token, f"--address={near.address}:6379")
+    flags = f"--env code/own.py:make --ray-address {near.address}:6379 --remote-actors 2"
+    assert "No Ray cluster" in near(f"train {flags.replace(':6379', ':1')}").exits(2).error
+    slowly = "--samples-per-insert 256 --set target_every=800"  # so that the node dies midway
+    run = near(f"train {flags} --stop-return 475 --eval-every 5k --learning-starts 2k {slowly}")
+
+    def hosts():
+        return sorted(a["host"] for a in status_of(run)["remote_actors"] if a["steps"])
+
+    run.wait_until(lambda: (run.run_dir / "status.json").exists() and hosts() == ["far", "near"])
+    assert "actor" not in [process["role"] for process in status_of(run)["processes"]]
+    tries = far.tries_to_leave()
+    far.power_off()
+    run.wait_until(lambda: hosts() == ["near", "near"])
+    summary = run.exits(patience_s=900).summary
+    assert (summary["reached"], summary["actor_restarts"]) == ("stop_return", 1)
+    assert summary["memory"]["peak_bytes"] <= summary["memory"]["planned_bytes"]
+    assert (tries, near.tries_to_leave()) == (0, 0)
+    # The counter does count. This address is one of those reserved for documentation.
+    near.run(f"{sys.executable} -c \"import socket; socket.socket().connect_ex(('192.0.2.1', 1))\"")
+    assert near.tries_to_leave() > 0
