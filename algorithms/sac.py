@@ -28,9 +28,9 @@ _LOG_STD_RANGE = (-20, 2)
 
 @dataclass(frozen=True, kw_only=True)
 class SAC(Agent):
+    """`hidden` is of the policy, and of each critic."""
+
     layer_norm: bool = True
-    hidden: tuple[int, ...] = (256, 256)
-    """Of the policy, and of each critic."""
     features: int = 64
     """What the built-in encoder makes of an observation that has an image."""
     tau: float = 0.01
@@ -50,7 +50,7 @@ class SAC(Agent):
 
     @classmethod
     def defaults_for(cls, env: EnvSpec) -> Self:
-        return cls(lr=5e-4) if env.observation.has_image else cls()
+        return cls(lr=5e-4, hidden=(256, 256)) if env.observation.has_image else cls()
 
     def run_defaults(self, env: EnvSpec) -> RunDefaults:
         usual = replace(super().run_defaults(env), learning_starts=1_000)

@@ -43,6 +43,7 @@ class DQN(Agent):
             epsilon_final=0.01,
             epsilon_steps=40_000,
             hidden=(256,),
+            layer_norm=False,
             publish_every=32,
         )
 
@@ -60,6 +61,7 @@ class DQN(Agent):
 class QRDQN(DQN):
     """Dabney et al. 2018."""
 
+    layer_norm: bool = True
     quantiles: int = 32
     kappa: float = 1.0
     """Where the Huber loss turns from square to linear. 0 is plain quantile regression."""

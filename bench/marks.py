@@ -32,6 +32,8 @@ class Mark(NamedTuple):
     least: float
     """For the median over the seeds."""
     seeds: int = 5
+    enough: float | None = None
+    """A long run ends early, once its training episodes average this."""
 
     @property
     def name(self) -> str:
@@ -44,7 +46,7 @@ MARKS = [
     Mark("rainbow", "LunarLander-v3", 300_000, 200),
     Mark("sac", "Pendulum-v1", 20_000, -200),
     Mark("sac", "LunarLanderContinuous-v3", 150_000, 200),
-    Mark("qrdqn", "PongNoFrameskip-v4", 1_000_000, 10, seeds=1),
+    Mark("qrdqn", "PongNoFrameskip-v4", 1_000_000, 10, seeds=1, enough=15),
 ]
 
 
@@ -61,6 +63,7 @@ def run_seed(mark: Mark, seed: int, out: Path) -> Curve:
     if not (folder / _SCORE).exists():
         shutil.rmtree(folder, ignore_errors=True)  # a resumed run would not be a default one
         flags = {"algo": mark.algo, "env": mark.env, "steps": mark.steps, "seed": seed}
+        flags |= {} if mark.enough is None else {"stop-return": mark.enough}
         _ringrl("train", *(f"--{k}={v}" for k, v in flags.items()), "--run-dir", folder)
         played = _ringrl("eval", folder, "--policy=final", f"--episodes={EPISODES}", "--json")
         write_atomically(folder / _SCORE, played.encode())
@@ -105,7 +108,7 @@ def main() -> int:
     finally:
         pool.shutdown(cancel_futures=True)
     for algo in {mark.algo for mark in marks}:
-        panels = {(m.env, m.steps, m.least): each for m, each in results.items() if m.algo == algo}
+        panels = {(m.env, m.least): each for m, each in results.items() if m.algo == algo}
         draw_curves(panels, arguments.out / f"{algo}.png")
     print(f"{format_table(results)}\n\nThe curves are in {arguments.out}")
     return 0 if all(holds(*result) for result in results.items()) else 1

@@ -143,7 +143,7 @@ def test_value_agents_update_as_the_peers_do(name):
         theirs, target, quantiles = model.q_net, model.q_net_target, 1
     else:
         options = {"max_grad_norm": 0.3, "policy_kwargs": {"n_quantiles": 5}}
-        agent = QRDQN(quantiles=5, adam_eps=0.01 / 32, **plain)
+        agent = QRDQN(quantiles=5, layer_norm=False, adam_eps=0.01 / 32, **plain)
         trainer, model, batch = beside_peer(agent, sb3_contrib.QRDQN, "Acrobot-v1", **options)
         theirs, target, quantiles = model.quantile_net, model.quantile_net_target, 5
 

@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import re
+import shlex
 import sys
 import uuid
 from pathlib import Path
@@ -17,7 +18,7 @@ from ringrl.launcher.memory_watch import Culprit, Growing, MemoryWatch, Outsider
 from ringrl.launcher.metrics_file import append_line, read_lines
 
 from faulty import LEAKING_PROGRAM
-from runs import COUNTING, CUT_CHECKER, FAULTY, needs_command, strict_loads, wait_for
+from runs import COUNTING, CUT_CHECKER, FAULTY, TESTS, needs_command, strict_loads, wait_for
 
 MIB = 1 << 20
 SMALL = f"{CUT_CHECKER} --actors 1 --envs-per-actor 1 --time 1h"
@@ -193,6 +194,19 @@ def test_a_million_of_pong_wrap_in_a_small_container(ringrl, container):
 def test_no_process_grows(ringrl, flags, warm_steps):
     run = ringrl(f"train {flags} --checkpoint-every 10").exits(patience_s=3600)
     assert_flat([line for line in run.metrics[:-1] if line["env_steps"] >= warm_steps])
+
+
+@pytest.mark.slow
+def test_the_published_qrdqn_wraps_its_ring_in_2_gib_with_flat_memory(ringrl):
+    config = shlex.quote(str(TESTS.parent / "examples/qrdqn_atari.toml"))
+    run = ringrl(
+        f"train --config {config} --memory-limit 2GiB --samples-per-insert 0.05 --steps 1.1M "
+        "--checkpoint-every 60"
+    ).exits(patience_s=3600)
+    replay, memory = run.summary["replay"], run.summary["memory"]
+    assert 990_000 < replay["transitions"] <= 1_000_000
+    assert memory["peak_bytes"] <= memory["planned_bytes"] <= 2 << 30
+    assert_flat([line for line in run.metrics[:-1] if line["env_steps"] >= 250_000])
 
 
 @pytest.mark.slow

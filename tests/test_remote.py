@@ -214,8 +214,16 @@ def test_a_pong_step_takes_under_600_bytes_and_weights_cross_once(ringrl):
     weights = sum(array.nbytes for array in run.exits().policy.values())
     each = (sent + received - weights) / run.summary["env_steps"]
     print(f"{each:.0f} bytes a step; {received / weights:.2f} times the weights came in")
-    assert weights < received < 2 * weights
+    assert weights < received < 2.5 * weights  # at the start and at the end, for three actors
     assert each <= 600
+
+
+# Even when it has been told its address, `ray start` looks for a route to a public one to learn it.
+RAY_COMMAND = """
+import ray._private.services, ray.scripts.scripts
+ray._private.services.get_node_ip_address = lambda *_: "{}"
+ray.scripts.scripts.main()
+"""
 
 
 def start_ray(host, token, *flags):
@@ -224,11 +232,9 @@ def start_ray(host, token, *flags):
     host.prefix += ["HOME=/mnt", "RAY_TMPDIR=/mnt", "RAY_USAGE_STATS_ENABLED=0"]
     host.prefix += ["RAY_USAGE_STATS_REPORT_URL=http://127.0.0.1:1", "PYTHONPATH="]
     host.prefix += ["RAY_AUTH_MODE=token", f"RAY_AUTH_TOKEN={token}"]
-    # Or a head would look for a route to a public address, to learn its own. It has been told it.
-    no_looking = ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0"] if "--head" in flags else []
     usual = [f"--node-ip-address={host.address}", "--num-cpus=2", "--object-store-memory=80000000"]
-    ray = [sys.executable, "-m", "ray.scripts.scripts", "start", "--disable-usage-stats"]
-    host.ringrl.start([*host.prefix, *no_looking, *ray, *usual, *flags]).exits()
+    ray = [sys.executable, "-c", RAY_COMMAND.format(host.address), "start", "--disable-usage-stats"]
+    host.ringrl.start([*host.prefix, *ray, *usual, *flags]).exits()
 
 
 OWN_CARTPOLE = """
