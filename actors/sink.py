@@ -12,8 +12,9 @@ from ringrl.shm.writer import RingWriter
 
 COMMIT_EVERY_S = 0.25
 """The longest that a slow environment's rows wait."""
-_ASK_AGAIN_S = 1.0
-"""A waiting actor repeats its commit this often, in case a grant was lost or the learner is new."""
+_ASKS_PER_S, _LONGEST_ASK_S = 32, 2.0
+"""Waiting actors repeat their commits, in case a grant was lost or the learner is new: this often
+between them all, but each no more often than it would commit."""
 _LEAST_EARLY_STEPS = 16
 """A quota this small means many actors, which cover for each other while one waits."""
 _RETRY_S = 0.02
@@ -28,6 +29,8 @@ class Sink:
         self.writer = RingWriter(membership.ring_fd, run.ring, run.env, run.replay, streams)
         self.steps = 0
         self._epoch = membership.epoch
+        seats = run.config.streams / run.config.envs_per_actor
+        self._ask_again_s = min(max(seats / _ASKS_PER_S, COMMIT_EVERY_S), _LONGEST_ASK_S)
         self._has_timers = not run.config.serial
         self._socket = ActorSocket(membership.endpoint, membership.wake_fd, shares_context)
         self._grant = Grant(learner_epoch=0, actor_epoch=0, limit=0, leases=[], env_steps=0)
@@ -71,7 +74,7 @@ class Sink:
 
     def commit_if_due(self, *, waiting: bool) -> None:
         uncommitted = self.steps - self._committed_steps
-        every_s = COMMIT_EVERY_S if uncommitted else _ASK_AGAIN_S
+        every_s = COMMIT_EVERY_S if uncommitted else self._ask_again_s
         if (
             self._committed_at_s is None
             or self.writer.needs_leases

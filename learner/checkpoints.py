@@ -50,6 +50,7 @@ class Checkpoints:
         self._next_model_s = time.monotonic() + run.config.checkpoint_every
         self._next_replay_s = 0.0
         self._newest = next(self._folder.whole_models(self._skip_model), None)
+        self._updates_before = tally.updates
         self.saved = 0
         """By this learner."""
         self.failure: str | None = None
@@ -65,6 +66,7 @@ class Checkpoints:
             self._load_newest_replay()
             ledger.set_env_steps(note.env_steps)
             self._tally.set(note.updates, note.episodes, note.recent_returns)
+            self._updates_before = note.updates
             self._say(
                 f"Resumed at step {note.env_steps:,} with {ledger.transitions:,} transitions."
             )
@@ -126,7 +128,9 @@ class Checkpoints:
             number = self._folder.next_number()
             self._folder.add_model(number, partial(write_model, note=note, tensors=tensors))
             self.saved += 1
-            pulse.reach(pulse.Stage.FRUITFUL)
+            # Or a learner that saves, then fails in its first update, would be restarted for ever.
+            if self._tally.updates > self._updates_before:
+                pulse.reach(pulse.Stage.FRUITFUL)
             if with_replay:
                 what = "replay"
                 self._folder.add_replay(number, self._write_replay)

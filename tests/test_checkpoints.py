@@ -78,7 +78,7 @@ def test_a_kill_in_the_middle_of_a_save_leaves_the_one_before(tmp_path, kind):
 
 
 def test_a_restored_trainer_goes_on_bit_for_bit(tmp_path):
-    dqn = DQN(hidden=(8,), target_every=4, n_step=4)
+    dqn = DQN(hidden=(8,), target_every=4, n_step=4, prioritized=True)
     ring = Ring(history=1)
     Writer(ring).step(50).commit()
     batch = ring.everything()

@@ -30,7 +30,7 @@ def test_values_as_people_write_them(key, spellings, value):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        ("train --actors -1", ["--actors", "'-1'", "1 or more"]),
+        ("train --actors -1", ["--actors", "'-1'", "0 or more"]),
         ("train --steps 0.5", ["--steps", "'0.5'", "whole number"]),
         ("train --replay-memory lots", ["'lots'", "512MiB"]),
         ("train --time 0", ["--time", "30m"]),

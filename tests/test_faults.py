@@ -12,6 +12,7 @@ import pytest
 
 from ringrl.checkpoint_folder import CheckpointFolder
 from ringrl.launcher.process_tree import descendants, stat_fields
+from ringrl.learner.model_file import read_state
 
 from counting import check_batch, count_gaps, starts_in
 from runs import COUNTING, CUT_CHECKER, FAULTY, needs_command, wait_for
@@ -151,11 +152,12 @@ def test_a_killed_supervisor_leaves_nothing_and_the_run_resumes(ringrl, victim):
 def test_a_value_that_is_not_finite_is_named_and_never_saved(ringrl, poisoned, words):
     run = ringrl(
         f"train {COUNTING} --algo {FAULTY}:FaultyAgent --set poisoned={poisoned} --time 1h "
-        "--set poisoned_from=1 --set priority_exponent=0.5 --checkpoint-every 0.5"
+        "--set poisoned_from=1 --set priority_exponent=0.5 --checkpoint-every 0.05"
     ).exits(1)
     assert words in run.error
-    for _, note in CheckpointFolder(run.run_dir).whole_models(pytest.fail):
-        assert note.updates == 0
+    assert run.summary["learner_restarts"] == 2
+    for model in CheckpointFolder(run.run_dir).whole_models(pytest.fail):
+        assert read_state(*model)["trainer"]["acting_network.updates"] == 0
 
 
 def test_ctrl_c_on_the_whole_group_saves_one_checkpoint_quietly(ringrl):

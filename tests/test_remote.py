@@ -12,9 +12,6 @@ import time
 
 import pytest
 
-from ringrl.config import RunConfig
-from ringrl.launcher.config_file import read_config
-from ringrl.launcher.display import progress_line
 from ringrl.protocol.keys import Key, new_keys
 
 from counting import check_batch, count_gaps, starts_in
@@ -80,14 +77,14 @@ def test_remote_actors_train_a_run_and_strangers_change_nothing(ringrl):
     assert summary["updates"] * 32 / (summary["env_steps"] - 100) == pytest.approx(4, rel=0.15)
     assert (summary["actor_restarts"], summary["dropped_messages"]) == (1, 0)
     ringrl("report run").exits()
-    config = RunConfig(**read_config(run.run_dir / "config.toml"))
     assert f"<td>{socket.gethostname()}" in (run.run_dir / "report.html").read_text()
-    assert f"remote 2 on {socket.gethostname()} (" in progress_line(run.metrics[-1], config)
+    assert run.metrics[-1]["remote_hosts"][socket.gethostname()]["actors"] == 2
 
 
 @pytest.mark.parametrize(
     ("line", "words"),
     [
+        ("train --actors 0", "1 or more"),
         ("train --listen 7300", "HOST:PORT"),
         ("train --remote-actors 2", "needs --listen"),
         ("train --ray-address auto", "needs --remote-actors"),

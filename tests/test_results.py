@@ -152,6 +152,8 @@ def test_progress_names_the_time_left_and_the_bottleneck(idle, flags, words):
     metrics = {"elapsed_s": 10, "env_steps": 1000, "updates": 5, "learner_idle": idle}
     metrics |= {"steps_per_s": 100, "updates_per_s": 25, "mean_return": 1, "eval_return": None}
     metrics |= {"episode_info": {"is_success": 0.5}, "replay": {"transitions": 1}}
+    metrics |= {"remote_hosts": {"node2": {"actors": 3, "steps_per_s": 90, "private_bytes": 2048}}}
     line = progress_line(metrics | {"memory_bytes": 1}, make_config(**flags))
     assert words in line
     assert "return 1.00, is_success 0.50" in line
+    assert "remote 3 on node2 (90/s, 2.00 KiB)" in line
