@@ -33,7 +33,8 @@ def measure(bench: Bench) -> None:
     with contextlib.ExitStack() as stack:
         for game, recording in recordings.items():
             name = f"ringrl, {game}{' (scrolls)' if game in SCROLLING_GAMES else ''}"
-            ring = RecordedRing(recording, UNIFORM, _CAPACITY)
+            capacity = peer_replay.CAPACITY if game == "noise" else _CAPACITY
+            ring = RecordedRing(recording, UNIFORM, capacity)
             stack.callback(ring.close)
             bench.values[Cell(_TITLE, name, "bytes")] = [ring.bytes_per_transition()]
             for replay in (UNIFORM, PRIORITIZED):

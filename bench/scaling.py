@@ -15,7 +15,7 @@ from ringrl.quantities import format_size
 
 ACTORS = (1, 8, 64)
 CAPACITIES = (100_000, 1_000_000, 10_000_000)
-_ACTORS = "Scaling: DQN on Pong with its defaults, by the number of actors"
+_ACTORS = "Scaling: DQN on Pong with its defaults, by actors x environments each"
 _RINGS = "Scaling: thousand prioritized samples of Pong a second, by the ring's transitions"
 _SAVED_CAPACITY = 1_000_000
 
@@ -58,10 +58,12 @@ def _measure_rings(bench: Bench) -> None:
 
 
 def _measure_actors(bench: Bench, actors: int) -> None:
-    with as_learner(env=PONG, actors=actors) as run:
+    width = max(8 // actors, 1)  # each game takes a while to load
+    cell = Cell(_ACTORS, f"{actors} x {width}", "steps/s")
+    with as_learner(env=PONG, actors=actors, envs_per_actor=width) as run:
         run.wait_for_actors(actors)
         # Many actors come in bursts, so a turn must span some.
         time_s = bench.time_s * (1 + actors / 64)
-        bench.take_turns({Cell(_ACTORS, str(actors), "steps/s"): partial(run.steps_per_s, time_s)})
+        bench.take_turns({cell: partial(run.steps_per_s, time_s)})
     shares = [100 * share for share in run.serving_shares]
-    bench.values[Cell(_ACTORS, str(actors), "learner's time on messages, %")] = shares
+    bench.values[cell._replace(unit="learner's time on messages, %")] = shares

@@ -38,9 +38,11 @@ def _measure_solving(bench: Bench) -> None:
     peer = peer_training.peer_for(next(case for case in CASES if case.env == CARTPOLE))
     ours, theirs = (Cell(_SOLVING, name or "", "learning") for name in ("ringrl train", peer))
     for seed in range(bench.repeats):
-        first_s, last_s = _solve_cartpole(seed)
+        is_whole = seed == 0 or peer is not None  # solving takes most of a quick benchmark's time
+        first_s, last_s = _solve_cartpole(seed, is_whole)
         bench.values[ours._replace(unit="command to first update")].append(first_s)
-        bench.values[ours].append(last_s - first_s)
+        if is_whole:
+            bench.values[ours].append(last_s - first_s)
         if peer:
             bench.values[theirs].append(peer_training.seconds_to_solve_cartpole(seed))
     if peer:
@@ -85,7 +87,7 @@ def _measure_actor(bench: Bench, env: str) -> None:
     bench.compare(f"{env}: actor over bare loop", real, bare, least=0.9)
 
 
-def _solve_cartpole(seed: int) -> tuple[float, float]:
+def _solve_cartpole(seed: int, is_whole: bool) -> tuple[float, float]:
     """Seconds until the log tells of the first update, and until the command has ended."""
     with tempfile.TemporaryDirectory(prefix="ringrl-bench-") as folder:
         command = [sys.executable, "-P", "-m", "ringrl", "train", f"--seed={seed}"]
@@ -95,7 +97,7 @@ def _solve_cartpole(seed: int) -> tuple[float, float]:
                 while run.poll() is None and not (log.exists() and FIRST_UPDATE in log.read_text()):
                     time.sleep(0.02)
                 first_s = time.monotonic() - began_s
-                if run.wait():
+                if (is_whole and run.wait()) or run.poll():
                     raise RingrlError("The benchmark's run of CartPole failed.")
             finally:
                 run.terminate()

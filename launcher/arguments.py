@@ -134,7 +134,7 @@ def _add_bench_flags(parser: _Parser) -> None:
 
     for flag, parse, default, metavar, summary in [
         ("--parts", parse_parts, ",".join(_BENCH_PARTS), "A,B", "which to run, or none"),
-        ("--time", parse_duration, "0.8s", "DURATION", "of a training turn; others are shorter"),
+        ("--time", parse_duration, "0.6s", "DURATION", "of a training turn; others are shorter"),
         ("--repeats", parse_count, "3", "N", "rounds of turns"),
     ]:
         summary += " (default: %(default)s)"
