@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ringrl.algorithm import Algorithm
+from ringrl.algorithms.muzero.agent import MuZero
 from ringrl.algorithms.own_loop import OwnLoop
 from ringrl.algorithms.sac import SAC
 from ringrl.algorithms.value_agents import DQN, QRDQN, Rainbow
@@ -19,6 +20,7 @@ _BUILT_IN: dict[str, type[Algorithm]] = {
     "qrdqn": QRDQN,
     "rainbow": Rainbow,
     "sac": SAC,
+    "muzero": MuZero,
     OWN_LOOP: OwnLoop,
 }
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
-from ringrl.bench import own_env, remote, replay, scaling, training, transport
+from ringrl.bench import own_env, planning, remote, replay, scaling, training, transport
 from ringrl.bench.results import Bench
 from ringrl.config import Flags
 from ringrl.launcher import machine
@@ -19,6 +19,7 @@ _PARTS = {
     "remote": remote.measure,
     "replay": replay.measure,
     "training": training.measure,
+    "planning": planning.measure,
     "scaling": scaling.measure,
 }
 

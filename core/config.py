@@ -123,7 +123,7 @@ class RunConfig:
     algo: str = _flag(
         _parse_text,
         "NAME",
-        "dqn, qrdqn, rainbow, sac or path/file.py:Algorithm; auto is sac for a Box, and else dqn",
+        "dqn, qrdqn, rainbow, sac, muzero or path/file.py:Algorithm; auto is dqn, or sac for a Box",
         default=BY_SPACE,
     )
     encoder: str | None = _flag(

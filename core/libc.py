@@ -11,7 +11,7 @@ MAP_FIXED = 0x10
 MAP_POPULATE = 0x8000
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
 _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def _call(name: str, *arguments: Any) -> int:
@@ -52,10 +52,10 @@ def set_process_name(name: str) -> None:
 
 def keep_freed_memory() -> None:
     """Stops glibc from returning an update's temporaries to the kernel, which would then have to
-    fault them in again on every update."""
+    fault them in again on every update. It also lets the probe see an update's peak."""
     if hasattr(_libc, "mallopt"):
-        _libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # glibc's maximum
-        _libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+        _libc.mallopt(_M_MMAP_MAX, 0)
+        _libc.mallopt(_M_TRIM_THRESHOLD, -1)  # never
 
 
 def return_freed_memory() -> None:

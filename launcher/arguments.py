@@ -23,7 +23,7 @@ _COMMANDS = {
     "export": "write a run's replay as a data set, or its policy as a program",
     "bench": "measure throughput on this machine",
 }
-_BENCH_PARTS = ("transport", "remote", "replay", "training", "scaling")
+_BENCH_PARTS = ("transport", "remote", "replay", "training", "planning", "scaling")
 BENCH_RUN_FLAGS = ("env", "env_kwargs", "algo", "set")
 _UNITS = (
     "Counts take 1000000, 1_000_000, 1e6 and 1M; sizes 512MiB, 2GB and 2g; durations 90, 90s, 30m "

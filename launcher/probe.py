@@ -57,11 +57,14 @@ def probe_actor(job: ProbeActor) -> ActorFacts:
         player = Player(environments, policy, replay.history)
         player.reset(np.ones(1, bool), [0])
         player.step(0, evaluation=False)
+        # A policy need not use its network in a run's first steps, but does in evaluation.
+        masks = environments.action_masks if env.has_action_masks else None
+        Chooser(policy, env, replay.history, range(1)).choose(masks, 0, True)
         with_one = _own_bytes()
 
         # A time limit would make the ring's shape, and so a serial run, depend on the clock.
         patience_s = 0 if job.is_brief else math.inf if job.serial else _PLAY_FOR_S
-        rows, step_s = _measure_rows(environments, record_dtype(env, replay), patience_s)
+        rows, step_s = _measure_rows(environments, env, replay, patience_s)
         count = 1 if job.may_narrow and step_s > _SLOW_STEP_S else job.envs_per_actor
 
         # The first environment also pays for imports, so a second shows what each more costs.
@@ -71,7 +74,7 @@ def probe_actor(job: ProbeActor) -> ActorFacts:
             libc.return_freed_memory()
             without = _own_bytes()
             masks = environments.action_masks.repeat(count, 0) if env.has_action_masks else None
-            Chooser(policy, env, replay.history, range(count)).choose(masks, 0, False)
+            Chooser(policy, env, replay.history, range(count)).choose(masks, 0, True)
             with_one += max(_own_bytes() - without, 0)
             libc.return_freed_memory()  # or the next would reuse it, and seem to cost nothing
             without = _own_bytes()
@@ -143,10 +146,10 @@ def _check_prefill(path: Path, env: EnvSpec, replay: ReplaySpec) -> None:
 
 
 def _measure_rows(
-    environments: Environments, columns: np.dtype[np.void], patience_s: float
+    environments: Environments, env: EnvSpec, replay: ReplaySpec, patience_s: float
 ) -> tuple[RowCosts, float]:
     """Encodes a stretch of random play, as the writer would. Also gives a step's median time."""
-    record = np.zeros(1, columns)
+    record = np.zeros(1, record_dtype(env, replay))
     words = as_words(record)[0]
     most_steps = _STEPS_FOR_SMALL if record.nbytes < _SMALL_RECORD_BYTES else _STEPS_FOR_LARGE
     most_steps = max(min(most_steps, _MOST_PROBED_BYTES // record.nbytes), 2)
@@ -174,6 +177,8 @@ def _measure_rows(
         ended = environments.step(record["action"])
         times_s.append(time.monotonic() - began_s)
         record["reward"] = environments.rewards
+        for name in replay.extras:  # as if none of it ever compressed
+            record[name] = steps % 2 == 0
         steps += 1
         append()
         if ended.any():

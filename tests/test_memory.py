@@ -210,6 +210,21 @@ def test_the_published_qrdqn_wraps_its_ring_in_2_gib_with_flat_memory(ringrl):
 
 
 @pytest.mark.slow
+def test_muzero_trains_from_a_million_colour_frames_in_4_gib_with_flat_memory(ringrl):
+    config = shlex.quote(str(TESTS.parent / "examples/muzero_pong_rgb.toml"))
+    run = ringrl(
+        f"train --config {config} --memory-limit 4GiB --set random_steps=1M --learning-starts 1M "
+        "--steps 1000080 --threads 1"
+    ).exits(patience_s=7200)
+    replay, memory = run.summary["replay"], run.summary["memory"]
+    assert replay["transitions"] > 990_000
+    assert replay["bytes_used"] / replay["transitions"] <= 2000
+    assert memory["peak_bytes"] <= memory["planned_bytes"] <= 4 << 30
+    assert run.summary["updates"] >= 20
+    assert_flat([line for line in run.metrics[:-1] if line["updates"] >= 8])
+
+
+@pytest.mark.slow
 def test_a_leak_of_20_mb_a_second_trains_to_the_end_in_2_gib(ringrl):
     run = ringrl(f"train {SMALL} {leaky(mb_per_s=20)} --memory-limit 2GiB --time 200")
     summary = run.exits(patience_s=600).summary

@@ -1,0 +1,126 @@
+"""MuZero's model: representation, dynamics and prediction.
+
+An image becomes a small map, and anything else a vector. There is no batch norm, so the model is
+the same function in an actor as in the learner. Residual branches begin at zero instead.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+
+from ringrl.algorithms.cnn import input_scale
+from ringrl.algorithms.dense import dense_layers
+from ringrl.algorithms.encoders import make_encoder
+from ringrl.algorithms.muzero.scalars import expected
+from ringrl.algorithms.muzero.search import Guess
+from ringrl.batch import Observations
+from ringrl.spaces import ImageLayout
+from ringrl.specs import EnvSpec
+
+if TYPE_CHECKING:
+    from ringrl.algorithms.muzero.agent import MuZero
+
+_LARGEST_MAP = 6
+_READ_CHANNELS = 16
+
+
+def _convolution(inputs: int, outputs: int, stride: int = 1) -> nn.Conv2d:
+    layer = nn.Conv2d(inputs, outputs, 3, stride, padding=1)
+    nn.init.kaiming_uniform_(layer.weight, nonlinearity="relu")
+    return layer
+
+
+def _at_zero(layer: nn.Linear | nn.Conv2d) -> nn.Module:
+    for parameter in layer.parameters():
+        nn.init.zeros_(parameter)
+    return layer
+
+
+class Residual(nn.Module):
+    def __init__(self, width: int, is_map: bool) -> None:
+        super().__init__()
+        first, last = ((_convolution if is_map else nn.Linear)(width, width) for _ in range(2))
+        self.branch = nn.Sequential(first, nn.ReLU(inplace=True), _at_zero(last))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return torch.relu(inputs + self.branch(inputs))
+
+
+class ResidualEncoder(nn.Module):
+    """Halves the image until it is at most 6 pixels a side: four times for 96."""
+
+    def __init__(self, env: EnvSpec, layout: ImageLayout, channels: int, blocks: int) -> None:
+        super().__init__()
+        self._layout, self._scale = layout, input_scale(env.observation)
+        self.layers = nn.Sequential()
+        inputs, height, width = env.frame_stack * layout.channels, layout.height, layout.width
+        while max(height, width) > _LARGEST_MAP:
+            outputs = channels if self.layers else -(-channels // 2)
+            self.layers += nn.Sequential(_convolution(inputs, outputs, 2), nn.ReLU(inplace=True))
+            self.layers.extend(Residual(outputs, is_map=True) for _ in range(blocks))
+            inputs, height, width = outputs, -(-height // 2), -(-width // 2)
+        self.area = height * width
+
+    def forward(self, stacks: Tensor) -> Tensor:
+        layout = self._layout
+        planes = stacks.movedim(-1, -3) if layout.channels_last else stacks
+        planes = planes.reshape(len(stacks), -1, layout.height, layout.width)
+        maps: Tensor = self.layers(
+            planes.contiguous(memory_format=torch.channels_last) * self._scale
+        )
+        return maps
+
+
+class Model(nn.Module):
+    support: Tensor
+
+    def __init__(self, muzero: MuZero, env: EnvSpec) -> None:
+        super().__init__()
+        layout = None if muzero.encoder else env.observation.image_layout
+        self._is_map = is_map = layout is not None
+        self._sizes = [env.action_count, *[2 * muzero.support + 1] * 2]
+        self.register_buffer("support", torch.arange(-muzero.support, muzero.support + 1.0), False)
+        reading: list[nn.Module] = []
+        self.encoder: nn.Module
+        if layout:
+            width = muzero.channels
+            self.encoder = images = ResidualEncoder(env, layout, width, muzero.blocks)
+            self.latent_size, read = width * images.area, _READ_CHANNELS * images.area
+            reading = [nn.Conv2d(width, _READ_CHANNELS, 1), nn.ReLU(inplace=True), nn.Flatten()]
+        else:
+            self.latent_size = read = width = muzero.hidden[-1]
+            encoder, features = make_encoder(env, muzero, muzero.hidden)
+            self.encoder = nn.Sequential(encoder, nn.Linear(features, width))
+        self.norm = nn.GroupNorm(1, width) if is_map else nn.LayerNorm(width)
+        self.actions = nn.Embedding(env.action_count, width)
+        self.mixing = (_convolution if is_map else nn.Linear)(width, width)
+        self.dynamics = nn.Sequential(*(Residual(width, is_map) for _ in range(muzero.blocks)))
+        self.reading = nn.Sequential(*reading, *dense_layers(read, muzero.hidden[-1:]))
+        self.head = _at_zero(nn.Linear(muzero.hidden[-1], sum(self._sizes)))
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def represent(self, observations: Observations) -> Tensor:
+        return self.norm(self.encoder(observations).float())  # type: ignore[no-any-return]
+
+    def advance(self, latents: Tensor, actions: Tensor) -> Tensor:
+        pushes = self.actions(actions)
+        mixed = self.mixing(latents) + (pushes[:, :, None, None] if self._is_map else pushes)
+        return self.norm(latents + self.dynamics(mixed.relu_()))  # type: ignore[no-any-return]
+
+    def predict(self, latents: Tensor) -> tuple[Tensor, ...]:
+        """The logits of the policy, the value, and the reward of the step that led here."""
+        return self.head(self.reading(latents)).split(self._sizes, 1)  # type: ignore[no-any-return]
+
+    def look(self, observations: Observations) -> Guess:
+        return self._guess(self.represent(observations))
+
+    def imagine(self, latents: Tensor, actions: Tensor) -> Guess:
+        return self._guess(self.advance(latents, actions))
+
+    def _guess(self, latents: Tensor) -> Guess:
+        policy, *scalars = self.predict(latents)
+        values, rewards = expected(torch.stack(scalars), self.support)
+        return Guess(latents, rewards, policy.softmax(1), values)

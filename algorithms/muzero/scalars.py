@@ -1,0 +1,34 @@
+"""Values and rewards as chances over whole numbers, after an invertible squashing.
+
+Schrittwieser et al. 2020, appendix F, with the squashing of Pohlen et al. 2018.
+"""
+
+import torch
+from torch import Tensor
+
+EPSILON = 0.001
+
+
+def squash(values: Tensor) -> Tensor:
+    return ((values.abs() + 1).sqrt() - 1).copysign(values) + EPSILON * values
+
+
+def unsquash(squashed: Tensor) -> Tensor:
+    # The usual closed form subtracts nearly equal numbers, and loses three digits in float32.
+    shifted = squashed.abs() + (1 + EPSILON)
+    root = shifted / ((EPSILON * shifted + 0.25).sqrt() + 0.5)
+    return (root * root - 1).copysign(squashed)
+
+
+def expected(logits: Tensor, support: Tensor) -> Tensor:
+    """[..., 2 S + 1] -> [...]"""
+    return unsquash(logits.softmax(-1) @ support)
+
+
+def cross_entropy(logits: Tensor, values: Tensor) -> Tensor:
+    """Each value is shared between the two nearest whole numbers. [..., 2 S + 1] -> [...]."""
+    reach = logits.shape[-1] // 2
+    place = squash(values.detach()).clamp(-reach, reach)[..., None] + reach
+    below = place.floor().clamp_max(2 * reach - 1)
+    logs = logits.log_softmax(-1).gather(-1, torch.cat([below, below + 1], -1).long())
+    return -(logs * torch.cat([1 - (place - below), place - below], -1)).sum(-1)

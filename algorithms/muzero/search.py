@@ -1,0 +1,161 @@
+"""Tree search through a learnt model, for a whole batch with one call of the model a simulation."""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ringrl.algorithms.muzero import tree
+from ringrl.algorithms.muzero.tree import PRIOR, REWARD, VALUE, VALUE_SUM, VISITS
+from ringrl.batch import Observations
+from ringrl.errors import diverged
+from ringrl.spaces import Array
+
+
+class Guess(NamedTuple):
+    """What a model says of B states."""
+
+    latents: Tensor
+    rewards: Tensor
+    """Of the steps that led to them."""
+    priors: Tensor
+    values: Tensor
+
+
+class Searchable(Protocol):
+    def look(self, observations: Observations) -> Guess: ...
+    def imagine(self, latents: Tensor, actions: Tensor) -> Guess: ...
+
+
+class Found(NamedTuple):
+    actions: Array
+    policies: Array
+    """[B, A]: the target for the model's priors."""
+    values: Array
+
+
+@dataclass(frozen=True, kw_only=True)
+class SearchSettings:
+    simulations: int
+    gamma: float
+    is_gumbel: bool = False
+    considered: int = 16
+    dirichlet_alpha: float = 0.3
+    dirichlet_share: float = 0.25
+    temperature: float = 1.0
+
+
+@functools.cache
+def halving_schedule(considered: int, simulations: int) -> tuple[int, ...]:
+    """Sequential halving, as the visits that each simulation's root action must have had."""
+    phases = max(math.ceil(math.log2(considered)), 1)
+    schedule: list[int] = []
+    visits = 0
+    while len(schedule) < simulations:
+        for _ in range(max(simulations // (phases * considered), 1)):
+            schedule += [visits] * considered
+            visits += 1
+        considered = max(considered // 2, min(considered, 2))
+    return tuple(schedule[:simulations])
+
+
+class Trees:
+    def __init__(
+        self, settings: SearchSettings, priors: Array, values: Array, noise: Array
+    ) -> None:
+        count, actions = priors.shape
+        self._settings, self._noise = settings, noise
+        self.edges = np.zeros((count, settings.simulations + 1, tree.EDGE_FIELDS, actions))
+        self._nodes = np.zeros((count, settings.simulations + 1, tree.NODE_FIELDS))
+        self.edges[:, 0, PRIOR], self._nodes[:, 0, VALUE] = priors, values
+        self._bounds = self._nodes[:, 0, [VALUE, VALUE]].copy()
+        considered = np.count_nonzero(priors, 1).clip(max=settings.considered).tolist()
+        schedules = [
+            halving_schedule(n, settings.simulations) for n in considered if settings.is_gumbel
+        ]
+        self._schedules = np.array(schedules, np.int64).reshape(-1, settings.simulations)
+        self._chosen = np.zeros((2, count), np.int64)
+        self.parents, self.actions = map(torch.from_numpy, self._chosen)
+        """Where the next nodes go."""
+
+    def descend(self, new: int) -> None:
+        parents, actions = self._chosen
+        arrays, gamma = (self.edges, self._nodes, self._bounds), self._settings.gamma
+        tree.descend(*arrays, new, gamma, self._noise, self._schedules, parents, actions)
+
+    def back_up(self, new: int, guess: Guess) -> None:
+        rewards, priors, values = (part.numpy(force=True) for part in guess[1:])
+        arrays, gamma = (self.edges, self._nodes, self._bounds), self._settings.gamma
+        tree.back_up(*arrays, new, gamma, rewards, priors, values)
+
+    def conclude(self, rng: np.random.Generator | None) -> Found:
+        """With no `rng`, the best actions."""
+        settings, roots = self._settings, self.edges[:, 0]
+        visits, own = roots[:, VISITS], self._nodes[:, 0, VALUE]
+        returns = (visits * roots[:, REWARD] + settings.gamma * roots[:, VALUE_SUM]).sum(1)
+        values = (own + returns) / (1 + settings.simulations)
+        if not np.isfinite(values).all():
+            raise diverged("The model gave a value or a reward that is not finite")
+        policies = visits / settings.simulations
+        with np.errstate(divide="ignore"):
+            if settings.is_gumbel:
+                for edges, value, policy in zip(roots, own, policies, strict=True):
+                    tree.improved_policy(edges, value, settings.gamma, policy)
+                is_left = visits == visits.max(1, keepdims=True)
+                scores = np.where(is_left, self._noise + np.log(policies.clip(1e-300)), -np.inf)
+            elif rng is None or not settings.temperature:
+                scores = visits + roots[:, PRIOR] / 2  # which only breaks ties
+            else:
+                scores = np.log(visits) / settings.temperature + rng.gumbel(size=visits.shape)
+        return Found(scores.argmax(1), policies.astype(np.float32), values.astype(np.float32))
+
+
+class Search:
+    def __init__(self, settings: SearchSettings, trees: type[Trees] = Trees) -> None:
+        self._settings, self._trees = settings, trees
+
+    @torch.no_grad()
+    def run(
+        self,
+        model: Searchable,
+        observations: Observations,
+        masks: Tensor | None,
+        rng: np.random.Generator | None,
+    ) -> Found:
+        """With no `rng`, it does not explore."""
+        guess = model.look(observations)
+        priors, noise = self._at_the_root(guess.priors, masks, rng)
+        trees = self._trees(self._settings, priors, guess.values.numpy(force=True), noise)
+        count, device = len(priors), guess.latents.device
+        latents = guess.latents.new_empty(
+            (self._settings.simulations + 1) * count, *guess.latents.shape[1:]
+        )
+        for new, place in enumerate(latents.split(count)[:-1], start=1):  # type: ignore[no-untyped-call]
+            place.copy_(guess.latents)
+            trees.descend(new)
+            parents = latents.index_select(0, trees.parents.to(device))
+            trees.back_up(new, guess := model.imagine(parents, trees.actions.to(device)))
+        return trees.conclude(rng)
+
+    def _at_the_root(
+        self, priors: Tensor, masks: Tensor | None, rng: np.random.Generator | None
+    ) -> tuple[Array, Array]:
+        """The priors over the allowed actions, and Gumbel search's noise."""
+        settings = self._settings
+        allowed = True if masks is None else masks.numpy(force=True)
+
+        def normalised(weights: Array) -> Array:
+            weights = weights.clip(1e-30) * allowed
+            return weights / weights.sum(1, keepdims=True)  # type: ignore[no-any-return]
+
+        chances, noise = normalised(priors.numpy(force=True).astype(float)), np.zeros(priors.shape)
+        if rng is not None and settings.is_gumbel:
+            noise = rng.gumbel(size=chances.shape)
+        elif rng is not None:
+            dirichlet = normalised(rng.gamma(settings.dirichlet_alpha, size=chances.shape))
+            chances += settings.dirichlet_share * (dirichlet - chances)
+        return chances, noise

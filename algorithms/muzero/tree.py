@@ -1,0 +1,166 @@
+"""The search trees of a batch, as arrays, and the kernels that grow them.
+
+    edges  [B, nodes, field, A]: each action's prior, visits, reward, sum of values, and child
+    nodes  [B, nodes, field]: each node's parent, the action that led to it, and its own value
+
+Node 0 is the root, and simulation s adds node s. A masked action's prior is 0. PUCT is that of
+Schrittwieser et al. 2020, appendix B; Gumbel search is that of Danihelka et al. 2022.
+"""
+
+import math
+
+import numba
+import numpy as np
+
+from ringrl.shm.kernel import Float, Floats32, Floats64, Int, Ints, Ints2, inline, kernel
+from ringrl.spaces import Array
+
+EDGE_FIELDS, NODE_FIELDS = 5, 3
+PRIOR, VISITS, REWARD, VALUE_SUM, CHILD = range(EDGE_FIELDS)
+PARENT, ACTION, VALUE = range(NODE_FIELDS)
+
+PUCT_INIT, PUCT_BASE = 1.25, 19652
+LEAST_SPREAD = 0.01
+"""Of the values in a tree. Smaller differences are not stretched to the whole of 0 to 1."""
+GUMBEL_VISITS, GUMBEL_SCALE = 50, 0.1
+
+_Edges, _Nodes, _Table = Float[:, :, :, ::1], Float[:, :, ::1], Float[:, ::1]
+
+
+@inline
+def _q(edges: Array, action: int, gamma: float) -> float:
+    return edges[REWARD, action] + gamma * edges[VALUE_SUM, action] / edges[VISITS, action]  # type: ignore[no-any-return]
+
+
+@inline
+def _visits(edges: Array) -> tuple[float, float]:
+    """Their sum, and the most of any action."""
+    total = most = 0.0
+    for visits in edges[VISITS]:
+        total, most = total + visits, max(most, visits)
+    return total, most
+
+
+@kernel(_Table, Float, Float, Floats64)
+def _by_puct(edges: Array, value: float, gamma: float, bounds: Array) -> int:
+    """An action that is untried counts with the node's own value."""
+    count = _visits(edges)[0] + 1
+    weight = math.sqrt(count) * (PUCT_INIT + math.log((count + PUCT_BASE + 1) / PUCT_BASE))
+    spread = max(bounds[1] - bounds[0], LEAST_SPREAD)
+    best, best_score = 0, -math.inf
+    for action in range(edges.shape[1]):
+        prior, visits = edges[PRIOR, action], edges[VISITS, action]
+        q = _q(edges, action, gamma) if visits else value
+        score = min(max((q - bounds[0]) / spread, 0.0), 1.0) + weight * prior / (1 + visits)
+        if prior and score > best_score:
+            best, best_score = action, score
+    return best
+
+
+@kernel(_Table, Float, Float, Floats64)
+def improved_policy(edges: Array, value: float, gamma: float, chances: Array) -> None:
+    """softmax(logits + sigma(completed Q)), where an untried action has the mixed value."""
+    total, most = _visits(edges)
+    tried = weighted = 0.0
+    for action in range(len(chances)):
+        if edges[VISITS, action]:
+            tried += edges[PRIOR, action]
+            weighted += edges[PRIOR, action] * _q(edges, action, gamma)
+    mixed = (value + total * weighted / tried) / (total + 1) if total else value
+    low, high = math.inf, -math.inf
+    for action in range(len(chances)):
+        chances[action] = _q(edges, action, gamma) if edges[VISITS, action] else mixed
+        if edges[PRIOR, action]:
+            low, high = min(low, chances[action]), max(high, chances[action])
+    scale, whole = (GUMBEL_VISITS + most) * GUMBEL_SCALE / max(high - low, LEAST_SPREAD), 0.0
+    for action in range(len(chances)):
+        chances[action] = edges[PRIOR, action] * math.exp(scale * min(chances[action] - high, 0.0))
+        whole += chances[action]
+    for action in range(len(chances)):
+        chances[action] /= whole
+
+
+@inline
+def _by_gumbel(edges: Array, chances: Array, noise: Array, visits: int) -> int:
+    """At the root: the best of the actions that have had so many visits."""
+    best, best_score = 0, -math.inf
+    for action in range(len(chances)):
+        score = noise[action] + math.log(max(chances[action], 1e-300))
+        if edges[PRIOR, action] and edges[VISITS, action] == visits and score > best_score:
+            best, best_score = action, score
+    return best
+
+
+@inline
+def _by_shortfall(edges: Array, chances: Array) -> int:
+    """Below the root: the action whose share of the visits is furthest under its chance."""
+    total, best, best_score = _visits(edges)[0], 0, -math.inf
+    for action in range(len(chances)):
+        score = chances[action] - edges[VISITS, action] / (1 + total)
+        if score > best_score:
+            best, best_score = action, score
+    return best
+
+
+@kernel(_Edges, _Nodes, _Table, Int, Float, _Table, Ints2, Ints, Ints)
+def descend(
+    edges: Array,
+    nodes: Array,
+    bounds: Array,
+    new: int,
+    gamma: float,
+    noise: Array,
+    schedules: Array,
+    parents: Array,
+    actions: Array,
+) -> None:
+    """Finds where each tree's node `new` goes. `parents` index [nodes x B] latent states. With no
+    `schedules`, which say how often the root's next action has been visited, it is PUCT."""
+    chances = np.empty(edges.shape[3])
+    for b in range(len(edges)):
+        node = 0
+        while True:
+            own, value = edges[b, node], nodes[b, node, VALUE]
+            if not len(schedules):
+                action = _by_puct(own, value, gamma, bounds[b])
+            else:
+                improved_policy(own, value, gamma, chances)
+                if node:
+                    action = _by_shortfall(own, chances)
+                else:
+                    action = _by_gumbel(own, chances, noise[b], schedules[b, new - 1])
+            if not own[CHILD, action]:
+                break
+            node = int(own[CHILD, action])
+        own[CHILD, action] = new
+        nodes[b, new, PARENT], nodes[b, new, ACTION] = node, action
+        parents[b], actions[b] = node * len(edges) + b, action
+
+
+@kernel(_Edges, _Nodes, _Table, Int, Float, Floats32, numba.float32[:, ::1], Floats32)
+def back_up(
+    edges: Array,
+    nodes: Array,
+    bounds: Array,
+    new: int,
+    gamma: float,
+    rewards: Array,
+    priors: Array,
+    values: Array,
+) -> None:
+    """Gives node `new` what the model says of it, and carries its value to the root."""
+    for b in range(len(edges)):
+        for action in range(edges.shape[3]):
+            edges[b, new, PRIOR, action] = max(priors[b, action], 1e-30)
+        nodes[b, new, VALUE] = value = float(values[b])
+        node = new
+        while node:
+            parent, action = int(nodes[b, node, PARENT]), int(nodes[b, node, ACTION])
+            own = edges[b, parent]
+            if node == new:
+                own[REWARD, action] = rewards[b]
+            own[VISITS, action] += 1
+            own[VALUE_SUM, action] += value
+            q = _q(own, action, gamma)
+            bounds[b, 0], bounds[b, 1] = min(bounds[b, 0], q), max(bounds[b, 1], q)
+            node, value = parent, own[REWARD, action] + gamma * value

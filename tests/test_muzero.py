@@ -1,0 +1,245 @@
+import copy
+import shlex
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ringrl import load_policy
+from ringrl.actors.gym import GymEnvironments
+from ringrl.algorithms.muzero import scalars
+from ringrl.algorithms.muzero.agent import MuZero
+from ringrl.algorithms.muzero.consistency import Consistency, augment
+from ringrl.algorithms.muzero.search import Search, SearchSettings
+from ringrl.algorithms.muzero.targets import observations_at, unroll_targets
+from ringrl.spaces import Space
+from ringrl.specs import RingShape
+
+from counting import length_of, starts_in
+from known import CHOICE, GAMMA, VALUES
+from rigs import CPU, VECTORS, Ring, Writer, make_environments, random_batch
+from runs import TESTS
+from slow_search import TableModel, slow_search
+from spaces_zoo import Zoo
+
+EXAMPLES = shlex.quote(str(TESTS.parent / "examples"))
+SMALL = MuZero(hidden=(8,), channels=4, projection=8, simulations=3, unroll=2, n_step=2, support=3)
+
+
+@given(
+    actions=st.integers(1, 6),
+    simulations=st.integers(1, 30),
+    is_gumbel=st.booleans(),
+    considered=st.sampled_from([1, 3, 16]),
+    explores=st.booleans(),
+)
+def test_the_search_equals_its_slow_twin(actions, simulations, is_gumbel, considered, explores):
+    torch.manual_seed(simulations)
+    model = TableModel(
+        actions, torch.randn(997), torch.randn(997, actions).softmax(1), torch.randn(997)
+    )
+    settings = SearchSettings(
+        simulations=simulations,
+        gamma=0.9,
+        is_gumbel=is_gumbel,
+        considered=considered,
+        temperature=0,
+    )
+    states, masks = torch.tensor([0, 50, 400]), torch.rand(3, actions) < 0.7
+    masks[:, -1] = True
+    search, rngs = (
+        Search(settings),
+        [np.random.default_rng(0) if explores else None for _ in range(2)],
+    )
+    found = search.run(model, states, masks, rngs[0])
+    priors, noise = search._at_the_root(model.look(states).priors, masks, rngs[1])
+    assert ((priors > 0) == masks.numpy()).all()
+    assert not found.policies[~masks].any()
+    for i in range(3):
+        root, action, policy = slow_search(model, states[i : i + 1], priors[i], noise[i], settings)
+        assert found.actions[i] == action
+        np.testing.assert_allclose(found.policies[i], policy, atol=1e-5)
+        assert found.values[i] == pytest.approx(np.mean(root.values), abs=1e-5)
+
+
+@pytest.mark.parametrize(("is_gumbel", "simulations"), [(False, 300), (True, 16)])
+def test_the_search_sees_past_a_bait_and_a_misleading_prior(is_gumbel, simulations):
+    """Action 0 pays 0.3 at once. Action 2 pays nothing, but then any action finds 1."""
+    rewards = torch.zeros(10**5)
+    rewards[1], rewards[10:13] = 0.3, 1
+    model = TableModel(
+        3, rewards, torch.tensor([0.5, 0.3, 0.2]).expand(10**5, 3), torch.zeros(10**5)
+    )
+    search = Search(SearchSettings(simulations=simulations, gamma=0.95, is_gumbel=is_gumbel))
+    masks = torch.tensor([[True, True, True], [True, True, False]])
+    found = search.run(model, torch.zeros(2, dtype=torch.int64), masks, None)
+    assert found.actions.tolist() == found.policies.argmax(1).tolist() == [2, 0]
+
+
+@pytest.mark.parametrize(("unroll", "n_step"), [(1, 1), (3, 2), (5, 5)])
+def test_targets_equal_a_plain_loop_at_every_boundary(unroll, n_step):
+    ring = Ring(history=2, lookahead=unroll + n_step)
+    Writer(ring).step(140).commit()
+    ring.ledger.cut(1)  # so its newest rows have short windows too
+    batch, kinds = ring.everything(), set()
+
+    def values_at(ends):  # 100 times the step of the stack's newest frame
+        return 100.0 * observations_at(batch, ends)[:, -1, 2].view(ends.shape)
+
+    targets = unroll_targets(batch, unroll, 0.5, values_at)
+    for i, (identity, episode, start) in enumerate(starts_in(batch)):
+        steps, left = int(batch.steps[i]), length_of(identity, episode) - start
+        is_terminal = steps == left and episode % 2 == 0
+        kinds.add(
+            "terminated"
+            if is_terminal
+            else "truncated"
+            if steps == left
+            else steps < unroll + n_step
+        )
+        for k in range(unroll + 1):
+            assert targets.happened[i, k] == (k < steps)
+            assert targets.is_known[i, k] == (k < steps or is_terminal)
+            value, discount, at = 0.0, 1.0, k
+            while at < min(k + n_step, steps):
+                value, discount, at = value + discount * batch.rewards[i, at], discount / 2, at + 1
+            if not (is_terminal and at >= steps):
+                value += discount * 100 * (start + at)
+            assert not targets.is_known[i, k] or targets.values[i, k] == value
+            assert k == unroll or targets.rewards[i, k] == (batch.rewards[i, k] if k < steps else 0)
+    assert kinds == {"terminated", "truncated", True, False}
+
+
+def test_scalars_survive_their_encoding():
+    assert scalars.squash(torch.tensor([3.0, -8.0])).tolist() == pytest.approx([1.003, -2.008])
+    values, support = torch.tensor([0, 0.01, -1, 3.7, -250, 900]), torch.arange(-30, 31.0)
+    logits = torch.zeros(6, 61, requires_grad=True)
+    (gradient,) = torch.autograd.grad(scalars.cross_entropy(logits, values).sum(), logits)
+    shares = (1 / 61 - gradient).clamp_min(0)  # the gradient is softmax less the target
+    assert ((shares > 1e-6).sum(1) <= 2).all()
+    torch.testing.assert_close(
+        scalars.expected(shares.log(), support), values, atol=1e-4, rtol=1e-4
+    )
+
+
+def test_consistency_sends_no_gradient_through_what_was_seen():
+    imagined, seen = torch.randn(2, 5, 8, requires_grad=True).unbind()
+    gradients = torch.autograd.grad(
+        Consistency(8, 4)(imagined, seen).sum(), (imagined, seen), allow_unused=True
+    )
+    assert (gradients[0].abs().sum() > 0, gradients[1]) == (True, None)
+
+
+@pytest.mark.parametrize("shape", [(40, 44), (40, 44, 3), (3, 40, 44)])
+def test_augmenting_moves_a_whole_stack_together_and_not_far(shape):
+    torch.manual_seed(0)
+    space, stacks = Space(shape, "uint8"), torch.zeros(300, 2, *shape, dtype=torch.uint8)
+    planes = stacks.movedim(-1, 2) if space.image_layout.channels_last else stacks
+    planes[..., 20, 30] = 100
+    moved = augment(stacks, space, shift=2)
+    moved = (moved.movedim(-1, 2) if space.image_layout.channels_last else moved).reshape(
+        300, -1, 40 * 44
+    )
+    brightest, places = moved.max(2)
+    assert (places == places[:, :1]).all()
+    assert set(places[:, 0].tolist()) == {y * 44 + x for y in range(18, 23) for x in range(28, 33)}
+    assert 89 < brightest.min() < 95 < 105 < brightest.max() < 111
+
+
+@pytest.mark.parametrize(
+    ("observations", "options"),
+    [
+        ("HWC", {"search": "gumbel", "reanalyse": 0.5}),
+        ("CHW", {"fresh_values": False, "blocks": 2}),
+        ("nested", {"reanalyse": 1.0}),
+        ("Tuple", {"consistency_weight": 0, "random_steps": 9}),
+        ("float64", {"encoder": "torch.nn:Flatten"}),
+    ],
+)
+def test_it_plans_within_masks_and_learns_on_any_observation(observations, options):
+    environments = GymEnvironments(lambda: Zoo(observations, masks=True), 1, None, 0, 2)
+    spec, muzero = replace(environments.spec, has_action_masks=True), replace(SMALL, **options)
+    ring = Ring(
+        RingShape(blocks=4, block_bytes=256 << 10, rows_per_block=16),
+        spec,
+        muzero.replay_spec(spec),
+    )
+    Writer(ring, environments=environments, policy=muzero.make_policy(spec, 0)).step(14).commit()
+    trainer, batch = muzero.make_trainer(spec, CPU, torch.float32), ring.everything()
+    stored = batch.extras["search_policy"].clone()
+    assert stored[:, 0].sum(1).tolist() == pytest.approx([1] * 14)
+    updates = [copy.deepcopy(trainer.update(batch)) for _ in range(6)]
+    assert updates[-1].metrics["loss"] < updates[0].metrics["loss"]
+    assert ("consistency_loss" in updates[0].metrics) == (muzero.consistency_weight > 0)
+    searched, count = batch.extras["search_policy"], round(14 * muzero.reanalyse)
+    assert not searched[:, 0][~batch.action_masks[:, 0]].any()
+    assert torch.equal(searched[count:], stored[count:])
+    assert torch.equal(searched, stored) == (count == 0)
+    assert torch.equal(ring.everything().extras["search_policy"], stored)
+
+
+@pytest.mark.parametrize("fresh_values", [False, True])
+def test_its_tape_changes_nothing_and_its_update_stays_on_its_device(fresh_values):
+    results, muzero = [], replace(SMALL, fresh_values=fresh_values, target_every=2)
+    for graph in ("false", "true"):
+        torch.manual_seed(0)
+        trainer, batch = (
+            replace(muzero, graph=graph).make_trainer(VECTORS, CPU, torch.float32),
+            random_batch(muzero, VECTORS, 8),
+        )
+        results.append([copy.deepcopy(tuple(trainer.update(batch))) for _ in range(7)])
+    assert trainer.learn.is_recorded
+    torch.testing.assert_close(*results)
+    meta = torch.device("meta")
+    assert (
+        muzero.make_trainer(VECTORS, meta, torch.float32)
+        .update(random_batch(muzero, VECTORS, 8, device=meta))
+        .priorities.is_meta
+    )
+
+
+def test_it_learns_known_values_through_real_actors(ringrl):
+    run = ringrl(
+        f"train --env {shlex.quote(str(TESTS))}/known.py:Known --algo muzero --actors 2 "
+        "--threads 1 --steps 5k --batch-size 64 --samples-per-insert 8 --learning-starts 200 "
+        f"--set gamma={GAMMA} --set n_step=2 --set unroll=2 "
+        "--set hidden=32 --set lr=4e-3 --set support=3 --set target_every=20 --set simulations=4 "
+        "--set search=gumbel --set importance_exponent=1 --set value_weight=1"
+    ).exits()
+    policy = load_policy(run.run_dir)
+    values = policy.network.look(torch.arange(5)).values
+    np.testing.assert_allclose(values[list(VALUES)], list(VALUES.values()), atol=0.25)
+    assert policy(CHOICE) == 1
+
+
+def test_colour_frames_of_96_take_under_2000_bytes():
+    settings = {"atari.grayscale": False, "atari.size": 96}
+    environments = make_environments("PongNoFrameskip-v4", set=settings)
+    spec, muzero = environments.spec, replace(SMALL, random_steps=1, unroll=5, n_step=5)
+    shape = RingShape(blocks=4, block_bytes=2 << 20, rows_per_block=2048)
+    ring = Ring(shape, spec, muzero.replay_spec(spec))
+    Writer(ring, environments=environments, policy=muzero.make_policy(spec, 0)).step(500).commit()
+    assert spec.observation.shape == (96, 96, 3)
+    assert ring.ledger.bytes_used() / ring.ledger.transitions < 2000
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("weight", [0, 2])
+def test_cartpole_reaches_195_in_two_seeds_of_three(ringrl, weight):
+    line = f"train --algo muzero --steps 100k --stop-return 195 --set consistency_weight={weight}"
+    summaries = [
+        ringrl(f"{line} --seed {seed}", str(seed)).exits(patience_s=3600).summary
+        for seed in range(3)
+    ]
+    print([summary["env_steps"] for summary in summaries])
+    assert sum(summary["reached"] == "stop_return" for summary in summaries) >= 2
+
+
+@pytest.mark.slow
+def test_it_learns_to_catch_from_pixels(ringrl):
+    run = ringrl(f"train --config {EXAMPLES}/muzero_catch.toml --env {EXAMPLES}/catch.py:Catch")
+    assert run.exits(patience_s=3600).summary["reached"] == "stop_return"
+    assert run.metrics[-1]["trainer"]["consistency_loss"] > 0
