@@ -1,22 +1,23 @@
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet $(PIP_FLAGS) --constraint constraints.txt --editable
 TREE := build/tree
 PACKAGES := actors algorithms api bench exports launcher learner protocol remote shm
 
-.PHONY: setup run bench marks test test-slow test-gpu soak lint
+.PHONY: setup compiled run bench marks test test-slow test-gpu soak lint
 
 setup: .venv/ready
 
 .venv/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(INSTALL) '.[dev]'
 	touch $@
 
 run: setup
 	$(BIN)/python launch.py $(ARGS)
 
 .venv/ready-extras: .venv/ready
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench,ray]'
+	$(INSTALL) '.[bench,ray]'
 	touch $@
 
 bench: .venv/ready-extras
@@ -25,11 +26,13 @@ bench: .venv/ready-extras
 marks: .venv/ready-extras
 	$(BIN)/python -m ringrl.bench.marks $(ARGS)
 
-# Compiled first, or each of the tests' processes would do it.
-test: setup
+# Or each of the tests' processes would compile the kernels.
+compiled: setup
 	$(BIN)/python -m compileall -q core $(PACKAGES)
 	$(BIN)/python -c 'import ringrl.launcher.roles'
-	$(BIN)/pytest --numprocesses 3 $(ARGS)
+
+test: compiled
+	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
 
 test-slow: .venv/ready-extras
 	$(BIN)/pytest -m slow $(ARGS)

@@ -1,8 +1,8 @@
-"""Kernels that a tape runs in place of torch's own choice, on AMD's processors with AVX-512.
+"""Kernels that a tape runs in place of torch's own choice, on processors with AVX-512.
 
-There MKL leaves the wide vectors unused, and oneDNN's backward convolutions in bf16 are slower
-than its products. These are rules and not trials, since a serial run must round the same way
-every time.
+On AMD's, MKL leaves the wide vectors unused, and oneDNN's backward convolutions in bf16 are slower
+than its products. On Intel's, MKL is slow to take a few rows through a large layer, and slower with
+threads. These are rules and not trials, since a serial run must round the same way every time.
 """
 
 import functools
@@ -17,28 +17,44 @@ _ATEN = torch.ops.aten
 _LEAST_MULTIPLICATIONS = 1 << 21
 """Below this, setting oneDNN up for a call costs what it saves."""
 _MOST_NARROW_COLUMNS, _LEAST_NARROW_SIZE = 16, 1 << 14
+_MOST_FEW_ROWS, _LEAST_LARGE_LAYER = 128, 1 << 19
 
 Call = tuple[Callable[..., Any], tuple[Any, ...]]
 
 
 @functools.cache
-def is_wide_amd() -> bool:
-    return (
-        hasattr(torch.ops.mkldnn, "_linear_pointwise")
-        and torch.backends.cpu.get_cpu_capability() == "AVX512"
-        and "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
-    )
+def wide_maker() -> str | None:
+    if torch.backends.cpu.get_cpu_capability() != "AVX512":
+        return None
+    if "AuthenticAMD" not in Path("/proc/cpuinfo").read_text():
+        return "Intel"
+    return "AMD" if hasattr(torch.ops.mkldnn, "_linear_pointwise") else None
 
 
 def substitute(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
     """A kernel and its arguments that give what `op` would, laid out alike, if one is quicker."""
-    if kwargs or not is_wide_amd():
+    if kwargs or wide_maker() is None:
         return None
+    if wide_maker() == "Intel":
+        return _for_layer(*args) if op is _ATEN.addmm.default else None
     if op is _ATEN.mm.default:
         return _for_product(None, *args)
     if op is _ATEN.addmm.default:
         return _for_product(*args)
     return _for_convolution(*args) if op is _ATEN.convolution_backward.default else None
+
+
+def _for_layer(bias: Tensor, rows: Tensor, weights: Tensor) -> Call | None:
+    is_suited = (
+        (rows.dtype, bias.shape) == (torch.float32, weights.shape[1:])
+        and len(rows) <= _MOST_FEW_ROWS
+        and weights.numel() >= _LEAST_LARGE_LAYER
+    )
+    return (_transposed_layer, (bias[:, None], weights.T, rows.T)) if is_suited else None
+
+
+def _transposed_layer(bias: Tensor, weights: Tensor, columns: Tensor) -> Tensor:
+    return bias.addmm(weights, columns).T.contiguous()
 
 
 def _for_product(bias: Tensor | None, left: Tensor, right: Tensor) -> Call | None:

@@ -22,6 +22,7 @@ from ringrl.config import merge_flags, parse_flags
 from ringrl.errors import RingrlError
 from ringrl.launcher import roles
 from ringrl.launcher.host import HostedRun
+from ringrl.learner.flow import FlowControl
 from ringrl.learner.learner import WARM_UP_UPDATES, Learner
 from ringrl.learner.training import Training, make_trainer
 from ringrl.protocol.membership import Membership, join
@@ -73,14 +74,22 @@ class LearnerTurns:
     ) -> float:
         """From the updates, at the ratio that flow control holds: steps come in bursts.
         `working_off` runs in for as long again, for a backlog that is large beside the rate."""
-        self._training.tuner = None if threads else self._tuner
-        torch.set_num_threads(threads or self.config.threads)
-        calls_per_s(self._update, time_s if working_off else _RUN_IN_S)
+        self._run_in(time_s if working_off else _RUN_IN_S, threads)
+        return calls_per_s(self._update, time_s) * self.steps_per_update
+
+    def steps_per_s_over_bursts(self, time_s: float) -> float:
+        """Actors take their quotas in a burst, which slows the learner where they share its cores.
+        So this times whole cycles, each of a burst and the updates that it earns."""
+        actors = self.config.actors
+        steps = actors * FlowControl(self.config, 0).quota(0, actors)
+        cycle, updates = max(round(steps / self.steps_per_update), 1), 0
+        self._run_in(_RUN_IN_S, threads=None)
         served_s, began_s = self._learner.progress().serving_s, time.perf_counter()
-        rate = calls_per_s(self._update, time_s)
-        elapsed_s = time.perf_counter() - began_s
+        while (elapsed_s := time.perf_counter() - began_s) < time_s or updates % cycle:
+            self._update()
+            updates += 1
         self.serving_shares.append((self._learner.progress().serving_s - served_s) / elapsed_s)
-        return rate * self.steps_per_update
+        return updates * self.steps_per_update / elapsed_s
 
     def bare_steps_per_s(self, time_s: float, threads: int = 1) -> float:
         """The same trainer on its last batch, again and again. No ring, message or weights."""
@@ -92,6 +101,11 @@ class LearnerTurns:
                 torch.cuda.synchronize()
 
         return calls_per_s(update, time_s) * self.steps_per_update
+
+    def _run_in(self, time_s: float, threads: int | None) -> None:
+        self._training.tuner = None if threads else self._tuner
+        torch.set_num_threads(threads or self.config.threads)
+        calls_per_s(self._update, time_s)
 
     def _update(self) -> None:
         if (batch := next(self._batches, None)) is None:

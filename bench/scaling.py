@@ -62,8 +62,6 @@ def _measure_actors(bench: Bench, actors: int) -> None:
     cell = Cell(_ACTORS, f"{actors} x {width}", "steps/s")
     with as_learner(env=PONG, actors=actors, envs_per_actor=width) as run:
         run.wait_for_actors(actors)
-        # Many actors come in bursts, so a turn must span some.
-        time_s = bench.time_s * (1 + actors / 64)
-        bench.take_turns({cell: partial(run.steps_per_s, time_s)})
+        bench.take_turns({cell: partial(run.steps_per_s_over_bursts, bench.time_s)})
     shares = [100 * share for share in run.serving_shares]
     bench.values[cell._replace(unit="learner's time on messages, %")] = shares

@@ -61,7 +61,7 @@ def _measure_case(bench: Bench, case: Case) -> None:
             for threads in sorted({1, machine.available_cores()}):
                 cell = Cell(_TITLE, f"{case.name}: {peer}, threads {threads}", "steps/s")
                 peers[cell] = partial(turns.steps_per_s, bench.time_s, threads)
-        bench.take_turns({ours: partial(run.steps_per_s, bench.time_s)} | peers)
+        bench.take_turns({ours: partial(run.steps_per_s_over_bursts, bench.time_s)} | peers)
         for cell in (ours, *peers):
             updates = [rate / run.steps_per_update for rate in bench.values[cell]]
             bench.values[cell._replace(unit="updates/s")] = updates

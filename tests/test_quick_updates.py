@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
@@ -100,7 +101,6 @@ def test_a_tape_follows_views_constants_and_changes_in_place():
 
 
 def test_substitutes_give_what_they_stand_in_for(monkeypatch):
-    monkeypatch.setattr(substitutes, "is_wide_amd", lambda: True)
     torch.manual_seed(0)
     aten, square, narrow = torch.ops.aten, torch.randn(128, 128), torch.randn(128, 4)
     calls = [
@@ -117,7 +117,9 @@ def test_substitutes_give_what_they_stand_in_for(monkeypatch):
         ]
         options = ([16], [stride] * 2, [0, 0], [1, 1], False, [0, 0], 1, [True] * 3)
         calls.append((aten.convolution_backward, (*tensors, *options)))
-    for op, arguments in calls:
+    layer = (torch.randn(512), torch.randn(3, 1024), torch.randn(512, 1024).T)
+    for maker, (op, arguments) in [("Intel", (aten.addmm, layer)), *product(["AMD"], calls)]:
+        monkeypatch.setattr(substitutes, "wide_maker", lambda maker=maker: maker)
         kernel, given = substitutes.substitute(op.default, arguments, {})
         tolerance = 0.3 if op is aten.convolution_backward else 1e-4
         torch.testing.assert_close(
