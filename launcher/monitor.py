@@ -199,8 +199,8 @@ class Monitor:
             "eval_steps": evaluation.env_steps if evaluation else None,
             "steps_per_s": self._rate("env_steps"),
             "updates_per_s": self._rate("updates"),
-            "learner_idle": self._rate("idle_s", digits=3),
-            "learner_serving": self._rate("serving_s", digits=3),
+            "learner_idle": self._share("idle_s"),
+            "learner_serving": self._share("serving_s"),
             "memory_bytes": self.memory_bytes,
             "private_bytes": {f.family.name: f.private_bytes for f in self._footprints},
             "remote_hosts": self._remote_hosts(),
@@ -238,6 +238,11 @@ class Monitor:
         (then_s, then), (now_s, now) = self._recent[0], self._recent[-1]
         change: float = getattr(now, count) - getattr(then, count)
         return round(max(change, 0) / (now_s - then_s), digits)
+
+    def _share(self, seconds: str) -> float | None:
+        """Time is reported in lumps, so a window can get more than its length."""
+        share = self._rate(seconds, digits=3)
+        return share and min(share, 1.0)
 
     def _note_short_ring(self) -> None:
         held, planned = self.progress.transitions, self._plan.transitions

@@ -29,6 +29,8 @@ class Host:
         children = Path(f"/proc/{self._holder.pid}/task/{self._holder.pid}/children")
         self.pid = int(wait_for(children.read_text))
         wait_for(lambda: Path(f"/proc/{self.pid}/comm").read_text() == "sleep\n")
+        # Or its cable would go some time after a power-off, and the other end's address with it.
+        ringrl.start(["nsenter", f"--target={self.pid}", "-n", "sleep", "infinity"])
         proxies = [f"--unset={name}" for name in os.environ if name.lower().endswith("_proxy")]
         self.prefix = ["nsenter", f"--target={self.pid}", "-n", "-u", "-m", "-p"]
         self.prefix += [f"--wdns={ringrl.folder}", "env", *proxies]

@@ -269,7 +269,7 @@ def test_ray_ships_the_code_places_actors_and_outlives_a_node(ringrl):
     start_ray(far, token, f"--address={near.address}:6379")
     flags = f"--env code/own.py:make --ray-address {near.address}:6379 --remote-actors 2"
     assert "No Ray cluster" in near(f"train {flags.replace(':6379', ':1')}").exits(2).error
-    slowly = "--samples-per-insert 256 --set target_every=800"  # so that the node dies midway
+    slowly = "--samples-per-insert 128 --set target_every=400"  # so that the node dies midway
     run = near(f"train {flags} --stop-return 475 --eval-every 5k --learning-starts 2k {slowly}")
 
     def hosts():

@@ -86,6 +86,7 @@ def test_a_learner_refuses_one_actor_too_many_and_waits_when_all_have_left(ringr
     said = len(learner.out)
     learner.wait_until(lambda: "for actors: ringrl actor --run-dir" in learner.out[said:])
     status = ringrl.status()
+    assert 0.5 < max(line["learner_idle"] or 0 for line in learner.metrics) <= 1
     ringrl("actor")
     learner.wait_for_updates(status["updates"] + 1)
 
