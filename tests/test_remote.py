@@ -216,8 +216,10 @@ def test_a_pong_step_takes_under_600_bytes_and_weights_cross_once(ringrl):
 
 
 # Even when it has been told its address, `ray start` looks for a route to a public one to learn it.
+# So do its agents, unless they have this variable, with which it would itself refuse a second node.
 RAY_COMMAND = """
-import ray._private.services, ray.scripts.scripts
+import os, ray._private.services, ray.scripts.scripts
+os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 ray._private.services.get_node_ip_address = lambda *_: "{}"
 ray.scripts.scripts.main()
 """
