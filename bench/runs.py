@@ -55,7 +55,7 @@ class LearnerTurns:
         self._training = Training(learner, self._trainer, algorithm.publish_every, self._tuner)
         self._batches = learner.batches()
         self.serving_shares: list[float] = []
-        """Of each turn's time, the part that went to messages."""
+        """Of this thread's processor time in each turn, the part that went to messages."""
         for _ in range(WARM_UP_UPDATES):
             self._update()
         while self._tuner and self._tuner.is_trying:
@@ -84,11 +84,13 @@ class LearnerTurns:
         steps = actors * FlowControl(self.config, 0).quota(0, actors)
         cycle, updates = max(round(steps / self.steps_per_update), 1), 0
         self._run_in(_RUN_IN_S, threads=None)
-        served_s, began_s = self._learner.progress().serving_s, time.perf_counter()
+        served_s, worked_s = self._learner.progress().serving_s, time.thread_time()
+        began_s = time.perf_counter()
         while (elapsed_s := time.perf_counter() - began_s) < time_s or updates % cycle:
             self._update()
             updates += 1
-        self.serving_shares.append((self._learner.progress().serving_s - served_s) / elapsed_s)
+        served_s = self._learner.progress().serving_s - served_s
+        self.serving_shares.append(served_s / (time.thread_time() - worked_s))
         return updates * self.steps_per_update / elapsed_s
 
     def bare_steps_per_s(self, time_s: float, threads: int = 1) -> float:

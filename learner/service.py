@@ -34,6 +34,7 @@ class ActorService:
         self.limits: dict[int, int] = {}
         """Of the actors that have not reached theirs, as far as the learner knows."""
         self.busy_s = 0.0
+        """Processor time: an actor that a grant wakes may take this thread's core for a while."""
         self.reached_return = False
         """Whether training episodes have met `--stop-return`, where they are its measure."""
 
@@ -52,14 +53,14 @@ class ActorService:
             self.limits.pop(epoch, None)
 
     def serve(self) -> None:
-        began_s = time.perf_counter()
+        began_s = time.thread_time()
         self._take_commits()
         env_steps = self._ledger.env_steps
         # With no complete window the learner cannot work its backlog off: only actors can help.
         is_wanted = self._flow.may_grant(env_steps) or not self._ledger.transitions
         if self._unanswered and is_wanted and not self._flow.has_all_steps(env_steps):
             self._grant(env_steps)
-        self.busy_s += time.perf_counter() - began_s
+        self.busy_s += time.thread_time() - began_s
 
     def seal(self) -> None:
         """Ends the run's writing, so that its last steps become transitions too. Actors may still
