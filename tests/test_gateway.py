@@ -252,7 +252,7 @@ def test_an_actor_that_ignores_its_credit_is_cut_off(rig):
     assert (rig.gateway.rejected, rig.gateway._sessions) == (1, {})
 
 
-@pytest.mark.parametrize("tries", [300, pytest.param(10_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("tries", [300, pytest.param(30_000, marks=pytest.mark.slow)])
 def test_no_damaged_message_crashes_the_gateway_or_spoils_the_ring(rig, tries):
     rng, sent = np.random.default_rng(0), list(deliveries(3))
     poll = Poll(__version__, "machine", 1, {"actor 0": 5}, wants_weights_after=0)
