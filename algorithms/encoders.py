@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 import torch
@@ -40,8 +41,15 @@ def encode(encoder: nn.Module, stacks: Observations, dtype: torch.dtype) -> Tens
     first = stacks
     while not isinstance(first, Tensor):
         first = next(iter(first.values() if isinstance(first, dict) else first))
-    with torch.autocast(first.device.type, dtype, cache_enabled=False):
+    with precision(first.device, dtype):
         return encoder(stacks).float()  # type: ignore[no-any-return]
+
+
+def precision(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[object]:
+    """With no cache of cast weights, which a recorded update could not keep fresh."""
+    if dtype == torch.float32:
+        return nullcontext()
+    return torch.autocast(device.type, dtype, cache_enabled=False)
 
 
 def keep_in(dtype: torch.dtype, encoder: nn.Module) -> None:

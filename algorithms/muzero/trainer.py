@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 
 from ringrl.algorithm import Update
 from ringrl.algorithms.adam import FusedAdam
+from ringrl.algorithms.encoders import precision
 from ringrl.algorithms.graphs import Graphed
 from ringrl.algorithms.muzero.consistency import Consistency, augment
 from ringrl.algorithms.muzero.networks import Model
@@ -125,7 +125,7 @@ class MuZeroTrainer(nn.Module):
         anything = torch.randint(self._env.action_count, taken.shape, device=self._device)
         actions = torch.where(targets.happened[:, :-1], taken, anything)
         start = observations_at(batch, torch.zeros_like(batch.steps)[:, None])
-        with self._precision():
+        with precision(self._device, self._dtype):
             latents = [model.represent(self._augmented(start))]
             for step in range(unroll):
                 latest = latents[-1]
@@ -163,7 +163,7 @@ class MuZeroTrainer(nn.Module):
     ) -> Tensor:
         """[B, K] -> [B, K, ...]. Images go one offset at a time, which bounds the memory."""
         pieces = offsets.split(1, 1) if self._env.observation.has_image else [offsets]  # type: ignore[no-untyped-call]
-        with self._precision():
+        with precision(self._device, self._dtype):
             each = [represent(observations_at(batch, piece)) for piece in pieces]
         return torch.cat([x.reshape(len(offsets), -1, *x.shape[1:]) for x in each], 1).float()
 
@@ -171,8 +171,3 @@ class MuZeroTrainer(nn.Module):
         muzero = self._muzero
         is_on = muzero.consistency_weight and muzero.shift
         return augment(stacks, self._env.observation, muzero.shift) if is_on else stacks
-
-    def _precision(self) -> contextlib.AbstractContextManager[object]:
-        if self._dtype == torch.float32:
-            return contextlib.nullcontext()
-        return torch.autocast(self._device.type, self._dtype, cache_enabled=False)
