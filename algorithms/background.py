@@ -6,7 +6,8 @@ the dense layer. It is the same function for any background: a poor one is only 
 
     words    a batch's bytes, four to a word. A plane is one frame, or one channel of a CHW frame
     starts   [B, planes]: where each plane begins in `words`
-    places   [words in a plane, 2]: where each word's filters and outputs begin; -1 on a ragged edge
+    places   [words in a plane, 3]: where each word's filters and outputs begin, and its patch. Its
+             outputs are -1 on a ragged edge
     filters  [planes, 4 x words in a patch's row x 4, 2, 2 C]: for each byte of a 4x4 patch, what
              it adds to the two pairs of neighbouring outputs that see that patch
     maps     [rows + 1, (columns + 1) C], for so many patches: the outputs, inside a border that
@@ -19,7 +20,7 @@ import numba
 import numpy as np
 
 from ringrl.algorithms.lanes import LANES, add_scaled, differing, lowest_bit
-from ringrl.shm.kernel import Ints, Ints2, inline, kernel
+from ringrl.shm.kernel import Bools, Ints, Ints2, inline, kernel
 from ringrl.spaces import Array
 
 _Words = numba.uint32[::1]
@@ -51,7 +52,7 @@ def _change(word: int, base: int, byte: int) -> Any:
     return np.float32(np.int32((word >> 8 * byte) & 0xFF) - np.int32((base >> 8 * byte) & 0xFF))
 
 
-@kernel(_Words, Ints, _Words, Ints2, _Filters, _Maps, numba.boolean)
+@kernel(_Words, Ints, _Words, Ints2, _Filters, _Maps, Bools, numba.boolean)
 def pass_through(
     words: Array,
     starts: Array,
@@ -59,10 +60,11 @@ def pass_through(
     places: Array,
     filters: Array,
     maps: Array,
+    differs: Array,
     is_backward: bool,
 ) -> None:
     """For one sample. Forward, adds its difference times `filters` to `maps`. Backward, adds its
-    difference times `maps` to `filters`."""
+    difference times `maps` to `filters`. Marks the patches that differ."""
     size, pair, map_width = len(background), filters.shape[3], maps.shape[1]
     for plane in range(len(starts)):
         start, own = starts[plane], plane * filters.shape[1] * 2 * pair
@@ -75,6 +77,7 @@ def pass_through(
                 f, m = own + places[i, 0], places[i, 1]
                 if m < 0:
                     continue
+                differs[places[i, 2]] = True
                 word, base = words[start + i], background[i]
                 for _ in range(2):
                     for c in range(0, pair, LANES):
@@ -89,7 +92,7 @@ def pass_through(
                     f, m = f + pair, m + map_width
 
 
-@kernel(_Words, Ints2, _Words, Ints2, _Filters, _Maps, _Outputs)
+@kernel(_Words, Ints2, _Words, Ints2, _Filters, _Maps, _Outputs, numba.boolean[:, ::1])
 def forward(
     words: Array,
     starts: Array,
@@ -98,15 +101,16 @@ def forward(
     filters: Array,
     response: Array,
     outputs: Array,
+    differs: Array,
 ) -> None:
-    """Fills `outputs` [B, rows - 1, (columns - 1) C], after a ReLU. `response` is the
-    background's maps."""
+    """Fills `outputs` [B, rows - 1, (columns - 1) C], after a ReLU, and marks `differs`
+    [B, patches]. `response` is the background's maps."""
     channels, maps = filters.shape[3] // 2, np.zeros_like(response)
     for index in range(len(starts)):
         for row in range(1, len(maps) - 1):
             for i in range(maps.shape[1]):
                 maps[row, i] = response[row, i]
-        pass_through(words, starts[index], background, places, filters, maps, False)
+        pass_through(words, starts[index], background, places, filters, maps, differs[index], False)
         for row in range(outputs.shape[1]):
             inside = maps[row + 1, channels:]
             for i in range(outputs.shape[2]):
@@ -125,10 +129,11 @@ def backward(
 ) -> None:
     """From the gradients before the ReLU, adds theirs to `filters` and `response`."""
     channels, maps = filters.shape[3] // 2, np.zeros_like(response)
+    unused = np.empty(len(places), np.bool_)
     for index in range(len(starts)):
         for row in range(gradients.shape[1]):
             inside, total = maps[row + 1, channels:], response[row + 1, channels:]
             for i in range(gradients.shape[2]):
                 inside[i] = gradients[index, row, i]
                 total[i] += gradients[index, row, i]
-        pass_through(words, starts[index], background, places, filters, maps, True)
+        pass_through(words, starts[index], background, places, filters, maps, unused, True)

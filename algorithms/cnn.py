@@ -1,12 +1,14 @@
 """The default network for images."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
 from ringrl.algorithms.dense import dense_layers
 from ringrl.algorithms.first_layer import PATCH, first_layer
+from ringrl.algorithms.later_layers import later_layer
 from ringrl.spaces import SMALLEST_IMAGE, Space
 
 
@@ -42,12 +44,11 @@ class NatureCnn(nn.Module):
         self._layout = layout
         self._scale = input_scale(observation)
         self.first = nn.Conv2d(history * layout.channels * PATCH**2, channels, 2)
-        self.later = nn.Sequential(
-            nn.Identity(),  # stored weights are named by their places in this list
-            nn.Conv2d(channels, 2 * channels, 4, stride=2),
-            nn.ReLU(inplace=True),
-            nn.Conv2d(2 * channels, 2 * channels, 3),
-            nn.ReLU(inplace=True),
+        self.later = nn.ModuleDict(
+            {  # stored weights go by these names
+                "1": nn.Conv2d(channels, 2 * channels, 4, stride=2),
+                "3": nn.Conv2d(2 * channels, 2 * channels, 3),
+            }
         )
         height, width = ((side - SMALLEST_IMAGE) // 8 + 1 for side in layout[1:3])
         self.dense = dense_layers(2 * channels * height * width, hidden, layer_norm, noisy)
@@ -61,11 +62,11 @@ class NatureCnn(nn.Module):
         autocast = torch.is_autocast_enabled(stacks.device.type)
         dtype = torch.get_autocast_dtype(stacks.device.type) if autocast else torch.float32
         assert self.first.bias is not None
-        maps = self.later(
-            first_layer(stacks, self._layout, self._filters(), self.first.bias, dtype)
-        )
+        maps = first_layer(stacks, self._layout, self._filters(), self.first.bias, dtype)
+        for layer in self.later.children():
+            maps = later_layer(maps, cast(nn.Conv2d, layer))
         # In the order in which the maps already lie in memory, so that flattening copies nothing.
-        features: Tensor = self.dense(maps.permute(0, 2, 3, 1).flatten(1))
+        features: Tensor = self.dense(maps.values.permute(0, 2, 3, 1).flatten(1))
         return features
 
     def _filters(self) -> Tensor:

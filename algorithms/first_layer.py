@@ -6,7 +6,7 @@ background take the sparse way of `background.py`.
 """
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -24,15 +24,24 @@ _LEAST_SPARSE_BATCH = 4
 _VOTERS = 7
 
 
+class Maps(NamedTuple):
+    values: Tensor
+    """[B, C, height, width], channels last."""
+    still: Tensor | None = None
+    """[height, width, C] in float32: the background's, where one was looked for."""
+    touched: Tensor | None = None
+    """[B, height, width]. Elsewhere, the values are the background's."""
+
+
 def first_layer(
     stacks: Tensor, layout: ImageLayout, filters: Tensor, bias: Tensor, dtype: torch.dtype
-) -> Tensor:
-    """[B, ..., *image] -> [B, C, height / 4 - 1, width / 4 - 1], channels last, in `dtype`."""
+) -> Maps:
+    """[B, ..., *image] -> [B, C, height / 4 - 1, width / 4 - 1], in `dtype`."""
     per_pixel = layout.channels if layout.channels_last else 1
     planes = stacks.reshape(stacks.shape[0], -1, layout.height, layout.width * per_pixel)
     if _may_be_sparse(planes, len(bias)):
-        return _Choosing.apply(planes, per_pixel, filters, bias, dtype)  # type: ignore[no-any-return, no-untyped-call]
-    return _dense(_patches(planes, per_pixel, dtype), filters, bias)
+        return Maps(*_Choosing.apply(planes, per_pixel, filters, bias, dtype))  # type: ignore[no-untyped-call]
+    return Maps(_dense(_patches(planes, per_pixel, dtype), filters, bias))
 
 
 def _may_be_sparse(planes: Tensor, channels: int) -> bool:
@@ -75,34 +84,34 @@ class _Choosing(torch.autograd.Function):
         filters: Tensor,
         bias: Tensor,
         dtype: torch.dtype,
-    ) -> Tensor:
-        maps, kept = _choosing_forward(planes, per_pixel, filters, bias, dtype)
-        context.save_for_backward(planes, filters, maps, kept)
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        maps, response, touched, kept = _choosing_forward(planes, per_pixel, filters, bias, dtype)
+        context.save_for_backward(planes, filters, maps, response, kept)
         context.per_pixel = per_pixel
-        return maps
+        return maps, response, touched
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        planes, filters, maps, kept = context.saved_tensors
+    def backward(context: Any, gradient: Tensor, of_response: Tensor, _: Any) -> Any:
+        planes, filters, maps, response, kept = context.saved_tensors
         gradient = torch.ops.aten.threshold_backward(gradient, maps, 0)
-        return (
-            None,
-            None,
-            *_choosing_backward(planes, context.per_pixel, filters, kept, gradient),
-            None,
-        )
+        of_response = torch.ops.aten.threshold_backward(of_response, response, 0)
+        found = _choosing_backward(planes, context.per_pixel, filters, kept, gradient, of_response)
+        return None, None, *found, None
 
 
-@cpu_operator("(Tensor a, int b, Tensor c, Tensor d, ScalarType e) -> (Tensor, Tensor)")
+@cpu_operator(
+    "(Tensor a, int b, Tensor c, Tensor d, ScalarType e) -> (Tensor, Tensor, Tensor, Tensor)"
+)
 def _choosing_forward(
     planes: Tensor, per_pixel: int, filters: Tensor, bias: Tensor, dtype: torch.dtype
-) -> tuple[Tensor, Tensor]:
-    """Also gives what the backward pass needs: the background, or else the patches."""
+) -> tuple[Tensor, ...]:
+    """Maps, and what the backward pass needs: the background, or else the patches."""
     words, grid = _words_of(planes), _grid_of(planes, per_pixel, len(bias))
     still = np.empty(len(grid.places), np.uint32)
     if background.guess_background(words, grid.voters, grid.checked, still) > MOST_DIFFERING:
         patches = _patches(planes, per_pixel, dtype)
-        return _dense(patches, filters.detach(), bias.detach()), patches
+        maps, shape = _dense(patches, filters.detach(), bias.detach()), grid.outputs_shape
+        return maps, torch.zeros(shape[1:]), torch.ones(shape[:3], dtype=torch.bool), patches
     spread = np.ascontiguousarray(filters.detach().numpy()[..., ::-1, ::-1].transpose(1, 2, 3, 0))
     spread = spread.reshape(grid.filters_shape)
     response = np.empty(grid.maps_shape, np.float32)
@@ -110,13 +119,22 @@ def _choosing_forward(
     grid.pass_background(still, spread.sum(0, keepdims=True), response, is_backward=False)
     outputs = torch.empty(grid.outputs_shape)
     flat = outputs.numpy().reshape(*grid.outputs_shape[:2], -1)
-    background.forward(words, grid.starts, still, grid.places, spread, response, flat)
-    return outputs.to(dtype).permute(0, 3, 1, 2), torch.from_numpy(still)
+    differs = np.zeros(grid.patches_shape, bool)
+    given = words, grid.starts, still, grid.places, spread, response
+    background.forward(*given, flat, differs.reshape(len(flat), -1))
+    bands = differs[:, 1:] | differs[:, :-1]
+    others = np.maximum(grid.inside(response), 0), bands[:, :, 1:] | bands[:, :, :-1], still
+    return outputs.to(dtype).permute(0, 3, 1, 2), *map(torch.from_numpy, others)
 
 
-@cpu_operator("(Tensor a, int b, Tensor c, Tensor d, Tensor e) -> (Tensor, Tensor)")
+@cpu_operator("(Tensor a, int b, Tensor c, Tensor d, Tensor e, Tensor f) -> (Tensor, Tensor)")
 def _choosing_backward(
-    planes: Tensor, per_pixel: int, filters: Tensor, kept: Tensor, gradient: Tensor
+    planes: Tensor,
+    per_pixel: int,
+    filters: Tensor,
+    kept: Tensor,
+    gradient: Tensor,
+    of_response: Tensor,
 ) -> tuple[Tensor, Tensor]:
     """The gradients of the filters and of the bias, laid out alike by either way."""
     channels, of_filters = len(filters), torch.empty_like(filters)
@@ -139,6 +157,7 @@ def _choosing_backward(
     words, grid, still = _words_of(planes), _grid_of(planes, per_pixel, channels), kept.numpy()
     spread = np.zeros(grid.filters_shape, np.float32)
     shared, response = np.zeros_like(spread[:1]), np.zeros(grid.maps_shape, np.float32)
+    grid.inside(response)[:] = of_response.numpy()
     flat = gradient.permute(0, 2, 3, 1).float().contiguous().flatten(2).numpy()
     background.backward(words, grid.starts, still, grid.places, spread, response, flat)
     grid.pass_background(still, shared, response, is_backward=True)
@@ -162,6 +181,7 @@ class _Grid:
         count, depth, height, width = shape
         rows, columns = height // PATCH, width // (PATCH * per_pixel)
         self.filters_shape = (depth, PATCH * PATCH * per_pixel, 2, 2 * channels)
+        self.patches_shape = (count, rows, columns)
         self.maps_shape = (rows + 1, (columns + 1) * channels)
         self.outputs_shape = (count, rows - 1, columns - 1, channels)
         self.starts = (np.arange(count)[:, None] * strides[0] + np.arange(depth) * strides[1]) // 4
@@ -171,11 +191,16 @@ class _Grid:
         y, x = np.divmod(np.arange(height * width // 4), width // 4)
         (row, line), (column, part) = np.divmod(y, PATCH), np.divmod(x, per_pixel)
         outputs = np.where((row < rows) & (column < columns), row * (columns + 1) + column, -1)
-        self.places = np.stack([(line * per_pixel + part) * 4 * 4, outputs], 1) * channels
+        filters = (line * per_pixel + part) * 4 * 4
+        self.places = np.stack([filters * channels, outputs * channels, row * columns + column], 1)
+
+    def inside(self, maps: Array) -> Array:
+        return maps.reshape(len(maps), -1, self.outputs_shape[3])[1:-1, 1:-1]
 
     def pass_background(self, still: Array, filters: Array, maps: Array, is_backward: bool) -> None:
         black, start = np.zeros_like(still), np.zeros(1, np.int64)
-        background.pass_through(still, start, black, self.places, filters, maps, is_backward)
+        given = still, start, black, self.places, filters, maps
+        background.pass_through(*given, np.empty(len(still), bool), is_backward)
 
 
 _cached_grid = functools.lru_cache(maxsize=16)(_Grid)

@@ -7,10 +7,21 @@ check no bounds, and take contiguous arrays with flat indices.
 from typing import Any
 
 import numba
+import torch
 from llvmlite import ir
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 LANES = 16
+_WIDTHS = (128, 96, 64, 32, 16)
+_NARROW_WIDTHS = (64, 96, 32, 16)
+"""Without AVX-512, 128 numbers are all that the registers hold."""
+
+
+def best_width(count: int) -> int:
+    """The strips into which to cut so many numbers, a multiple of LANES."""
+    is_wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return next(width for width in (_WIDTHS if is_wide else _NARROW_WIDTHS) if count % width == 0)
 
 
 def _lanes_at(context: Any, builder: Any, kind: Any, array: Any, index: Any) -> Any:
@@ -19,20 +30,73 @@ def _lanes_at(context: Any, builder: Any, kind: Any, array: Any, index: Any) -> 
     return builder.bitcast(builder.gep(data, [index]), vector.as_pointer())
 
 
+def _accumulate(builder: Any, to: Any, source: Any, scale: Any) -> None:
+    addends = builder.load(source, align=4)
+    scales = addends.type(None)
+    for lane in range(LANES):
+        scales = builder.insert_element(scales, scale, ir.IntType(32)(lane))
+    products = builder.fmul(addends, scales, flags=["contract"])
+    sums = builder.fadd(builder.load(to, align=4), products, flags=["contract"])
+    builder.store(sums, to, align=4)
+
+
 def _add_scaled(_: Any, target: Any, at: Any, source: Any, start: Any, scale: Any) -> Any:
     """target[at : at + 16] += scale * source[start : start + 16]"""
 
     def build(context: Any, builder: Any, signature: Any, values: Any) -> None:
         to = _lanes_at(context, builder, target, *values[:2])
-        addends = builder.load(_lanes_at(context, builder, source, *values[2:4]), align=4)
-        scales = addends.type(None)
-        for lane in range(LANES):
-            scales = builder.insert_element(scales, values[4], ir.IntType(32)(lane))
-        products = builder.fmul(addends, scales, flags=["contract"])
-        sums = builder.fadd(builder.load(to, align=4), products, flags=["contract"])
-        builder.store(sums, to, align=4)
+        _accumulate(builder, to, _lanes_at(context, builder, source, *values[2:4]), values[4])
 
     return numba.void(target, numba.int64, source, numba.int64, numba.float32), build
+
+
+def _over_terms(kinds: tuple[Any, ...], holds_target: bool) -> Any:
+    """The loop of `add_weighted` or `add_to_each`. The row that does not move is in registers."""
+    target, source, terms = kinds
+
+    def build(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        *arrays, first, end = cgutils.unpack_tuple(builder, values[4])
+        offsets, scales = (
+            context.make_array(kind)(context, builder, array).data
+            for kind, array in zip(terms, arrays, strict=False)
+        )
+        sides = (target, *values[:2]), (source, *values[2:4])
+        fixed, (kind, array, start) = sides if holds_target else reversed(sides)
+
+        def vectors(count: int, *place: Any) -> list[Any]:
+            lanes_at = _lanes_at(context, builder, *place)
+            return [builder.gep(lanes_at, [first.type(i)]) for i in range(count // LANES)]
+
+        for count in _WIDTHS:
+            with builder.if_then(builder.icmp_signed("==", values[5], first.type(count))):
+                homes = vectors(count, *fixed)
+                held = [cgutils.alloca_once_value(builder, builder.load(h, align=4)) for h in homes]
+                with cgutils.for_range(builder, end, first) as loop:
+                    index = builder.add(start, builder.load(builder.gep(offsets, [loop.index])))
+                    scale = builder.load(builder.gep(scales, [loop.index]))
+                    for pair in zip(held, vectors(count, kind, array, index), strict=True):
+                        to, addend = pair if holds_target else reversed(pair)
+                        _accumulate(builder, to, addend, scale)
+                if holds_target:
+                    for each, home in zip(held, homes, strict=True):
+                        builder.store(builder.load(each), home, align=4)
+
+    return numba.void(target, numba.int64, source, numba.int64, terms, numba.int64), build
+
+
+def _add_weighted(
+    _: Any, target: Any, at: Any, source: Any, start: Any, terms: Any, width: Any
+) -> Any:
+    """`terms` is (offsets, scales, first, end), and `width` is from `best_width`. For each i from
+    first to end, target[at:][:width] += scales[i] * source[start + offsets[i]:][:width]"""
+    return _over_terms((target, source, terms), holds_target=True)
+
+
+def _add_to_each(
+    _: Any, target: Any, at: Any, source: Any, start: Any, terms: Any, width: Any
+) -> Any:
+    """Likewise, target[at + offsets[i]:][:width] += scales[i] * source[start:][:width]"""
+    return _over_terms((target, source, terms), holds_target=False)
 
 
 def _differing(_: Any, one: Any, at: Any, other: Any, start: Any) -> Any:
@@ -54,4 +118,5 @@ def _lowest_bit(_: Any, bits: Any) -> Any:
     return numba.int64(numba.int64), build
 
 
-add_scaled, differing, lowest_bit = map(intrinsic, (_add_scaled, _differing, _lowest_bit))
+add_scaled, add_weighted, add_to_each = map(intrinsic, (_add_scaled, _add_weighted, _add_to_each))
+differing, lowest_bit = map(intrinsic, (_differing, _lowest_bit))

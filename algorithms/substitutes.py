@@ -1,8 +1,11 @@
-"""Kernels that a tape runs in place of torch's own choice, on processors with AVX-512.
+"""Kernels that a tape runs in place of torch's own choice.
 
-On AMD's, MKL leaves the wide vectors unused, and oneDNN's backward convolutions in bf16 are slower
-than its products. On Intel's, MKL is slow to take a few rows through a large layer, and slower with
-threads. These are rules and not trials, since a serial run must round the same way every time.
+In float32, a backward convolution can skip zeros, and a dot product is a quicker short mean. On
+AMD, MKL is slow to make a few columns and leaves AVX-512 unused, and oneDNN's backward convolutions
+in bf16 are slower than its products. Elsewhere, MKL is slow to take a few rows through a large
+layer, and gains little from threads.
+
+These are rules and not trials, since a serial run must round the same way every time.
 """
 
 import functools
@@ -13,72 +16,79 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ringrl.algorithms.sparse_backward import SparseBackward, strip_width
+
 _ATEN = torch.ops.aten
 _LEAST_MULTIPLICATIONS = 1 << 21
 """Below this, setting oneDNN up for a call costs what it saves."""
 _MOST_NARROW_COLUMNS, _LEAST_NARROW_SIZE = 16, 1 << 14
 _MOST_FEW_ROWS, _LEAST_LARGE_LAYER = 128, 1 << 19
+_MOST_FEW_VALUES = 1024
 
 Call = tuple[Callable[..., Any], tuple[Any, ...]]
 
 
 @functools.cache
-def wide_maker() -> str | None:
-    if torch.backends.cpu.get_cpu_capability() != "AVX512":
-        return None
-    if "AuthenticAMD" not in Path("/proc/cpuinfo").read_text():
-        return "Intel"
-    return "AMD" if hasattr(torch.ops.mkldnn, "_linear_pointwise") else None
+def is_amd() -> bool:
+    return "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
+
+
+def is_wide_amd() -> bool:
+    is_wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return is_wide and is_amd() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
 def substitute(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
     """A kernel and its arguments that give what `op` would, laid out alike, if one is quicker."""
-    if kwargs or wide_maker() is None:
+    if op is _ATEN.convolution_backward.default:
+        return _for_convolution(*args)
+    if kwargs or not torch.backends.mkl.is_available():  # type: ignore[no-untyped-call]
         return None
-    if wide_maker() == "Intel":
-        return _for_layer(*args) if op is _ATEN.addmm.default else None
+    if op is _ATEN.mean.default:
+        return _for_mean(*args)
     if op is _ATEN.mm.default:
         return _for_product(None, *args)
-    if op is _ATEN.addmm.default:
-        return _for_product(*args)
-    return _for_convolution(*args) if op is _ATEN.convolution_backward.default else None
+    return _for_product(*args) if op is _ATEN.addmm.default else None
 
 
-def _for_layer(bias: Tensor, rows: Tensor, weights: Tensor) -> Call | None:
-    is_suited = (
-        (rows.dtype, bias.shape) == (torch.float32, weights.shape[1:])
-        and len(rows) <= _MOST_FEW_ROWS
-        and weights.numel() >= _LEAST_LARGE_LAYER
-    )
-    return (_transposed_layer, (bias[:, None], weights.T, rows.T)) if is_suited else None
-
-
-def _transposed_layer(bias: Tensor, weights: Tensor, columns: Tensor) -> Tensor:
-    return bias.addmm(weights, columns).T.contiguous()
+def _for_mean(values: Tensor) -> Call | None:
+    if (values.dtype, values.ndim) != (torch.float32, 1) or not 0 < len(values) <= _MOST_FEW_VALUES:
+        return None
+    return torch.dot, (values, torch.full_like(values, 1 / len(values)))
 
 
 def _for_product(bias: Tensor | None, left: Tensor, right: Tensor) -> Call | None:
     if left.dtype != torch.float32 or (bias is not None and bias.shape != right.shape[1:]):
         return None
     columns = right.shape[1]
-    if left.numel() * columns >= _LEAST_MULTIPLICATIONS:
+    if is_wide_amd() and left.numel() * columns >= _LEAST_MULTIPLICATIONS:
         return torch.ops.mkldnn._linear_pointwise.default, (left, right.T, bias, "none", [], "")
-    if bias is None and 1 < columns <= _MOST_NARROW_COLUMNS and left.numel() >= _LEAST_NARROW_SIZE:
-        return _transposed_product, (right.T, left.T)
-    return None
+    if bias is None:
+        is_narrow = 1 < columns <= _MOST_NARROW_COLUMNS and left.numel() >= _LEAST_NARROW_SIZE
+        return (_transposed_product, (right.T, left.T)) if is_narrow and is_amd() else None
+    is_large = len(left) <= _MOST_FEW_ROWS and right.numel() >= _LEAST_LARGE_LAYER
+    is_suited = is_large and not is_wide_amd()
+    return (_transposed_product, (right.T, left.T, bias[:, None])) if is_suited else None
 
 
-def _transposed_product(left: Tensor, right: Tensor) -> Tensor:
-    return left.mm(right).T.contiguous()
+def _transposed_product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    return (left.mm(right) if bias is None else bias.addmm(left, right)).T.contiguous()
 
 
 def _for_convolution(gradient: Tensor, maps: Tensor, filters: Tensor, *options: Any) -> Call | None:
     _, strides, padding, dilation, is_transposed, _, groups, wanted = options
     stride, tensors = strides[0], (gradient, maps, filters)
-    is_suited = (
-        (maps.dtype, maps.ndim, groups, is_transposed) == (torch.bfloat16, 4, 1, False)
+    is_plain = (
+        (maps.ndim, groups, is_transposed) == (4, 1, False)
         and (set(strides), set(padding), set(dilation), set(wanted)) == ({stride}, {0}, {1}, {True})
         and all(tensor.is_contiguous(memory_format=torch.channels_last) for tensor in tensors)
+    )
+    if is_plain and maps.dtype == torch.float32 and strip_width(filters):
+        return SparseBackward(*tensors, stride), tensors
+    is_suited = (
+        is_plain
+        and maps.dtype == torch.bfloat16
+        and is_wide_amd()
         and not any(size % stride for size in (*maps.shape[2:], *filters.shape[2:]))
     )
     return (_convolution_backward, (*tensors, stride)) if is_suited else None

@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from ringrl.algorithms.bindings import Watching, binding_of
 from ringrl.algorithms.substitutes import substitute
 
 Result = TypeVar("Result")
@@ -44,7 +44,7 @@ class _Step:
     """Whether it gives the same every time, whatever it reads."""
 
 
-class _Recorder(TorchDispatchMode):
+class _Recorder(Watching):
     """Follows memory rather than tensors, so that a chain of views becomes one view, or none."""
 
     def __init__(self) -> None:
@@ -54,10 +54,6 @@ class _Recorder(TorchDispatchMode):
         self._constants: dict[str, Any] = {"torch": torch}
         self._results: dict[int, tuple[str, Tensor]] = {}
         """By the address of its memory. It is kept, so that no other gets that address."""
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or torch would import its compiler, which takes seconds
 
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -95,7 +91,7 @@ class _Recorder(TorchDispatchMode):
         step.is_random = torch.Tag.nondeterministic_seeded in op.tags
         step.is_fixed = op.overloadpacket in _TAKE_ONLY_A_SHAPE
 
-        kernel, args = substitute(op, args, kwargs) or (op._op, args)
+        kernel, args = substitute(op, args, kwargs) or (binding_of(op, args, kwargs), args)
         given = [*map(self._write, args), *(f"{k}={self._write(v)}" for k, v in kwargs.items())]
         step.code = f"{self._constant(kernel)}({', '.join(given)})"
         if not any(returned.alias_info for returned in op._schema.returns):

@@ -25,17 +25,21 @@ ReadOnlyInts = Ints.copy(readonly=True)
 ReadOnlyInts2 = Ints2.copy(readonly=True)
 
 # numba notices a change to a kernel's own file, but not to a kernel or a constant that it takes
-# from another. All of those are in this package, so its sources go into every cache key.
-_SOURCES = zlib.crc32(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py")))))
+# from another. So the files that lend those go into every cache key.
+_HERE = Path(__file__).parent
+_LENDERS = [*sorted(_HERE.glob("*.py")), _HERE.parent / "algorithms/lanes.py"]
+_SOURCES = zlib.crc32(b"".join(map(Path.read_bytes, _LENDERS)))
 
 
-def kernel(*argument_types: Any, fast_math: bool = False) -> Callable[[Function], Function]:
+def kernel(
+    *argument_types: Any, fast_math: bool = False, nogil: bool = False
+) -> Callable[[Function], Function]:
     """`fast_math` lets sums be reordered and fused, which vectorises them. NaN still spreads."""
     allowed = {"reassoc", "contract", "nsz"} if fast_math else False
 
     def compile_now(function: Function) -> Function:
         function.__qualname__ += f"_{_SOURCES:08x}"
-        compiled = numba.njit(function, fastmath=allowed)
+        compiled = numba.njit(function, fastmath=allowed, nogil=nogil)
         # With no writable cache folder, a slower start is better than none.
         with contextlib.suppress(RuntimeError):
             compiled.enable_caching()

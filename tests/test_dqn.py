@@ -64,7 +64,9 @@ def test_the_cnn_equals_the_plain_nature_network(shape, dtype):
         planes = stacks
     images = planes.reshape(3, -1, layout.height, layout.width) / (255 if dtype == "uint8" else 1)
     maps = nn.functional.conv2d(images, weight.reshape(8, -1, 8, 8), cnn.first.bias, stride=4)
-    expected = cnn.dense(cnn.later(maps.relu()).permute(0, 2, 3, 1).flatten(1))
+    for layer in cnn.later.values():
+        maps = layer(maps.relu())
+    expected = cnn.dense(maps.relu().permute(0, 2, 3, 1).flatten(1))
     torch.testing.assert_close(cnn(stacks), expected, rtol=1e-3, atol=1e-4 * expected.max().item())
 
 
