@@ -13,6 +13,8 @@ from ringrl.shm.kernel import Floats32, Floats64, Int, Ints, inline, kernel, pre
 from ringrl.shm.layout import FANOUT, tree_levels
 from ringrl.spaces import Array
 
+_HALVINGS = FANOUT.bit_length() - 1
+
 
 class PriorityTree:
     def __init__(self, leaves: Array, sums: Array) -> None:
@@ -33,7 +35,7 @@ class PriorityTree:
 
     def find(self, points: Array, slots: Array) -> None:
         """With the priorities laid end to end, puts the slot under each point in `slots`."""
-        _find(self.leaves, self._sums, self._level_starts, points, slots)
+        _find(self.leaves, self._sums, self._level_starts, points.copy(), slots)
 
 
 @inline
@@ -48,13 +50,19 @@ def _sum_of_children(level: Array, parent: int) -> float:
 def _child_under(level: Array, parent: int, point: float) -> tuple[int, float]:
     """The child that holds `point`, and the point within it. Never an empty one: a point that
     rounding has pushed past the end goes to the last child that is not."""
-    chosen, before = 0, 0.0
-    running = 0.0
-    for i, child in enumerate(level[parent * FANOUT : (parent + 1) * FANOUT]):
-        if child > 0 and running <= point:
-            chosen, before = i, running
-        running += child
-    return parent * FANOUT + chosen, point - before
+    first = chosen = parent * FANOUT
+    for halvings in range(1, _HALVINGS + 1):  # with no branch, which would be a coin toss
+        width = FANOUT >> halvings
+        left = 0.0
+        for i in range(width):
+            left += level[np.uint64(chosen + i)]
+        is_past = left <= point
+        chosen += width * is_past
+        point -= left * is_past
+    while level[chosen] == 0 and chosen > first:
+        chosen -= 1
+        point += level[chosen]
+    return chosen, point
 
 
 @kernel(Floats32, Floats64, Ints, Int, Int)
@@ -80,9 +88,8 @@ def _update(
 
 
 @kernel(Floats32, Floats64, Ints, Floats64, Ints)
-def _find(leaves: Array, sums: Array, level_starts: Array, points: Array, slots: Array) -> None:
+def _find(leaves: Array, sums: Array, level_starts: Array, within: Array, slots: Array) -> None:
     # Level by level, so that the whole batch's cache misses overlap.
-    within = points.copy()
     slots[:] = 0
     for level in range(len(level_starts) - 2, -1, -1):
         nodes = sums[level_starts[level] :]
