@@ -6,6 +6,7 @@ second thread slows every update down. So the counts are tried in turns, again n
 
 import itertools
 import statistics
+from collections import defaultdict
 from collections.abc import Iterator
 
 _TRIAL_ROUNDS = 4
@@ -17,7 +18,7 @@ class ThreadTuner:
     def __init__(self, most: int, cores: int) -> None:
         self._counts = [most >> shift for shift in range(most.bit_length())]
         self._cores = cores
-        self._times_s: dict[int, list[float]] = {}
+        self._turn_s: list[float] = []
         self.is_trying = True
         self._turns = self._schedule()
         self._wanted, self._is_timed = next(self._turns)
@@ -31,17 +32,19 @@ class ThreadTuner:
 
     def record(self, update_s: float) -> None:
         if self._is_timed and self._given > self._wanted // 2:  # or it says more of another count
-            self._times_s[self._wanted].append(update_s)
+            self._turn_s.append(update_s)
         self._wanted, self._is_timed = next(self._turns)
 
     def _schedule(self) -> Iterator[tuple[int, bool]]:
         while True:
-            self._times_s, self.is_trying = {count: [] for count in self._counts}, True
+            self.is_trying, means_s = True, defaultdict[int, list[float]](list)
             for count in self._counts * _TRIAL_ROUNDS:
                 yield count, False  # this one pays for the change
                 yield from itertools.repeat((count, True), _UPDATES_PER_TURN)
-            means_s = {
-                count: statistics.fmean(each) for count, each in self._times_s.items() if each
-            }
-            best, self.is_trying = min(means_s, key=means_s.__getitem__), False
+                if self._turn_s:
+                    means_s[count].append(statistics.fmean(self._turn_s))
+                    self._turn_s.clear()
+            # Stalls that keep coming count against a number of threads. One bad spell does not.
+            best = min(means_s, key=lambda count: statistics.median(means_s[count]))
+            self.is_trying = False
             yield from itertools.repeat((best, False), _UPDATES_BETWEEN_TRIALS)

@@ -1,5 +1,7 @@
 from collections import Counter
 
+import pytest
+
 from ringrl.learner.threads import ThreadTuner
 
 
@@ -11,6 +13,16 @@ def test_the_tuner_settles_on_the_fastest_count_and_follows_a_change():
             used[threads := tuner.threads(working_actors=0)] += 1
             tuner.record(update_s[threads])
         assert used[best] > 88_000
+
+
+@pytest.mark.parametrize(("stalls", "best"), [(range(4), 2), (range(0, 99, 5), 1)])
+def test_only_stalls_that_keep_coming_count(stalls, best):
+    tuner, update = ThreadTuner(most=2, cores=2), 0
+    while tuner.is_trying:
+        threads = tuner.threads(working_actors=0)
+        tuner.record(9 if threads == 2 and update in stalls else 1 / threads)
+        update += 1
+    assert tuner.threads(working_actors=0) == best
 
 
 def test_a_core_is_borrowed_only_while_its_actor_sleeps():
