@@ -84,5 +84,6 @@ class BareLearner:
 
     def close(self) -> None:
         self.publisher.close()
+        self.feed.close()
         self.ring.close()
         os.close(self._fd)

@@ -28,6 +28,7 @@ from ringrl.learner.training import Training, make_trainer
 from ringrl.protocol.membership import Membership, join
 from ringrl.protocol.messages import ACTOR, LEARNER
 
+_GPU_BURST = 64
 _RUN_IN_S = 0.05
 """Not timed: a turn begins with a full backlog and sleeping actors."""
 
@@ -97,12 +98,16 @@ class LearnerTurns:
         """The same trainer on its last batch, again and again. No ring, message or weights."""
         torch.set_num_threads(threads)
 
-        def update() -> None:
-            self._trainer.update(self._batch)
-            if self.config.device != "cpu":
-                torch.cuda.synchronize()
+        if self.config.device == "cpu":
+            updates_per_s = calls_per_s(lambda: self._trainer.update(self._batch), time_s)
+        else:
+            updates_per_s = _GPU_BURST * calls_per_s(self._bare_burst, time_s)
+        return updates_per_s * self.steps_per_update
 
-        return calls_per_s(update, time_s) * self.steps_per_update
+    def _bare_burst(self) -> None:
+        for _ in range(_GPU_BURST):
+            self._trainer.update(self._batch)
+        torch.cuda.synchronize()
 
     def _run_in(self, time_s: float, threads: int | None) -> None:
         self._training.tuner = None if threads else self._tuner

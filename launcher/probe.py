@@ -21,10 +21,14 @@ from ringrl.exports.reading import read_rows
 from ringrl.launcher import machine
 from ringrl.launcher.jobs import ActorFacts, LearnerFacts, ProbeActor, ProbeLearner, RowCosts
 from ringrl.launcher.process_tree import tree_bytes
+from ringrl.learner import gpu_decoder
+from ringrl.learner.cuda_driver import DriverError
+from ringrl.learner.feed import TRAYS
 from ringrl.learner.learner import WARM_UP_UPDATES
 from ringrl.learner.model_file import split_state
 from ringrl.learner.sampler import Sample
 from ringrl.learner.staging import Staging
+from ringrl.learner.streams import Streams, streams_of
 from ringrl.learner.training import make_trainer
 from ringrl.networks import weights_of
 from ringrl.settings import list_settings
@@ -118,9 +122,8 @@ def probe_learner(job: ProbeLearner) -> LearnerFacts:
     sample.steps.fill(replay.lookahead)
     staging = Staging(sample, torch.device(config.device))
     staging.upload()
-    # A GPU's learner pins two samples and the weights, each rounded up to a power of two.
-    weights_bytes = sum(array.nbytes for array in weights_of(trainer.acting_network).values())
-    pinned_bytes = 0 if config.device == "cpu" else 3 * sample.memory.nbytes + 2 * weights_bytes
+    streams = streams_of(config.device)
+    pinned_bytes = _pinned_bytes(sample, trainer.acting_network, streams) if streams else 0
     for _ in range(WARM_UP_UPDATES):
         trainer.update(staging.batch)
     if config.tune_threads:  # each count has buffers of its own
@@ -129,6 +132,16 @@ def probe_learner(job: ProbeLearner) -> LearnerFacts:
     # What a checkpoint would refuse is better found now. Made-up data may well give NaN.
     split_state(trainer.state_dict(), must_be_finite=False)
     return LearnerFacts(max(_own_bytes() - before, 0) + pinned_bytes)
+
+
+def _pinned_bytes(sample: Sample, network: torch.nn.Module, streams: Streams) -> int:
+    """At most: a GPU that reads the ring needs no pinned samples, but keeps a compiler loaded."""
+    if sample.memory.nbytes >= gpu_decoder.LEAST_BATCH_BYTES:
+        with contextlib.suppress(DriverError):
+            gpu_decoder.load_kernel(streams.driver())
+    weights_bytes = sum(array.nbytes for array in weights_of(network).values())
+    # torch rounds each up to a power of two.
+    return sum(1 << size.bit_length() for size in [sample.memory.nbytes] * TRAYS + [weights_bytes])
 
 
 def _own_bytes() -> int:

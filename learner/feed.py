@@ -3,16 +3,26 @@
 The batch is the same object, over the same memory, every time. So an update can be recorded.
 """
 
+from collections import deque
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from ringrl.batch import Batch
+from ringrl.learner import gpu_decoder
+from ringrl.learner.cuda_driver import DriverError
+from ringrl.learner.gpu_decoder import GpuDecoder, Locator, Spans
 from ringrl.learner.ledger import Ledger
-from ringrl.learner.sampler import Sample, Sampler
+from ringrl.learner.sampler import BulkSampler, Sample, Sampler
 from ringrl.learner.staging import Staging
 from ringrl.learner.streams import Event, Streams
+from ringrl.spaces import Array
 from ringrl.specs import EnvSpec, ReplaySpec
+
+TRAYS = 3
+_MOST_AHEAD_BYTES = 1 << 20
 
 
 def make_feed(
@@ -22,15 +32,28 @@ def make_feed(
     batch_size: int,
     rng: np.random.Generator,
     streams: Streams | None,
+    say: Callable[[str], None] = print,
+    most_ahead: int = 1,
 ) -> "DirectFeed | OverlappedFeed":
+    """`most_ahead` batches may be drawn at once, where no priority can change between them."""
+    sample, decoder = Sample(env, replay, batch_size), None
     if streams is None:
-        return DirectFeed(Sampler(ledger, Sample(env, replay, batch_size), rng))
+        ahead = min(most_ahead, _MOST_AHEAD_BYTES // sample.memory.nbytes)
+        if ahead > 1 and not replay.priority_exponent:
+            return DirectFeed(BulkSampler(ledger, sample, rng, ahead))
+        return DirectFeed(Sampler(ledger, sample, rng))
+    if sample.memory.nbytes >= gpu_decoder.LEAST_BATCH_BYTES:
+        try:
+            decoder = GpuDecoder(ledger, sample, streams)
+        except DriverError as error:
+            say(f"The GPU cannot read the ring, so the CPU decodes batches, more slowly. {error}")
 
-    def pinned(size: int) -> np.ndarray:
+    def pinned(size: int) -> Array:
         return streams.pinned((size,), torch.uint8).numpy()
 
-    samples = (Sample(env, replay, batch_size, pinned) for _ in range(2))
-    return OverlappedFeed([Sampler(ledger, sample, rng) for sample in samples], streams)
+    reader, result = (Locator, Spans) if decoder else (Sampler, Sample)
+    samplers = [reader(ledger, result(env, replay, batch_size, pinned), rng) for _ in range(TRAYS)]
+    return OverlappedFeed(sample, samplers, streams, decoder)
 
 
 class DirectFeed:
@@ -53,59 +76,81 @@ class DirectFeed:
     def settle(self) -> None:
         """Nothing is ever under way."""
 
+    def finish_reading(self) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
 
 class _Tray:
     """What one batch needs on its way to the GPU and back."""
 
-    def __init__(self, sampler: Sampler, streams: Streams) -> None:
+    def __init__(self, sampler: Sampler, batch_bytes: int, streams: Streams) -> None:
         self.sampler = sampler
         self.pinned = torch.from_numpy(sampler.sample.memory)
-        self.landing = torch.empty_like(self.pinned, device=streams.device)
+        self.landing = torch.empty(batch_bytes, dtype=torch.uint8, device=streams.device)
         self.priorities = streams.pinned(sampler.sample.slots.shape, torch.float32)
         self.has_priorities = False
-        self.done: Event | None = None
+        self.done = streams.mark()
 
     def wait_until_free(self) -> None:
-        if self.done is not None:
-            self.done.synchronize()
+        self.done.synchronize()
         if self.has_priorities:
             self.has_priorities = False
             self.sampler.update_priorities(self.priorities.numpy())
 
 
 class OverlappedFeed:
-    """Two trays take turns, so one batch is drawn and copied while the GPU learns from the other.
+    """Trays take turns, so a batch is drawn and brought in while the GPU learns from earlier ones.
 
     Invariants:
-    1. A tray is filled again only once the main stream has finished with it. That is the only
-       wait, and the GPU still has the other tray's update to work on.
+    1. A tray is filled again only once the main stream has finished with it. The GPU then still
+       has the other trays' updates to work on.
     2. The batch is written on the main stream, and so between updates.
-    3. Priorities reach the ring one batch late, for the slots that they were worked out for.
+    3. Priorities reach the ring when their tray's turn comes again, for the slots that they were
+       worked out for.
+    4. The GPU may read the ring until `finish_reading` has returned.
     """
 
-    def __init__(self, samplers: list[Sampler], streams: Streams) -> None:
-        self._streams = streams
-        self._trays = [_Tray(sampler, streams) for sampler in samplers]
-        self._staging = Staging(samplers[0].sample, streams.device, mirrored=True)
+    def __init__(
+        self, sample: Sample, samplers: list[Sampler], streams: Streams, decoder: GpuDecoder | None
+    ) -> None:
+        self._streams, self._decoder = streams, decoder
+        self._bring_in = decoder.decode if decoder else streams.copy_in
+        self._staging = Staging(sample, streams.device, mirrored=True)
+        self._trays = deque(_Tray(sampler, sample.memory.nbytes, streams) for sampler in samplers)
+        self._arrival: Event | None = None
 
     def next_batch(self) -> Batch:
-        streams = self._streams
-        self._trays.reverse()
+        self._trays[-1].done = self._streams.mark()
+        self._trays.rotate(-1)
         tray = self._trays[-1]
         tray.wait_until_free()
         tray.sampler.draw()
-        streams.follow(streams.copy_aside([(tray.landing, tray.pinned)], after=None))
-        self._staging.upload(tray.landing, streams.copy)
-        tray.done = streams.mark()
+        self._arrival = self._bring_in(tray.landing, tray.pinned)
+        self._streams.follow(self._arrival)
+        self._staging.upload(tray.landing, self._streams.copy)
         return self._staging.batch
 
     def take_priorities(self, priorities: Tensor) -> None:
         tray = self._trays[-1]
         tray.sampler.require_one_each(priorities.shape)
         self._streams.copy(tray.priorities, priorities.detach())
-        tray.done, tray.has_priorities = self._streams.mark(), True
+        tray.has_priorities = True
 
     def settle(self) -> None:
         """Waits until every priority that was given is in the ring."""
+        self._trays[-1].done = self._streams.mark()
         for tray in self._trays:
             tray.wait_until_free()
+
+    def finish_reading(self) -> None:
+        """Must come before any block is leased again."""
+        if self._decoder and self._arrival is not None:
+            self._arrival.synchronize()
+
+    def close(self) -> None:
+        """Must come before the ring is unmapped."""
+        if self._decoder:
+            self._decoder.close()

@@ -1,7 +1,7 @@
 """Flow control: holds samples per insert at the configured ratio, by throttling either side.
 
 The learner may update while it owes samples. Actors get new limits while it owes few. What it
-owes therefore stays under BACKLOG_STEPS plus the actors' quotas, however long the run is.
+owes therefore stays under a fixed backlog plus the actors' quotas, however long the run is.
 
 Each actor's quota is its own: there is no shared pool for a stopped or slow one to sit on.
 """
@@ -12,6 +12,8 @@ from ringrl.config import FREE, RunConfig
 
 BACKLOG_STEPS = 48
 """Enough work for the learner while the actors answer."""
+GPU_BACKLOG_STEPS = 512
+"""A GPU works the other off in a few milliseconds, before any actor has answered."""
 SHARED_QUOTA_STEPS = 128
 """With the backlog, under 2% of 10,000 steps."""
 LEAST_QUOTA_STEPS = 16
@@ -26,7 +28,8 @@ class FlowControl:
         self._first_step = env_steps + max(config.learning_starts - transitions, 0)
         self._samples = 0
         steps_per_update = config.batch_size / config.samples_per_insert
-        self._backlog_bound = max(BACKLOG_STEPS, steps_per_update)
+        backlog = BACKLOG_STEPS if config.device == "cpu" else GPU_BACKLOG_STEPS
+        self._backlog_bound = max(backlog, steps_per_update)
         self._shared_quota = max(SHARED_QUOTA_STEPS, 2 * steps_per_update)
         self.updates_between_serving = int(BACKLOG_STEPS / 3 / max(steps_per_update, 1))
         """So few that the backlog outlasts them."""
@@ -43,6 +46,11 @@ class FlowControl:
         if self._config.samples_per_insert == FREE:
             return True
         return self._backlog_steps(env_steps) < self._backlog_bound
+
+    def updates_until_grant(self, env_steps: int) -> float:
+        ratio = self._config.samples_per_insert
+        excess = 0 if ratio == FREE else self._backlog_steps(env_steps) - self._backlog_bound
+        return excess * ratio / self._config.batch_size if excess > 0 else 0
 
     def has_all_steps(self, env_steps: int) -> bool:
         return self._config.steps is not None and env_steps >= self._config.steps

@@ -53,15 +53,25 @@ class Learner:
         self._supervisor = membership.supervisor
         self._ledger = ledger = Ledger(membership.ring_fd, run.ring, run.replay.lookahead)
         self._tally = Tally(ledger.counters)
-        self._checkpoints = Checkpoints(run, ledger, self._tally, say or self._say_by_supervisor)
+        say = say or self._say_by_supervisor
+        self._checkpoints = Checkpoints(run, ledger, self._tally, say)
         self._checkpoints.restore_ring()
         self._recorder = Recorder(run, ledger) if config.record else None
         self._streams = streams_of(config.device)
-        self._feed = make_feed(ledger, run.env, run.replay, config.batch_size, rng, self._streams)
         self._flow = FlowControl(config, ledger.env_steps, ledger.transitions)
+        ahead = self._flow.updates_between_serving  # the ring hardly changes in so few
+        self._feed = make_feed(
+            ledger, run.env, run.replay, config.batch_size, rng, self._streams, say, ahead
+        )
         self._socket = LearnerSocket(membership.endpoint, membership.wake_fd)
         self._actors = ActorService(
-            config, membership.epoch, self._socket, ledger, self._tally, self._flow
+            config,
+            membership.epoch,
+            self._socket,
+            ledger,
+            self._tally,
+            self._flow,
+            self._feed.finish_reading,
         )
         self._publisher: Publisher | None = None
         self._publish_every = self._published_at_updates = 0
@@ -84,6 +94,7 @@ class Learner:
             self._recorder.close()
         if self._supervisor:
             self._supervisor.send(self.progress())
+        self._feed.close()
         self._ledger.close()
 
     @property
@@ -111,7 +122,9 @@ class Learner:
         """Takes the network that actors receive, and what belongs in a checkpoint. Loads the
         newest checkpoint into that; with none, the weights that the run has, if any."""
         fd, specs = self._membership.weights_fd, self._membership.run.weights
-        self._publisher = make_publisher(WeightsWriter(fd, specs), network, self._streams)
+        # Weights that a thread publishes would reach a serial run's actor at no fixed step.
+        streams = None if self._membership.run.config.serial else self._streams
+        self._publisher = make_publisher(WeightsWriter(fd, specs), network, streams)
         self._publish_every = publish_every
         self._saved_parts |= saved
         if not self._checkpoints.restore(self._saved_parts):
@@ -234,7 +247,11 @@ class Learner:
 
     def _publish_soon(self) -> None:
         assert self._publisher is not None
-        if self._publisher.publish_soon(self._metrics.get("loss", 0), self.env_steps, self.updates):
+        # Where every actor sleeps until after the next weights are due, none would see these.
+        sleep = 0 if self.working_actors else self._flow.updates_until_grant(self.env_steps)
+        if sleep > self._publish_every or self._publisher.publish_soon(
+            self._metrics.get("loss", 0), self.env_steps, self.updates
+        ):
             self._published_at_updates = self.updates
 
     def _is_batch_due(self) -> bool:

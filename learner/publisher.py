@@ -11,10 +11,12 @@ from torch import Tensor, nn
 from ringrl.errors import diverged
 from ringrl.learner.streams import Event, Streams
 from ringrl.networks import weights_of
+from ringrl.shm.memory import round_up
 from ringrl.shm.weights import WeightsWriter
 from ringrl.spaces import Array
 
 _LOSS = ".loss"  # no weight's name begins with a dot
+_ALIGNMENT = 64
 
 
 class Publisher:
@@ -42,18 +44,18 @@ class Publisher:
 
 
 class OverlappedPublisher(Publisher):
-    """The main stream only takes a snapshot within the GPU. The other stream brings that to the
+    """The main stream only takes a snapshot within the GPU. Another stream brings that to the
     host, and a thread checks and writes it, while updates go on."""
 
     def __init__(self, writer: WeightsWriter, network: nn.Module, streams: Streams) -> None:
         super().__init__(writer, network)
         self._streams = streams
         state = network.state_dict() | {_LOSS: torch.zeros(())}
-        self._snapshot = {
-            k: torch.empty_like(v, device=streams.device, memory_format=torch.contiguous_format)
-            for k, v in state.items()
-        }
-        self._pinned = {k: streams.pinned(v.shape, v.dtype) for k, v in state.items()}
+        size = sum(round_up(tensor.nbytes, _ALIGNMENT) for tensor in state.values())
+        self._on_gpu = torch.zeros(size, dtype=torch.uint8, device=streams.device)
+        self._on_host = streams.pinned((size,), torch.uint8)
+        self._snapshot = _laid_over(self._on_gpu, state)
+        self._landed = {k: v.numpy() for k, v in _laid_over(self._on_host, state).items()}
         self._thread = ThreadPoolExecutor(1, "ringrl-weights")
         self._writing: Future[None] | None = None
 
@@ -70,8 +72,7 @@ class OverlappedPublisher(Publisher):
         state[_LOSS] = loss.reshape(()) if isinstance(loss, Tensor) else torch.tensor(float(loss))
         for name, tensor in state.items():
             self._streams.copy(self._snapshot[name], tensor)
-        pairs = [(self._pinned[name], self._snapshot[name]) for name in state]
-        landed = self._streams.copy_aside(pairs, after=self._streams.mark())
+        landed = self._streams.copy_out(self._on_host, self._on_gpu)
         self._writing = self._thread.submit(self._write_landed, landed, env_steps, updates)
         return True
 
@@ -86,8 +87,16 @@ class OverlappedPublisher(Publisher):
 
     def _write_landed(self, landed: Event, env_steps: int, updates: int) -> None:
         landed.synchronize()
-        weights = {name: tensor.numpy() for name, tensor in self._pinned.items()}
+        weights = dict(self._landed)
         self._write(weights, float(weights.pop(_LOSS)), env_steps, updates)
+
+
+def _laid_over(memory: Tensor, likes: dict[str, Tensor]) -> dict[str, Tensor]:
+    views, start = {}, 0
+    for name, like in likes.items():
+        views[name] = memory[start : start + like.nbytes].view(like.dtype).view(like.shape)
+        start += round_up(like.nbytes, _ALIGNMENT)
+    return views
 
 
 def make_publisher(writer: WeightsWriter, network: nn.Module, streams: Streams | None) -> Publisher:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -33,9 +34,8 @@ class Sample:
     ) -> None:
         self.env, self.replay = env, replay
         self.slots = np.zeros(batch_size, np.int64)
-        window = np.dtype((record_dtype(env, replay), (replay.window,)))
         # The widest first, so that each is aligned.
-        items = [window, *map(np.dtype, (np.int64, np.float32, bool))]
+        items = [self._window_dtype(), *map(np.dtype, (np.int64, np.float32, bool))]
         ends = np.cumsum([batch_size * item.itemsize for item in items])
         self.memory = allocate(round_up(int(ends[-1]), WORD_BYTES))
         self.windows, self.steps, self.weights, self.terminated = (
@@ -43,6 +43,9 @@ class Sample:
             for part, item in zip(np.split(self.memory, ends), items, strict=False)
         )
         self.weights[:] = 1
+
+    def _window_dtype(self) -> np.dtype[Any]:
+        return np.dtype((record_dtype(self.env, self.replay), (self.replay.window,)))
 
 
 class Sampler:
@@ -119,6 +122,29 @@ class Sampler:
         if self._replay.priority_exponent:
             tree.update(self._slots, self._new_leaves)
             self._ledger.note_priority(largest)
+
+
+class BulkSampler(Sampler):
+    """Draws several small uniform batches at once. An update pushes the sampler's code out of the
+    caches, and fetching it again costs more than running it."""
+
+    def __init__(
+        self, ledger: Ledger, sample: Sample, rng: np.random.Generator, batches: int
+    ) -> None:
+        super().__init__(ledger, sample, rng)
+        bulk = Sample(sample.env, sample.replay, batches * len(sample.slots))
+        self._bulk = Sampler(ledger, bulk, rng)
+        columns = as_words(bulk.windows), bulk.steps, bulk.terminated
+        self._batches = list(zip(*(np.split(column, batches) for column in columns), strict=True))
+        self._left = 0
+
+    def draw(self) -> None:
+        if not self._left:
+            self._bulk.draw()
+            self._left = len(self._batches)
+        sample = self.sample
+        self._window_words[:], sample.steps[:], sample.terminated[:] = self._batches[-self._left]
+        self._left -= 1
 
 
 @kernel(Floats32, Int[:], Int, Ints, Float, Ints, Floats32)

@@ -1,6 +1,7 @@
 """Serving the actors: their commits in, their leases and limits out."""
 
 import time
+from collections.abc import Callable
 
 from ringrl.config import RunConfig
 from ringrl.learner.flow import FlowControl
@@ -20,6 +21,7 @@ class ActorService:
         ledger: Ledger,
         tally: Tally,
         flow: FlowControl,
+        finish_reading: Callable[[], None] = lambda: None,
     ) -> None:
         self._config = config
         self._epoch = epoch
@@ -27,6 +29,7 @@ class ActorService:
         self._ledger = ledger
         self._tally = tally
         self._flow = flow
+        self._finish_reading = finish_reading
         self._roster = Roster([], 0)
         self._addresses: dict[int, bytes] = {}
         self._unanswered: dict[int, int] = {}
@@ -91,6 +94,7 @@ class ActorService:
                 self.reached_return = (tally.mean_return or 0.0) >= goal
 
     def _grant(self, env_steps: int) -> None:
+        self._finish_reading()  # a lease may evict the block that a GPU is decoding
         quota = self._flow.quota(env_steps, len(self._addresses))
         blocks = LEASES_PER_STREAM * self._config.envs_per_actor
         for epoch, steps in self._unanswered.items():

@@ -1,4 +1,4 @@
-"""All that the learner asks of CUDA: pinned memory, and copies in order on two streams.
+"""All that the learner asks of CUDA: pinned memory, and work in order on three streams.
 
 No call here waits for the GPU. Only an event's `synchronize` does.
 """
@@ -8,16 +8,21 @@ from typing import Protocol, cast
 import torch
 from torch import Tensor
 
+from ringrl.learner.cuda_driver import Driver, Kernel
+
 
 class Event(Protocol):
     def synchronize(self) -> None: ...
 
 
 class Streams(Protocol):
-    """Updates run on the main stream. The other is for copies to and from the host."""
+    """Updates run on the main stream. Batches come in on a second, and weights go out on a third,
+    where they hold up no batch while they wait for their update."""
 
     @property
     def device(self) -> torch.device: ...
+
+    def driver(self) -> Driver: ...
 
     def pinned(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor: ...
 
@@ -27,17 +32,26 @@ class Streams(Protocol):
     def mark(self) -> Event:
         """Passes when the main stream has done all that it has been given so far."""
 
-    def copy_aside(self, pairs: list[tuple[Tensor, Tensor]], after: Event | None) -> Event:
-        """Each (target, source), on the other stream."""
-
     def follow(self, event: Event) -> None:
         """Holds the main stream's later work back until the event has passed."""
+
+    def copy_in(self, target: Tensor, source: Tensor) -> Event: ...
+
+    def launch_in(self, kernel: Kernel, *arguments: int) -> Event: ...
+
+    def copy_out(self, target: Tensor, source: Tensor) -> Event:
+        """After all that the main stream has been given so far."""
 
 
 class CudaStreams:
     def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self._aside = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+        self._index = torch.cuda.current_device() if device.index is None else device.index
+        self.device = torch.device("cuda", self._index)
+        self._inward = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+        self._outward = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+
+    def driver(self) -> Driver:
+        return Driver(self._index)
 
     def pinned(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.zeros(shape, dtype=dtype, pin_memory=True)
@@ -46,18 +60,26 @@ class CudaStreams:
         target.copy_(source, non_blocking=True)
 
     def mark(self) -> Event:
-        return cast(Event, torch.cuda.current_stream(self.device).record_event())
-
-    def copy_aside(self, pairs: list[tuple[Tensor, Tensor]], after: Event | None) -> Event:
-        if after is not None:
-            self._aside.wait_event(after)  # type: ignore[arg-type]
-        with torch.cuda.stream(self._aside):
-            for target, source in pairs:
-                self.copy(target, source)
-        return cast(Event, self._aside.record_event())
+        return cast(Event, torch.cuda.current_stream(self._index).record_event())
 
     def follow(self, event: Event) -> None:
-        torch.cuda.current_stream(self.device).wait_event(event)  # type: ignore[arg-type]
+        torch.cuda.current_stream(self._index).wait_event(event)  # type: ignore[arg-type]
+
+    def copy_in(self, target: Tensor, source: Tensor) -> Event:
+        return self._copy_on(self._inward, target, source)
+
+    def launch_in(self, kernel: Kernel, *arguments: int) -> Event:
+        kernel(self._inward.cuda_stream, *arguments)
+        return cast(Event, self._inward.record_event())
+
+    def copy_out(self, target: Tensor, source: Tensor) -> Event:
+        self._outward.wait_event(self.mark())  # type: ignore[arg-type]
+        return self._copy_on(self._outward, target, source)
+
+    def _copy_on(self, stream: torch.cuda.Stream, target: Tensor, source: Tensor) -> Event:
+        with torch.cuda.stream(stream):
+            self.copy(target, source)
+        return cast(Event, stream.record_event())
 
 
 def streams_of(device: str) -> Streams | None:

@@ -24,6 +24,7 @@ def make_trainer(algorithm: Algorithm, env: EnvSpec, config: RunConfig) -> Train
     if device.type == "cuda":
         torch.cuda.set_device(device.index or 0)
         torch.backends.cudnn.benchmark = not config.serial  # its choice depends on the clock
+        torch.backends.cudnn.deterministic = config.serial
     dtype = torch.bfloat16 if config.precision == "bf16" else torch.float32
     return algorithm.make_trainer(env, device, dtype)
 

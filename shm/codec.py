@@ -147,12 +147,11 @@ def prefetch_headers(block: Array, first: int, end: int) -> None:
 
 
 @inline
-def prefetch_rows(block: Array, table_rows: int, first: int, end: int) -> None:
-    """All that decoding these rows will read. In a large ring, none of it is in a cache."""
+def prefetch_changes(block: Array, table_rows: int, first: int, end: int) -> Array:
+    """In a large ring, none of these rows is in a cache. Gives the raw row that they also need."""
     key = _key_of(block, first)
-    raw = _parent_of(block, key)
-    _prefetch_words(block, _data_start(block, table_rows, raw), block[raw] & 0xFFFFFFFF)
     _prefetch_words(block, _data_start(block, table_rows, key), block[end - 1] & 0xFFFFFFFF)
+    return _data_of(block, table_rows, _parent_of(block, key))
 
 
 @kernel(ReadOnlyInts, Int, Int, Ints)
@@ -164,13 +163,22 @@ def _decode_row(block: Array, table_rows: int, row: int, out: Array) -> None:
         apply_changes(out, _data_of(block, table_rows, later))
 
 
-@kernel(ReadOnlyInts, Int, Int, Ints2)
-def decode_rows(block: Array, table_rows: int, first: int, out: Array) -> None:
-    """Fills `out` [rows, words] with the rows from `first` on."""
+@kernel(ReadOnlyInts, Int, Int, Ints2, ReadOnlyInts)
+def decode_and_prefetch(
+    block: Array, table_rows: int, first: int, out: Array, ahead: Array
+) -> None:
+    """Asks for a share of `ahead` with each row. Asking for it all at once would stall."""
     for i in range(len(out)):
+        _prefetch_words(ahead, len(ahead) * i // len(out), len(ahead) * (i + 1) // len(out))
         row = first + i
         if i and _parent_of(block, row) == row - 1:
             copy_words(out[i], out[i - 1])
             apply_changes(out[i], _data_of(block, table_rows, row))
         else:
             _decode_row(block, table_rows, row, out[i])
+
+
+@kernel(ReadOnlyInts, Int, Int, Ints2)
+def decode_rows(block: Array, table_rows: int, first: int, out: Array) -> None:
+    """Fills `out` [rows, words] with the rows from `first` on."""
+    decode_and_prefetch(block, table_rows, first, out, block[:0])

@@ -11,10 +11,10 @@ from ringrl.shm.codec import (
     ENDED,
     FIRST,
     TERMINATED,
-    decode_rows,
+    decode_and_prefetch,
     flags_of,
+    prefetch_changes,
     prefetch_headers,
-    prefetch_rows,
 )
 from ringrl.shm.kernel import (
     Bools,
@@ -22,12 +22,16 @@ from ringrl.shm.kernel import (
     Floats32,
     Int,
     Ints,
+    Ints2,
     Ints3,
     ReadOnlyInts,
     ReadOnlyInts2,
+    inline,
     kernel,
 )
 from ringrl.spaces import Array
+
+SPAN_WORDS = 4
 
 
 @kernel(ReadOnlyInts, Int, Int)
@@ -68,6 +72,14 @@ def mark_starts(block: Array, first: int, end: int, priorities: Array, priority:
     return starts
 
 
+@inline
+def _newest_row_of(block: Array, start: int, lookahead: int, rows: int) -> int:
+    newest = start + 1
+    while newest < min(start + lookahead, rows - 1) and not flags_of(block, newest) & ENDED:
+        newest += 1
+    return newest
+
+
 @kernel(ReadOnlyInts2, Int[:], Int, Int, Ints, Ints3, Ints, Bools)
 def gather(
     blocks: Array,
@@ -86,20 +98,43 @@ def gather(
         index, start = divmod(slot, rows_per_block)
         prefetch_headers(blocks[index], start - history, start + lookahead)
     for i in range(len(slots)):
-        if i + 1 < len(slots):
-            index, start = divmod(slots[i + 1], rows_per_block)
-            end = min(start + lookahead + 1, committed_rows[index])
-            prefetch_rows(blocks[index], rows_per_block, max(start - history + 1, 0), end)
+        index, start = divmod(slots[min(i + 1, len(slots) - 1)], rows_per_block)
+        end = min(start + lookahead + 1, committed_rows[index])
+        raw = prefetch_changes(blocks[index], rows_per_block, max(start - history + 1, 0), end)
         index, start = divmod(slots[i], rows_per_block)
         block = blocks[index]
         oldest = oldest_row_of(block, start, history)
-        newest = start + 1
-        limit = min(start + lookahead, committed_rows[index] - 1)
-        while newest < limit and not flags_of(block, newest) & ENDED:
-            newest += 1
+        newest = _newest_row_of(block, start, lookahead, committed_rows[index])
         begin, end = history - 1 - (start - oldest), history + newest - start
         windows[i, :begin] = 0
-        decode_rows(block, rows_per_block, oldest, windows[i, begin:end])
+        decode_and_prefetch(block, rows_per_block, oldest, windows[i, begin:end], raw)
         windows[i, end:] = 0
+        steps[i] = newest - start
+        terminated[i] = flags_of(block, newest) & TERMINATED != 0
+
+
+@kernel(ReadOnlyInts2, Int[:], Int, Int, Int, Ints, Ints2, Ints, Bools)
+def locate(
+    blocks: Array,
+    committed_rows: Array,
+    rows_per_block: int,
+    history: int,
+    lookahead: int,
+    slots: Array,
+    spans: Array,
+    steps: Array,
+    terminated: Array,
+) -> None:
+    """`gather`, with the decoding left to codec.cu. A span is a block, its oldest row that the
+    window has, and where in the window its rows begin and end."""
+    for slot in slots:
+        index, start = divmod(slot, rows_per_block)
+        prefetch_headers(blocks[index], start - history, start + lookahead)
+    for i, slot in enumerate(slots):
+        index, start = divmod(slot, rows_per_block)
+        block = blocks[index]
+        oldest = oldest_row_of(block, start, history)
+        newest = _newest_row_of(block, start, lookahead, committed_rows[index])
+        spans[i] = index, oldest, history - 1 - (start - oldest), history + newest - start
         steps[i] = newest - start
         terminated[i] = flags_of(block, newest) & TERMINATED != 0

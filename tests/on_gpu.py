@@ -15,6 +15,7 @@ import time
 import unittest
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 ROOT = Path(__file__).resolve().parent.parent
 if "ringrl" not in sys.modules:  # this checkout's, whether or not it is installed
@@ -24,19 +25,24 @@ if "ringrl" not in sys.modules:  # this checkout's, whether or not it is install
     )
     sys.modules["ringrl"] = importlib.util.module_from_spec(spec)
 
+import numpy as np
 import torch
 
 from ringrl.algorithms.factories import example_inputs
 from ringrl.algorithms.graphs import EAGER_UPDATES
+from ringrl.algorithms.muzero.agent import MuZero
 from ringrl.algorithms.sac import SAC
 from ringrl.algorithms.value_agents import DQN, QRDQN, Rainbow
-from ringrl.bench.bare_learner import BareLearner
+from ringrl.bench.bare_learner import BareLearner, made_up_play
+from ringrl.bench.rings import RecordedRing
+from ringrl.learner.feed import TRAYS, make_feed
 from ringrl.learner.streams import CudaStreams
 from ringrl.networks import weights_of
+from ringrl.shm.codec import FIRST, TERMINATED, TRUNCATED
 from ringrl.spaces import Space
 from ringrl.specs import EnvSpec
 
-from late_streams import LateStreams
+from late_streams import HAS_COMPILER, LateStreams
 
 MARK = 0.95
 FRAMES = EnvSpec(observation=Space((84, 84), "uint8"), action=Space.discrete(6), frame_stack=4)
@@ -47,8 +53,8 @@ SMALL = {"hidden": (32,), "channels": 8, "adam_eps": 1e-3, "prioritized": False,
 is_rehearsal = False
 
 
-def make_streams():
-    return LateStreams(catching_up=True) if is_rehearsal else CudaStreams(torch.device("cuda"))
+def make_streams(lanes=1):
+    return LateStreams(True, lanes) if is_rehearsal else CudaStreams(torch.device("cuda"))
 
 
 def learner(algorithm, env, streams, **options):
@@ -72,6 +78,20 @@ def without_noise(algorithm, trainer):
     if isinstance(algorithm, SAC):
         policy = trainer.acting_network
         policy.draw_noise = lambda mean: torch.full_like(mean, 0.3)
+
+
+def restless_play(words, replay):
+    """Episodes of any length, in which anything from no word of a frame to all of them change."""
+    env = EnvSpec(observation=Space((words,), "int64"), action=Space.discrete(2), frame_stack=4)
+    rng, play = np.random.default_rng(words), made_up_play(env, replay)
+    frames = play.records["observation"]
+    shares = rng.choice([0, 0.002, 0.02, 0.3, 0.6, 1], len(frames), p=[0.2] * 4 + [0.16, 0.04])
+    for row, share in enumerate(shares):
+        fresh = rng.integers(-(2**63), 2**63, words)
+        frames[row] = np.where(rng.random(words) < share, fresh, frames[row - 1])
+    for end in rng.choice(np.arange(2, 96, 2), 12):
+        play.flags[end - 1 : end + 1] = rng.choice([TERMINATED, TRUNCATED]), FIRST
+    return play
 
 
 class OnGpu(unittest.TestCase):
@@ -113,6 +133,33 @@ class OnGpu(unittest.TestCase):
 
     def test_sac(self):
         self.check_equals_eager_cpu(SAC(**SMALL), TORQUES)
+
+    def test_muzero(self):
+        def first_action(_, shape, **options):  # for the steps imagined past an episode's end
+            return torch.zeros(shape, dtype=torch.int64, **options)
+
+        with mock.patch("torch.randint", first_action):
+            muzero = MuZero(target_every=5, reanalyse=0.1, simulations=4, **SMALL)
+            self.check_equals_eager_cpu(muzero, VECTORS)
+
+    @mock.patch("ringrl.learner.gpu_decoder.LEAST_BATCH_BYTES", 0)
+    def test_the_gpu_decodes_what_the_cpu_does(self):
+        if is_rehearsal and not HAS_COMPILER:
+            self.skipTest("needs a C++ compiler")
+        replay, size = DQN(n_step=3).replay_spec(FRAMES), 45 if is_rehearsal else 1001
+        for words in (1, 257, 1300):
+            with contextlib.ExitStack() as stack:
+                ring = RecordedRing(restless_play(words, replay), replay, 2000)
+                stack.callback(ring.close)
+                options = ring.ledger, ring.env, replay, size
+                plain, quick = (
+                    make_feed(*options, np.random.default_rng(0), streams, say=self.fail)
+                    for streams in (None, make_streams(lanes=4))
+                )
+                stack.callback(quick.close)
+                for _ in range(TRAYS + 1):
+                    found, expected = vars(quick.next_batch()), vars(plain.next_batch())
+                    torch.testing.assert_close(found, expected, rtol=0, atol=0, check_device=False)
 
     def test_each_replay_draws_new_noise(self):
         for algorithm, env in [(Rainbow(lr=1e-30), VECTORS), (SAC(lr=1e-30), TORQUES)]:
@@ -166,11 +213,12 @@ def benchmark():
     torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.benchmark = True
     nature = replace(DQN.defaults_for(FRAMES), channels=32, hidden=(512,))
     sizes, rounds, turn_s = ([8], 1, 0) if is_rehearsal else ([32, 512], 5, 0.5)
+    capacity = 2_000 if is_rehearsal else 1_000_000
     where = "A rehearsal on the CPU" if is_rehearsal else torch.cuda.get_device_name()
     print(f"{where}, torch {torch.__version__}. DQN, Nature CNN, bf16, prioritized, made-up frames")
     holds = True
     for size in sizes:
-        options = {"batch_size": size, "dtype": torch.bfloat16, "capacity": 200 * size * rounds}
+        options = {"batch_size": size, "dtype": torch.bfloat16, "capacity": capacity}
         with learner(nature, FRAMES, make_streams(), **options) as quick:
             for _ in range(EAGER_UPDATES + 2):
                 batch, _ = quick.update()

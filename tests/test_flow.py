@@ -39,6 +39,31 @@ def test_the_ratio_holds_whichever_side_is_faster(actors, width, ratio, learner_
     assert updates * 32 / (total - 100) == pytest.approx(ratio, rel=0.02)
 
 
+@pytest.mark.parametrize("ratio", [0.5, 8, 32, FREE])
+@pytest.mark.parametrize("steps", [0, 140, 1001])
+def test_it_knows_how_long_the_actors_will_sleep(ratio, steps):
+    flow = FlowControl(make_config(samples_per_insert=ratio), 0)
+    foretold, updates = flow.updates_until_grant(steps), 0
+    while not flow.may_grant(steps):
+        flow.count_update()
+        updates += 1
+    assert foretold <= updates <= foretold + 1
+
+
+def test_a_gpu_has_work_until_slow_actors_have_answered():
+    flow, actors, answer_ticks = FlowControl(make_config(device="cuda"), 0), 13, 40
+    steps, idle_ticks, answers = 0, 0, {}
+    for tick in range(5000):  # each is one update's time
+        steps += answers.pop(tick, 0)
+        if not answers and flow.may_grant(steps):
+            answers[tick + answer_ticks] = actors * flow.quota(steps, actors)
+        if flow.may_update(steps):
+            flow.count_update()
+        else:
+            idle_ticks += tick > 1000
+    assert idle_ticks == 0
+
+
 def test_nothing_is_learnt_before_learning_starts():
     flow = FlowControl(make_config(learning_starts=100), 0)
     assert (flow.may_update(100), flow.may_update(101), flow.may_grant(100)) == (False, True, True)

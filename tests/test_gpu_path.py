@@ -3,35 +3,55 @@
 import os
 import subprocess
 import sys
+from contextlib import closing
 
 import numpy as np
 import pytest
 import torch
 
 from ringrl.errors import RingrlError
-from ringrl.learner.feed import make_feed
+from ringrl.learner import gpu_decoder
+from ringrl.learner.feed import TRAYS, make_feed
+from ringrl.learner.flow import FlowControl
 from ringrl.learner.publisher import make_publisher
 from ringrl.learner.sampler import LEAST_PRIORITY
+from ringrl.learner.service import ActorService
+from ringrl.learner.tally import Tally
 from ringrl.networks import weights_of
+from ringrl.protocol.messages import Commit
+from ringrl.protocol.sockets import ActorSocket, LearnerSocket
 from ringrl.shm.memory import reserve
 from ringrl.shm.weights import WeightsReader, WeightsWriter, weights_memory_bytes
 from ringrl.specs import specs_of
 
 from counting import check_batch, starts_in
-from late_streams import LateStreams
-from rigs import Ring, Writer, read_everything
+from late_streams import HAS_COMPILER, LateStreams
+from rigs import Ring, Writer, make_config, read_everything
 from runs import TESTS
+
+NEEDS_COMPILER = pytest.mark.skipif(not HAS_COMPILER, reason="needs a C++ compiler")
+
+
+@pytest.fixture(autouse=True)
+def _decoding_any_batch_on_the_gpu(monkeypatch):
+    monkeypatch.setattr(gpu_decoder, "LEAST_BATCH_BYTES", 0)
+
+
+def feed_of(ring, batch_size, streams, say=print):
+    rng = np.random.default_rng(0)
+    return make_feed(ring.ledger, ring.env, ring.replay, batch_size, rng, streams, say)
 
 
 def priority_of(starts):
     return torch.tensor([float(hash(start) % 50 + 2) for start in starts])
 
 
+@pytest.mark.parametrize("lanes", [0, 1])
 @pytest.mark.parametrize("gives_priorities", [False, True])
-def test_each_update_gets_its_own_batch_and_its_priorities_reach_their_slots(gives_priorities):
-    ring, streams, seen = Ring(priority_exponent=1.0), LateStreams(), []
+def test_each_update_gets_its_own_batch_and_priorities_reach_their_slots(gives_priorities, lanes):
+    ring, streams, seen = Ring(priority_exponent=1.0), LateStreams(lanes=lanes), []
     Writer(ring).step(100).commit()
-    feed = make_feed(ring.ledger, ring.env, ring.replay, 8, np.random.default_rng(0), streams)
+    feed = feed_of(ring, 8, streams)
     priorities = torch.zeros(8)  # one buffer, as a graph's result is
 
     def update():
@@ -44,7 +64,7 @@ def test_each_update_gets_its_own_batch_and_its_priorities_reach_their_slots(giv
         streams.launch(update)
         if gives_priorities:
             feed.take_priorities(priorities)
-        assert 1 + (given > 1) <= given - len(seen) <= 3  # it neither waits nor runs far ahead
+        assert given - len(seen) == min(given, TRAYS)  # it neither waits nor runs far ahead
     feed.settle()
     streams.mark().synchronize()
     assert len(set(map(tuple, seen))) == 20
@@ -56,17 +76,36 @@ def test_each_update_gets_its_own_batch_and_its_priorities_reach_their_slots(giv
     np.testing.assert_allclose(ring.ledger.tree.leaves[slots], expected, rtol=1e-6)
 
 
-def test_the_overlapped_feed_draws_what_the_direct_one_does():
-    ring = Ring()
+@pytest.mark.parametrize("lanes", [0, pytest.param(32, marks=NEEDS_COMPILER)])
+def test_the_overlapped_feed_draws_what_the_direct_one_does(lanes, monkeypatch):
+    monkeypatch.setattr(gpu_decoder, "_WARPS", 2)
+    monkeypatch.setattr(gpu_decoder, "_MOST_BLOCKS", 2)
+    ring, said = Ring(), []
     Writer(ring).step(100).commit()
-    direct, overlapped = (
-        make_feed(ring.ledger, ring.env, ring.replay, 7, np.random.default_rng(0), streams)
-        for streams in (None, LateStreams(catching_up=True))
-    )
+    direct = feed_of(ring, 7, None)
+    overlapped = feed_of(ring, 7, LateStreams(catching_up=True, lanes=lanes), said.append)
+    assert ["the CPU decodes" in text for text in said] == ([] if lanes else [True])
     for _ in range(5):
         torch.testing.assert_close(vars(overlapped.next_batch()), vars(direct.next_batch()))
     with pytest.raises(ValueError, match="shape"):
         overlapped.take_priorities(torch.zeros(1))
+
+
+@NEEDS_COMPILER
+def test_no_block_is_leased_while_the_gpu_reads_the_ring():
+    ring, streams, config = Ring(), LateStreams(), make_config(samples_per_insert=float("inf"))
+    Writer(ring).step(100).commit()
+    feed, ledger, endpoint = feed_of(ring, 8, streams), ring.ledger, f"inproc://{id(ring)}"
+    with closing(LearnerSocket(endpoint)) as learner, closing(ActorSocket(endpoint)) as actor:
+        tally, flow = Tally(ledger.counters), FlowControl(config, 0)
+        service = ActorService(config, 1, learner, ledger, tally, flow, feed.finish_reading)
+        batch = feed.next_batch()
+        actor.send(Commit(actor_epoch=2, steps=0, blocks=[], returns=[]))
+        service.serve()
+        assert next(actor.receive()).leases
+    os.pwrite(ring.fd, bytes(ledger.blocks.nbytes), ledger.layout.block_offset(0))
+    streams.mark().synchronize()
+    check_batch(batch)
 
 
 def test_published_weights_are_those_of_their_moment_and_never_diverged():

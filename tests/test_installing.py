@@ -27,6 +27,7 @@ def test_an_install_trains_and_keeps_the_torch_that_is_there(ringrl, source):
     subprocess.run([*pip, "install", url], check=True)
     assert not (packages / "torch").exists()
     assert (packages / "ringrl/py.typed").exists()
+    assert (packages / "ringrl/shm/codec.cu").exists()
 
     (folder / "learner.py").write_text("raise SystemExit('a file of the user was imported')")
     run = ringrl.start([folder / "venv/bin/ringrl", "train", "--steps", "2k", "--run-dir", "run"])

@@ -1,9 +1,13 @@
+import copy
+
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from ringrl.errors import RingrlError
+from ringrl.learner.feed import make_feed
 from ringrl.learner.sampler import LEAST_PRIORITY
 from ringrl.shm.layout import tree_levels
 from ringrl.shm.priorities import PriorityTree
@@ -53,6 +57,21 @@ def test_sums_do_not_drift():
         tree.update(slots, (10.0 ** rng.uniform(-6, 9, 300)).astype(np.float32))
     tree.update(slots, np.zeros(300, np.float32))
     assert tree.total == 0
+
+
+@pytest.mark.parametrize("exponent", [0, 0.5])
+def test_drawing_ahead_changes_no_batch(exponent):
+    ring = Ring(priority_exponent=exponent)
+    Writer(ring).step(100).commit()
+    leaves, seen = ring.ledger.tree.leaves.copy(), {1: [], 3: []}
+    for ahead, batches in seen.items():
+        ring.ledger.tree.update(np.arange(len(leaves)), leaves)
+        rng = np.random.default_rng(0)
+        feed = make_feed(ring.ledger, ring.env, ring.replay, 5, rng, None, most_ahead=ahead)
+        for _ in range(7):
+            batches.append(copy.deepcopy(vars(feed.next_batch())))
+            feed.take_priorities(torch.arange(5.0) * 100)
+    torch.testing.assert_close(seen[3], seen[1])
 
 
 def prioritized_ring():

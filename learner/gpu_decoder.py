@@ -1,0 +1,82 @@
+"""Decoding windows on the GPU, from the ring itself.
+
+A GPU learns from images many times faster than a core can write them out, and about as fast as
+the bus can carry them. So the host only locates each window, and only compressed rows cross.
+"""
+
+import contextlib
+import weakref
+from importlib import resources
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from ringrl.learner.cuda_driver import Driver, DriverError, Kernel
+from ringrl.learner.ledger import Ledger
+from ringrl.learner.sampler import Sample, Sampler
+from ringrl.learner.streams import Event, Streams
+from ringrl.shm.layout import WORD_BYTES, as_words
+from ringrl.shm.windows import SPAN_WORDS, locate
+from ringrl.spaces import Array
+
+LEAST_BATCH_BYTES = 1 << 18
+"""The host decodes less in a small part of the quickest update."""
+
+_WARPS = 32
+_MOST_BLOCKS = 16
+"""A thread block that waits for the bus slows the update's work on the same multiprocessor. So
+there are few, and each is large."""
+
+
+class Spans(Sample):
+    """In place of each window, where it lies."""
+
+    def _window_dtype(self) -> np.dtype[Any]:
+        return np.dtype((np.int64, (SPAN_WORDS,)))
+
+
+class Locator(Sampler):
+    """Fills Spans."""
+
+    def read(self) -> None:
+        locate(
+            self._ledger.blocks,
+            self._committed_rows,
+            self._rows_per_block,
+            self._replay.history,
+            self._replay.lookahead,
+            self._slots,
+            self.sample.windows,
+            self.sample.steps,
+            self.sample.terminated,
+        )
+
+
+def load_kernel(driver: Driver) -> Kernel:
+    source = resources.files("ringrl.shm").joinpath("codec.cu").read_text()
+    return driver.load(source, "decode_windows", _WARPS)
+
+
+class GpuDecoder:
+    def __init__(self, ledger: Ledger, sample: Sample, streams: Streams) -> None:
+        """Raises DriverError where this GPU cannot read the ring."""
+        driver = streams.driver()
+        self._streams, self._kernel = streams, load_kernel(driver)
+        address = driver.pin(ledger.blocks)
+        self.close = weakref.finalize(self, _unpin, driver, ledger.blocks)
+        self.close.atexit = False
+        other_words = (sample.memory.nbytes - sample.windows.nbytes) // WORD_BYTES
+        ring = address, ledger.blocks.shape[1], ledger.layout.shape.rows_per_block
+        self._constants = *ring, *as_words(sample.windows).shape, other_words
+        self._grid = min(-(-len(sample.windows) // _WARPS), _MOST_BLOCKS)
+
+    def decode(self, sample: Tensor, spans: Tensor) -> Event:
+        """From the memory of pinned Spans to that of a Sample, on the inward stream."""
+        arguments = sample.data_ptr(), spans.data_ptr(), *self._constants
+        return self._streams.launch_in(self._kernel, self._grid, *arguments)
+
+
+def _unpin(driver: Driver, blocks: Array) -> None:
+    with contextlib.suppress(DriverError):  # after a fault on the GPU, which is the one to report
+        driver.unpin(blocks)
