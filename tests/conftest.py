@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -6,6 +7,9 @@ from hypothesis import HealthCheck, settings
 from ringrl.launcher.machine import THREAD_SETTINGS
 
 os.environ.update(THREAD_SETTINGS | {"OMP_NUM_THREADS": "1"})
+# A background job ignores SIGINT, and nohup SIGHUP. The tests' commands would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 pytest.register_assert_rewrite("counting", "rigs", "runs", "soak", "spaces_zoo")
 
 settings.register_profile(
