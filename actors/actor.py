@@ -7,7 +7,7 @@ import numpy as np
 from ringrl import pulse
 from ringrl.actors.gym import numbers_in
 from ringrl.actors.playing import Player, environment_seeds
-from ringrl.actors.recording import record_reset, record_step
+from ringrl.actors.recording import RowMaker
 from ringrl.actors.remote_sink import RemoteSink
 from ringrl.actors.sink import Sink
 from ringrl.actors.vector import Environments
@@ -35,6 +35,7 @@ class Actor:
         self._weights = WeightsReader(membership.weights_fd, run.weights)
         self._loader = WeightsLoader(policy.network)
         self._sink = sink
+        self._rows = RowMaker(sink.writer, environments)
         self._has_reset = False
         self._next_look_s = 0.0
 
@@ -85,15 +86,15 @@ class Actor:
         if not self._has_reset:
             everything = np.ones(environments.count, bool)
             player.reset(everything, self._seeds)
-            record_reset(sink.writer, environments, everything)
+            self._rows.record_reset(everything)
             self._has_reset = True
             return
         decision, ended = player.step(sink.env_steps, evaluation=False)
-        record_step(sink.writer, environments, decision)
+        self._rows.record_step(decision)
         sink.steps += environments.count
         if indices := ended.nonzero()[0].tolist():
             for i in indices:
                 episode_return = float(environments.episode_returns[i])
                 sink.count_episode(episode_return, numbers_in(environments.infos[i]))
             player.reset(ended)
-            record_reset(sink.writer, environments, ended)
+            self._rows.record_reset(ended)

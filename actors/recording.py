@@ -6,51 +6,61 @@ from ringrl.actors.playing import Decision
 from ringrl.actors.vector import Environments
 from ringrl.errors import RingrlError
 from ringrl.shm.codec import FIRST, TERMINATED, TRUNCATED
-from ringrl.shm.kernel import Bools, kernel
+from ringrl.shm.kernel import Bools, Ints, Ints2, kernel
+from ringrl.shm.layout import as_words
 from ringrl.shm.parcels import ParcelWriter
 from ringrl.shm.writer import RingWriter
 from ringrl.spaces import Array
 
 
-def record_reset(
-    writer: RingWriter | ParcelWriter, environments: Environments, which: Array
-) -> None:
-    writer.records[which] = 0
-    writer.records["observation"][which] = environments.observations[which]
-    _record_masks(writer.records, environments)
-    writer.append(np.full(environments.count, FIRST), which)
+class RowMaker:
+    """Makes its views and buffers once: beside a quick environment, each would show."""
 
+    def __init__(self, writer: RingWriter | ParcelWriter, environments: Environments) -> None:
+        self._writer, self._environments = writer, environments
+        self._columns = {name: writer.records[name] for name in writer.records.dtype.names or ()}
+        self._words = as_words(writer.records)
+        self._flags = np.zeros(environments.count, np.int64)
 
-def record_step(
-    writer: RingWriter | ParcelWriter, environments: Environments, decision: Decision
-) -> None:
-    records = writer.records
-    records["observation"] = environments.observations
-    records["action"] = decision.actions
-    records["reward"] = environments.rewards
-    for name, values in decision.extras.items():
-        if not np.isfinite(values).all():
+    def record_reset(self, which: Array) -> None:
+        _begin_rows(which, self._words, self._flags)
+        self._columns["observation"][which] = self._environments.observations[which]
+        self._record_masks()
+        self._writer.append(self._flags, which)
+
+    def record_step(self, decision: Decision) -> None:
+        columns, environments = self._columns, self._environments
+        columns["observation"][...] = environments.observations
+        columns["action"][...] = decision.actions
+        columns["reward"][...] = environments.rewards
+        for name, values in decision.extras.items():
+            if not np.isfinite(values).all():
+                raise RingrlError(
+                    f"The policy gave an extra column {name!r} with NaN or infinity in it."
+                )
+            self._writer.records[name] = values
+        self._record_masks()
+        _end_flags(environments.terminated, environments.truncated, self._flags)
+        self._writer.append(self._flags)
+
+    def _record_masks(self) -> None:
+        if "action_mask" in self._columns:
+            self._columns["action_mask"][...] = self._environments.action_masks
+        elif self._environments.gives_action_masks:
             raise RingrlError(
-                f"The policy gave an extra column {name!r} with NaN or infinity in it."
+                "The environment gave info['action_mask'] only after the run had begun. Give it "
+                "from the first reset on."
             )
-        records[name] = values
-    _record_masks(records, environments)
-    writer.append(_end_flags(environments.terminated, environments.truncated))
 
 
-@kernel(Bools, Bools)
-def _end_flags(terminated: Array, truncated: Array) -> Array:
-    flags = np.empty(len(terminated), np.int64)
+@kernel(Bools, Ints2, Ints)
+def _begin_rows(which: Array, words: Array, flags: Array) -> None:
+    for i in range(len(flags)):
+        if which[i]:
+            words[i], flags[i] = 0, FIRST
+
+
+@kernel(Bools, Bools, Ints)
+def _end_flags(terminated: Array, truncated: Array, flags: Array) -> None:
     for i in range(len(flags)):
         flags[i] = TERMINATED * terminated[i] + TRUNCATED * truncated[i]
-    return flags
-
-
-def _record_masks(records: Array, environments: Environments) -> None:
-    if "action_mask" in (records.dtype.names or ()):
-        records["action_mask"] = environments.action_masks
-    elif environments.gives_action_masks:
-        raise RingrlError(
-            "The environment gave info['action_mask'] only after the run had begun. Give it from "
-            "the first reset on."
-        )

@@ -10,7 +10,7 @@ from gymnasium.spaces import Box, Discrete
 
 from ringrl.actors.gym import GymEnvironments
 from ringrl.actors.playing import Player
-from ringrl.actors.recording import record_reset, record_step
+from ringrl.actors.recording import RowMaker
 from ringrl.actors.sources import EnvSource
 from ringrl.config import RunConfig
 from ringrl.learner.ledger import Ledger
@@ -101,20 +101,21 @@ class Writer:
         self.streams = self.environments.count
         self.player = Player(self.environments, policy or RandomPolicy(epoch), ring.replay.history)
         self.writer = RingWriter(ring.fd, ring.shape, ring.env, ring.replay, self.streams)
+        self.rows = RowMaker(self.writer, self.environments)
         self.commit()
         everything = np.ones(self.streams, bool)
         self.player.reset(everything, [100 * epoch + i for i in range(self.streams)])
-        record_reset(self.writer, self.environments, everything)
+        self.rows.record_reset(everything)
 
     def step(self, times=1):
         for _ in range(times):
             if not self.writer.has_room():
                 self.commit()
             decision, ended = self.player.step(0, evaluation=False)
-            record_step(self.writer, self.environments, decision)
+            self.rows.record_step(decision)
             if ended.any():
                 self.player.reset(ended)
-                record_reset(self.writer, self.environments, ended)
+                self.rows.record_reset(ended)
         return self
 
     def commit(self):

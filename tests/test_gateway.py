@@ -12,7 +12,7 @@ import pytest
 from ringrl import __version__
 from ringrl.actors.gym import GymEnvironments
 from ringrl.actors.playing import Player
-from ringrl.actors.recording import record_reset, record_step
+from ringrl.actors.recording import RowMaker
 from ringrl.learner.flow import FlowControl
 from ringrl.learner.service import ActorService
 from ringrl.learner.tally import Tally
@@ -59,15 +59,16 @@ def deliveries(count, steps=6):
     writer.append, everything = noting, np.ones(STREAMS, bool)
     player = Player(environments, RandomPolicy(0), REPLAY.history)
     player.reset(everything, [1, 2])
-    record_reset(writer, environments, everything)
+    maker = RowMaker(writer, environments)
+    maker.record_reset(everything)
     for number in range(1, count + 1):
         returns = []
         for _ in range(steps):
             decision, ended = player.step(0, evaluation=False)
-            record_step(writer, environments, decision)
+            maker.record_step(decision)
             returns += environments.episode_returns[ended].tolist()
             player.reset(ended)
-            record_reset(writer, environments, ended)
+            maker.record_reset(ended)
         yield Delivery(number, returns, []), writer.take(), rows.copy()
         rows.clear()
 
