@@ -79,7 +79,8 @@ def _measure_actor(bench: Bench, env: str) -> None:
     real, bare, alone = (
         Cell(_ACTOR, env, unit) for unit in ("in the run", "bare loop", "environment alone")
     )
-    with as_actor(env=env) as actor:
+    # Or the run's episodes would grow longer than the bare loop's, and save it resets.
+    with as_actor(env=env, set={"epsilon_final": 1.0}) as actor:
         loop = actor.bare_loop()
         bench.take_short_turns(
             {real: actor.steps_per_s, bare: loop.steps_per_s, alone: loop.random_steps_per_s}
