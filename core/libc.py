@@ -9,6 +9,7 @@ _libc.mmap.restype = ctypes.c_ssize_t
 
 MAP_FIXED = 0x10
 MAP_POPULATE = 0x8000
+_MADV_COLLAPSE = 25
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
 _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
@@ -34,6 +35,11 @@ def mmap(address: int, size: int, protection: int, flags: int, fd: int, offset: 
 
 def munmap(address: int, size: int) -> None:
     _call("munmap", address, size)
+
+
+def make_huge_pages(address: int, size: int) -> None:
+    """From Linux 6.1. It works even where shared memory is never given them unasked."""
+    _call("madvise", address, size, _MADV_COLLAPSE)
 
 
 def signal_when_parent_dies(signal: int) -> None:

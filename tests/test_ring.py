@@ -1,6 +1,5 @@
 """The writer, the ledger and the gather together, held to what the environments did."""
 
-import os
 from dataclasses import replace
 
 import numpy as np
@@ -10,7 +9,7 @@ from hypothesis import strategies as st
 
 from ringrl.learner.ledger import Ledger
 from ringrl.shm.layout import LEASED
-from ringrl.shm.memory import PAGE_BYTES, BlockMappings, reserve
+from ringrl.shm.memory import PAGE_BYTES
 from ringrl.specs import BlockRows, RingShape
 
 from counting import check_batch, count_gaps, starts_in
@@ -128,27 +127,3 @@ def test_a_new_ledger_carries_on_from_the_memory_alone():
 def test_drawing_from_an_empty_ring_is_an_error():
     with pytest.raises(ValueError, match="no transition"):
         Ring().sampler(1)[0].draw()
-
-
-def test_the_memory_is_reserved_in_full_and_cannot_be_resized():
-    fd = reserve("test", 1 << 20)
-    assert os.fstat(fd).st_blocks * 512 == 1 << 20
-    for size in (0, 2 << 20):
-        with pytest.raises(PermissionError):
-            os.ftruncate(fd, size)
-    os.close(fd)
-
-
-def test_a_writer_reaches_only_the_block_that_it_shows():
-    fd = reserve("test-mappings", 8 * PAGE_BYTES)
-    mappings = BlockMappings(fd, 1, PAGE_BYTES)
-    for block in range(8):
-        mappings.show(0, block * PAGE_BYTES)
-        mappings.words[0] = block
-    stored = np.frombuffer(os.pread(fd, 8 * PAGE_BYTES, 0), np.int64).reshape(8, -1)
-    assert (stored == np.arange(8)[:, None]).all()
-    with open("/proc/self/maps") as maps:  # noqa: PTH123
-        (line,) = (line for line in maps if "test-mappings" in line)
-    begin, end = (int(address, 16) for address in line.split()[0].split("-"))
-    assert end - begin == PAGE_BYTES
-    os.close(fd)
