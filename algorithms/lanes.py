@@ -1,9 +1,10 @@
 """Operations on sixteen numbers at once, for numba kernels.
 
 numba vectorises only long loops. These become whatever vector instructions the processor has. They
-check no bounds, and take contiguous arrays with flat indices.
+check no bounds. Those with indices take contiguous arrays, and flat indices.
 """
 
+from functools import partial
 from typing import Any
 
 import numba
@@ -13,9 +14,11 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 LANES = 16
+TILE_ROWS, TILE_COLUMNS = 4, 4 * LANES
 _WIDTHS = (128, 96, 64, 32, 16)
 _NARROW_WIDTHS = (64, 96, 32, 16)
 """Without AVX-512, 128 numbers are all that the registers hold."""
+_FLOATS = ir.VectorType(ir.FloatType(), LANES)
 
 
 def best_width(count: int) -> int:
@@ -118,5 +121,60 @@ def _lowest_bit(_: Any, bits: Any) -> Any:
     return numba.int64(numba.int64), build
 
 
+def _items_of(context: Any, builder: Any, kind: Any, value: Any) -> Any:
+    """A function from indices to the address of that item, or of the vector that begins there."""
+    array, vector = context.make_array(kind)(context, builder, value), _FLOATS.as_pointer()
+
+    def address(*indices: Any, as_vector: bool = True) -> Any:
+        wide = [ir.IntType(64)(i) if isinstance(i, int) else i for i in indices]
+        item = cgutils.get_item_pointer(context, builder, kind, array, wide)
+        return builder.bitcast(item, vector) if as_vector else item
+
+    return address
+
+
+def _multiply_tile(_: Any, target: Any, bias: Any, left: Any, right: Any) -> Any:
+    """target[:4, :64] = bias[:64] + left[:4] @ right[:, :64]. The rows of all but `left` must be
+    contiguous."""
+
+    def build(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        items_of = partial(_items_of, context, builder)
+        to, biases, lefts, rights = map(items_of, signature.args, values)
+        held = {
+            (i, j): cgutils.alloca_once_value(builder, builder.load(biases(j), align=4))
+            for i in range(TILE_ROWS)
+            for j in range(0, TILE_COLUMNS, LANES)
+        }
+        shape = context.make_array(right)(context, builder, values[3]).shape
+        with cgutils.for_range(builder, builder.extract_value(shape, 0)) as loop:
+            row = rights(loop.index, 0)
+            for (i, j), sums in held.items():
+                addends = builder.gep(row, [loop.index.type(j // LANES)])
+                scale = builder.load(lefts(i, loop.index, as_vector=False))
+                _accumulate(builder, sums, addends, scale)
+        for (i, j), sums in held.items():
+            builder.store(builder.load(sums), to(i, j), align=4)
+
+    return numba.void(target, bias, left, right), build
+
+
+def _transpose_square(_: Any, target: Any, source: Any) -> Any:
+    """target[:16, :16] = source[:16, :16], from contiguous columns to contiguous rows."""
+
+    def build(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        to, of = map(partial(_items_of, context, builder), signature.args, values)
+        half, order = LANES // 2, ir.VectorType(ir.IntType(32), LANES)
+        zips = [order([at + i // 2 + i % 2 * LANES for i in range(LANES)]) for at in (0, half)]
+        vectors = [builder.load(of(0, j), align=4) for j in range(LANES)]
+        for _ in range(half.bit_length()):  # so many perfect shuffles are a transposition
+            pairs = zip(vectors[:half], vectors[half:], strict=True)
+            vectors = [builder.shuffle_vector(*pair, lanes) for pair in pairs for lanes in zips]
+        for i, vector in enumerate(vectors):
+            builder.store(vector, to(i, 0), align=4)
+
+    return numba.void(target, source), build
+
+
+multiply_tile, transpose_square = map(intrinsic, (_multiply_tile, _transpose_square))
 add_scaled, add_weighted, add_to_each = map(intrinsic, (_add_scaled, _add_weighted, _add_to_each))
 differing, lowest_bit = map(intrinsic, (_differing, _lowest_bit))

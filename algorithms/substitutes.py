@@ -16,11 +16,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ringrl.algorithms.small_products import is_small_product, small_product
 from ringrl.algorithms.sparse_backward import SparseBackward, strip_width
 
 _ATEN = torch.ops.aten
 _LEAST_MULTIPLICATIONS = 1 << 21
 """Below this, setting oneDNN up for a call costs what it saves."""
+_MOST_UNSHARED = 1 << 22
+"""Up to here, a second thread costs what it saves."""
 _MOST_NARROW_COLUMNS, _LEAST_NARROW_SIZE = 16, 1 << 14
 _MOST_FEW_ROWS, _LEAST_LARGE_LAYER = 128, 1 << 19
 _MOST_FEW_VALUES = 1024
@@ -58,17 +61,30 @@ def _for_mean(values: Tensor) -> Call | None:
 
 
 def _for_product(bias: Tensor | None, left: Tensor, right: Tensor) -> Call | None:
-    if left.dtype != torch.float32 or (bias is not None and bias.shape != right.shape[1:]):
+    # oneDNN would ignore a bias's stride.
+    is_plain = bias is None or (bias.shape == right.shape[1:] and bias.is_contiguous())
+    if left.dtype != torch.float32 or not is_plain:
         return None
     columns = right.shape[1]
-    if is_wide_amd() and left.numel() * columns >= _LEAST_MULTIPLICATIONS:
-        return torch.ops.mkldnn._linear_pointwise.default, (left, right.T, bias, "none", [], "")
+    multiplications = left.numel() * columns
+    if is_wide_amd() and multiplications >= _LEAST_MULTIPLICATIONS:
+        if not is_small_product(left, right):
+            return torch.ops.mkldnn._linear_pointwise.default, (left, right.T, bias, "none", [], "")
+        kernel = small_product if multiplications <= _MOST_UNSHARED else _product_for_threads
+        return kernel, (bias, left, right)
     if bias is None:
         is_narrow = 1 < columns <= _MOST_NARROW_COLUMNS and left.numel() >= _LEAST_NARROW_SIZE
         return (_transposed_product, (right.T, left.T)) if is_narrow and is_amd() else None
     is_large = len(left) <= _MOST_FEW_ROWS and right.numel() >= _LEAST_LARGE_LAYER
     is_suited = is_large and not is_wide_amd()
     return (_transposed_product, (right.T, left.T, bias[:, None])) if is_suited else None
+
+
+def _product_for_threads(bias: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+    """The number of threads changes between replays."""
+    if torch.get_num_threads() == 1:
+        return small_product(bias, left, right)
+    return torch.ops.mkldnn._linear_pointwise.default(left, right.T, bias, "none", [], "")  # type: ignore[no-any-return]
 
 
 def _transposed_product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -24,6 +24,7 @@ from ringrl.algorithms import (
     team,
 )
 from ringrl.algorithms.sac import SAC
+from ringrl.algorithms.small_products import is_small_product, small_product
 from ringrl.algorithms.value_agents import DQN, QRDQN, Rainbow
 from ringrl.spaces import Space
 
@@ -139,6 +140,53 @@ def test_substitutes_give_what_they_stand_in_for(monkeypatch):
         torch.testing.assert_close(
             kernel(*given), op(*arguments), atol=tolerance, rtol=0.02, check_stride=True
         )
+
+
+@pytest.mark.parametrize("shape", [(4, 16, 64), (64, 256, 256), (12, 48, 192), (8, 512, 128)])
+def test_a_small_product_equals_torchs_however_its_operands_lie(shape):
+    def layouts(height, width):
+        wider = torch.randn(height + 1, width + 3)[1:, 3:]
+        return torch.randn(height, width), torch.randn(width, height).T, wider
+
+    torch.manual_seed(0)
+    rows, terms, columns = shape
+    bias, repeated = torch.randn(columns), torch.randn(1, 1).expand(rows, terms)
+    for left, right in product([*layouts(rows, terms), repeated], layouts(terms, columns)):
+        assert is_small_product(left, right)
+        expected = (bias + left.double() @ right.double()).float()
+        torch.testing.assert_close(small_product(bias, left, right), expected, atol=2e-4, rtol=0)
+
+
+@pytest.fixture
+def wide_amd(monkeypatch):
+    monkeypatch.setattr(torch.backends.mkl, "is_available", lambda: True)
+    monkeypatch.setattr(substitutes, "is_wide_amd", lambda: True)
+
+
+@pytest.mark.usefixtures("wide_amd", "threads")
+@pytest.mark.parametrize(
+    "shape", [(64, 256, 256), (256, 256, 256), (63, 256, 256), (64, 250, 256), (64, 256, 240)]
+)
+def test_a_product_is_right_whichever_kernel_takes_it(shape):
+    torch.manual_seed(0)
+    aten, (rows, terms, columns) = torch.ops.aten, shape
+    left, spaced = torch.randn(rows, terms), torch.randn(terms, 2 * columns)[:, ::2]
+    for right in (spaced, spaced.contiguous(), spaced.T.contiguous().T):
+        calls = {aten.mm: (left, right), aten.addmm: (torch.randn(columns), left, right)}
+        for op, arguments in calls.items():
+            kernel, given = substitutes.substitute(op.default, arguments, {})
+            torch.testing.assert_close(kernel(*given), op(*arguments), atol=2e-4, rtol=0)
+    assert substitutes.substitute(aten.addmm.default, (spaced[0], left, spaced), {}) is None
+
+
+@pytest.mark.usefixtures("wide_amd")
+def test_a_tape_of_small_products_learns_as_torch_does():
+    agent = DQN(hidden=(512, 512), target_every=3)
+    with mock.patch.object(substitutes, "small_product", wraps=small_product) as kernel:
+        _, taped = history(agent, VECTORS)
+    assert kernel.called
+    _, eager = history(replace(agent, graph="false"), VECTORS)
+    torch.testing.assert_close(taped, eager, atol=1e-4, rtol=1e-3)
 
 
 def test_a_binding_is_taken_only_if_it_makes_the_same_call_and_is_not_run():
