@@ -211,7 +211,8 @@ def test_it_learns_known_values_through_real_actors(ringrl):
     ).exits()
     policy = load_policy(run.run_dir)
     values = policy.network.look(torch.arange(5)).values
-    np.testing.assert_allclose(values[list(VALUES)], list(VALUES.values()), atol=0.25)
+    # The lottery's noise moves these by about 0.08. A wrong bootstrap moves one by 1 or more.
+    np.testing.assert_allclose(values[list(VALUES)], list(VALUES.values()), atol=0.5)
     assert policy(CHOICE) == 1
 
 

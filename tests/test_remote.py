@@ -184,7 +184,8 @@ def test_a_slow_link_a_cut_link_and_restarts_harm_no_row(ringrl):
     run.wait_until(lambda: run.out.count("nothing was heard of it") == 2)
     near.run("ip link set cable up")
     goes_on()
-    assert max(sizes()) < most
+    # Until the second actor is back and weighed, the first has more of the pages that they share.
+    run.wait_until(lambda: len(each := sizes()) == 3 and all(0 < size < most for size in each))
 
     os.kill(gateway := ringrl.pid_of("gateway"), signal.SIGKILL)
     ringrl.pid_of("gateway", other_than=gateway)
