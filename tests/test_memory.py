@@ -157,7 +157,7 @@ def test_an_outsider_is_named_and_if_the_kernel_kills_it_takes_an_actor(ringrl, 
 def test_status_counts_the_ring_once(ringrl):
     run = ringrl(
         f"train --env {FAULTY}:Noise --replay-memory 400MiB --actors 2 --time 1h "
-        "--samples-per-insert 0.05 --learning-starts 100"
+        "--samples-per-insert 0.05 --learning-starts 70k"
     )
     run.wait_until(lambda: run.metrics and run.metrics[-1]["replay"]["bytes_used"] > 300 * MIB)
     status = ringrl.status()

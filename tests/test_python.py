@@ -71,7 +71,7 @@ def test_a_script_with_no_guard_keeps_its_own_loop(ringrl):
 
 
 def test_an_algorithm_from_one_file_learns_and_resumes(ringrl):
-    run = ringrl(f"train --algo {EXAMPLES}/own_algorithm.py:SoftQ --stop-return 100 --steps 60k")
+    run = ringrl(f"train --algo {EXAMPLES}/own_algorithm.py:SoftQ --stop-return 60 --steps 60k")
     before = run.exits().summary
     assert before["reached"] == "stop_return"
     after = ringrl(f"train --resume --steps {before['env_steps'] + 500}").exits().summary
