@@ -114,7 +114,7 @@ class Actor:
     def _advance(self) -> None:
         player, environments, sink = self._player, self._player.environments, self._sink
         if not self._has_reset:
-            self._rows.record_reset(player.reset(np.ones(environments.envs, bool), self._seeds))
+            self._rows.record_reset(player.reset_all(self._seeds))
             self._has_reset = True
             return
         decision, ended = player.step(sink.env_steps, evaluation=False)

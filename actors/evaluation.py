@@ -48,7 +48,7 @@ def play_episodes(
     # Each environment plays a fixed share. Taking the first to finish would favour short episodes.
     remaining = np.bincount(np.arange(episodes) % environments.envs, minlength=environments.envs)
     returns: list[float] = []
-    player.reset(np.ones(environments.envs, bool), seeds)
+    player.reset_all(seeds)
     while remaining.any() and not cancelled():
         show()
         _, finished = player.step(env_steps, evaluation=True)

@@ -150,6 +150,9 @@ class Player:
         self._selector.begin_episodes(begun, self.environments.observations)
         return begun
 
+    def reset_all(self, seeds: list[int]) -> Array:
+        return self.reset(np.ones(self.environments.envs, bool), seeds)
+
     def step(self, env_steps: int, *, evaluation: bool) -> tuple[Decision, Array]:
         """Gives what the policy decided, and a mask of the episodes that now need a reset."""
         environments = self.environments

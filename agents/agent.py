@@ -113,7 +113,10 @@ class Agent(Algorithm):
     @classmethod
     def env_defaults(cls, env: EnvSpec) -> dict[str, Any]:
         """The settings whose defaults depend on the environment."""
-        return {
+        coding = env.action_coding
+        # Parts explore on their own, so few later steps of a return would be the best ones.
+        by_part = {"n_step": 1} if coding.choices and not coding.is_one_choice else {}
+        return by_part | {
             "clip_rewards": env.is_atari,
             "normalize_rewards": not env.is_atari,
             "normalize_observations": any(

@@ -75,9 +75,7 @@ class DQN(Agent):
         }
         space = env.observation
         own = for_images if space.has_image else for_grids if space.has_grid else {}
-        # Parts explore on their own, so few later steps of a return would be the policy's.
-        by_part = {} if env.action_coding.is_one_choice else {"n_step": 1}
-        return super().env_defaults(env) | own | by_part
+        return own | super().env_defaults(env)
 
     @classmethod
     def implied_settings(cls, chosen: Collection[str]) -> dict[str, Any]:
@@ -261,7 +259,4 @@ class DQNTrainer(AgentTrainer[DQN]):
 
     def unroll(self, batch: Batch) -> Unrolled:
         online, target = self.acting_network, self.target_network
-        assert online.memory and target.memory  # noqa: PT018
-        with torch.no_grad():
-            of_target = unroll(batch, target.encode, target.memory)
-        return Unrolled(unroll(batch, online.encode, online.memory), of_target)
+        return unroll(batch, (online.encode, online.memory), (target.encode, target.memory))

@@ -42,7 +42,7 @@ class Rainbow(DQN):
         return super().env_defaults(env) | own | (for_atari if env.is_atari else {})
 
     def make_network(self, env: EnvSpec) -> QNetwork:
-        env.action_count  # noqa: B018 (refuses parts, since a mean of logits has no best option)
+        env.require_one_choice()  # a mean of the parts' logits has no best option
         return CategoricalNetwork(self, env)
 
     def loss(self, online: QNetwork, target: QNetwork, step: Transitions) -> Loss | Tensor:

@@ -12,7 +12,7 @@ from ringrl.agents.qrdqn import QRDQN
 from ringrl.agents.rainbow import Rainbow
 from ringrl.agents.sac import SAC
 from ringrl.core.algorithm import Algorithm
-from ringrl.core.config import BY_SPACE, OWN_LOOP
+from ringrl.core.config import OWN_LOOP
 from ringrl.core.errors import RefusedError, unknown_name
 from ringrl.core.settings import apply_settings, split_settings
 from ringrl.core.specs import EnvSpec
@@ -26,10 +26,6 @@ _BUILT_IN: dict[str, type[Algorithm]] = {
     "muzero": MuZero,
     OWN_LOOP: OwnLoop,
 }
-
-
-def chosen_name(name: str, env: EnvSpec) -> str:
-    return name if name != BY_SPACE else "sac" if env.action_coding.numbers else "dqn"
 
 
 def find_algorithm(

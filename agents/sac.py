@@ -94,7 +94,7 @@ class SAC(Agent):
     def env_defaults(cls, env: EnvSpec) -> dict[str, Any]:
         for_images = {"lr": 5e-4, "hidden": (256, 256), "n_step": 5, "entropy_per_action": -1.0}
         own = _PLAIN | for_images | {"policy_share": 1.0} if env.observation.has_image else {}
-        return super().env_defaults(env) | own
+        return own | super().env_defaults(env)
 
     @classmethod
     def implied_settings(cls, chosen: Collection[str]) -> dict[str, Any]:
@@ -298,7 +298,5 @@ class SACTrainer(AgentTrainer[SAC]):
             scale_rows_to_one(self.critics)
 
     def unroll(self, batch: Batch) -> Unrolled:
-        assert self.acting_network.memory and self.target_memory  # noqa: PT018
-        with torch.no_grad():
-            of_target = unroll(batch, self.target_features, self.target_memory)
-        return Unrolled(unroll(batch, self.features, self.acting_network.memory), of_target)
+        online = self.features, self.acting_network.memory
+        return unroll(batch, online, (self.target_features, self.target_memory))

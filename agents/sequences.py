@@ -26,9 +26,22 @@ class Unrolled:
     target: Tensor
 
 
-def unroll(batch: Batch, encode: Callable[[Observations], Tensor], memory: Memory) -> Tensor:
+Recurrent = tuple[Callable[[Observations], Tensor], Memory | None]
+"""A network's encoder, and its memory."""
+
+
+def unroll(batch: Batch, online: Recurrent, target: Recurrent) -> Unrolled:
+    with torch.no_grad():
+        of_target = _features(batch, *target)
+    return Unrolled(_features(batch, *online), of_target)
+
+
+def _features(
+    batch: Batch, encode: Callable[[Observations], Tensor], memory: Memory | None
+) -> Tensor:
     """The features [B, 1 + L, F] of the window from its start on. The burn-in begins with the
     state that the actor had there, and gives no gradient."""
+    assert memory is not None
     count, burn_in = len(batch.steps), batch.burn_in
     stack = batch.history - burn_in
     actions = torch.cat([batch.earlier["action"], batch.actions], 1)[:, stack - 1 :]

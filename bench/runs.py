@@ -5,6 +5,7 @@ turns a run sleeps: flow control stops the actors.
 """
 
 import contextlib
+import gc
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
@@ -45,17 +46,21 @@ def _joined(flags: Mapping[str, Any], role: str) -> Iterator[Membership]:
         stack.callback(run.abandon)
         membership = join(run.address, role)
         stack.callback(membership.close)
+        gc.freeze()  # as in a run's own processes, whose collections skip all that torch made
+        stack.callback(gc.unfreeze)
         yield membership
 
 
 class LearnerTurns:
-    def __init__(self, membership: Membership, learner: Learner) -> None:
+    def __init__(
+        self, membership: Membership, learner: Learner, stack: contextlib.ExitStack
+    ) -> None:
         run, self._learner = membership.run, learner
         self.config = config = run.config
         algorithm = find_algorithm(config.algo, config.set, run.env)
-        self._trainer = make_trainer(algorithm, run.env, config)
+        self._trainer = make_trainer(algorithm, run.env, config, stack)
         self._make_plain_trainer = partial(
-            make_trainer, algorithm, run.env, replace(config, accelerate=False)
+            make_trainer, algorithm, run.env, replace(config, accelerate=False), stack
         )
         self._tuner = roles.make_tuner(config)
         self._training = Training(learner, self._trainer, algorithm.publish_every, self._tuner)
@@ -136,8 +141,8 @@ class LearnerTurns:
 
 @contextlib.contextmanager
 def as_learner(**flags: Any) -> Iterator[LearnerTurns]:
-    with _joined(flags, LEARNER) as membership, Learner(membership) as learner:
-        yield LearnerTurns(membership, learner)
+    with _joined(flags, LEARNER) as membership, contextlib.ExitStack() as stack:
+        yield LearnerTurns(membership, stack.enter_context(Learner(membership)), stack)
 
 
 class ActorTurns:
@@ -180,7 +185,7 @@ class BareLoop:
     def __init__(self, environments: Environments, player: Player) -> None:
         self._environments, self._player = environments, player
         self._rng = np.random.default_rng(0)
-        player.reset(np.ones(environments.envs, bool), list(range(environments.envs)))
+        player.reset_all(list(range(environments.envs)))
 
     def steps_per_s(self, time_s: float) -> float:
         self._calls = self._steps = 0

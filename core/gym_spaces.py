@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -19,7 +20,7 @@ _LARGEST_ACTION = 1e18
 
 
 def read_observation_space(space: Any) -> Space:
-    read = _read_parts(space, ())
+    read = _read_parts(space, (), _read_observation_leaf)
     if _sent_bytes(read) > _MOST_SENT_BYTES:
         read = _with_widest_bounds(read)
     if _sent_bytes(read) > _MOST_SENT_BYTES:
@@ -30,12 +31,13 @@ def read_observation_space(space: Any) -> Space:
     return read
 
 
-def read_action_space(space: Any, path: PartPath = ()) -> Space:
+def read_action_space(space: Any) -> Space:
+    return _read_parts(space, (), _read_action_leaf)
+
+
+def _read_action_leaf(space: Any, path: PartPath) -> Space:
     kind = _kind_of(space)
     what = f"The space of the {part_name(path, 'action')}" if path else "The action space"
-    if kind and (parts := _parts_of(kind, space)):
-        read = {name: read_action_space(part, (*path, name)) for name, part in parts.items()}
-        return Space((), "", kind, (), (), read)
     if kind in (None, "Dict", "Tuple"):
         raise RefusedError(
             f"{what} is {space}, but ringrl takes {', '.join(_KINDS)}: none empty, and with text "
@@ -102,11 +104,16 @@ def _with_widest_bounds(space: Space) -> Space:
     return replace(space, parts={k: _with_widest_bounds(part) for k, part in space.parts.items()})
 
 
-def _read_parts(space: Any, path: PartPath) -> Space:
+def _read_parts(space: Any, path: PartPath, read_leaf: Callable[[Any, PartPath], Space]) -> Space:
     kind = _kind_of(space)
     if kind and (parts := _parts_of(kind, space)):
-        read = {name: _read_parts(part, (*path, name)) for name, part in parts.items()}
+        read = {name: _read_parts(part, (*path, name), read_leaf) for name, part in parts.items()}
         return Space((), "", kind, (), (), read)
+    return read_leaf(space, path)
+
+
+def _read_observation_leaf(space: Any, path: PartPath) -> Space:
+    kind = _kind_of(space)
     if kind and not (kind in ("Dict", "Tuple") and hasattr(space, "spaces")):
         return _read_leaf(kind, space, f"The space of the {part_name(path)}")
     way_out = (

@@ -79,21 +79,14 @@ _NOT_THE_SAME = {
 }
 
 SETTINGS = (
-    *("adam_eps", "atoms", "beta", "blocks", "channels", "clip_rewards", "double", "dueling"),
-    *("entropy_per_action", "epsilon", "epsilon_final", "epsilon_steps", "gamma", "hidden"),
+    *("adam_eps", "atoms", "beta", "blocks", "burn_in", "channels", "clip_rewards"),
+    *("demonstration_share", "double", "dueling", "entropy_per_action", "epsilon"),
+    *("epsilon_final", "epsilon_steps", "gamma", "her", "her_goals", "hidden"),
     *("importance_exponent", "kappa", "layer_norm", "lr", "max_grad_norm", "n_step", "noisy"),
     *("normalize_observations", "normalize_rewards", "prioritized", "priority_exponent"),
-    *("quantiles", "random_steps", "simulations", "target_every", "tau", "temperature", "unroll"),
-    *(
-        "v_max",
-        "v_min",
-        "weight_decay",
-        "recurrent",
-        "recurrent_size",
-        "sequence_length",
-        "burn_in",
-    ),
-    *("her", "her_goals", "demonstration_share"),
+    *("quantiles", "random_steps", "recurrent", "recurrent_size", "sequence_length"),
+    *("simulations", "target_every", "tau", "temperature", "unroll", "v_max", "v_min"),
+    "weight_decay",
 )
 """The built-in agents' better-known ones. A flag is read before any agent is loaded."""
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 import numpy as np
 
 from ringrl.core.actions import MOST_COMBINATIONS, ActionCoding
-from ringrl.core.config import RunConfig
+from ringrl.core.config import BY_SPACE, RunConfig
 from ringrl.core.errors import RefusedError
 from ringrl.core.spaces import Array, Space, part_name
 
@@ -63,6 +63,10 @@ class EnvSpec:
     @property
     def action_count(self) -> int:
         """Discrete actions are 0 to `action_count - 1` everywhere but inside the environment."""
+        self.require_one_choice()
+        return self.action_coding.options
+
+    def require_one_choice(self) -> None:
         self.require_discrete()
         if not self.action_coding.is_one_choice:
             raise RefusedError(
@@ -70,7 +74,6 @@ class EnvSpec:
                 f"{MOST_COMBINATIONS:,} combinations. Pass --algo dqn, qrdqn or sac, which choose "
                 "each part on its own."
             )
-        return self.action_coding.options
 
     def require_discrete(self) -> None:
         if self.action_coding.numbers:
@@ -227,3 +230,7 @@ class BlockRows(NamedTuple):
     stream: int = 0
     serial: int = 0
     """How many blocks the writer opened before this one."""
+
+
+def chosen_algo(name: str, env: EnvSpec) -> str:
+    return name if name != BY_SPACE else "sac" if env.action_coding.numbers else "dqn"

@@ -66,11 +66,16 @@ class Learner:
         self._recorder = Recorder(run, ledger) if config.record else None
         self._streams = streams_of(config.device)
         self._flow = FlowControl(config, ledger.env_steps, ledger.transitions, run.replay.lookahead)
-        ahead = self._flow.updates_between_serving  # the ring hardly changes in so few
         self._demonstrations = self._checkpoints.open_demonstrations()
         self._feed = make_feed(
-            *(ledger, run.env, run.replay, config.batch_size, rng, self._streams, self._say),
-            most_ahead=ahead,
+            ledger,
+            run.env,
+            run.replay,
+            config.batch_size,
+            rng,
+            self._streams,
+            self._say,
+            most_ahead=self._flow.updates_between_serving,  # the ring hardly changes in so few
             demonstrations=self._demonstrations,
         )
         self._is_offline, self._most_updates = bool(config.dataset), config.updates or math.inf

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -20,8 +21,11 @@ from ringrl.learner.learner import Learner
 from ringrl.learner.threads import ThreadTuner
 
 
-def make_trainer(algorithm: Algorithm, env: EnvSpec, config: RunConfig) -> Trainer:
-    """Sets this process up for fast updates, and builds the trainer from the run's seed."""
+def make_trainer(
+    algorithm: Algorithm, env: EnvSpec, config: RunConfig, closing: ExitStack
+) -> Trainer:
+    """Sets this process up for fast updates, and builds the trainer from the run's seed. `closing`
+    gets the environment that hindsight replay asks for rewards."""
     libc.keep_freed_memory()
     # A dead unit's Adam moments decay into denormals, which processors handle slowly.
     torch.set_flush_denormal(True)
@@ -35,7 +39,9 @@ def make_trainer(algorithm: Algorithm, env: EnvSpec, config: RunConfig) -> Train
     dtype = torch.bfloat16 if config.precision == "bf16" else torch.float32
     trainer = algorithm.make_trainer(env, device, dtype)
     if isinstance(trainer, AgentTrainer) and trainer.agent.her != "none":
-        rules = GoalRules(EnvSource(config).make(1, config.streams + config.envs_per_actor))
+        environments = EnvSource(config).make(1, config.streams + config.envs_per_actor)
+        closing.callback(environments.close)
+        rules = GoalRules(environments)
         trainer.relabel = Hindsight(trainer.agent, rules.rewards, rules.terminated)
     if config.accelerate:
         accelerate(trainer)

@@ -58,9 +58,9 @@ def perform(job: Job) -> ActorFacts | LearnerFacts | None:
             return None
 
 
-def make_training(learner: Learner, run: RunSpec) -> Training:
+def make_training(learner: Learner, run: RunSpec, closing: contextlib.ExitStack) -> Training:
     algorithm = find_algorithm(run.config.algo, run.config.set, run.env)
-    trainer = make_trainer(algorithm, run.env, run.config)
+    trainer = make_trainer(algorithm, run.env, run.config, closing)
     return Training(learner, trainer, algorithm.publish_every, make_tuner(run.config))
 
 
@@ -127,9 +127,9 @@ def _run_role(job: RunRole) -> None:
     if job.role == RAY_DRIVER:
         drive(membership)
     elif job.role == LEARNER:
-        with Learner(membership) as learner:
+        with contextlib.ExitStack() as stack, Learner(membership) as learner:
             signal.signal(signal.SIGTERM, lambda *_: learner.retire())
-            make_training(learner, membership.run).run()
+            make_training(learner, membership.run, stack).run()
     else:
         _play(job.role, membership, gateway)
 

@@ -86,7 +86,7 @@ def _step_in_turn(run: LiveRun) -> None:
         ]
         if config.eval_every:
             evaluator = stack.enter_context(contextlib.closing(roles.make_evaluator(membership())))
-        training = roles.make_training(learner, run.spec)
+        training = roles.make_training(learner, run.spec, stack)
 
         next_report_s = next_measuring_s = 0.0
         adjustments = subscriber.adjustments

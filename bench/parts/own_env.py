@@ -10,11 +10,12 @@ from types import SimpleNamespace
 import torch
 
 from ringrl.actors.playing import Player
-from ringrl.agents.registry import chosen_name, find_algorithm
+from ringrl.agents.registry import find_algorithm
 from ringrl.bench.results import Bench, Cell
 from ringrl.bench.runs import BareLoop, as_learner
 from ringrl.core.config import Flags
 from ringrl.core.errors import RefusedError
+from ringrl.core.specs import chosen_algo
 from ringrl.core.system import machine
 from ringrl.envs.sources import EnvSource
 from ringrl.supervisor.plan import defaults
@@ -105,6 +106,6 @@ class OwnEnv:
         environments = stack.enter_context(contextlib.closing(self._source.make(width)))
         environments.reset_all(list(range(width)))
         env = replace(environments.spec, has_action_masks=environments.gives_action_masks)
-        algorithm = find_algorithm(chosen_name(self._values["algo"], env), self._values["set"], env)
+        algorithm = find_algorithm(chosen_algo(self._values["algo"], env), self._values["set"], env)
         history = algorithm.replay_spec(env).history
         return BareLoop(environments, Player(environments, algorithm.make_policy(env, 0), history))

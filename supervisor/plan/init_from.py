@@ -7,7 +7,7 @@ from typing import Any
 from ringrl.core.config import BY_SPACE, Flags
 from ringrl.core.errors import RefusedError
 from ringrl.core.spaces import Array
-from ringrl.core.specs import RunSpec, first_difference, specs_of
+from ringrl.core.specs import RunSpec, chosen_algo, first_difference, specs_of
 from ringrl.storage.config_file import ADDED_SETTINGS, read_config
 from ringrl.storage.policy_file import FINAL_POLICY, read_policy
 from ringrl.storage.run_folder import CONFIG
@@ -25,8 +25,7 @@ def with_inherited_network(flags: Flags) -> Flags:
         return flags
     path = _policy_path(flags["init_from"])
     policy = read_policy(path)
-    algo = flags.get("algo", BY_SPACE)
-    algo = algo if algo != BY_SPACE else "sac" if policy.env.action_coding.numbers else "dqn"
+    algo = chosen_algo(flags.get("algo", BY_SPACE), policy.env)
     settings: dict[str, Any] = {}
     if not policy.has_checksum and algo in ADDED_SETTINGS:  # it is from before those were added
         settings = dict(ADDED_SETTINGS[algo])

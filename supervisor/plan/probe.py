@@ -14,14 +14,14 @@ import torch
 
 from ringrl.accel.apply import accelerate_policy
 from ringrl.actors.playing import ActionSelector, Decision, seed_process
-from ringrl.agents.registry import chosen_name, find_algorithm
+from ringrl.agents.registry import find_algorithm
 from ringrl.core.algorithm import Algorithm, Policy
 from ringrl.core.config import NO_ENV, RunConfig
 from ringrl.core.errors import RefusedError
 from ringrl.core.networks import weights_of
 from ringrl.core.settings import ATARI_PREFIX, list_settings
 from ringrl.core.spaces import pick
-from ringrl.core.specs import EnvSpec, specs_of
+from ringrl.core.specs import EnvSpec, chosen_algo, specs_of
 from ringrl.core.system import libc
 from ringrl.core.system.process_memory import can_see_sharing, unshared_tree_bytes
 from ringrl.envs.atari import AtariSettings
@@ -62,7 +62,7 @@ def probe_actor(job: ProbeActor) -> ActorFacts:
 
 def _choose_algorithm(job: ProbeActor, env: EnvSpec, guard: Guard) -> tuple[str, Algorithm]:
     data = [key for key in ("demonstrations", "dataset") if getattr(job, key)]
-    algorithm = find_algorithm(algo := chosen_name(job.algo, env), job.set, env, data)
+    algorithm = find_algorithm(algo := chosen_algo(job.algo, env), job.set, env, data)
     usual = list_settings(type(algorithm).defaults_for(env))
     guard.suspect(raised_sizes(list_settings(algorithm), usual, _AS_SETTING))
     return algo, algorithm
@@ -209,15 +209,17 @@ def probe_learner(job: ProbeLearner) -> LearnerFacts:
     guard = Guard(job.limits)
     guard.doing = f"An update of {job.config.batch_size} samples"
     guard.raised |= job.raised_sizes
-    with guard.watching():
+    with guard.watching(), contextlib.ExitStack() as stack:
         guard.suspect(job.suspects)
-        return _try_updates(job.config, job.env, guard)
+        return _try_updates(job.config, job.env, guard, stack)
 
 
-def _try_updates(config: RunConfig, env: EnvSpec, guard: Guard) -> LearnerFacts:
+def _try_updates(
+    config: RunConfig, env: EnvSpec, guard: Guard, stack: contextlib.ExitStack
+) -> LearnerFacts:
     before = _bytes_before(config.serial)
     algorithm = find_algorithm(config.algo, config.set, env)
-    trainer = make_trainer(algorithm, env, config)
+    trainer = make_trainer(algorithm, env, config, stack)
     replay = algorithm.replay_spec(env)
     sample = Sample(env, replay, config.batch_size)
     as_words(sample.windows).fill(0)  # untouched pages would not count

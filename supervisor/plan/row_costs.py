@@ -5,7 +5,6 @@ import time
 
 import numpy as np
 
-from ringrl.core.spaces import Array
 from ringrl.core.specs import STATE, EnvSpec, ReplaySpec
 from ringrl.core.system import heartbeat
 from ringrl.envs.batched import Environments
@@ -18,48 +17,27 @@ _STEPS_FOR_SMALL, _STEPS_FOR_LARGE = 64, 512
 _MOST_PROBED_BYTES = 64 << 20
 
 
-class TrialBlock:
-    """Has room for the rows of `most_steps` steps."""
-
-    def __init__(self, record: np.dtype[np.void]) -> None:
-        self._raw_bytes = size = record.itemsize
-        steps = _STEPS_FOR_SMALL if size < _SMALL_RECORD_BYTES else _STEPS_FOR_LARGE
-        self.most_steps = max(min(steps, _MOST_PROBED_BYTES // size), 2)
-        self._table_rows = 2 * self.most_steps + 1
-        self._previous = np.zeros(size // WORD_BYTES, np.int64)
-        self._block = np.zeros(self._table_rows * (1 + len(self._previous)), np.int64)
-        self._rows = 0
-
-    def append(self, record: Array) -> None:
-        words = as_words(record)[0]
-        append_row(self._block, self._table_rows, self._rows, words, self._previous, 0)
-        self._previous[:] = words
-        self._rows += 1
-
-    def costs(self, steps: int) -> RowCosts:
-        first, used = (words_used(self._block, self._table_rows, n) for n in (1, self._rows))
-        return RowCosts(
-            raw_bytes=self._raw_bytes,
-            typical_bytes=(used - first) * WORD_BYTES / (self._rows - 1),
-            rows_per_step=(self._rows - 1) / steps,
-        )
-
-
 def measure_rows(
     environments: Environments, stream: int, env: EnvSpec, replay: ReplaySpec, patience_s: float
 ) -> tuple[RowCosts, float]:
     """Of one stream, which has just begun, in random play. Also gives a step's median time."""
     record = np.zeros(1, record_dtype(env, replay))
-    block, rng = TrialBlock(record.dtype), np.random.default_rng(0)
-    steps, times_s = 0, list[float]()
+    words, rng = as_words(record)[0], np.random.default_rng(0)
+    most_steps = _STEPS_FOR_SMALL if record.itemsize < _SMALL_RECORD_BYTES else _STEPS_FOR_LARGE
+    most_steps = max(min(most_steps, _MOST_PROBED_BYTES // record.itemsize), 2)
+    table_rows, previous = 2 * most_steps + 1, np.zeros_like(words)
+    block = np.zeros(table_rows * (1 + len(words)), np.int64)
+    steps, rows, times_s = 0, 0, list[float]()
 
     def append() -> None:
+        nonlocal rows
         record["observation"] = environments.observations[stream]
-        block.append(record)
+        append_row(block, table_rows, rows, words, previous, 0)
+        previous[:], rows = words, rows + 1
 
     append()
     deadline_s = time.monotonic() + patience_s
-    while len(times_s) < block.most_steps and (len(times_s) < 2 or time.monotonic() < deadline_s):
+    while len(times_s) < most_steps and (len(times_s) < 2 or time.monotonic() < deadline_s):
         heartbeat.beat()
         actions = environments.random_actions(rng)
         began_s = time.monotonic()
@@ -73,4 +51,10 @@ def measure_rows(
             append()
         if (ended.any() or environments.may_idle) and environments.reset(ended)[stream]:
             append()
-    return block.costs(steps), statistics.median(times_s)
+    first, used = (words_used(block, table_rows, count) for count in (1, rows))
+    costs = RowCosts(
+        raw_bytes=record.itemsize,
+        typical_bytes=(used - first) * WORD_BYTES / (rows - 1),
+        rows_per_step=(rows - 1) / steps,
+    )
+    return costs, statistics.median(times_s)

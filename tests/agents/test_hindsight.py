@@ -1,13 +1,15 @@
 """Hindsight replay, held to what the environment would have done with the other goal."""
 
+import uuid
 from dataclasses import replace
+from pathlib import Path
 
 import gymnasium
 import numpy as np
 import pytest
 import torch
 
-from ringrl import DQN, SAC, RefusedError
+from ringrl import DQN, SAC, RefusedError, train
 from ringrl.agents.hindsight import Hindsight
 from ringrl.bench.learning.tasks import parking
 from ringrl.envs.goals import GoalRules
@@ -114,6 +116,22 @@ def test_the_learning_target_plays_the_real_parking(monkeypatch):
 
     monkeypatch.setattr(Observer, "observe", Observer.observe)
     np.testing.assert_equal(play(gymnasium.make("parking-v0")), play(parking()))
+
+
+class Closing(Walk):
+    def __init__(self):
+        self.mark = Path(f"open-{uuid.uuid4().hex}")
+        self.mark.touch()
+
+    def close(self):
+        self.mark.unlink()
+
+
+@pytest.mark.parametrize("serial", [False, True])
+def test_the_environment_that_gives_the_rewards_is_closed(nothing_left, serial):
+    flags = {"steps": 40, "actors": 1, "envs_per_actor": 1, "accelerate": False}
+    train(env=Closing, set={"her": "future"}, serial=serial, **flags)
+    assert not list(Path().glob("open-*"))
 
 
 def test_the_example_reaches_its_goals(ringrl):
