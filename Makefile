@@ -3,16 +3,17 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet $(PIP_FLAGS) --constraint constraints.txt --editable
 IS_NEW_ENOUGH := import sys; sys.exit(sys.version_info < (3, 11))
 
-.PHONY: setup venv compiled run bench marks test test-slow test-gpu soak lint
+.PHONY: setup venv compiled run bench marks test test-training test-slow test-gpu soak lint
 
 setup: .venv/ready
 
-# One that works is kept, with whatever torch it has.
+# One that works is kept, with whatever torch it has. Python's own pip is slow to resolve.
 venv:
 ifeq ($(shell $(BIN)/python -c 'import pip; $(IS_NEW_ENOUGH)' 2>/dev/null && echo works),)
 	$(if $(shell $(PYTHON) -c '$(IS_NEW_ENOUGH)' 2>/dev/null && echo yes),,$(error ringrl needs \
 		Python 3.11 or newer, and $(PYTHON) is not. Name one, as in: make PYTHON=python3.12))
 	$(PYTHON) -m venv --clear .venv
+	$(BIN)/pip install --quiet $(PIP_FLAGS) --constraint constraints.txt --upgrade pip
 endif
 
 .venv/ready: pyproject.toml constraints.txt | venv
@@ -44,6 +45,9 @@ compiled: setup
 
 test: compiled
 	$(BIN)/pytest --numprocesses 4 --dist worksteal $(ARGS)
+
+test-training: compiled
+	$(BIN)/pytest --numprocesses 2 -m training $(ARGS)
 
 test-slow: .venv/ready-dev-slow
 	$(BIN)/pytest -m slow $(ARGS)

@@ -150,7 +150,7 @@ class Player:
         self._selector.begin_episodes(begun, self.environments.observations)
         return begun
 
-    def reset_all(self, seeds: list[int]) -> Array:
+    def reset_all(self, seeds: list[int] | None) -> Array:
         return self.reset(np.ones(self.environments.envs, bool), seeds)
 
     def step(self, env_steps: int, *, evaluation: bool) -> tuple[Decision, Array]:

@@ -24,7 +24,7 @@ from ringrl.shm.codec import (
     flags_of,
     words_used,
 )
-from ringrl.shm.kernel import Bools, Int, Ints, Ints2, kernel
+from ringrl.shm.kernel import Bools, Int, Ints, Ints2, kernel, prefetch
 from ringrl.shm.layout import WORD_BYTES, RingLayout, as_words, record_dtype
 from ringrl.shm.memory import BlockMappings
 from ringrl.shm.windows import frontier_of, oldest_row_of
@@ -173,6 +173,12 @@ def _append_to_streams(
     waiting: Array,
 ) -> bool:
     """Clears `waiting` where the row fitted. True if all did."""
+    # Each stream's end has left the caches since the last step. Asked for together, they overlap.
+    for i in range(len(rows)):
+        prefetch(blocks[i], rows[i])
+    for i in range(len(rows)):
+        if waiting[i] and rows[i] < table_rows:
+            prefetch(blocks[i], words_used(blocks[i], table_rows, rows[i]))
     all_fitted = True
     for i in range(len(rows)):
         if not waiting[i]:

@@ -1,6 +1,8 @@
+import gc
 import os
 import signal
 import subprocess
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -32,6 +34,10 @@ def pytest_xdist_setupnodes():
     warm.start_origin()  # it imports while the workers do
 
 
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk all that the tests' libraries have made
+
+
 @pytest.fixture(autouse=True)
 def _own_signal_handlers():
     """A command that a test runs in its own process takes these over."""
@@ -53,13 +59,17 @@ def ringrl(tmp_path):
 
 
 @pytest.fixture
-def nothing_left(tmp_path, monkeypatch):
+def nothing_left(tmp_path, monkeypatch, request):
     """For runs that the test's own process starts: they start warm, and must leave no process."""
     import warm
 
     warm.start_template()
     monkeypatch.setattr(subprocess, "Popen", warm.Popen)
     monkeypatch.chdir(tmp_path)
+    # Or each would count as the user's own code, and be pickled for every run.
+    for name in [name for name in sys.modules if name.startswith("test_")]:
+        if name != request.module.__name__:
+            monkeypatch.delitem(sys.modules, name)
     before = warm.started_processes()
     yield
     assert warm.started_processes() <= before

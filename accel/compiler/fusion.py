@@ -1,7 +1,7 @@
 """Fewer loops: a temporary that is read once is worked out where it is read."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import replace
 
 from ringrl.accel.compiler.loops import Buffer, Call, Loop, Node, Step, View, map_views
@@ -19,7 +19,7 @@ def fuse(steps: list[Step], results: list[View]) -> list[Step]:
         view.buffer for views in (results, *(s.loads for s in steps)) for view in views
     )
     producers: dict[Buffer, Loop] = {}
-    fused = []
+    made_from, fused = defaultdict[Buffer, list[Buffer]](list), []
     for step in steps:
         if isinstance(step, Loop):
             for buffer in [view.buffer for view in step.loads if view.buffer in producers]:
@@ -27,9 +27,12 @@ def fuse(steps: list[Step], results: list[View]) -> list[Step]:
             step = step.coalesced()
         for store in step.stores:  # what read the old value can no longer be moved past here
             if store.buffer.storage is not None or writers[store.buffer] > 1:
-                producers = {b: p for b, p in producers.items() if not _reads(p, store.buffer)}
+                for stale in made_from.pop(store.buffer, ()):
+                    producers.pop(stale, None)
             elif isinstance(step, Loop) and len(step.stores) == 1:
                 producers[store.buffer] = step
+                for buffer in step.buffers_read:
+                    made_from[buffer].append(store.buffer)
         fused.append(step)
     return _without_unused(fused, results)
 
@@ -42,10 +45,6 @@ def _without_unused(steps: list[Step], results: list[View]) -> list[Step]:
             needed |= {view.buffer for view in step.loads}
             kept.append(step)
     return kept[::-1]
-
-
-def _reads(loop: Loop, buffer: Buffer) -> bool:
-    return buffer in loop.buffers_read
 
 
 def _inlined(
@@ -95,7 +94,7 @@ def _reshaped(loop: Loop, like: View) -> Loop | None:
 
 def _pays(producer: Loop, consumer: Loop, read: View, is_sole_reader: bool) -> bool:
     (made,), nodes = producer.stores, len(producer.nodes) + len(consumer.nodes)
-    if any(_reads(producer, store.buffer) for store in consumer.stores) or any(
+    if any(store.buffer in producer.buffers_read for store in consumer.stores) or any(
         node.op == "gather" and node.arguments[0] == read for node in consumer.nodes
     ):
         return False

@@ -19,7 +19,7 @@ def without_velocities(id: str) -> gymnasium.Env[Any, Any]:
 
 def parking() -> gymnasium.Env[Any, Any]:
     """highway-env's, which spends most of its time passing each observation through pandas. This
-    gives the same numbers without."""
+    gives the same numbers without. It ends at its goal, and `compute_terminated` says so."""
     from highway_env.envs.common.observation import KinematicsGoalObservation
 
     def observe(self: Any) -> dict[str, Array]:
@@ -28,7 +28,10 @@ def parking() -> gymnasium.Env[Any, Any]:
         return {"observation": now, "achieved_goal": now.copy(), "desired_goal": aim}
 
     KinematicsGoalObservation.observe = observe
-    return gymnasium.make("parking-v0")
+    env: Any = gymnasium.make("parking-v0")
+    car, near = env.unwrapped, -env.unwrapped.config["success_goal_reward"]
+    car.compute_terminated = lambda *goals: car.compute_reward(*goals) > near
+    return env  # type: ignore[no-any-return]
 
 
 class BitFlipping(gymnasium.Env[Any, Any]):

@@ -60,9 +60,9 @@ def tree_bytes(root: int) -> int:
     return private_bytes(ProcessTree().family(root))
 
 
-def unshared_tree_bytes(root: int) -> int:
-    """What ending this process and its descendants would give back."""
-    sizes = (process_memory(pid, exact=True) for pid in ProcessTree().family(root))
+def unshared_tree_bytes(root: int, *, exact: bool = True) -> int:
+    """What ending this process and its descendants would give back. Unless `exact`, at most."""
+    sizes = (process_memory(pid, exact=exact) for pid in ProcessTree().family(root))
     return sum(size.unshared + size.page_tables for size in sizes)
 
 

@@ -68,7 +68,7 @@ def take_snapshots(packages: Collection[str]) -> dict[str, Snapshot]:
     }
     own = {name: file for name, module in modules.items() if (file := _own_file(name, module))}
     named = {id(value) for value in vars(sys.modules["__main__"]).values()}
-    snapshots = {}
+    snapshots, homes = {}, {"__main__", *own}
     with warnings.catch_warnings(action="ignore"):
         for name, module in modules.items():
             top = name.partition(".")[0]
@@ -77,8 +77,7 @@ def take_snapshots(packages: Collection[str]) -> dict[str, Snapshot]:
                 path: _value_of(path, value)
                 for path, value in _attributes(module, with_defaults=name in own)
                 if name in own
-                or _home_of(value) == "__main__"
-                or _home_of(value) in own
+                or _home_of(value) in homes
                 or (has_constants and not _PRIVATE.search(path) and _is_plain(value))
             }
             if name in own:
@@ -204,6 +203,7 @@ def _compare(name: str) -> None:
 def _attributes(module: ModuleType, *, with_defaults: bool) -> Iterator[tuple[str, Any]]:
     """Those of the module and of its classes, but for functions that are as it defined them."""
     file = vars(module).get("__file__")
+    of_the_process = {id(value) for value in (os.environ, sys.path, sys.argv, sys.modules)}
 
     def walk(owner: Any, prefix: str) -> Iterator[tuple[str, Any]]:
         for name, value in list(vars(owner).items()):
@@ -222,7 +222,7 @@ def _attributes(module: ModuleType, *, with_defaults: bool) -> Iterator[tuple[st
                     continue
             elif issubclass(kind, ModuleType) or (str(name).startswith("__") and not function):
                 continue
-            if not any(value is shared for shared in (os.environ, sys.path, sys.argv, sys.modules)):
+            if id(value) not in of_the_process:
                 yield path, value
 
     return walk(module, "")

@@ -29,7 +29,8 @@ from ringrl.supervisor.jobs import Limits
 from ringrl.supervisor.plan.sizes import Raised, TooLargeError, blaming
 
 _STOP = signal.SIGRTMAX - 1
-_WATCH_EVERY_S, _WATCHING_TIME_SHARE = 0.02, 0.25
+_WATCH_EVERY_S, _TIME_SHARE, _TIME_SHARE_WHEN_NEAR = 0.02, 0.03, 0.25
+_NEAR_FROM_SHARE = 1 / 16
 _RESERVE_SHARE, _MOST_RESERVE_BYTES = 1 / 3, 512 << 20
 """Of the free memory. A child process goes on growing between two measurements, and the guard must
 act before the kernel's out-of-memory killer."""
@@ -125,9 +126,13 @@ class Guard:
         wait_s = _WATCH_EVERY_S
         while not self._refusal and not done.wait(wait_s):
             began_s = time.thread_time()
-            taken = unshared_tree_bytes(os.getpid()) - self._own_at_first
+            # The exact figure takes a walk of the page tables, which holds the probe up.
+            taken = unshared_tree_bytes(os.getpid(), exact=False) - self._own_at_first
+            if is_near := taken > _NEAR_FROM_SHARE * self._room:
+                taken = unshared_tree_bytes(os.getpid()) - self._own_at_first
             self._limit_requests(left := self._room - taken)
-            wait_s = max(_WATCH_EVERY_S, (time.thread_time() - began_s) / _WATCHING_TIME_SHARE)
+            share = _TIME_SHARE_WHEN_NEAR if is_near else _TIME_SHARE
+            wait_s = max(_WATCH_EVERY_S, (time.thread_time() - began_s) / share)
             if left < 0:
                 self._refusal = self._out_of_memory()
             elif time.clock_gettime(self._cpu_clock) > self._cpu_deadline_s:

@@ -83,6 +83,7 @@ def test_normalisation_and_a_schedule_hold_across_processes_and_a_resume(ringrl,
         assert found / unit == pytest.approx(value, abs=0.15)
 
 
+@pytest.mark.training
 def test_an_algorithm_from_one_file_learns_and_resumes(ringrl):
     example = shlex.quote(str(TESTS.parent / "examples/own_algorithm.py"))
     run = ringrl(f"train --algo {example}:SoftQ --stop-return 100 --steps 60k --serial")
@@ -109,7 +110,7 @@ def test_sac_is_the_default_for_a_box_and_a_later_run_inherits_its_critics(ringr
     cold = "--set temperature=0.01 --set learn_temperature=false --set tau=0.05"
     # A batch's own statistics are noise, as large here as what a wrong torque costs.
     flags += " --set batch_norm=false --set unit_weights=false"
-    run = ringrl(f"train {flags} {cold}").exits()
+    run = ringrl(f"train {flags} {cold} --serial").exits()
     assert load_policy(run.run_dir)(CHOICE) == pytest.approx([BEST_TORQUE], abs=0.7)
     later = ringrl(
         f"train {flags} --init-from {run.run_dir} --steps 100 --no-accelerate", "later"

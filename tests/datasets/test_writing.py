@@ -1,8 +1,6 @@
 """`ringrl export`, on copies of stored runs."""
 
 import io
-import os
-import resource
 import shutil
 import subprocess
 import sys
@@ -21,6 +19,7 @@ from ringrl.envs.atari import AtariSettings
 from ringrl.reporting.console import Console
 from ringrl.storage.run_folder import RunFolder
 
+import warm
 from rigs import make_config
 from runs import TESTS
 
@@ -80,16 +79,15 @@ def test_an_unknown_format_is_refused(name, run, tmp_path):
 
 @pytest.mark.parametrize("name", ["data.npz", "data-v0"])
 def test_a_failed_write_gives_one_line_and_leaves_nothing(name, tmp_path):
-    done = subprocess.run(
+    command = warm.start(
         [sys.executable, "-m", "ringrl", "export", TESTS / "stored/v1/dqn-images", "--out", name],
+        first="import resource; sys.dont_write_bytecode = True\n"
+        "resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))",
         cwd=tmp_path,
-        env=os.environ | {"PYTHONDONTWRITEBYTECODE": "1"},
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000)),
-        capture_output=True,
-        text=True,
+        stderr=subprocess.PIPE,
     )
-    assert done.returncode == 1
-    assert done.stderr == f"Cannot write {tmp_path / name}: File too large.\n"
+    assert command.wait(60) == 1
+    assert command.stderr.read().decode() == f"Cannot write {tmp_path / name}: File too large.\n"
     assert not list(tmp_path.iterdir())
 
 

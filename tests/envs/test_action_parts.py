@@ -137,6 +137,7 @@ def test_what_needs_every_combination_is_refused():
         MaskReader(spec_of("hybrid")).read(np.ones(7, bool))
 
 
+@pytest.mark.training
 def test_the_example_finds_each_jobs_tool_and_force(ringrl):
     ringrl.example("hybrid_actions.py")
     policy = package.load_policy(ringrl.folder / "runs/workshop")

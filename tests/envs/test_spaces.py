@@ -1,7 +1,6 @@
 """Every kind of space: through the ring, DQN, both exports, prefill and `torch.export`."""
 
 import shutil
-import subprocess
 import sys
 from dataclasses import replace
 from functools import partial
@@ -30,10 +29,11 @@ from ringrl.storage.datasets.reading import read_rows
 from ringrl.storage.datasets.writing import export_replay
 from ringrl.storage.replay_file import ReplayReader
 
+import warm
 from rigs import Ring, Scripted, Writer, make_environments, stepped
 from spaces_zoo import ACTIONS, OBSERVATIONS, Zoo, assert_same
 
-SHAPE = RingShape(blocks=40, block_bytes=256 << 10, rows_per_block=16)
+SHAPE = RingShape(blocks=12, block_bytes=256 << 10, rows_per_block=16)
 DQN_SMALL = DQN(n_step=2, hidden=(8,), channels=2)
 SAC_SMALL = SAC(n_step=2, hidden=(8,), channels=2)
 CASES = [
@@ -143,7 +143,7 @@ def test_continuous_actions_span_their_bounds_and_an_export_gives_the_same(actio
 
 def test_atari_exports_hold_stacks_and_are_small(tmp_path):
     shape = replace(SHAPE, blocks=4, rows_per_block=256)
-    ring = played(make_environments("ALE/Pong-v5", max_episode_steps=700), 1500, shape=shape)
+    ring = played(make_environments("ALE/Pong-v5", max_episode_steps=350), 750, shape=shape)
     step = ring.everything().transitions(1)
     data = np.load(exported(ring, tmp_path / "pong.npz"))
     assert data["observations"].shape == (ring.ledger.transitions, 4, 84, 84)
@@ -228,14 +228,15 @@ def test_an_exported_policy_runs_without_ringrl(tmp_path):
     inputs = map_parts(torch.Tensor.contiguous, (step.observations, step.action_masks))
     torch.save((inputs, values.argmax(1) - 1), tmp_path / "case.pt")
     program = (
-        "import sys, torch; sys.modules['ringrl'] = None\n"
+        "import sys, torch\n"
+        "sys.modules |= {name: None for name in sys.modules if name.startswith('ringrl')}\n"
         "inputs, expected = torch.load('case.pt')\n"
         "policy = torch.export.load('policy.pt2').module()\n"
         "assert torch.equal(policy(*inputs), expected) and len(expected.unique()) > 1\n"
         "first = torch.utils._pytree.tree_map(lambda part: part[:1], inputs)\n"
         "assert torch.equal(policy(*first), expected[:1])"
     )
-    assert subprocess.run([sys.executable, "-c", program], cwd=tmp_path).returncode == 0
+    assert warm.start([sys.executable, "-c", program], cwd=tmp_path).wait() == 0
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Saving a ring, and loading it into another of any shape."""
 
+import os
 import sys
 from dataclasses import replace
 
@@ -13,7 +14,7 @@ from ringrl.core.specs import ReplaySpec, RingShape
 from ringrl.learner.ledger import Ledger
 from ringrl.learner.replay_store import Loader, load_replay, save_replay
 from ringrl.shm.codec import FIRST
-from ringrl.shm.layout import record_dtype
+from ringrl.shm.layout import LEASES_PER_STREAM, record_dtype
 from ringrl.storage.damage import DamagedError
 from ringrl.storage.replay_file import ReplayReader, Rows
 
@@ -173,17 +174,25 @@ def kill_at_line(number, call):
 @pytest.mark.parametrize("actor_dies_too", [False, True])
 def test_a_learner_may_be_killed_at_any_line_of_the_ledger(actor_dies_too):
     shape = replace(SMALL_RING, blocks=5)
+    ring = Ring(shape)
+    writer = Writer(ring, streams=1).step(150)
+    while not writer.writer.needs_leases:
+        writer.step()
+    steps, progress = int(ring.ledger.env_steps), writer.writer.progress()
+    memory = os.pread(ring.fd, ring.ledger.layout.total_bytes, 0)
+
+    def commit():  # closes a block, and evicts one
+        ring.ledger.commit(1, progress)
+        ring.ledger.lease_up_to(1, LEASES_PER_STREAM)
+
     for line in range(10_000):
-        ring = Ring(shape)
-        writer = Writer(ring, streams=1).step(150)
-        while not writer.writer.needs_leases:
-            writer.step()
-        steps = int(ring.ledger.env_steps)
-        was_killed = kill_at_line(line, writer.commit)  # closes a block, and evicts one
+        os.pwrite(ring.fd, memory, 0)
+        ring.ledger.rebuild()
+        was_killed = kill_at_line(line, commit)
         ring.ledger = Ledger(ring.fd, shape, ring.replay.lookahead)
         if not actor_dies_too:
-            writer.commit()
-        kill_at_line(line % 40, lambda: ring.ledger.cut(1))  # noqa: B023
+            commit()
+        kill_at_line(line % 40, lambda: ring.ledger.cut(1))
         ring.ledger = Ledger(ring.fd, shape, ring.replay.lookahead)
         ring.ledger.cut(1)
 

@@ -179,6 +179,7 @@ def test_a_resume_with_shorter_episodes_is_not_solved_by_them(ringrl):
     assert "-110 no longer stops the run" in run.out
 
 
+@pytest.mark.training
 def test_a_serial_run_keeps_its_return_across_an_interrupt(ringrl):
     before = (
         ringrl(f"train --env {FAULTY}:InterruptedCartPole --serial --time 1h").exits(130).summary
@@ -196,13 +197,16 @@ def test_a_full_disk_loses_no_checkpoint_and_does_not_stop_learning(ringrl):
     mount = "mount -t tmpfs -o size=16m tmpfs disk && touch mounted && exec sleep 1000"
     holder = ringrl.start(["unshare", "--mount", "sh", "-c", mount])
     holder.wait_until((ringrl.folder / "mounted").exists)
-    inside = ["nsenter", f"--target={holder.pid}", "--mount", "--wd"]
+    inside = (
+        f"assert not ctypes.CDLL(None).setns(os.open('/proc/{holder.pid}/ns/mnt', 0), 0)\n"
+        f"os.chdir({str(ringrl.folder)!r})"
+    )
     disk = Path(f"/proc/{holder.pid}/root") / ringrl.folder.relative_to("/") / "disk"
 
     run = ringrl(
         f"{COUNT} --replay-capacity 2k --time 1h --checkpoint-every 0.3 --set update_s=0.01",
         "disk/run",
-        inside,
+        first=inside,
     )
     checkpoints = CheckpointFolder(disk / "run")
     run.wait_until(lambda: len(checkpoints.replays()) == 2)
@@ -219,6 +223,6 @@ def test_a_full_disk_loses_no_checkpoint_and_does_not_stop_learning(ringrl):
     assert "--resume continues" not in run.out
     assert len(list(checkpoints.whole_models(pytest.fail))) == len(checkpoints.replays()) == 2
     (disk / "filler").unlink()
-    resumed = ringrl("train --resume --steps 1", "disk/run", inside).exits()
+    resumed = ringrl("train --resume --steps 1", "disk/run", first=inside).exits()
     assert "Resumed at step" in resumed.out
     assert "damaged" not in resumed.out

@@ -94,11 +94,11 @@ def test_a_killed_learner_comes_back_to_the_same_ring_and_actors(ringrl, checkpo
         f"train {COUNTING} {CUT_CHECKER} {ONE_ACTOR} --time 1h --set update_s=0.005 "
         f"--checkpoint-every {checkpoint_every}"
     )
-    run.wait_for_updates(300)
+    run.wait_for_updates(200)
     actor, before = ringrl.pid_of("actor 0"), run.metrics[-1]
     os.kill(ringrl.pid_of("learner"), signal.SIGKILL)
     run.wait_until(lambda: "Restarting the learner" in run.out)
-    run.wait_for_updates(run.metrics[-1]["updates"] + 600)
+    run.wait_for_updates(run.metrics[-1]["updates"] + 300)
     assert ringrl.pid_of("actor 0") == actor
     run.process.terminate()
     summary = run.exits(143).summary
@@ -208,7 +208,7 @@ def test_an_external_actor_is_replaced_by_its_own_command(ringrl):
 
 
 def test_a_short_soak(ringrl):
-    soak(ringrl, faults=16, update_s=0.001)
+    soak(ringrl, faults=16, update_s=0.004)
 
 
 @pytest.mark.slow

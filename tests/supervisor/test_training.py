@@ -132,7 +132,8 @@ def test_a_deep_folder_few_descriptors_and_a_chatty_environment(ringrl):
     run = ringrl(
         f"train --env {FAULTY}:Chatty {CHECKER} --actors 2 --steps 10k --samples-per-insert 1",
         run_dir="/".join(["déjà vu, " * 4 + "end"] * 6),
-        prefix=["env", "PYTHONIOENCODING=ascii", "prlimit", "--nofile=256:256"],
+        env={"PYTHONIOENCODING": "ascii"},
+        first="import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))",
     ).exits()
     assert "step step" not in run.out
     assert "step step" in (run.run_dir / "output.log").read_text()
@@ -151,8 +152,7 @@ def test_a_terminal_gets_a_live_panel_and_closing_it_leaves_nothing(ringrl):
     terminal, far_end = pty.openpty()
     run = ringrl(
         f"train {COUNTING} {CHECKER} --time 1h --set update_s=0.01",
-        prefix=["setsid", "--ctty"],
-        start_new_session=False,
+        first="import termios; fcntl.ioctl(0, termios.TIOCSCTTY, 0)",
         **dict.fromkeys(["stdin", "stdout", "stderr"], far_end),
     )
     os.close(far_end)
@@ -168,7 +168,7 @@ def test_a_terminal_gets_a_live_panel_and_closing_it_leaves_nothing(ringrl):
 def test_under_nohup_a_closed_pipe_and_a_hangup_change_nothing(ringrl):
     reader, writer = os.pipe()
     line = f"train {COUNTING} {CHECKER} --time 1h --set update_s=0.01"
-    run = ringrl(line, prefix=["nohup"], stdout=writer)
+    run = ringrl(line, first="signal.signal(signal.SIGHUP, signal.SIG_IGN)", stdout=writer)
     os.close(writer)
     os.close(reader)
     run.wait_for_updates()

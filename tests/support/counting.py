@@ -14,15 +14,17 @@ from ringrl import Algorithm, ArraySpec, ReplaySpec, RunDefaults, Update
 WORDS = 40
 LONGEST = 23
 IDENTITY, EPISODE, STEP, ACTION = range(4)
+_PERIODS = 1 + 3 * np.arange(WORDS - 4)
 
 
 def observation_at(identity, episode, step, action):
     """Most words change seldom, but in every fifth episode all do: both kinds of row occur."""
-    identity, episode, step, action = np.broadcast_arrays(identity, episode, step, action)
-    period = 1 + 3 * np.arange(WORDS - 4)
+    words = np.empty((WORDS, *np.shape(step)), np.int64)
+    words[IDENTITY], words[EPISODE], words[STEP], words[ACTION] = identity, episode, step, action
+    periods = _PERIODS.reshape(-1, *[1] * (words.ndim - 1))
     noise = step * 1_000_003 * (episode % 5 == 4)
-    filler = (identity + 7919 * episode + noise)[..., None] + step[..., None] // period * period
-    return np.concatenate([np.stack([identity, episode, step, action], -1), filler + 1], -1)
+    words[4:] = step // periods * periods + (identity + 7919 * episode + noise + 1)
+    return words if words.ndim == 1 else np.moveaxis(words, 0, -1)
 
 
 def length_of(identity, episode):
@@ -169,8 +171,9 @@ class RandomPolicy:
         self.rng = np.random.default_rng(seed)
 
     def act(self, inputs):
-        actions = self.rng.integers(4, size=len(inputs.streams))
-        return actions, {"seen": inputs.observations.sum(-1).reshape(len(actions), -1)}
+        observations = inputs.observations.numpy()
+        actions = (4 * self.rng.random(len(observations))).astype(int)
+        return actions, {"seen": observations.sum(-1).reshape(len(actions), -1)}
 
 
 class CheckingTrainer(torch.nn.Module):

@@ -104,7 +104,7 @@ class Writer:
         self.rows = RowMaker(self.writer, self.environments, ring.replay)
         self.commit()
         seeds = [100 * epoch + i for i in range(self.environments.envs)]
-        self.rows.record_reset(self.player.reset(np.ones(len(seeds), bool), seeds))
+        self.rows.record_reset(self.player.reset_all(seeds))
 
     def step(self, times=1):
         for _ in range(times):

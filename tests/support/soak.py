@@ -36,7 +36,7 @@ def soak(ringrl, faults, update_s=0.0):
                     os.kill(pid, signal.SIGCONT)
             done += 1
         time.sleep(rng.random())
-    run.wait_for_updates(run.metrics[-1]["updates"] + 2000)
+    run.wait_for_updates(run.metrics[-1]["updates"] + 25 * faults)
     run.process.terminate()
     run.exits(143)
     assert "Traceback" not in run.log

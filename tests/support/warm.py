@@ -43,6 +43,10 @@ _READ_AT_IMPORT = (
     *("PYTHONHASHSEED", "PYTHONWARNINGS"),
 )
 _SUPPORTED = {"cwd", "env", "stdin", "stdout", "stderr", "pass_fds", "start_new_session"}
+_ALSO_IMPORTED = (
+    *("torch._dynamo", "torch.export._trace", "torch._export.serde.serialize"),
+    *("gymnasium.envs.classic_control", "cloudpickle", "pytest"),
+)
 _REAP_EVERY_S = 0.02
 _ColdPopen = subprocess.Popen
 _requests = None
@@ -67,12 +71,13 @@ def _without_flags(argv):
     return words[1:] if words[1] in ("-m", "-c") or words[1].endswith(".py") else []
 
 
-def start(argv, **options):
-    """As `subprocess.Popen`, which it falls back on for whatever a fork cannot do."""
+def start(argv, first="", **options):
+    """As `subprocess.Popen`, which it falls back on for whatever a fork cannot do. `first` is code
+    that runs in the new process before the program, with the modules that this one imports."""
     words, env = _without_flags(argv), options.get("env") or os.environ
     if words and options.keys() <= _SUPPORTED and _import_settings(env) == _SETTINGS:
-        return _Fork(argv, **options)
-    return _ColdPopen(argv, **options)
+        return _Fork(argv, first, **options)
+    return _ColdPopen(argv, preexec_fn=(lambda: exec(first)) if first else None, **options)
 
 
 class Popen(_ColdPopen):
@@ -126,7 +131,9 @@ def started_processes():
 class _Fork:
     """The part of Popen that the tests and ringrl use."""
 
-    def __init__(self, argv, cwd=".", env=None, pass_fds=(), start_new_session=False, **streams):
+    def __init__(
+        self, argv, first, cwd=".", env=None, pass_fds=(), start_new_session=False, **streams
+    ):
         self.args, self.returncode, self.stdin, self.stdout, self.stderr = argv, *[None] * 4
         self._reply, far_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._lock = threading.Lock()
@@ -145,7 +152,7 @@ class _Fork:
                     stream = fd if stream is None else fds[1]
                 fds.append(stream if isinstance(stream, int) else stream.fileno())
             request = [argv, os.path.realpath(cwd), dict(env or os.environ), start_new_session]
-            text = json.dumps([*request, [0, 1, 2, *pass_fds]], default=str).encode()
+            text = json.dumps([first, *request, [0, 1, 2, *pass_fds]], default=str).encode()
             reply_fd = stack.enter_context(far_end).fileno()
             socket.send_fds(start_template(), [text], [reply_fd, *fds, *pass_fds])
         self.pid = int(self._reply.recv(32))
@@ -215,13 +222,13 @@ def _import_everything():
             importlib.import_module(package).__path__, f"{package}."
         ):
             importlib.import_module(module.name)
-    for name in ("torch._dynamo", "gymnasium.envs.classic_control", "cloudpickle", "pytest"):
+    for name in _ALSO_IMPORTED:
         importlib.import_module(name)
     sys.modules["ringrl.supervisor.monitor"].METRICS_EVERY_S = 0.4
     gc.freeze()
 
 
-def _enter(argv, cwd, env, is_new_session, numbers, reply_fd, fds):
+def _enter(first, argv, cwd, env, is_new_session, numbers, reply_fd, fds):
     global _requests
     if is_new_session:
         os.setsid()
@@ -240,14 +247,15 @@ def _enter(argv, cwd, env, is_new_session, numbers, reply_fd, fds):
     _requests = socket.socket(fileno=requests)
     for fd, number in zip(fds, numbers, strict=True):
         os.dup2(fd, number)
-    _become(argv, env, [*numbers, requests])
+    _become(argv, env, [*numbers, requests], first)
 
 
-def _become(argv, env, kept_fds):
+def _become(argv, env, kept_fds, first=""):
     """Does what an exec of `argv` would. Never returns."""
     code = 1
     try:
         _start_afresh(argv, env, kept_fds)
+        exec(first)
         _run(_without_flags(argv), is_path_safe="-P" in argv[1:3])
         code = 0
     except SystemExit as exit:
@@ -281,19 +289,19 @@ def _start_afresh(argv, env, kept_fds):
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_DFL)
     is_unbuffered = "-u" in argv[1:3] or bool(env.get("PYTHONUNBUFFERED"))
-    errors = env.get("PYTHONIOENCODING", "").partition(":")[2] or "strict"
+    encoding, _, errors = env.get("PYTHONIOENCODING", "utf-8").partition(":")
     sys.stdin = sys.__stdin__ = open(0, closefd=False)  # noqa: SIM115
-    sys.stdout = sys.__stdout__ = _text_stream(1, errors, is_unbuffered)
-    sys.stderr = sys.__stderr__ = _text_stream(2, "backslashreplace", True)
+    sys.stdout = sys.__stdout__ = _text_stream(1, encoding, errors or "strict", is_unbuffered)
+    sys.stderr = sys.__stderr__ = _text_stream(2, encoding, "backslashreplace", True)
     sys.modules["numpy"].random.seed()
     sys.modules["torch"].default_generator.seed()
     atexit._clear()
     gc.enable()
 
 
-def _text_stream(fd, errors, is_unbuffered):
+def _text_stream(fd, encoding, errors, is_unbuffered):
     raw = open(fd, "wb", 0 if is_unbuffered else -1, closefd=False)  # noqa: SIM115
-    return io.TextIOWrapper(raw, "utf-8", errors, None, os.isatty(fd), is_unbuffered)
+    return io.TextIOWrapper(raw, encoding or "utf-8", errors, None, os.isatty(fd), is_unbuffered)
 
 
 def _run(words, is_path_safe):
