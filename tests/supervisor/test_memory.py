@@ -123,7 +123,7 @@ def test_frames_that_stop_compressing_make_the_ring_hold_fewer_and_say_so(ringrl
         f"train --env {FAULTY}:Noise --env-kwargs '{{\"still_steps\": 600}}' --actors 1 "
         "--envs-per-actor 1 --replay-capacity 5000 --steps 4000 --samples-per-insert 0.01 "
         "--learning-starts 100 --batch-size 4 --set epsilon=1 --no-accelerate "
-        "--set channels=1 --set hidden=8 --eval-every 0"
+        "--wrapper gymnasium.wrappers:FlattenObservation --set hidden=1"
     ).exits()
     replay = run.summary["replay"]
     assert "The ring is full at" in run.out
