@@ -28,7 +28,7 @@ from ringrl.agents.losses import (
 from ringrl.agents.networks.action_parts import ActionParts
 from ringrl.agents.networks.critics import Critics
 from ringrl.agents.networks.dense import dense_layers, running_statistics, scale_rows_to_one
-from ringrl.agents.networks.distributions import Hybrid, SquashedGaussian
+from ringrl.agents.networks.distributions import Exploration, Hybrid, SquashedGaussian
 from ringrl.agents.networks.encoders import describe, encode, make_encoder
 from ringrl.agents.networks.normalizer import Normalizer
 from ringrl.agents.sequences import Unrolled, unroll
@@ -44,7 +44,7 @@ if TYPE_CHECKING:
 
 _LARGEST_REWARD, _LONGEST_HORIZON = 4.0, 1_000
 """The outermost atoms are worth this normalised reward, paid for ever."""
-_PLAIN = {"batch_norm": False, "layer_norm": True, "unit_weights": False, "atoms": 0}
+_PLAIN = {"batch_norm": False, "layer_norm": True, "unit_weights": False, "atoms": 0, "tau": 0.01}
 _WITH_PLAIN_CRITICS = {"loss", "make_head", "recurrent", "her", "dataset", "demonstrations"}
 
 
@@ -56,10 +56,12 @@ class SAC(Agent):
     in_reward_units: ClassVar[tuple[str, ...]] = (*Agent.in_reward_units, "temperature")
 
     lr: float | str = "linear:1e-3:3e-4:100k"
-    n_step: int = 3
-    tau: float = 0.01
+    n_step: int = 1
+    tau: float = 0.03
     target_every: int = 1
     normalize_rewards: bool = True
+    damp_spikes: bool = True
+    """Whether `normalize_observations` keeps a rare spike near the size of the other inputs."""
     batch_norm: bool = True
     unit_weights: bool = True
     """After each update, each row of the dense layers is scaled back to length 1."""
@@ -81,19 +83,28 @@ class SAC(Agent):
     """The weight of a term that keeps the policy near the stored actions."""
     random_steps: int = 1_000
     """The run's first steps take uniformly random actions."""
+    noise_repeat: float = 0.5
+    """The chance that an environment explores with the noise of its last step again."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self, "above 0", lambda value: value > 0, "features", "temperature")
         require(self, "0, or 2 or more", lambda value: value == 0 or value >= 2, "atoms")
         require(self, "above 0, and 1 at most", lambda value: 0 < value <= 1, "policy_share")
-        require(self, "from 0 to below 1", lambda value: 0 <= value < 1, "choice_entropy")
+        require(
+            self,
+            "from 0 to below 1",
+            lambda value: 0 <= value < 1,
+            "choice_entropy",
+            "noise_repeat",
+        )
         require(self, "0 or more", lambda value: value >= 0, "cloning")
 
     @classmethod
     def env_defaults(cls, env: EnvSpec) -> dict[str, Any]:
         for_images = {"lr": 5e-4, "hidden": (256, 256), "n_step": 5, "entropy_per_action": -1.0}
-        own = _PLAIN | for_images | {"policy_share": 1.0} if env.observation.has_image else {}
+        for_images |= {"policy_share": 1.0, "noise_repeat": 0.0}
+        own = _PLAIN | for_images if env.observation.has_image else {}
         return own | super().env_defaults(env)
 
     @classmethod
@@ -109,8 +120,9 @@ class SAC(Agent):
         if env.observation.has_image:
             usual = replace(usual, batch_size=64, samples_per_insert=32, steps=1_000_000)
         else:
-            ratio = 128 if self.recurrent == "none" else 64
-            usual = replace(usual, samples_per_insert=ratio, replay_capacity=1_000_000)
+            usual = replace(usual, samples_per_insert=64, replay_capacity=1_000_000)
+            if self.recurrent == "none":
+                usual = replace(usual, samples_per_insert=128, few_envs=True)
         return self.in_sequences(usual)
 
     def loss(self, networks: "SACTrainer", features: Tensor, step: Transitions) -> Loss | Tensor:
@@ -169,7 +181,9 @@ class PolicyNetwork(nn.Module):
         super().__init__()
         self.parts = ActionParts(env)
         hidden = (sac.features,) if env.observation.has_image else ()
-        self.normalizer = Normalizer(env, sac.normalize_observations, sac.normalize_rewards)
+        self.normalizer = Normalizer(
+            env, sac.normalize_observations, sac.normalize_rewards, sac.damp_spikes
+        )
         self.encoder, features = make_encoder(self.normalizer, sac, hidden)
         self.memory = sac.make_memory(env, features, ())
         self.features = self.memory.features if self.memory else features
@@ -204,7 +218,7 @@ class SACPolicy:
         self.network = PolicyNetwork(sac, env).requires_grad_(False)
         self.recurrent_state_size = self.network.memory.state_size if self.network.memory else 0
         self._random_steps = sac.random_steps
-        self._generator = torch.Generator().manual_seed(seed)
+        self._exploration = Exploration(seed, sac.noise_repeat)
 
     def act(self, inputs: PolicyInputs) -> "Actions":
         network, memory = self.network, self.network.memory
@@ -215,7 +229,7 @@ class SACPolicy:
         if inputs.evaluation:
             actions = distribution.greedy()
         else:
-            actions = distribution.explore(self._generator, inputs.env_steps < self._random_steps)
+            actions = distribution.explore(self._exploration, inputs.env_steps < self._random_steps)
         return (actions, memory.columns(cell_state, actions)) if memory else actions
 
 

@@ -34,6 +34,7 @@ class Case:
         return {
             "algo": self.algo,
             "env": self.env,
+            "envs_per_actor": 8,
             "batch_size": self.batch_size,
             "samples_per_insert": self.samples_per_insert,
             "set": self.settings | sizes | _AS_THE_PEERS,

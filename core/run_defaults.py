@@ -17,3 +17,6 @@ class RunDefaults:
     """Used only when the run stops at the environment's own solved return."""
     heavy_update: bool = False
     """Whether an update is arithmetic rather than overhead, and so gains from threads and bf16."""
+    few_envs: bool = False
+    """Whether to run no more environments than keep the learner busy. Episodes that run side by
+    side each span more updates, so the agent gets fewer fresh starts as it improves."""

@@ -56,7 +56,8 @@ ADDED_SETTINGS: dict[str, dict[str, Any]] = {
     "muzero": _ANY_AGENT | {"tau": 1.0},
     "sac": _ANY_AGENT
     | {"target_every": 1, "batch_norm": False, "unit_weights": False}
-    | {"atoms": 0, "policy_share": 1.0, "choice_entropy": 0.2, "cloning": 0.0},
+    | {"atoms": 0, "policy_share": 1.0, "choice_entropy": 0.2, "cloning": 0.0}
+    | {"damp_spikes": False, "noise_repeat": 0.0},
     "atari": {"atari.eval_epsilon": 0.0},
 }
 """By algorithm, and "atari"."""

@@ -92,6 +92,8 @@ class ActorFacts:
     device: Device
     envs_per_actor: int
     agents: int
+    step_s: float | None = None
+    """Of one environment. A vector environment has no such time."""
     rows: RowCosts
     private_bytes: int
     data_ring: RingShape | None = None

@@ -11,6 +11,23 @@ from ringrl.agents.networks.action_parts import ActionParts
 _LOG_STD_RANGE = (-20, 2)
 
 
+class Exploration:
+    """An actor's randomness. Noise that is new in every step largely cancels out in a body with
+    inertia, so each environment keeps its last noise with the chance `repeat`."""
+
+    def __init__(self, seed: int, repeat: float) -> None:
+        self.generator = torch.Generator().manual_seed(seed)
+        self._repeat, self._last = repeat, torch.empty(0)
+
+    def noise(self, shape: torch.Size) -> Tensor:
+        noise = torch.randn(shape, generator=self.generator)
+        if self._repeat and self._last.shape == shape:
+            is_kept = torch.rand((len(noise), 1), generator=self.generator) < self._repeat
+            noise = torch.where(is_kept, self._last, noise)
+        self._last = noise
+        return noise
+
+
 class SquashedGaussian:
     """For actions that are only numbers."""
 
@@ -22,11 +39,10 @@ class SquashedGaussian:
     def greedy(self) -> Tensor:
         return self.mean.tanh()
 
-    def explore(self, generator: torch.Generator, is_uniform: bool) -> Tensor:
+    def explore(self, exploration: Exploration, is_uniform: bool) -> Tensor:
         if is_uniform:
-            return torch.empty(self.mean.shape).uniform_(-1, 1, generator=generator)
-        noise = torch.randn(self.mean.shape, generator=generator)
-        return (self.mean + self.log_std.exp() * noise).tanh()
+            return torch.empty(self.mean.shape).uniform_(-1, 1, generator=exploration.generator)
+        return (self.mean + self.log_std.exp() * exploration.noise(self.mean.shape)).tanh()
 
     def sample(self) -> tuple[Tensor, Tensor]:
         """Actions [B, D], and their log densities [B]."""
@@ -56,10 +72,10 @@ class Hybrid:
         numbers = self._gaussian.greedy() if self._gaussian else None
         return self._parts.join(numbers, self._log_p.argmax(2))
 
-    def explore(self, generator: torch.Generator, is_uniform: bool) -> Tensor:
-        numbers = self._gaussian.explore(generator, is_uniform) if self._gaussian else None
+    def explore(self, exploration: Exploration, is_uniform: bool) -> Tensor:
+        numbers = self._gaussian.explore(exploration, is_uniform) if self._gaussian else None
         log_p = self._log_p.masked_fill(self._parts.allowed(self._masks) & is_uniform, 0)
-        return self._parts.join(numbers, _draw(log_p, generator))
+        return self._parts.join(numbers, _draw(log_p, exploration.generator))
 
     def sample(self) -> tuple[Tensor, Tensor]:
         """The choices' share of a log density is its expectation, which has a gradient."""

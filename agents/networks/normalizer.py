@@ -4,6 +4,7 @@ They are buffers of the acting network, so they go wherever its weights go: to t
 checkpoints and into exported policies. Only the learner changes them, from the batches it samples.
 """
 
+import math
 import warnings
 from dataclasses import replace
 
@@ -18,28 +19,41 @@ from ringrl.core.specs import EnvSpec
 
 CLIP = 10.0
 """In standard deviations."""
+_MEAN_DEVIATION_OF_NORMAL = math.sqrt(2 / math.pi)
 
 
 class Standardizer(nn.Module):
     """Each element's running mean and variance. They are measured from the first value seen, so
-    that float32 will do for values far from zero."""
+    that float32 will do for values far from zero.
+
+    A value that is nearly always the same, such as a contact force, has a standard deviation far
+    below its rare spikes, which would then drown the other inputs. To damp them, the scale is the
+    variance over the mean absolute deviation instead. That follows a spike's size however rare it
+    is, and a constant makes it the standard deviation of a normal distribution.
+    """
 
     count: Tensor
     origin: Tensor
     mean: Tensor
     variance: Tensor
+    deviation: Tensor | None
 
-    def __init__(self, leaf: Space) -> None:
+    def __init__(self, leaf: Space, damp_spikes: bool = False) -> None:
         super().__init__()
         exact = torch.float32 if np.can_cast(leaf.dtype, np.float32) else torch.float64
         self.register_buffer("count", torch.zeros((), dtype=torch.int64))
         self.register_buffer("origin", torch.zeros(leaf.shape, dtype=exact))
         self.register_buffer("mean", torch.zeros(leaf.shape))
         self.register_buffer("variance", torch.ones(leaf.shape))
+        self.register_buffer("deviation", torch.ones(leaf.shape) if damp_spikes else None)
 
     def forward(self, values: Tensor) -> Tensor:
         centred = (values - self.origin).float() - self.mean
-        return (centred / (self.variance.sqrt() + 1e-30)).clamp(-CLIP, CLIP)
+        if self.deviation is None:
+            scale = self.variance.sqrt()
+        else:
+            scale = self.variance / (self.deviation + 1e-30)
+        return (centred / (scale + 1e-30)).clamp(-CLIP, CLIP)
 
     def observe(self, values: Tensor) -> None:
         """Merges the moments of [B, *shape] with those so far (Chan et al. 1979)."""
@@ -50,6 +64,9 @@ class Standardizer(nn.Module):
         share, shift = len(values) / self.count.add_(len(values)), mean - self.mean
         self.variance.copy_((1 - share) * (self.variance + share * shift**2) + share * variance)
         self.mean.add_(share * shift)
+        if self.deviation is not None:
+            deviation = (values - self.mean).abs().mean(0) / _MEAN_DEVIATION_OF_NORMAL
+            self.deviation.copy_((1 - share) * self.deviation + share * deviation)
 
 
 class RewardScale(nn.Module):
@@ -76,7 +93,9 @@ class RewardScale(nn.Module):
 class Normalizer(nn.Module):
     """With both switched off it has no state, and changes nothing."""
 
-    def __init__(self, env: EnvSpec, observations: bool, rewards: bool) -> None:
+    def __init__(
+        self, env: EnvSpec, observations: bool, rewards: bool, damp_spikes: bool = False
+    ) -> None:
         super().__init__()
         self.raw_space = env.observation
         leaves = {path: leaf for path, leaf in self.raw_space.leaves() if leaf.is_measurement}
@@ -88,7 +107,7 @@ class Normalizer(nn.Module):
                 RingrlWarning,
                 stacklevel=1,
             )
-        self.parts = nn.ModuleList(Standardizer(leaves[path]) for path in self._paths)
+        self.parts = nn.ModuleList(Standardizer(leaves[path], damp_spikes) for path in self._paths)
         self.reward_scale = RewardScale() if rewards else None
         self.env = replace(env, observation=_standardized(env.observation)) if self._paths else env
         """The environment as the encoder sees it."""

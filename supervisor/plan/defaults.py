@@ -1,5 +1,6 @@
 """The flags that the user left out, from the machine, the spaces and the algorithm."""
 
+import math
 import os
 from dataclasses import MISSING, fields
 from pathlib import Path
@@ -14,6 +15,7 @@ from ringrl.supervisor.jobs import ActorFacts
 MOST_DEFAULT_ACTORS = 8
 _MOST_DEFAULT_THREADS = 8
 _DEFAULT_STREAMS = 64
+_QUICK_UPDATE_S = 0.001
 _MOST_THREADS_PER_CPU = 64
 _MANY_EPISODES = 10_000
 _OFFLINE_UPDATES, _OFFLINE_EVALUATIONS = 100_000, 10
@@ -113,7 +115,9 @@ def _check_counts(values: Flags, own_actors: bool) -> None:
         )
 
 
-def after_probe(flags: Flags, values: Flags, facts: ActorFacts, cores: int) -> RunConfig:
+def after_probe(
+    flags: Flags, values: Flags, facts: ActorFacts, cores: int, *, own_actors: bool
+) -> RunConfig:
     defaults = facts.defaults
     values = values | {"algo": facts.algo, "set": facts.settings, "device": facts.device.name}
     values |= {"envs_per_actor": facts.envs_per_actor, "script_state": facts.script_state}
@@ -121,6 +125,8 @@ def after_probe(flags: Flags, values: Flags, facts: ActorFacts, cores: int) -> R
     values.setdefault("batch_size", defaults.batch_size)
     values.setdefault("samples_per_insert", defaults.samples_per_insert)
     values.setdefault("learning_starts", defaults.learning_starts)
+    if defaults.few_envs and facts.step_s is not None:
+        values |= _only_enough_envs(flags, values, facts.step_s, own_actors)
     if not flags.keys() & {"replay_capacity", "replay_memory"} and not values["dataset"]:
         values["replay_capacity"] = defaults.replay_capacity
     if values["demonstrations"] and values["batch_size"] < 2:
@@ -160,3 +166,16 @@ def after_probe(flags: Flags, values: Flags, facts: ActorFacts, cores: int) -> R
     values.setdefault("threads", min(spare_cores, _MOST_DEFAULT_THREADS) if wants_threads else 1)
     values["tune_threads"] = is_tuned and values["threads"] > 1
     return RunConfig(**values)
+
+
+def _only_enough_envs(flags: Flags, values: Flags, step_s: float, own_actors: bool) -> Flags:
+    """An environment for each step that an update needs, in as many actors as take them in time."""
+    if values["samples_per_insert"] == FREE or values["listen"] or "envs_per_actor" in flags:
+        return {}
+    steps_per_update = values["batch_size"] / values["samples_per_insert"]
+    fewer = {"envs_per_actor": min(math.ceil(steps_per_update), values["envs_per_actor"])}
+    if own_actors and "actors" not in flags:
+        enough = max(math.ceil(steps_per_update * step_s / _QUICK_UPDATE_S), 1)
+        fewer["actors"] = min(enough, values["actors"])
+        fewer["max_actors"] = flags.get("max_actors", fewer["actors"])
+    return fewer

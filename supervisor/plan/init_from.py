@@ -15,7 +15,7 @@ from ringrl.storage.run_folder import CONFIG
 _NETWORK_SETTINGS = (
     *("hidden", "channels", "features", "small_cnn", "layer_norm", "batch_norm", "unit_weights"),
     *("dueling", "quantiles", "atoms", "blocks", "support", "recurrent", "recurrent_size"),
-    *("normalize_observations", "normalize_rewards"),
+    *("normalize_observations", "normalize_rewards", "damp_spikes"),
 )
 
 
@@ -31,6 +31,8 @@ def with_inherited_network(flags: Flags) -> Flags:
         settings = dict(ADDED_SETTINGS[algo])
         if algo != "muzero" and not policy.env.observation.has_image:
             settings |= {"hidden": (128, 128), "layer_norm": algo in ("qrdqn", "sac")}
+    elif algo == "sac" and any(name.endswith(".variance") for name in policy.weights):
+        settings = {"damp_spikes": any(name.endswith(".deviation") for name in policy.weights)}
     with contextlib.suppress(RefusedError):  # a policy file may be on its own
         if (source := read_config(path.parent / CONFIG)).get("algo") == algo:
             settings = source.get("set", {})

@@ -121,7 +121,7 @@ def make_plan(flags: Flags, call: Caller, *, own_actors: bool = True, host_bytes
     )
     purpose = f"torch to load, kernels to compile (the first time only) and {job.env} to start"
     facts = call(job, ActorFacts, purpose)
-    config = defaults.after_probe(flags, values, facts, cores)
+    config = defaults.after_probe(flags, values, facts, cores, own_actors=own_actors)
 
     sizer = RingSizer(facts.rows, facts.replay, config.streams)
     data_ring = facts.data_ring

@@ -168,6 +168,7 @@ def _play(job: ProbeActor) -> ActorFacts:
         device=choose_device(job.device),
         envs_per_actor=count,
         agents=environments.agents,
+        step_s=None if environments.is_vector else step_s,
         rows=rows,
         private_bytes=with_one - before + further + weights_copy,
     )

@@ -158,3 +158,14 @@ def test_final_observations_do_not_move_the_policys_batch_statistics():
     norm = trainer.acting_network.head[1]
     assert norm.num_batches_tracked == 1
     assert 0 < norm.running_mean.abs().max() < 1
+
+
+@pytest.mark.parametrize("chance", [0, 0.75])
+def test_each_environment_repeats_its_noise_on_its_own(chance):
+    policy = SAC(hidden=(8,), noise_repeat=chance, random_steps=0).make_policy(TORQUES, 0)
+    policy.network.eval()
+    inputs = replace(example_inputs(TORQUES, 4000), evaluation=False)
+    first, second = policy.act(inputs), policy.act(inputs)
+    assert (first == second).float().mean().item() == pytest.approx(chance, abs=0.02)
+    assert second.std().item() == pytest.approx(first.std().item(), rel=0.05)
+    assert len(policy.act(replace(example_inputs(TORQUES, 3), evaluation=False))) == 3

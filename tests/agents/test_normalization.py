@@ -32,6 +32,19 @@ def test_the_statistics_are_numpys_however_far_from_zero():
     assert found[:, 3].abs().max() < 0.01
 
 
+@pytest.mark.parametrize("unit", [1e-9, 1, 1e12])
+def test_a_damped_spike_has_one_size_however_rare_and_a_normal_value_is_standardised(unit):
+    values = torch.zeros(20_000, 4)
+    values[::100, 0] = values[::1000, 1] = 1
+    values[:, 2] = torch.randn(len(values), generator=torch.Generator().manual_seed(0))
+    plain, damped = (Standardizer(Space((4,), "float32"), flag) for flag in (False, True))
+    for part in (values * unit).split(1000):
+        plain.observe(part), damped.observe(part)
+    ones = torch.tensor([unit, unit, unit, 0])
+    assert plain(ones).tolist() == pytest.approx([10, 10, 1, 0], abs=0.06)
+    assert damped(ones).tolist() == pytest.approx([2.5, 2.5, 1, 0], abs=0.06)
+
+
 def test_a_rare_reward_is_scaled_to_one():
     scale = RewardScale()
     scale.observe(torch.zeros(10_000))

@@ -10,7 +10,7 @@ from dataclasses import fields
 import numpy as np
 import pytest
 
-from ringrl import load_policy
+from ringrl import SAC, load_policy
 from ringrl.agents.registry import find_algorithm
 from ringrl.core.config import RunConfig
 from ringrl.core.networks import weights_of
@@ -18,9 +18,10 @@ from ringrl.core.settings import list_settings
 from ringrl.core.specs import specs_of
 from ringrl.envs.atari import AtariSettings
 from ringrl.storage.config_file import read_config
-from ringrl.storage.policy_file import read_policy
+from ringrl.storage.policy_file import StoredPolicy, read_policy, save_policy
 from ringrl.supervisor.plan.init_from import with_inherited_network
 
+from rigs import TORQUES
 from runs import TESTS
 
 RUNS = sorted((TESTS / "stored").glob("*/*"))
@@ -73,6 +74,17 @@ def test_stored_weights_start_a_new_run_with_the_flags_that_did_before(stored, i
     given = with_inherited_network({"init_from": source, "algo": flags["algo"], "set": chosen})
     network = find_algorithm(flags["algo"], given["set"], policy.env).make_policy(policy.env, 0)
     assert specs_of(weights_of(network.network)) == specs_of(policy.weights)
+
+
+@pytest.mark.parametrize("is_damped", [False, True])
+def test_a_policy_on_its_own_shows_whether_its_spikes_were_damped(is_damped, tmp_path):
+    weights = weights_of(
+        SAC(normalize_observations=True, damp_spikes=is_damped).make_policy(TORQUES, 0).network
+    )
+    save_policy(tmp_path / "p.safetensors", StoredPolicy(weights, TORQUES, 0))
+    given = with_inherited_network({"init_from": tmp_path / "p.safetensors"})
+    network = find_algorithm("sac", given["set"], TORQUES).make_policy(TORQUES, 0).network
+    assert specs_of(weights_of(network)) == specs_of(weights)
 
 
 def test_a_stored_atari_run_keeps_its_greedy_evaluation(tmp_path):

@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -9,7 +10,7 @@ import torch
 
 from ringrl.core.config import parse_flags
 from ringrl.core.errors import RefusedError
-from ringrl.supervisor.plan import device
+from ringrl.supervisor.plan import defaults, device
 from ringrl.supervisor.plan.plan import make_plan
 from ringrl.supervisor.serial import call_here
 
@@ -18,10 +19,10 @@ from runs import SUPPORT
 GREEDY = f"{SUPPORT}/greedy.py"
 
 
-def plan_of(**flags):
+def plan_of(call=call_here, **flags):
     """In this process, so only for what the guard need not interrupt."""
     try:
-        return make_plan(parse_flags({"serial": True, "accelerate": False} | flags), call_here)
+        return make_plan(parse_flags({"serial": True, "accelerate": False} | flags), call)
     finally:
         torch.set_flush_denormal(False)  # which the trial update set for this process
 
@@ -109,6 +110,40 @@ def test_the_start_names_the_network_and_gives_memory_one_line_unless_it_is_tigh
 @pytest.mark.parametrize(("steps", "every"), [("1M", 2500), ("2k", 1000)])
 def test_a_validation_environment_turns_evaluation_on(steps, every):
     assert plan_of(eval_env_kwargs={}, steps=steps).run.config.eval_every == every
+
+
+@pytest.mark.parametrize(
+    ("flags", "step_s", "counts"),
+    [
+        ({}, 0.0003, (1, 1, 1)),
+        ({}, 0.0025, (3, 3, 1)),
+        ({}, 1, (8, 8, 1)),
+        ({}, None, (8, 8, 8)),
+        ({"samples_per_insert": 32}, 0.0003, (2, 2, 4)),
+        ({"samples_per_insert": "free"}, 0.0003, (8, 8, 8)),
+        ({"actors": 4}, 0.0003, (4, 4, 1)),
+        ({"max_actors": 4}, 0.0003, (1, 4, 1)),
+        ({"envs_per_actor": 8}, 0.0003, (8, 8, 8)),
+    ],
+)
+def test_sac_gets_no_more_environments_than_keep_its_learner_busy(flags, step_s, counts, sac_facts):
+    flags = parse_flags({"env": "Pendulum-v1"} | flags)
+    values = defaults.before_probe(flags, 16, own_actors=True)
+    facts = replace(sac_facts, step_s=step_s, envs_per_actor=values["envs_per_actor"])
+    config = defaults.after_probe(flags, values, facts, 16, own_actors=True)
+    assert (config.actors, config.max_actors, config.envs_per_actor) == counts
+
+
+@pytest.fixture(scope="module")
+def sac_facts():
+    answers = []
+
+    def call(*arguments):
+        answers.append(call_here(*arguments))
+        return answers[-1]
+
+    assert plan_of(call, env="Pendulum-v1").run.config.envs_per_actor == 1
+    return answers[0]
 
 
 def old_driver():
