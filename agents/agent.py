@@ -17,6 +17,7 @@ from ringrl.core.settings import apply_settings, require
 from ringrl.core.specs import ACHIEVED, CONTINUES, DESIRED, STATE, ArraySpec, EnvSpec, ReplaySpec
 
 _FEWEST_SEQUENCES = 8
+_MOST_RECENCY = 100
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +50,8 @@ class Agent(Algorithm):
     prioritized: bool = False
     priority_exponent: float = 0.6
     importance_exponent: float | str = 0.4
+    recency: int = 1
+    """Each sample is the newest of so many draws from the replay."""
 
     encoder: str = ""
     """What `--encoder` gave. It takes the place of the built-in network for observations."""
@@ -90,6 +93,7 @@ class Agent(Algorithm):
         positive += ("recurrent_size", "sequence_length", "her_goals", "her_horizon")
         require(self, "above 0", lambda value: value > 0, *positive)
         require(self, "above 0, and below 1", lambda value: 0 < value < 1, "demonstration_share")
+        require(self, f"from 1 to {_MOST_RECENCY}", lambda n: 1 <= n <= _MOST_RECENCY, "recency")
         longest = self.sequence_length
         require(self, f"sequence_length, {longest}, at most", lambda n: n <= longest, "burn_in")
         if self.recurrent != "none" and self.her != "none":
@@ -166,6 +170,7 @@ class Agent(Algorithm):
             history=env.frame_stack,
             lookahead=self.n_step if self.her == "none" else max(self.n_step, self.her_horizon),
             demonstration_share=self.demonstration_share,
+            recency=self.recency,
             priority_exponent=self.priority_exponent if self.prioritized else 0.0,
             importance_exponent=self.schedules["importance_exponent"].start,
         )

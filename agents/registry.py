@@ -31,8 +31,8 @@ _BUILT_IN: dict[str, type[Algorithm]] = {
 def find_algorithm(
     name: str, settings: Mapping[str, Any], env: EnvSpec, data: Collection[str] = ()
 ) -> Algorithm:
-    """`data` has "dataset" or "demonstrations", if the run does. A run's settings are stored with
-    the defaults that those imply."""
+    """`data` has "dataset", "demonstrations" or "prefill", if the run does. A run's settings are
+    stored with the defaults that those imply."""
     if name in _BUILT_IN:
         kind = _BUILT_IN[name]
     elif ":" in name:

@@ -44,7 +44,8 @@ if TYPE_CHECKING:
 
 _LARGEST_REWARD, _LONGEST_HORIZON = 4.0, 1_000
 """The outermost atoms are worth this normalised reward, paid for ever."""
-_PLAIN = {"batch_norm": False, "layer_norm": True, "unit_weights": False, "atoms": 0, "tau": 0.01}
+_PLAIN: dict[str, Any] = {"batch_norm": False, "layer_norm": True, "unit_weights": False}
+_PLAIN |= {"atoms": 0, "tau": 0.01, "recency": 1}
 _WITH_PLAIN_CRITICS = {"loss", "make_head", "recurrent", "her", "dataset", "demonstrations"}
 
 
@@ -59,6 +60,7 @@ class SAC(Agent):
     n_step: int = 1
     tau: float = 0.03
     target_every: int = 1
+    recency: int = 4
     normalize_rewards: bool = True
     damp_spikes: bool = True
     """Whether `normalize_observations` keeps a rare spike near the size of the other inputs."""
@@ -113,6 +115,7 @@ class SAC(Agent):
         implied = super().implied_settings(chosen) | (_PLAIN if is_plain else {})
         # A batch has its demonstrations at its end.
         implied |= {"policy_share": 1.0} if "demonstrations" in chosen else {}
+        implied |= {"recency": 1} if "prefill" in chosen else {}  # its rows are all as old
         return implied | ({"cloning": 1.0} if "dataset" in chosen else {})
 
     def run_defaults(self, env: EnvSpec) -> RunDefaults:

@@ -9,6 +9,7 @@ CARTPOLE = "CartPole-v1"
 _AS_THE_PEERS = {
     "n_step": 1,
     "prioritized": False,
+    "recency": 1,
     "normalize_observations": False,
     "normalize_rewards": False,
 }

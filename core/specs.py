@@ -170,6 +170,8 @@ class ReplaySpec:
     """Further observations before the `history`, which a policy does not see again."""
     demonstration_share: float = 0.5
     """Of each batch, in a run that has demonstrations."""
+    recency: int = 1
+    """Each sample is the newest of so many draws."""
 
     @property
     def past(self) -> int:

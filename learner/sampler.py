@@ -12,7 +12,7 @@ from ringrl.core.spaces import Array
 from ringrl.core.specs import EnvSpec, ReplaySpec
 from ringrl.learner.ledger import Ledger
 from ringrl.shm.kernel import Float, Floats32, Floats64, Int, Ints, kernel
-from ringrl.shm.layout import WORD_BYTES, as_words, record_dtype
+from ringrl.shm.layout import CLOSED, WORD_BYTES, as_words, record_dtype
 from ringrl.shm.memory import round_up
 from ringrl.shm.windows import gather
 
@@ -56,7 +56,9 @@ class Sample:
 
 
 class Sampler:
-    def __init__(self, ledger: Ledger, sample: Sample, rng: np.random.Generator) -> None:
+    def __init__(
+        self, ledger: Ledger, sample: Sample, rng: np.random.Generator, has_ages: bool = True
+    ) -> None:
         self.sample = sample
         self.importance_exponent = sample.replay.importance_exponent
         self._rows_per_block = ledger.layout.shape.rows_per_block
@@ -66,19 +68,27 @@ class Sampler:
         self._slots = sample.slots
         self._replay = sample.replay
         self._rng = rng
-        self._points = np.zeros(len(sample.slots))
+        self._recency = sample.replay.recency if has_ages else 1
+        self._points = np.zeros(self._recency * len(sample.slots))
+        self._candidates = np.zeros(len(self._points), np.int64)
+        self._ages = ledger.entries["state"], ledger.entries["order"]
         self._sampled_generations = np.full(len(sample.slots), -1)
         self._new_leaves = np.zeros(len(sample.slots), np.float32)
         self._window_words = as_words(sample.windows)
 
     def draw(self) -> None:
-        """Draws starts independently, in proportion to their priorities, and reads them."""
+        """Draws starts independently, in proportion to their priorities, and reads them. With
+        `recency`, each is the newest of so many such draws."""
         if not self._ledger.can_sample:
             raise ValueError("the ring holds no transition yet")
         tree = self._ledger.tree
         self._rng.random(out=self._points)
         self._points *= tree.total
-        tree.find(self._points, self._slots)
+        if self._recency == 1:
+            tree.find(self._points, self._slots)
+        else:
+            tree.find(self._points, self._candidates)
+            _keep_newest(*self._ages, self._rows_per_block, self._candidates, self._slots)
         self.read()
         if self._replay.priority_exponent:
             _importance_weights(
@@ -165,7 +175,10 @@ class MixedSampler(Sampler):
         count = len(sample.slots)
         own = min(max(round(count * (1 - sample.replay.demonstration_share)), 1), count - 1)
         sources = (ledger, slice(own)), (demonstrations, slice(own, None))
-        self._parts = [(Sampler(ring, sample.part(rows), rng), rows) for ring, rows in sources]
+        self._parts = [
+            (Sampler(ring, sample.part(rows), rng, has_ages=ring is ledger), rows)
+            for ring, rows in sources
+        ]
 
     def draw(self) -> None:
         for sampler, _ in self._parts:
@@ -176,6 +189,21 @@ class MixedSampler(Sampler):
         self.require_one_each(priorities.shape)
         for sampler, rows in self._parts:
             sampler.update_priorities(priorities[rows])
+
+
+@kernel(Int[:], Int[:], Int, Ints, Ints)
+def _keep_newest(
+    states: Array, orders: Array, rows_per_block: int, candidates: Array, slots: Array
+) -> None:
+    """Blocks are as old as their closing, and those still open are the newest."""
+    count = len(candidates) // len(slots)
+    for i in range(len(slots)):
+        newest = (-np.inf, 0)
+        for slot in candidates[i * count : (i + 1) * count]:
+            block, row = divmod(slot, rows_per_block)
+            when = (float(orders[block]) if states[block] == CLOSED else np.inf, row)
+            if when > newest:
+                newest, slots[i] = when, slot
 
 
 @kernel(Floats32, Int[:], Int, Ints, Float, Ints, Floats32)

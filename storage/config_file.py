@@ -47,6 +47,7 @@ _ANY_AGENT = {
     "her_goals": 4,
     "her_horizon": 50,
     "demonstration_share": 0.5,
+    "recency": 1,
 }
 _VALUE_AGENT = _ANY_AGENT | {"epsilon": "auto", "tau": 1.0, "conservative": 0.0}
 ADDED_SETTINGS: dict[str, dict[str, Any]] = {

@@ -61,7 +61,7 @@ def probe_actor(job: ProbeActor) -> ActorFacts:
 
 
 def _choose_algorithm(job: ProbeActor, env: EnvSpec, guard: Guard) -> tuple[str, Algorithm]:
-    data = [key for key in ("demonstrations", "dataset") if getattr(job, key)]
+    data = [key for key in ("demonstrations", "dataset", "prefill") if getattr(job, key)]
     algorithm = find_algorithm(algo := chosen_algo(job.algo, env), job.set, env, data)
     usual = list_settings(type(algorithm).defaults_for(env))
     guard.suspect(raised_sizes(list_settings(algorithm), usual, _AS_SETTING))

@@ -169,3 +169,9 @@ def test_each_environment_repeats_its_noise_on_its_own(chance):
     assert (first == second).float().mean().item() == pytest.approx(chance, abs=0.02)
     assert second.std().item() == pytest.approx(first.std().item(), rel=0.05)
     assert len(policy.act(replace(example_inputs(TORQUES, 3), evaluation=False))) == 3
+
+
+@pytest.mark.parametrize("data", ["prefill", "dataset", "demonstrations"])
+def test_data_from_a_file_is_sampled_evenly(data):
+    assert find_algorithm("sac", {}, TORQUES).replay_spec(TORQUES).recency > 1
+    assert find_algorithm("sac", {}, TORQUES, [data]).replay_spec(TORQUES).recency == 1

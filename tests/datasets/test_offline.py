@@ -33,7 +33,7 @@ def save_data(path, count, actions=None):
 def test_each_batch_has_its_share_of_all_the_demonstrations(tmp_path):
     environments = make_environments("CartPole-v1")
     env, path = environments.spec, save_data(tmp_path / "demos.npz", 5000)
-    replay = ReplaySpec(lookahead=3, priority_exponent=1.0, demonstration_share=0.25)
+    replay = ReplaySpec(lookahead=3, priority_exponent=1.0, demonstration_share=0.25, recency=50)
     shape, transitions = fixed_data.ring_for(path, env, replay)
     demonstrations = Ring(shape, env, replay)
     fixed_data.fill(demonstrations.ledger, path, env, replay)
@@ -45,6 +45,8 @@ def test_each_batch_has_its_share_of_all_the_demonstrations(tmp_path):
     rng = np.random.default_rng(0)
     feed = make_feed(ring.ledger, env, replay, 16, rng, None, demonstrations=demonstrations.ledger)
     assert feed.next_batch().rewards[:, 0].tolist() == [1] * 12 + [7] * 4
+    shown = [feed.next_batch().frames[12:, 0, 0].mean().item() for _ in range(100)]
+    assert np.mean(shown) == pytest.approx(3500, abs=300)  # recency is not for them
     feed.take_priorities(torch.tensor([2.0] * 12 + [1e9] * 4))
     assert (round(ring.ledger.max_priority), demonstrations.ledger.max_priority) == (2, 1e9)
 

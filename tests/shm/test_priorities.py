@@ -1,4 +1,5 @@
 import copy
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from ringrl.learner.sampler import LEAST_PRIORITY
 from ringrl.shm.layout import tree_levels
 from ringrl.shm.priorities import PriorityTree
 
-from rigs import Ring, Writer
+from rigs import SMALL_RING, Ring, Writer
 
 
 def empty_tree(size):
@@ -98,6 +99,25 @@ def test_draws_and_weights_follow_the_priorities():
     weights = (len(slots) * probabilities) ** -0.4
     weights = weights[np.searchsorted(slots, sample.slots)]
     np.testing.assert_allclose(sample.weights, weights / weights.max(), rtol=1e-5)
+
+
+@pytest.mark.parametrize("recency", [1, 2, 4])
+def test_with_recency_a_sample_is_the_newest_of_so_many_draws(recency):
+    ring = Ring(replace(SMALL_RING, blocks=6))
+    ring.replay = replace(ring.replay, recency=recency)
+    writer, leaves = Writer(ring, streams=1), ring.ledger.tree.leaves
+    arrivals = np.zeros(len(leaves))
+    for step in range(400):  # the ring wraps, so a later slot is not a newer one
+        arrivals[leaves == 0] = step
+        writer.step().commit()
+    oldest_first = sorted(np.flatnonzero(leaves), key=arrivals.__getitem__)
+    assert oldest_first != sorted(oldest_first)
+
+    sampler, sample, _ = ring.sampler(50_000)
+    sampler.draw()
+    counts = np.bincount(sample.slots, minlength=len(leaves))[oldest_first]
+    expected = np.linspace(0, 1, len(counts) + 1)[1:] ** recency
+    np.testing.assert_allclose(counts.cumsum() / len(sample.slots), expected, atol=0.01)
 
 
 def test_a_new_transition_gets_the_highest_priority_so_far():
