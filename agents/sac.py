@@ -113,9 +113,12 @@ class SAC(Agent):
     def implied_settings(cls, chosen: Collection[str]) -> dict[str, Any]:
         is_plain = _WITH_PLAIN_CRITICS.intersection(chosen)
         implied = super().implied_settings(chosen) | (_PLAIN if is_plain else {})
+        # What helps a body to find its gait makes reaching a goal less precise.
+        implied |= {"noise_repeat": 0.0, "damp_spikes": False} if "her" in chosen else {}
         # A batch has its demonstrations at its end.
         implied |= {"policy_share": 1.0} if "demonstrations" in chosen else {}
-        implied |= {"recency": 1} if "prefill" in chosen else {}  # its rows are all as old
+        # A file's rows are all as old, and a fixed temperature may leave recent actions all alike.
+        implied |= {"recency": 1} if {"prefill", "learn_temperature"}.intersection(chosen) else {}
         return implied | ({"cloning": 1.0} if "dataset" in chosen else {})
 
     def run_defaults(self, env: EnvSpec) -> RunDefaults:
@@ -125,7 +128,7 @@ class SAC(Agent):
         else:
             usual = replace(usual, samples_per_insert=64, replay_capacity=1_000_000)
             if self.recurrent == "none":
-                usual = replace(usual, samples_per_insert=128, few_envs=True)
+                usual = replace(usual, samples_per_insert=128, few_envs=self.her == "none")
         return self.in_sequences(usual)
 
     def loss(self, networks: "SACTrainer", features: Tensor, step: Transitions) -> Loss | Tensor:
