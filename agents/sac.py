@@ -126,9 +126,11 @@ class SAC(Agent):
         if env.observation.has_image:
             usual = replace(usual, batch_size=64, samples_per_insert=32, steps=1_000_000)
         else:
-            usual = replace(usual, samples_per_insert=64, replay_capacity=1_000_000)
-            if self.recurrent == "none":
-                usual = replace(usual, samples_per_insert=128, few_envs=self.her == "none")
+            ratio = 128 if self.recurrent == "none" else 64
+            few = self.recurrent == "none" and self.her == "none"
+            usual = replace(
+                usual, samples_per_insert=ratio, replay_capacity=1_000_000, few_envs=few
+            )
         return self.in_sequences(usual)
 
     def loss(self, networks: "SACTrainer", features: Tensor, step: Transitions) -> Loss | Tensor:
