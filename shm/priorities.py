@@ -13,8 +13,6 @@ from ringrl.core.spaces import Array
 from ringrl.shm.kernel import Floats32, Floats64, Int, Ints, inline, kernel, prefetch
 from ringrl.shm.layout import FANOUT, tree_levels
 
-_HALVINGS = FANOUT.bit_length() - 1
-
 
 class PriorityTree:
     def __init__(self, leaves: Array, sums: Array) -> None:
@@ -47,18 +45,17 @@ def _sum_of_children(level: Array, parent: int) -> float:
 
 
 @inline
-def _child_under(level: Array, parent: int, point: float) -> tuple[int, float]:
+def _child_under(level: Array, parent: int, point: float, before: Array) -> tuple[int, float]:
     """The child that holds `point`, and the point within it. Never an empty one: a point that
-    rounding has pushed past the end goes to the last child that is not."""
+    rounding has pushed past the end goes to the last child that is not. `before` is room for
+    the sum before each child."""
     first = chosen = parent * FANOUT
-    for halvings in range(1, _HALVINGS + 1):  # with no branch, which would be a coin toss
-        width = FANOUT >> halvings
-        left = 0.0
-        for i in range(width):
-            left += level[np.uint64(chosen + i)]
-        is_past = left <= point
-        chosen += width * is_past
-        point -= left * is_past
+    total = 0.0
+    for i in range(FANOUT - 1):  # with no branch, which would be a coin toss
+        total += level[np.uint64(first + i)]
+        before[i + 1] = total
+        chosen += total <= point
+    point -= before[np.uint64(chosen - first)]
     while level[chosen] == 0 and chosen > first:
         chosen -= 1
         point += level[chosen]
@@ -90,15 +87,15 @@ def _update(
 @kernel(Floats32, Floats64, Ints, Floats64, Ints)
 def _find(leaves: Array, sums: Array, level_starts: Array, within: Array, slots: Array) -> None:
     # Level by level, so that the whole batch's cache misses overlap.
-    slots[:] = 0
+    slots[:], before = 0, np.zeros(FANOUT)
     for level in range(len(level_starts) - 2, -1, -1):
         nodes = sums[level_starts[level] :]
         for i in range(len(slots)):
-            slots[i], within[i] = _child_under(nodes, slots[i], within[i])
+            slots[i], within[i] = _child_under(nodes, slots[i], within[i], before)
             if level:
                 prefetch(sums, level_starts[level - 1] + slots[i] * FANOUT)
                 prefetch(sums, level_starts[level - 1] + slots[i] * FANOUT + FANOUT // 2)
             else:
                 prefetch(leaves, slots[i] * FANOUT)
     for i in range(len(slots)):
-        slots[i], _ = _child_under(leaves, slots[i], within[i])
+        slots[i], _ = _child_under(leaves, slots[i], within[i], before)
