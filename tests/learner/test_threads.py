@@ -33,3 +33,14 @@ def test_a_core_is_borrowed_only_while_its_actor_sleeps():
         used[working, threads] += not tuner.is_trying
         tuner.record(1 / threads)
     assert set(+used) == {(0, 4), (1, 3), (9, 1)}
+
+
+@pytest.mark.parametrize("begins_at", [100, 1000, 2040])
+def test_a_busy_neighbour_costs_little(begins_at):
+    tuner, spent = ThreadTuner(most=2, cores=2), 0
+    for update in range(begins_at + 1000):
+        threads = tuner.threads(working_actors=0)
+        update_s = 12 if threads == 2 and update >= begins_at else 1 / threads
+        spent += update_s * (update >= begins_at)
+        tuner.record(update_s)
+    assert spent < 1250
