@@ -218,7 +218,9 @@ class PolicyNetwork(nn.Module):
             return self.distribution(features, masks).sample()
 
     def draw_noise(self, mean: Tensor) -> Tensor:
-        return torch.randn(mean.shape, device=mean.device)
+        return torch.empty(
+            mean.shape, device=mean.device
+        ).normal_()  # in place is quicker to replay
 
 
 class SACPolicy:

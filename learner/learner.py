@@ -41,7 +41,7 @@ from ringrl.protocol.sockets import LearnerSocket
 from ringrl.shm.weights import WeightsReader, WeightsWriter
 
 REPORT_EVERY_S = 0.2
-_SERVE_EVERY_S = 0.05
+_SERVE_EVERY_S = 0.008
 WARM_UP_UPDATES = 5
 """By then an optimizer has its state, an update has been captured, and the heap has settled."""
 

@@ -1,68 +1,50 @@
-"""A loop as a function in LLVM IR. Every value is a vector, of whatever width the schedule chose.
-
-The function's argument points to a table: a flag for an index out of range, then the address of
-each view. So the code holds no address, and equal loops share it.
-"""
+"""A loop as a function in LLVM IR. Every value is a vector, of the schedule's width."""
 
 import contextlib
 import itertools
 import struct
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
+import numpy as np
 import torch
 
-from ringrl.accel.compiler.loops import COMPARISONS, FUNCTIONS, Loop, Node, View, kind_of
-from ringrl.accel.compiler.schedule import Schedule, loop_order
+from ringrl.accel.compiler.ir import TYPES, Function, type_of
+from ringrl.accel.compiler.loops import COMPARISONS, FUNCTIONS, KINDS, Loop, Node, View, kind_of
+from ringrl.accel.compiler.schedule import LEAST_SHARED_CYCLES, Schedule, loop_order
 
-TYPES = {
-    torch.float32: "float",
-    torch.bfloat16: "i16",
-    torch.int64: "i64",
-    torch.int32: "i32",
-    torch.uint8: "i8",
-    torch.bool: "i8",
+_KIND_TYPES = {kind: "i1" if kind == torch.bool else TYPES[kind] for kind in KINDS}
+_CASTS = {
+    ("i1", "i64"): "zext",
+    ("float", "double"): "fpext",
+    ("double", "float"): "fptrunc",
+    **dict.fromkeys([("i1", "float"), ("i1", "double")], "uitofp"),
+    **dict.fromkeys([("i64", "float"), ("i64", "double")], "sitofp"),
 }
-"""In memory."""
-_KIND_TYPES = {torch.float32: "float", torch.int64: "i64", torch.bool: "i1"}
-_CASTS = {("i1", "i64"): "zext", ("i1", "float"): "uitofp", ("i64", "float"): "sitofp"}
 _IDENTITIES = {"max": -torch.inf, "min": torch.inf}
-_LEAST_SHARED_CYCLES = 20_000
-"""Under this, a second thread costs what it saves."""
 
 Place = tuple[int, int]
 """A row and a vector of the tile."""
 
 
-class Kernel:
-    """Values are passed around as their type and their name, as LLVM's operands are written."""
-
+class Kernel(Function):
     def __init__(self, loop: Loop, plan: Schedule, has_threads: bool) -> None:
-        self.declarations: set[str] = set()
-        self._loop, self._plan = loop, plan
-        self._lines: list[str] = []
-        self._known: dict[Any, Any] = {}
+        order, can_share = loop_order(loop, plan)
+        super().__init__(
+            loop.views, has_threads and can_share and plan.cycles >= LEAST_SHARED_CYCLES
+        )
+        self._loop, self._plan, self._order = loop, plan, order
         self._indices: dict[int, str] = {}
         self._totals: dict[Place, str] = {}
         self._tile = list(itertools.product(range(plan.rows), range(plan.vectors)))
-        order, can_share = loop_order(loop, plan)
-        self.is_shared = has_threads and can_share and plan.cycles >= _LEAST_SHARED_CYCLES
-        self._flag, *bases = (
-            self._do("ptr", f"load ptr, {self._element('ptr', 'ptr %table', f'i64 {i}')}")
-            for i in range(len(loop.views) + 1)
-        )
-        self._bases = dict(zip(loop.views, bases, strict=True))
         floats = self._vector("float")
-        sums = {p: self._new("ptr", f"alloca {floats}") for p in self._tile if loop.reduction}
+        sums = {p: self._on_stack(floats) for p in self._tile if loop.reduction}
         with self._loops(order, self.is_shared):
             if loop.reduction:
                 self._reduce(loop.reduction, sums)
             for place in self._tile:
                 self._store_all(place)
-
-    def definition(self, name: str) -> str:
-        head = f"define internal void {name}(ptr %table) nounwind {{"
-        return "\n".join([head, *self._lines, "ret void }"])
 
     def _reduce(self, node: Node, sums: dict[Place, str]) -> None:
         floats, store = self._vector("float"), self._loop.stores[0]
@@ -99,7 +81,7 @@ class Kernel:
             pairs = [self._do(halves, f"bitcast {term} to {halves}") for term in terms]
             name = f"llvm.x86.avx512bf16.dpbf16ps.{32 * self._plan.lanes}"
             return self._call(floats, name, total, *pairs)
-        if op == "dot":
+        if op in ("dot", "sparse_dot"):
             return self._call(floats, "llvm.fmuladd", *terms, total)
         if op == "sum":
             return self._binary("fadd", total, *terms)
@@ -169,9 +151,7 @@ class Kernel:
         if op in COMPARISONS:
             for_floats = f"fcmp {'u' if op == 'ne' else 'o'}{op}"
             for_integers = f"icmp {'' if op in ('eq', 'ne') else 's'}{op}"
-            return self._binary(
-                for_floats if is_float else for_integers, operands[0], operands[1], "i1"
-            )
+            return self._compare(for_floats if is_float else for_integers, *operands)
         return self._binary("f" * is_float + op, *operands)
 
     def _load(self, view: View, place: Place) -> str:
@@ -179,15 +159,26 @@ class Kernel:
         if self._loop.reduction or not plan.transposes(view.shape, view.strides):
             return self._read(view, self._address(view, place), stride, self._mask(place))
         if view not in self._known:
-            first, lanes, half = self._address(view, (0, 0)), range(plan.lanes), plan.lanes // 2
+            first, lanes = self._address(view, (0, 0)), range(plan.lanes)
             starts = (self._element(TYPES[view.dtype], first, f"i64 {i * stride}") for i in lanes)
-            rows = [self._read(view, start) for start in starts]
-            zips = [[at + i // 2 + i % 2 * plan.lanes for i in lanes] for at in (0, half)]
-            for _ in range(half.bit_length()):  # so many perfect shuffles are a transposition
-                pairs = zip(rows[:half], rows[half:], strict=True)
-                rows = [self._shuffle(*pair, picks) for pair in pairs for picks in zips]
+            rows, near = [self._read(view, start) for start in starts], min(plan.lanes, 4)
+            # Shuffles among four neighbouring lanes are the cheap ones.
+            for i in lanes[::near]:
+                rows[i : i + near] = self._transposed(rows[i : i + near], unit=1)
+            for i in range(near):
+                rows[i::near] = self._transposed(rows[i::near], unit=near)
             self._known[view] = rows
         return self._known[view][place[0]]  # type: ignore[no-any-return]
+
+    def _transposed(self, rows: list[str], unit: int) -> list[str]:
+        """Each square of `len(rows)` units of lanes, by repeated perfect shuffles."""
+        half, lanes = len(rows) // 2, self._plan.lanes
+        units = np.arange(2 * lanes).reshape(2, -1, len(rows), unit)
+        zips = [units[:, :, at : at + half].transpose(1, 2, 0, 3).ravel() for at in (0, half)]
+        for _ in range(half.bit_length()):
+            pairs = zip(rows[:half], rows[half:], strict=True)
+            rows = [self._shuffle(*pair, picks.tolist()) for pair in pairs for picks in zips]
+        return rows
 
     def _read(self, view: View, address: str, stride: int = 1, mask: str | None = None) -> str:
         element = TYPES[view.dtype]
@@ -204,7 +195,7 @@ class Kernel:
 
     def _gather(self, place: Place, view: View, index: Any, stride: int, size: int) -> str:
         indices, mask = self._value(index, place, torch.int64), self._mask(place)
-        is_bad = self._binary("icmp uge", indices, self._constant(size, "i64"), to="i1")
+        is_bad = self._compare("icmp uge", indices, self._constant(size, "i64"))
         indices = self._select(is_bad, self._constant(0, "i64"), indices)
         is_bad = self._binary("and", is_bad, mask) if mask else is_bad
         any_bad, label = self._call("i1", "llvm.vector.reduce.or", is_bad), len(self._lines)
@@ -231,7 +222,7 @@ class Kernel:
                 "add", self._binary("add", bits, odd), self._constant(0x7FFF, "i32")
             )
             result = self._binary("lshr", bits, sixteen)
-        if dtype in (torch.float32, torch.int64):
+        if dtype in (torch.float32, torch.float64, torch.int64):
             return result
         return self._cast("zext" if dtype == torch.bool else "trunc", result, TYPES[dtype])
 
@@ -247,34 +238,15 @@ class Kernel:
         if not dims:
             yield
             return
-        extent, n = self._plan.extent(dims[0]), len(self._lines)
-        start, stop = "i64 0", f"i64 {-(-self._loop.shape[dims[0]] // extent)}"
-        if is_shared:
-            own, count = (
-                self._do("i64", f"zext {self._call('i32', f'omp_get_{name}')} to i64")
-                for name in ("thread_num", "num_threads")
-            )
-            start, stop = (
-                self._binary("udiv", self._binary("mul", stop, share), count)
-                for share in (own, self._binary("add", own, "i64 1"))
-            )
-        self._lines += f"br label %in{n}", f"in{n}:"
-        self._lines.append(
-            f"br {self._binary('icmp ult', start, stop, to='i1')}, label %do{n}, label %out{n}"
-        )
-        self._lines += f"do{n}:", f"%i{n} = phi i64 [{_name(start)}, %in{n}], [%j{n}, %end{n}]"
-        known = dict(self._known)
-        self._indices[dims[0]] = self._binary("mul", f"i64 %i{n}", f"i64 {extent}")
-        with self._loops(dims[1:]):
-            yield
-        self._known = known
-        del self._indices[dims[0]]
-        self._lines += f"br label %end{n}", f"end{n}:", f"%j{n} = add nuw nsw i64 %i{n}, 1"
-        self._lines += (
-            f"%more{n} = icmp ult i64 %j{n}, {_name(stop)}",
-            f"br i1 %more{n}, label %do{n}, label %out{n}",
-            f"out{n}:",
-        )
+        dim, extent = dims[0], self._plan.extent(dims[0])
+        with self._stepping(dim, -(-self._loop.shape[dim] // extent), is_shared) as index:
+            self._indices[dim] = self._binary("mul", index, f"i64 {extent}")
+            with self._loops(dims[1:]):
+                yield
+            del self._indices[dim]
+
+    def _stepping(self, dim: int, count: int, is_shared: bool) -> AbstractContextManager[str]:
+        return self._counting(count, is_shared)
 
     def _address(self, view: View, place: Place) -> str:
         plan, element, address = self._plan, TYPES[view.dtype], self._bases[view]
@@ -301,14 +273,15 @@ class Kernel:
         if index is None or size % plan.lanes == 0 or place[1] < plan.vectors - 1:
             return None
         left = self._splat(self._binary("sub", f"i64 {size}", index))
-        return self._binary("icmp slt", self._ramp(place[1] * plan.lanes, 1), left, to="i1")
+        return self._compare("icmp slt", self._ramp(place[1] * plan.lanes, 1), left)
 
     def _vector(self, element: str) -> str:
         return f"<{self._plan.lanes} x {element}>"
 
     def _constant(self, value: float, element: str) -> str:
-        if element == "float":  # LLVM takes a float as the bits of the equal double
-            text = "0x" + struct.pack(">d", torch.tensor(value, dtype=torch.float32).item()).hex()
+        if element in ("float", "double"):  # LLVM takes either as the bits of the equal double
+            rounded = torch.tensor(value, dtype=getattr(torch, element)).item()
+            text = "0x" + struct.pack(">d", rounded).hex()
         else:
             text = str(int(bool(value) if element == "i1" else value))
         return f"{self._vector(element)} splat ({element} {text})"
@@ -318,51 +291,19 @@ class Kernel:
         return f"{self._vector('i64')} <{items}>"
 
     def _splat(self, scalar: str) -> str:
-        vector = self._vector(_type(scalar))
+        vector = self._vector(type_of(scalar))
         first = self._do(vector, f"insertelement {vector} poison, {scalar}, i64 0")
         return self._shuffle(first, first, [0] * self._plan.lanes)
 
     def _shuffle(self, one: str, other: str, picks: list[int]) -> str:
         lanes = f"{self._vector('i32')} <{', '.join(f'i32 {pick}' for pick in picks)}>"
-        return self._do(_type(one), f"shufflevector {one}, {other}, {lanes}")
+        return self._do(type_of(one), f"shufflevector {one}, {other}, {lanes}")
 
     def _select(self, condition: str, one: str, other: str) -> str:
-        return self._do(_type(one), f"select {condition}, {one}, {other}")
+        return self._do(type_of(one), f"select {condition}, {one}, {other}")
 
     def _cast(self, how: str, value: str, element: str) -> str:
         return self._do(self._vector(element), f"{how} {value} to {self._vector(element)}")
 
-    def _binary(self, op: str, one: str, other: str, to: str | None = None) -> str:
-        result = _type(one) if to is None else self._vector(to) if one[0] == "<" else to
-        return self._do(result, f"{op} {one}, {_name(other)}")
-
-    def _element(self, element: str, address: str, offset: str) -> str:
-        return self._do("ptr", f"getelementptr {element}, {address}, {offset}")
-
-    def _call(self, result: str, name: str, *arguments: str, do: Any = None) -> str:
-        if name.startswith("llvm.") and ".x86." not in name:  # LLVM corrects a name's suffix
-            name += "." + "".join(filter(str.isalnum, result + "".join(map(_type, arguments))))
-        self.declarations.add(f"declare {result} @{name}({', '.join(map(_type, arguments))})")
-        call = f"call {result} @{name}({', '.join(arguments)})"
-        if result == "void":
-            self._lines.append(call)
-            return call
-        return (do or self._do)(result, call)
-
-    def _do(self, result: str, instruction: str) -> str:
-        """Once, however often it is asked for. That is what shares loads across a tile."""
-        if instruction not in self._known:
-            self._known[instruction] = self._new(result, instruction)
-        return self._known[instruction]  # type: ignore[no-any-return]
-
-    def _new(self, result: str, instruction: str) -> str:
-        self._lines.append(f"%v{len(self._lines)} = {instruction}")
-        return f"{result} %v{len(self._lines) - 1}"
-
-
-def _type(operand: str) -> str:
-    return operand[: operand.index(">") + 1] if operand[0] == "<" else operand.partition(" ")[0]
-
-
-def _name(operand: str) -> str:
-    return operand[len(_type(operand)) + 1 :]
+    def _compare(self, op: str, one: str, other: str) -> str:
+        return self._binary(op, one, other, self._vector("i1"))

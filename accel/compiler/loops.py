@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -17,9 +17,11 @@ import torch
 
 Shape = tuple[int, ...]
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
-FUNCTIONS = ("sqrt", "floor", "copysign", "log", "tanh", "pow")
-REDUCTIONS = ("sum", "max", "min", "dot", "dot_pairs")
-KINDS = (torch.bool, torch.int64, torch.float32)
+FUNCTIONS = ("sqrt", "floor", "copysign", "log", "pow")
+PRODUCTS = ("dot", "sparse_dot", "dot_pairs")
+"""The second expects many zeros in its first factor. The third takes pairs of bf16."""
+REDUCTIONS = ("sum", "max", "min", *PRODUCTS)
+KINDS = (torch.bool, torch.int64, torch.float32, torch.float64)
 """What arithmetic is done in, in the order of promotion."""
 
 
@@ -44,7 +46,7 @@ class Expr:
     __radd__, __rsub__, __rmul__, __rtruediv__ = map(_reflected, ("add", "sub", "mul", "div"))
     __lt__, __le__, __gt__, __ge__, eq, ne = map(_operator, COMPARISONS)
     __and__, __or__, where = map(_operator, ("and", "or", "where"))
-    sqrt, floor, copysign, log, tanh, pow = map(_operator, FUNCTIONS)
+    sqrt, floor, copysign, log, pow = map(_operator, FUNCTIONS)
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,15 @@ class View(Expr):
     @property
     def order(self) -> list[int]:
         return sorted(range(len(self.shape)), key=lambda dim: (self.strides[dim], -dim))
+
+    def is_apart(self, dim: int) -> bool:
+        """Whether a step along it passes all that the dimensions inside it reach."""
+        inside = self.order[: self.order.index(dim)]
+        return self.strides[dim] > sum(self.strides[d] * (self.shape[d] - 1) for d in inside)
+
+    @property
+    def overlaps(self) -> bool:
+        return not all(self.is_apart(dim) for dim, stride in enumerate(self.strides) if stride)
 
     def expand(self, shape: Shape) -> View:
         own = [stride * (n > 1) for n, stride in zip(self.shape, self.strides, strict=True)]
@@ -118,7 +129,7 @@ def kind_of(value: Any) -> torch.dtype:
         case View():
             return kind_of(value.dtype)
         case torch.dtype():
-            return KINDS[(value != torch.bool) + value.is_floating_point]
+            return KINDS[(value != torch.bool) + value.is_floating_point + (value == torch.float64)]
     return KINDS[(bool, int, float).index(type(value))]
 
 
@@ -136,8 +147,10 @@ def views_in(*roots: Any, skip: object = None) -> list[View]:
     return list({view: None for view in walk(*roots, skip=skip) if isinstance(view, View)})
 
 
-def map_views(change: Callable[[View], Any], values: Iterable[Any]) -> list[Any]:
-    changed: dict[Node, Node] = {}
+def map_views(
+    change: Callable[[View], Any], values: Iterable[Any], replaced: Mapping[Node, Node] = {}
+) -> list[Any]:
+    changed = dict(replaced)
 
     def visit(value: Any) -> Any:
         if isinstance(value, Node) and value not in changed:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ringrl.accel.compiler.codegen import TYPES
+from ringrl.accel.compiler.ir import TYPES
 from ringrl.accel.compiler.loops import (
     Buffer,
     Call,
@@ -31,7 +31,10 @@ from ringrl.accel.compiler.schedule import Target
 _MOST_LIBM_CALLS = 2048
 """These functions run one lane at a time. Over more elements, torch's vector versions win."""
 _MOST_COUNTED_BOUNDS = 256
-_LIBM = ("log", "tanh", "pow")
+_LEAST_REDUCED_IN_ROWS = 1 << 18
+_LIBM = ("log", "pow")
+_IN_FLOAT64 = ("_to_copy", "add", "clone", "copy", "index_select", "sub", "where")
+"""Enough to centre an environment's observations, and make them float32."""
 _MAPS, _FILTERS, _OUTPUTS = ("b", "c", "yi", "xj"), ("o", "c", "i", "j"), ("b", "o", "y", "x")
 
 
@@ -41,6 +44,7 @@ class Lowering:
         self._target = target
         self._renamed: dict[Buffer, Buffer] = {}
         self._results: list[Any] = []
+        self._sparse: set[Buffer] = set()
 
     def current(self, value: Any) -> Any:
         """A temporary that is overwritten whole becomes a new one, so that each has one writer."""
@@ -69,6 +73,8 @@ class Lowering:
         views = [view for view in views if all(view.shape) or "batch_norm" not in name]
         if not all(view.dtype in TYPES and all(view.shape) for view in views):
             raise NotImplementedError
+        if name not in _IN_FLOAT64 and any(view.dtype == torch.float64 for view in views):
+            raise NotImplementedError
         self._results = call.results if any(call.results) else call.changed
         for i in range(len(arguments[0]) if is_foreach else 1):
             own = [a[i] if is_foreach and isinstance(a, list) else a for a in arguments]
@@ -94,6 +100,20 @@ class Lowering:
         if math.prod(loop.shape) > _MOST_LIBM_CALLS and any(n.op in _LIBM for n in loop.nodes):
             raise NotImplementedError
         self.steps.append(loop)
+        if any(map(self._is_sparse, values)):
+            self._sparse.add(stores[0].buffer)
+
+    def _is_sparse(self, value: Any) -> bool:
+        """Whether it is likely to have many zeros, as a ReLU and its gradient have."""
+        if isinstance(value, View):
+            return value.dtype == torch.bool or value.buffer in self._sparse
+        if isinstance(value, Node) and value.op == "where":
+            return any(isinstance(case, int | float) and not case for case in value.arguments)
+        return (
+            isinstance(value, Node)
+            and value.op == "mul"
+            and any(map(self._is_sparse, value.arguments))
+        )
 
     def _kept(self, value: Any) -> View:
         """Worked out once, for use in a larger loop."""
@@ -106,6 +126,9 @@ class Lowering:
         kept = [
             dim for dim in range(len(shape)) if dim not in dims and dim - len(shape) not in dims
         ]
+        if not kept and len(shape) > 1 and math.prod(shape) >= _LEAST_REDUCED_IN_ROWS:
+            value = self._reduce(op, value, range(1, len(shape)))  # which threads can share
+            shape = value.shape
         total = View.new([size if d in kept else 1 for d, size in enumerate(shape)], torch.float32)
         self._assign(total.expand(shape), Node(op, (value,)))
         return total if keepdim else total.pick(kept)
@@ -121,7 +144,8 @@ class Lowering:
         return _along(ramp, dim, like)
 
     def _product(self, like: View, equation: Any, *factors: View, **steps: int) -> View:
-        output, left, right = map(Operand, (like, *factors), map(tuple, equation))
+        sparse = False, *map(self._is_sparse, factors)
+        output, left, right = map(Operand, (like, *factors), map(tuple, equation), sparse)
         result, loops = product(output, left, right, self._target, steps)
         self.steps += loops
         return result
@@ -210,8 +234,8 @@ class Lowering:
         """Counting the bounds below beats a search, as long as they are few."""
         if not isinstance(x, View) or bounds.shape[0] > _MOST_COUNTED_BOUNDS:
             raise NotImplementedError
-        is_above = (x.pick([*range(len(x.shape)), None]) <= bounds).eq(0)  # so is a NaN
-        return self._reduce("sum", where(is_above, 1.0, 0.0), -1, keepdim=False)
+        is_within = x.pick([*range(len(x.shape)), None]) <= bounds  # a NaN never is
+        return self._reduce("sum", where(is_within, 0.0, 1.0), -1, keepdim=False)
 
     def aten_scatter(self, x: View, dim: int, index: View, source: Any) -> Any:
         """Only as the gradient of picking one of each row, whose index `gather` has checked."""

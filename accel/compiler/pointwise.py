@@ -34,6 +34,14 @@ def exp(x: Any) -> Any:
     return series * Node("power_of_two", (rounded,))
 
 
+def _tanh(x: Any) -> Any:
+    """Near 0 from its Taylor series, since the usual form cancels there."""
+    square, series = x * x, 62 / 2835
+    for factor in (-17 / 315, 2 / 15, -1 / 3, 1):
+        series = square * series + factor
+    return where(square < 0.09, x * series, 1 - 2 / (exp(x * 2) + 1))
+
+
 def _scaled(x: Any, factor: Any) -> Any:
     return x if factor == 1 else x * factor
 
@@ -73,8 +81,9 @@ POINTWISE: dict[str, Callable[..., Any]] = {op: _named(op) for op in COMPARISONS
     "neg": lambda x: x * -1,
     "abs": _abs,
     "sgn": lambda x: (x > 0) - (x < 0),
-    "pow": lambda x, y: x * x if y == 2 else Node("pow", (x, y)),
+    "pow": lambda x, y: x * x if y == 2 else x if y == 1 else Node("pow", (x, y)),
     "exp": exp,
+    "tanh": _tanh,
     "sigmoid": lambda x: 1 / (1 + exp(x * -1)),
     "reciprocal": lambda x: 1 / x,
     "rsqrt": lambda x: 1 / x.sqrt(),

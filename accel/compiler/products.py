@@ -4,31 +4,35 @@ An operand names its dimensions as einsum does. A dimension with two letters is 
 "yi" is row `y * stride + i`. A result with such dimensions overlaps itself, and is added to.
 """
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
+from ringrl.accel.compiler.blocks import cheapest
 from ringrl.accel.compiler.loops import Loop, Node, View
 from ringrl.accel.compiler.schedule import Target, schedule
 
-_RELAYOUT_CYCLES = 0.8
-"""For each element, with the misses that a second copy brings."""
+_RELAYOUT_FACTOR = 2
+"""For the misses that a second copy brings."""
 
 
 class Operand(NamedTuple):
     view: View
     dims: tuple[str, ...]
+    is_sparse: bool = False
+    """Whether it is likely to have many zeros."""
 
     def stride(self, letter: str) -> int:
         return self.view.strides[self.dims.index(letter)] if letter in self.dims else 0
 
-    def with_innermost(self, letter: str) -> "Operand":
-        """Itself, or room for a copy."""
-        if self.stride(letter) < 2:
+    def with_innermost(self, *letters: str) -> "Operand":
+        """Itself if it has one of them innermost, or else room for a copy that has them all."""
+        if not any(self.stride(letter) for letter in letters) or 1 in map(self.stride, letters):
             return self
-        order = sorted(self.view.order, key=lambda dim: self.dims[dim] != letter)
+        order = sorted(self.view.order, key=lambda dim: self.dims[dim] not in letters)
         return self._replace(view=View.new(self.view.shape, self.view.dtype, order))
 
 
@@ -43,7 +47,7 @@ def product(
     plain = like._replace(view=View.new(like.view.shape, torch.float32, like.view.order))
     sizes = {
         dim: size
-        for view, dims in (plain, *operands)
+        for view, dims, _ in (plain, *operands)
         for dim, size in zip(dims, view.shape, strict=True)
         if len(dim) == 1
     }
@@ -59,20 +63,30 @@ def product(
 
     def as_loop(option: list[Operand]) -> Loop:
         result, *factors = map(spread, option)
-        total = Node(op, tuple(factors))
+        sparse = [i for i, operand in enumerate(option[1:]) if operand.is_sparse]
+        total = Node("sparse_dot" if sparse else op, tuple(factors[:: -1 if sparse == [1] else 1]))
         return Loop([result], [result + total if overlaps else total])
 
     def cycles(option: list[Operand]) -> float:
-        copied = sum(new.view.size for new in option if new not in given)
-        return schedule(as_loop(option).coalesced(), target).cycles + _RELAYOUT_CYCLES * copied
+        pairs = zip(given, option, strict=True)
+        copies = [Loop([new.view], [old.view]) for old, new in pairs if new.view != old.view]
+        copying = sum(schedule(copy.coalesced(), target).cycles for copy in copies)
+        return cheapest(as_loop(option).coalesced(), target)[0] + _RELAYOUT_FACTOR * copying
 
-    given = [plain, *operands]
+    given = [plain, *(operand._replace(is_sparse=False) for operand in operands)]
     options = [[operand.with_innermost(dim) for operand in given] for dim in like.dims]
+    summed = [letter for letter in sizes if letter not in "".join(like.dims)]
+    for dim, (first, second) in itertools.product(like.dims, [(1, 2), (2, 1)]):
+        if dim in given[second].dims:  # blocks lay this factor out as they go
+            options.append([plain.with_innermost(dim), *given[1:]])
+            if operands[first - 1].is_sparse:
+                options.append(options[-1].copy())
+                options[-1][first] = operands[first - 1].with_innermost(*summed)
     best = min(options, key=cycles)
     loops += (
         Loop([new.view], [old.view])
         for old, new in zip(operands, best[1:], strict=True)
-        if new != old
+        if new.view != old.view
     )
     zeros = [Loop([best[0].view], [0.0])] if overlaps else []
     main = as_loop(best)
@@ -95,7 +109,7 @@ def _in_pairs(
         raise NotImplementedError  # torch uses AMX's tiles, which are quicker
     letter = max(summed, key=lambda dim: sum(o.view.size for o in operands if o.stride(dim) == 1))
     paired = []
-    for view, dims in operands:
+    for view, dims, _ in operands:
         dim = dims.index(letter)
         even, odd = (view.slice(dim, start, view.shape[dim] // 2, step=2) for start in (0, 1))
         if view.strides[dim] == 1 and not any(stride % 2 for stride in even.strides):

@@ -14,11 +14,14 @@ from typing import Any
 import torch
 from llvmlite import binding as llvm
 
+from ringrl.accel.compiler.blocks import BlockedKernel, cheapest
 from ringrl.accel.compiler.codegen import Kernel
 from ringrl.accel.compiler.fusion import fuse
-from ringrl.accel.compiler.loops import Buffer, Call, Step, View, find_nested, map_nested
+from ringrl.accel.compiler.ir import Function
+from ringrl.accel.compiler.loops import Buffer, Call, Loop, Step, View, find_nested, map_nested
 from ringrl.accel.compiler.lowering import Lowering
 from ringrl.accel.compiler.schedule import Target, schedule
+from ringrl.accel.compiler.skipping import SkippingKernel
 from ringrl.accel.torch_internals import openmp_functions
 from ringrl.core.system.files import write_atomically
 
@@ -57,15 +60,24 @@ class Program:
     def _link(self, *parts: list[Step]) -> list[list[Callable[[], Any]]]:
         """Each stretch of loops becomes one function, which calls their kernels in turn."""
         openmp, module = openmp_functions(), {_PARALLEL}
-        kernels: dict[str, tuple[str, Kernel]] = {}
+        kernels: dict[tuple[str, bool], tuple[str, Function]] = {}
         table: list[int] = []
 
+        def kernel_of(loop: Loop, is_part: bool) -> tuple[str, Function]:
+            if (key := (loop.form, is_part)) not in kernels:
+                new: Function
+                if blocks := not is_part and cheapest(loop, self._target)[1]:
+                    new = BlockedKernel(blocks, lambda part: kernel_of(part, True)[0], bool(openmp))
+                else:
+                    plan = schedule(loop, self._target, is_part)
+                    kind = Kernel if plan.skipping_dim is None else SkippingKernel
+                    new = kind(loop, plan, bool(openmp) and not is_part)
+                kernels[key] = f"@kernel{len(kernels)}", new
+                module.update(new.declarations, [new.definition(kernels[key][0])])
+            return kernels[key]
+
         def call_of(loop: Any) -> str:
-            if loop.form not in kernels:
-                new = Kernel(loop, schedule(loop, self._target), bool(openmp))
-                kernels[loop.form] = f"@kernel{len(kernels)}", new
-                module.update(new.declarations, [new.definition(kernels[loop.form][0])])
-            (name, kernel), own = kernels[loop.form], f"%table{len(table)}"
+            (name, kernel), own = kernel_of(loop, False), f"%table{len(table)}"
             call = f"@GOMP_parallel(ptr {name}, ptr {own}, i32 0, i32 0)"
             lines = f"{own} = getelementptr ptr, ptr %table, i64 {len(table)}\ncall void "
             table.extend([ctypes.addressof(self._out_of_range), *map(self._address, loop.views)])

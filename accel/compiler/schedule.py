@@ -7,16 +7,23 @@ update rounds the same way every time, on any number of threads.
 import functools
 import itertools
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
+import torch
 from llvmlite import binding as llvm
 
-from ringrl.accel.compiler.loops import Loop, Shape, views_in
+from ringrl.accel.compiler.loops import Loop, Shape, View, views_in
 
 _GATHER_CYCLES, _TRANSPOSE_CYCLES, _LANE_SUM_CYCLES = 32, 5, 8
 _BUSY_ACCUMULATORS = 8
 """With fewer, each addition waits for the one before."""
 _LARGEST_CACHED_BYTES = 1 << 19
+_SHARE_NOT_ZERO, _SKIPPING_CYCLES = 0.45, 60
+LEAST_SHARED_CYCLES = 20_000
+"""Under this, a second thread costs what it saves."""
+MOST_SKIPPED = 128
+"""A row of so many terms has a bit for each in two registers."""
 
 
 class Target(NamedTuple):
@@ -43,6 +50,8 @@ class Schedule(NamedTuple):
     row_dim: int
     rows: int
     """A tile is `rows` along `row_dim` by `vectors` along `vector_dim`."""
+    skipping_dim: int | None = None
+    """Along this one, terms whose first factor is 0 are skipped."""
 
     def extent(self, dim: int) -> int:
         """Of a tile."""
@@ -55,11 +64,38 @@ class Schedule(NamedTuple):
         return is_square and strides[self.row_dim] == 1 < strides[self.vector_dim]
 
 
-def schedule(loop: Loop, target: Target) -> Schedule:
+def schedule(loop: Loop, target: Target, is_part: bool = False) -> Schedule:
     inner = views_in(loop.reduction) if loop.reduction else []
     outer = views_in(*loop.values, skip=loop.reduction)
     strides = (tuple(view.strides for view in views) for views in (loop.stores, inner, outer))
-    return _best(loop.shape, *strides, *target.lanes_and_registers())
+    plan = _best(loop.shape, *strides, *target.lanes_and_registers())
+    return min([plan, *_skipping(loop, target)], key=lambda each: each.cycles) if is_part else plan
+
+
+def _skipping(loop: Loop, target: Target) -> Iterator[Schedule]:
+    """Each row has its own zeros, so a tile is one row, and reads a vector for each addition."""
+    if not loop.reduction or loop.reduction.op != "sparse_dot":
+        return
+    (lanes, _), (store, *_) = target.lanes_and_registers(), loop.stores
+    sparse, dense = loop.reduction.arguments
+    reduced = [dim for dim, stride in enumerate(store.strides) if not stride]
+    if (
+        len(reduced) != 1
+        or len(loop.shape) < 3
+        or not isinstance(sparse, View)
+        or not isinstance(dense, View)
+    ):
+        return
+    terms = loop.shape[reduced[0]]
+    if sparse.strides[reduced[0]] != 1 or sparse.dtype != torch.float32 or terms > MOST_SKIPPED:
+        return
+    for v, size in enumerate(loop.shape):
+        vectors = -(-size // lanes)
+        is_whole_row = dense.strides[v] == store.strides[v] == 1 and not sparse.strides[v]
+        if is_whole_row and store.order[1] == v and vectors <= _BUSY_ACCUMULATORS:
+            step = max(_BUSY_ACCUMULATORS * 1.4, 1.5 * (vectors + 1))
+            row = terms * _SHARE_NOT_ZERO * step + _SKIPPING_CYCLES
+            yield Schedule(store.size / size * row, lanes, v, vectors, v, 1, *reduced)
 
 
 @functools.lru_cache(4096)
@@ -108,10 +144,10 @@ def loop_order(loop: Loop, plan: Schedule) -> tuple[list[int], bool]:
     """The dimensions that are not reduced, outermost first, and whether threads can share that."""
     store = loop.stores[0]
     dims = [dim for dim in reversed(store.order) if store.strides[dim]]
-    reaches = [store.strides[dim] * (store.shape[dim] - 1) for dim in dims]
-    is_apart = [store.strides[dim] > sum(reaches[i + 1 :]) for i, dim in enumerate(dims)]
-    if not dims or not all(is_apart):  # overlapping windows, which are added to in turn
-        return dims, bool(dims) and is_apart[0]
+    if plan.skipping_dim is not None:  # a tile spans the vector dimension
+        return [plan.vector_dim, *dims[:-1]], False
+    if not dims or store.overlaps:  # windows, which are added to in turn
+        return dims, bool(dims) and store.is_apart(dims[0])
     in_lanes = [view for view in views_in(loop.reduction) if not view.strides[plan.row_dim]]
     if sum(view.size * view.dtype.itemsize for view in in_lanes) > _LARGEST_CACHED_BYTES:
         dims.sort(key=lambda dim: dim != plan.vector_dim)  # so that it is read once

@@ -1,24 +1,30 @@
 """Compiled code against torch: every operator, on awkward shapes and layouts, for both widths."""
 
 import copy
-import platform
 import random
 
 import pytest
 import torch
 from torch.nn import functional as nnf
 
+from ringrl.accel.compiler.blocks import cheapest
 from ringrl.accel.compiler.loops import Call
 from ringrl.accel.compiler.pointwise import POINTWISE
 from ringrl.accel.compiler.program import Program
-from ringrl.accel.compiler.schedule import Target
+from ringrl.accel.compiler.schedule import Target, schedule
 from ringrl.accel.trace import Trace
 
 HOST = Target.host()
-NARROW = Target("haswell", "") if platform.machine() == "x86_64" and HOST.has("avx2") else HOST
 
 
-@pytest.fixture(params=[HOST, NARROW], ids=["host", "narrow"])
+class OtherWidth(Target):
+    """LLVM runs vectors of any width on any CPU."""
+
+    def lanes_and_registers(self):
+        return (8, 16) if HOST.has("avx512f") else (16, 32)
+
+
+@pytest.fixture(params=[HOST, OtherWidth(*HOST)], ids=["host", "other width"])
 def target(request):
     torch.manual_seed(0), random.seed(0)
     return request.param
@@ -151,13 +157,22 @@ def test_softmax_and_slices(target):
             check(with_gradients(lambda x, f=kind, dim=dim: f(x * 9, dim)[1:, -15::2]), [x], target)
 
 
-def test_exp_is_right_to_the_last_bits(target):
-    x = torch.cat(
-        [torch.linspace(-87, 88, 9999), torch.tensor([-torch.inf, -200, 0, 90, torch.nan])]
-    )
-    trace = Trace(x.exp)
-    found = Program(trace.calls, trace.result, target)()
-    torch.testing.assert_close(found, x.double().exp().float(), atol=0, rtol=4e-7, equal_nan=True)
+@pytest.mark.parametrize("function", [torch.exp, torch.tanh])
+def test_functions_are_right_to_the_last_bits(target, function):
+    extremes = torch.tensor([-torch.inf, -200, 0, 1e-20, 90, torch.nan])
+    x = torch.cat([torch.linspace(-87, 88, 9999), torch.linspace(-1, 1, 9999), extremes])
+    trace = Trace(lambda: function(x))
+    found, expected = Program(trace.calls, trace.result, target)(), function(x.double()).float()
+    torch.testing.assert_close(found, expected, atol=0, rtol=6e-7, equal_nan=True)
+
+
+def test_float64_is_centred_before_it_is_rounded(target):
+    def centred(x, row, index):
+        far, origin = x + (1e9 + 0.1), torch.where(row > 0, row.clone(), row.float()).add(1e9)
+        return (far.index_select(0, index) - origin).float(), x.sub(index[0]).long(), x.exp()
+
+    inputs = [awkward(5, 19, dtype=torch.float64), awkward(19, dtype=torch.float64)]
+    check(centred, [*inputs, torch.tensor([4, 0, 2])], target, by_torch=["gt", "exp"])
 
 
 def test_an_index_out_of_range_is_an_error(target):
@@ -193,6 +208,51 @@ def test_convolutions(target, dtype, channels, size, stride, padding):
         check(function, inputs, target, atol=1e-3)
     else:
         check(function, inputs, target, by_torch=None, atol=0.15, rtol=0.02)
+
+
+def ways_of_blocks(program, target):
+    """For each product in blocks: whether it skips zeros, and whether its sums span blocks."""
+    found = [cheapest(step, target)[1] for step in program.steps]
+    return {
+        (schedule(blocks.each[-1], target, True).skipping_dim is not None, bool(blocks.after))
+        for blocks in filter(None, found)
+    }
+
+
+def test_large_products_in_blocks_with_and_without_zeros(target):
+    def layers(x, first, second, bias):
+        return nnf.linear(nnf.linear(x.relu(), first / 16).tanh(), second / 16, bias).relu()
+
+    ways = set()
+    for rows, terms, columns in [(256, 256, 256), (162, 48, 384), (35, 202, 120), (300, 96, 56)]:
+        shapes = (rows, terms), (columns, terms), (256, columns), (256,)
+        inputs = [awkward(*shape) for shape in shapes]
+        # A ReLU's gradient jumps at 0, where rounding could decide.
+        smooth = with_gradients(lambda *given: layers(*given).square())
+        ways |= ways_of_blocks(check(smooth, inputs, target, atol=1e-3), target)
+    assert ways >= {(True, True), (True, False), (False, True)}
+
+
+@pytest.mark.parametrize(("size", "stride", "side"), [(4, 2, 20), (3, 1, 9), (2, 1, 11)])
+def test_large_convolutions_skip_zeros(target, size, stride, side):
+    inputs = torch.randn(6, 64, side, side), torch.randn(128, 64, size, size)
+    inputs = [tensor.contiguous(memory_format=torch.channels_last) for tensor in inputs]
+    function = with_gradients(lambda x, w: nnf.conv2d(x.relu(), w / 16, None, stride).relu() ** 2)
+    program = check(function, inputs, target, atol=3e-3)
+    assert any(skips for skips, _ in ways_of_blocks(program, target))
+
+
+def test_rows_with_no_zero_or_nothing_else_or_a_nan(target):
+    x, weights = torch.randn(64, 256), torch.randn(256, 256)
+    x[0], x[1], x[-1], x[2, 77] = -1, 1, 0, torch.nan
+    trace = Trace(lambda: x.relu() @ weights)
+    program = Program(trace.calls, trace.result, target)
+    assert ways_of_blocks(program, target) == {(True, True)}
+    torch.testing.assert_close(program(), x.relu() @ weights, equal_nan=True, atol=1e-3, rtol=0)
+
+
+def test_a_large_tensor_is_reduced_to_one_number(target):
+    check(lambda x: (x.norm(), x.mean(), x.sum()), [awkward(600, 500)], target, atol=0.01)
 
 
 @pytest.mark.parametrize("shape", [(6, 5), (4, 17, 3, 2)])
@@ -245,10 +305,9 @@ def test_any_chain_of_views_and_changes_in_place(seed):
 
 
 def test_any_number_of_threads_rounds_alike():
-    maps, filters = torch.randn(7, 16, 20, 20), torch.randn(32, 16, 4, 4)
-    trace = Trace(
-        lambda: with_gradients(lambda *given: nnf.conv2d(*given, stride=2))(maps, filters)
-    )
+    maps, filters = torch.randn(7, 32, 20, 20), torch.randn(64, 32, 4, 4)
+    function = with_gradients(lambda x, w: nnf.conv2d(x.relu(), w, stride=2).relu())
+    trace = Trace(lambda: function(maps, filters))
     program, before, results = Program(trace.calls, trace.result), torch.get_num_threads(), []
     for threads in (1, 2, 5):
         torch.set_num_threads(threads)

@@ -1,0 +1,189 @@
+"""A large product, cut into blocks that stay in the first-level cache.
+
+One block of the second factor is copied to the stack, in the order in which it is read, and serves
+many rows of the first. Their sums wait beside it. Each of these steps is a small loop of its own.
+"""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from ringrl.accel.compiler.ir import TYPES, Function
+from ringrl.accel.compiler.loops import PRODUCTS, Buffer, Loop, Node, Shape, View, map_views
+from ringrl.accel.compiler.schedule import LEAST_SHARED_CYCLES, MOST_SKIPPED, Target, schedule
+
+_BLOCK_BYTES, _FIRST_CACHE_BYTES = 26 << 10, 32 << 10
+_MOST_ROWS = 256
+_PANEL_VECTORS = (8, 4)
+_UNCACHED_FACTOR, _COPY_FACTOR = 1.25, 2
+"""A schedule's cycles, against those of a product whose factors are in that cache."""
+
+
+@dataclass
+class Blocks:
+    """In the parts, a view's buffer is the loop's view that it is cut from, or is on the stack."""
+
+    loop: Loop
+    extents: Shape
+    before: list[Loop]
+    each: list[Loop]
+    """For each block along the reduced dimensions."""
+    after: list[Loop]
+
+    def trips(self, dims: Sequence[int]) -> int:
+        return math.prod(self.loop.shape[dim] // self.extents[dim] for dim in dims)
+
+    def cycles(self, target: Target) -> float:
+        def of(parts: list[Loop]) -> float:
+            return sum(
+                schedule(part, target, is_part=True).cycles
+                * (1 if part is self.each[-1] else _COPY_FACTOR)
+                for part in parts
+            )
+
+        kept, reduced = _kept_and_reduced(self.loop)
+        once = of(self.before + self.after)
+        return self.trips(kept) * (once + self.trips(reduced) * of(self.each))
+
+
+def cheapest(loop: Loop, target: Target) -> tuple[float, Blocks | None]:
+    """The cycles of the best way to run any loop, and its blocks if that has them."""
+    cycles, product = schedule(loop, target).cycles, loop.reduction
+    if not product or product.op not in PRODUCTS or cycles < LEAST_SHARED_CYCLES:
+        return cycles, None
+    if not all(isinstance(factor, View) for factor in product.arguments):
+        return cycles, None
+    if min(view.size * view.dtype.itemsize for view in product.arguments) > _FIRST_CACHE_BYTES:
+        cycles *= _UNCACHED_FACTOR
+    options = [(blocks.cycles(target), blocks) for blocks in _options(loop, product, target)]
+    return min([(cycles, None), *options], key=lambda option: option[0])
+
+
+def _options(loop: Loop, product: Node, target: Target) -> Iterator[Blocks]:
+    (lanes, _), (kept, reduced) = target.lanes_and_registers(), _kept_and_reduced(loop)
+    seen = set[Shape]()
+    for first, second in (product.arguments, product.arguments[::-1]):
+        rows = [dim for dim in kept if not second.strides[dim]]
+        columns = [dim for dim in kept if loop.stores[0].strides[dim] == 1 > first.strides[dim]]
+        terms = sorted(reduced, key=first.strides.__getitem__)
+        for column, vectors in itertools.product(columns, _PANEL_VECTORS):
+            for multiple in (lanes, 1):  # a copy can transpose only whole squares quickly
+                extents = [1] * len(loop.shape)
+                width = _fill(extents, loop.shape, [column], vectors * lanes, lanes)
+                depth = min(_BLOCK_BYTES // (4 * width), MOST_SKIPPED)
+                _fill(extents, loop.shape, terms, depth, multiple)
+                most_rows = min(_MOST_ROWS, loop.stores[0].size // width // 2)  # for two threads
+                _fill(extents, loop.shape, rows, most_rows)
+                if width >= lanes and second.strides[column] and tuple(extents) not in seen:
+                    seen.add(tuple(extents))
+                    yield _cut(loop, tuple(extents), second, column, terms)
+
+
+def _fill(extents: list[int], shape: Shape, dims: list[int], most: int, multiple: int = 1) -> int:
+    """Takes whole dimensions while they fit, then a divisor of the next. Gives their product."""
+    taken = 1
+    for dim in dims:
+        fitting = [n for n in range(1, max(most // taken, 1) + 1) if shape[dim] % n == 0]
+        extents[dim] = max(fitting, key=lambda n: (n == shape[dim] or n % multiple == 0, n))
+        taken *= extents[dim]
+        if extents[dim] < shape[dim]:
+            break
+    return taken
+
+
+def _cut(loop: Loop, extents: Shape, second: View, column: int, terms: list[int]) -> Blocks:
+    product, (kept, reduced) = loop.reduction, _kept_and_reduced(loop)
+    assert product
+
+    def piece(view: View) -> View:
+        return View(Buffer(view), 0, extents, view.strides, view.dtype)
+
+    def on_stack(dims: list[int]) -> View:
+        dense = View.new([extents[dim] for dim in reversed(dims)], torch.float32)
+        strides = dict(zip(reversed(dims), dense.strides, strict=True))
+        own = tuple(strides.get(dim, 0) for dim in range(len(extents)))
+        return replace(dense, shape=extents, strides=own)
+
+    def over(dims: list[int], stores: list[View], values: list[object]) -> Loop:
+        return Loop(stores, values).with_views(lambda view: view.pick(dims)).coalesced()
+
+    def finishing(total: Node, dims: list[int]) -> Loop:
+        values = map_views(piece, loop.values, {product: total})
+        return over(dims, list(map(piece, loop.stores)), values)
+
+    block = on_stack([column, *terms])
+    copying = over([column, *terms], [block], [piece(second)])
+    part = Node(product.op, tuple(block if f is second else piece(f) for f in product.arguments))
+    if all(extents[dim] == loop.shape[dim] for dim in reduced):
+        return Blocks(loop, extents, [], [copying, finishing(part, kept + reduced)], [])
+    sums = on_stack(kept)
+    adding = over(kept + reduced, [sums], [sums + part])
+    before, after = over(kept, [sums], [0.0]), finishing(Node("sum", (sums,)), kept)
+    return Blocks(loop, extents, [before], [copying, adding], [after])
+
+
+def _kept_and_reduced(loop: Loop) -> tuple[list[int], list[int]]:
+    """From the innermost."""
+    store = loop.stores[0]
+    kept = [dim for dim in store.order if store.strides[dim]]
+    return kept, [dim for dim in store.order if dim not in kept]
+
+
+class BlockedKernel(Function):
+    """Goes through the blocks. `name_of_kernel` gives the function for a part."""
+
+    def __init__(
+        self, blocks: Blocks, name_of_kernel: Callable[[Loop], str], has_threads: bool
+    ) -> None:
+        store, (kept, reduced) = blocks.loop.stores[0], _kept_and_reduced(blocks.loop)
+        # Windows that overlap belong to one thread.
+        shared = list(itertools.takewhile(store.is_apart, reversed(kept)))[::-1]
+        super().__init__(blocks.loop.views, has_threads and blocks.trips(shared) > 1)
+        self._blocks, self._name_of_kernel = blocks, name_of_kernel
+        self._indices: dict[int, str] = {}
+        parts = blocks.before + blocks.each + blocks.after
+        self._table = self._on_stack(f"[{1 + max(len(part.views) for part in parts)} x ptr]")
+        self._scratch = {
+            buffer: self._on_stack(f"[{buffer.nbytes} x i8]")
+            for buffer in dict.fromkeys(view.buffer for part in parts for view in part.views)
+            if not isinstance(buffer.key, View)
+        }
+        self._lines.append(f"store {self._flag}, {self._table}")
+        terms = sorted(reduced, key=lambda dim: max(v.strides[dim] for v in blocks.loop.loads))
+        with self._through(shared, self.is_shared), self._through(kept[: -len(shared) or None]):
+            self._run(blocks.before)
+            with self._through(terms):
+                self._run(blocks.each)
+            self._run(blocks.after)
+
+    @contextlib.contextmanager
+    def _through(self, dims: list[int], is_shared: bool = False) -> Iterator[None]:
+        """One loop for them all, so that threads get even shares."""
+        with self._counting(self._blocks.trips(dims), is_shared) as index:
+            for dim in dims:
+                trips = f"i64 {self._blocks.trips([dim])}"
+                self._indices[dim] = self._binary("urem", index, trips)
+                index = self._binary("udiv", index, trips)
+            yield
+        for dim in dims:
+            del self._indices[dim]
+
+    def _run(self, parts: list[Loop]) -> None:
+        for part in parts:
+            for i, view in enumerate(part.views, start=1):
+                entry = self._element("ptr", self._table, f"i64 {i}")
+                self._lines.append(f"store {self._address(view.buffer)}, {entry}")
+            self._lines.append(f"call void {self._name_of_kernel(part)}({self._table})")
+
+    def _address(self, buffer: Buffer) -> str:
+        if not isinstance(whole := buffer.key, View):
+            return self._scratch[buffer]
+        address = self._bases[whole]
+        for dim, index in self._indices.items():
+            step = f"i64 {whole.strides[dim] * self._blocks.extents[dim]}"
+            address = self._element(TYPES[whole.dtype], address, self._binary("mul", index, step))
+        return address

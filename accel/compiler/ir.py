@@ -1,0 +1,123 @@
+"""Writing a function in LLVM IR. A value is its type and its name, as LLVM's operands are written.
+
+The function's argument points to a table: a flag for an index out of range, then the address of
+each view. So the code holds no address, and equal loops share it.
+"""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from ringrl.accel.compiler.loops import View
+
+TYPES = {
+    torch.float64: "double",
+    torch.float32: "float",
+    torch.bfloat16: "i16",
+    torch.int64: "i64",
+    torch.int32: "i32",
+    torch.uint8: "i8",
+    torch.bool: "i8",
+}
+"""In memory."""
+
+
+class Function:
+    def __init__(self, views: Sequence[View], is_shared: bool) -> None:
+        self.is_shared = is_shared
+        """Whether each of the pool's threads must call it."""
+        self.declarations: set[str] = set()
+        self._lines: list[str] = []
+        self._stack: list[str] = []
+        self._known: dict[Any, Any] = {}
+        self._flag, *bases = (
+            self._do("ptr", f"load ptr, {self._element('ptr', 'ptr %table', f'i64 {i}')}")
+            for i in range(len(views) + 1)
+        )
+        self._bases = dict(zip(views, bases, strict=True))
+
+    def definition(self, name: str) -> str:
+        head = f"define internal void {name}(ptr %table) nounwind {{"
+        return "\n".join([head, *self._stack, *self._lines, "ret void }"])
+
+    def _on_stack(self, kind: str) -> str:
+        self._stack.append(f"%stack{len(self._stack)} = alloca {kind}, align 64")
+        return f"ptr %stack{len(self._stack) - 1}"
+
+    @contextlib.contextmanager
+    def _counting(self, count: int, is_shared: bool = False) -> Iterator[str]:
+        """A loop from 0 to below `count`, or over this thread's share of that."""
+        start, stop = "i64 0", f"i64 {count}"
+        if count == 1 and not is_shared:
+            yield start
+            return
+        if is_shared:
+            own, threads = (
+                self._do("i64", f"zext {self._call('i32', f'omp_get_{name}')} to i64")
+                for name in ("thread_num", "num_threads")
+            )
+            start, stop = (
+                self._binary("udiv", self._binary("mul", stop, share), threads)
+                for share in (own, self._binary("add", own, "i64 1"))
+            )
+        with self._until(stop, start, "%next = add nuw nsw i64 %now, 1") as index:
+            yield index
+
+    @contextlib.contextmanager
+    def _until(self, stop: str, start: str, *advance: str) -> Iterator[str]:
+        """`advance` works `%next` out from `%now`."""
+        n, kind, known = len(self._lines), type_of(start), dict(self._known)
+        self._lines += (
+            f"br label %in{n}",
+            f"in{n}:",
+            f"%any{n} = icmp ne {start}, {name_of(stop)}",
+            f"br i1 %any{n}, label %do{n}, label %out{n}",
+            f"do{n}:",
+            f"%at{n}now = phi {kind} [{name_of(start)}, %in{n}], [%at{n}next, %end{n}]",
+        )
+        yield f"{kind} %at{n}now"
+        self._known = known
+        self._lines += f"br label %end{n}", f"end{n}:"
+        self._lines += (line.replace("%", f"%at{n}") for line in advance)
+        self._lines += (
+            f"%more{n} = icmp ne {kind} %at{n}next, {name_of(stop)}",
+            f"br i1 %more{n}, label %do{n}, label %out{n}",
+            f"out{n}:",
+        )
+
+    def _binary(self, op: str, one: str, other: str, result: str | None = None) -> str:
+        return self._do(result or type_of(one), f"{op} {one}, {name_of(other)}")
+
+    def _element(self, element: str, address: str, offset: str) -> str:
+        return self._do("ptr", f"getelementptr {element}, {address}, {offset}")
+
+    def _call(self, result: str, name: str, *arguments: str, do: Any = None) -> str:
+        types = list(map(type_of, arguments))
+        if name.startswith("llvm.") and ".x86." not in name:  # LLVM corrects a name's suffix
+            name += "." + "".join(filter(str.isalnum, result + "".join(types)))
+        self.declarations.add(f"declare {result} @{name}({', '.join(types)})")
+        call = f"call {result} @{name}({', '.join(arguments)})"
+        if result == "void":
+            self._lines.append(call)
+            return call
+        return (do or self._do)(result, call)
+
+    def _do(self, result: str, instruction: str) -> str:
+        """Once, however often it is asked for. That is what shares loads across a tile."""
+        if instruction not in self._known:
+            self._known[instruction] = self._new(result, instruction)
+        return self._known[instruction]  # type: ignore[no-any-return]
+
+    def _new(self, result: str, instruction: str) -> str:
+        self._lines.append(f"%v{len(self._lines)} = {instruction}")
+        return f"{result} %v{len(self._lines) - 1}"
+
+
+def type_of(value: str) -> str:
+    return value[: value.index(">") + 1] if value[0] == "<" else value.partition(" ")[0]
+
+
+def name_of(value: str) -> str:
+    return value[len(type_of(value)) + 1 :]
