@@ -6,11 +6,12 @@ turns a run sleeps: flow control stops the actors.
 
 import contextlib
 import gc
+import itertools
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ from ringrl.api.hosted_run import HostedRun
 from ringrl.bench.timing import calls_per_s
 from ringrl.core.config import merge_flags, parse_flags
 from ringrl.core.errors import RingrlError
+from ringrl.core.spaces import Array
 from ringrl.envs.batched import Environments
 from ringrl.learner.flow import FlowControl
 from ringrl.learner.learner import WARM_UP_UPDATES, Learner
@@ -31,7 +33,7 @@ from ringrl.protocol.membership import Membership, join
 from ringrl.protocol.messages import ACTOR, LEARNER
 from ringrl.supervisor import roles
 
-_GPU_BURST = 64
+_GPU_BURST, _BARE_BATCHES = 64, 32
 _RUN_IN_S = 0.05
 """Not timed: a turn begins with a full backlog and sleeping actors."""
 
@@ -105,11 +107,17 @@ class LearnerTurns:
         return updates * self.steps_per_update / elapsed_s
 
     def bare_steps_per_s(self, time_s: float, threads: int = 1) -> float:
-        """The same trainer on its last batch, again and again. No ring, message or weights."""
-        torch.set_num_threads(threads)
-
+        """The same trainer on some of the run's batches, in a circle. No ring, message or weights.
+        One batch would be too easy: a CPU learns where its zeros are."""
         if self.config.device == "cpu":
-            updates_per_s = calls_per_s(lambda: self._trainer.update(self._batch), time_s)
+            memory, earlier = self._batch_memory(), itertools.cycle(self._earlier_batches)
+            torch.set_num_threads(threads)
+
+            def update() -> None:
+                memory[:] = next(earlier)
+                self._trainer.update(self._batch)
+
+            updates_per_s = calls_per_s(update, time_s)
         else:
             updates_per_s = _GPU_BURST * calls_per_s(self._bare_burst, time_s)
         return updates_per_s * self.steps_per_update
@@ -121,6 +129,17 @@ class LearnerTurns:
         with FlopCounterMode(display=False) as counter:
             self._make_plain_trainer().update(self._batch)
         return int(counter.get_total_flops())
+
+    @cached_property
+    def _earlier_batches(self) -> list[Array]:
+        kept = []
+        for _ in range(_BARE_BATCHES):
+            self._update()
+            kept.append(self._batch_memory().copy())
+        return kept
+
+    def _batch_memory(self) -> Array:
+        return torch.empty(0, dtype=torch.uint8).set_(self._batch.steps.untyped_storage()).numpy()
 
     def _bare_burst(self) -> None:
         for _ in range(_GPU_BURST):
