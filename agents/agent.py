@@ -52,12 +52,18 @@ class Agent(Algorithm):
     importance_exponent: float | str = 0.4
     recency: int = 1
     """Each sample is the newest of so many draws from the replay."""
+    recent_share: float = 1.0
+    """The share of each batch for which that holds. The other samples are single draws."""
 
     encoder: str = ""
     """What `--encoder` gave. It takes the place of the built-in network for observations."""
     hidden: tuple[int, ...] = (128, 128)
     channels: int = 16
     """Of the CNN's first layer. The others have twice as many."""
+    subtract_background: bool = False
+    """Whether an image's CNN sees each pixel less its mean over training."""
+    global_pool: bool = False
+    """Whether the dense layers also get the largest value of each of a CNN's last channels."""
     small_cnn: bool = True
     """Whether a small image, such as a board, gets a CNN. Otherwise it is flattened."""
     layer_norm: bool = False
@@ -103,7 +109,9 @@ class Agent(Algorithm):
             )
         require(self, "0 or more", lambda value: value >= 0, "max_grad_norm", "weight_decay")
         require(self, "above 0, and 1 at most", lambda value: 0 < value <= 1, "tau")
-        require(self, "from 0 to 1", lambda value: 0 <= value <= 1, "priority_exponent")
+        require(
+            self, "from 0 to 1", lambda value: 0 <= value <= 1, "priority_exponent", "recent_share"
+        )
         choices = ("auto", "true", "false")
         require(self, "auto, true or false", lambda value: str(value).lower() in choices, "graph")
         for name, (start, end, _) in self.schedules.items():
@@ -171,6 +179,7 @@ class Agent(Algorithm):
             lookahead=self.n_step if self.her == "none" else max(self.n_step, self.her_horizon),
             demonstration_share=self.demonstration_share,
             recency=self.recency,
+            recent_share=self.recent_share,
             priority_exponent=self.priority_exponent if self.prioritized else 0.0,
             importance_exponent=self.schedules["importance_exponent"].start,
         )

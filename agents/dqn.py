@@ -30,6 +30,9 @@ from ringrl.core.specs import EnvSpec
 if TYPE_CHECKING:
     from ringrl.core.algorithm import Actions
 
+_LARGEST_GAP = 1.0
+"""A typical reward. Errors cannot change the order of actions that lie further apart."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class DQN(Agent):
@@ -45,42 +48,39 @@ class DQN(Agent):
     epsilon_final: float = 0.02
     epsilon_steps: int = 10_000
     """Of the run's steps, however many actors take them."""
+    advantage_learning: float = 0.0
+    """A target is lowered by this share of how far its action is behind the best one."""
     conservative: float = 0.0
     """The weight of CQL's term, which lowers the values of actions that the data lacks."""
 
     def __post_init__(self) -> None:
         require(self, "from 0 to 1", lambda value: 0 <= value <= 1, "epsilon_final")
+        require(self, "from 0 to below 1", lambda value: 0 <= value < 1, "advantage_learning")
         require(self, "0 or more", lambda value: value >= 0, "conservative")
         super().__post_init__()
 
     @classmethod
     def env_defaults(cls, env: EnvSpec) -> dict[str, Any]:
-        for_images = {
-            "lr": 2.5e-4,
+        for_both = {"lr": 5e-4, "layer_norm": True, "global_pool": True, "advantage_learning": 0.7}
+        for_images = for_both | {
+            "gamma": 0.97 if env.is_atari else 0.99,
             "double": False,
-            "target_every": 250,
             "prioritized": True,
             "epsilon_final": 0.01,
-            "epsilon_steps": 40_000,
+            "epsilon_steps": 20_000,
             "hidden": (256,),
-            "layer_norm": False,
+            "subtract_background": True,
             "publish_every": 32,
         }
-        for_grids = {
-            "lr": 5e-4,
-            "target_every": 250,
-            "epsilon_steps": 100_000,
-            "hidden": (128,),
-            "layer_norm": True,
-        }
+        for_grids = for_both | {"target_every": 250, "epsilon_steps": 100_000, "hidden": (128,)}
         space = env.observation
         own = for_images if space.has_image else for_grids if space.has_grid else {}
         return own | super().env_defaults(env)
 
     @classmethod
     def implied_settings(cls, chosen: Collection[str]) -> dict[str, Any]:
-        offline = {"conservative": 1.0, "layer_norm": True} if "dataset" in chosen else {}
-        return super().implied_settings(chosen) | offline
+        offline = {"conservative": 1.0, "layer_norm": True, "advantage_learning": 0.0}
+        return super().implied_settings(chosen) | (offline if "dataset" in chosen else {})
 
     def run_defaults(self, env: EnvSpec) -> RunDefaults:
         usual = super().run_defaults(env)
@@ -99,9 +99,22 @@ class DQN(Agent):
         """One loss for each of the B transitions. Both networks give Q-values [B, actions]."""
         with torch.no_grad():
             next_q = self.next_outputs(online, target, step).squeeze(1)
-            targets = step.rewards + step.discounts * next_q
-        q = online.taken(online.outputs(step.observations), step.actions).squeeze(1)
+        outputs = online.outputs(step.observations)
+        targets = self._rewards(online, outputs, step) + step.discounts * next_q
+        q = online.taken(outputs, step.actions).squeeze(1)
         return Loss(huber_loss(q, targets), q - targets, {"mean_target": targets})
+
+    def _rewards(self, online: "QNetwork", outputs: Tensor, step: Transitions) -> Tensor:
+        """[B]. Advantage learning (Bellemare et al. 2016) keeps the best action and its value, but
+        widens its lead, so that the network's errors less often change the order."""
+        if not self.advantage_learning:
+            return step.rewards
+        q = online.q_values(outputs.detach())
+        best, taken = (
+            online.taken(q[..., None], actions).squeeze(1)
+            for actions in (online.best(q, step.action_masks), step.actions)
+        )
+        return step.rewards - self.advantage_learning * (best - taken).clamp(max=_LARGEST_GAP)
 
     def next_outputs(self, online: "QNetwork", target: "QNetwork", step: Transitions) -> Tensor:
         """The target network's outputs [B, N] for the best next action. Double Q-learning (van

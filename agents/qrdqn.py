@@ -34,7 +34,9 @@ class QRDQN(DQN):
     def loss(self, online: QNetwork, target: QNetwork, step: Transitions) -> Loss | Tensor:
         with torch.no_grad():
             next_quantiles = self.next_outputs(online, target, step)
-            samples = step.rewards[:, None] + step.discounts[:, None] * next_quantiles
-        quantiles = online.taken(online.outputs(step.observations), step.actions)
+        outputs = online.outputs(step.observations)
+        rewards = self._rewards(online, outputs, step)
+        samples = rewards[:, None] + step.discounts[:, None] * next_quantiles
+        quantiles = online.taken(outputs, step.actions)
         losses, targets = quantile_huber_loss(quantiles, samples, self.kappa), samples.mean(1)
         return Loss(losses, quantiles.mean(1) - targets, {"mean_target": targets})

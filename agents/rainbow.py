@@ -49,9 +49,11 @@ class Rainbow(DQN):
         support = online.get_buffer("returns")
         with torch.no_grad():
             next_probabilities = self.next_outputs(online, target, step).softmax(1)
-            returns = step.rewards[:, None] + step.discounts[:, None] * support
-            targets = project(returns, next_probabilities, support)
-        logits = of_actions(online.outputs(step.observations), step.actions)
+        outputs = online.outputs(step.observations)
+        rewards = self._rewards(online, outputs, step)
+        returns = rewards[:, None] + step.discounts[:, None] * support
+        targets = project(returns, next_probabilities, support)
+        logits = of_actions(outputs, step.actions)
         return Loss(divergence(logits, targets), metrics={"mean_target": targets @ support})
 
 

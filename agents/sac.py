@@ -44,6 +44,8 @@ if TYPE_CHECKING:
 
 _LARGEST_REWARD, _LONGEST_HORIZON = 4.0, 1_000
 """The outermost atoms are worth this normalised reward, paid for ever."""
+_MANY_NUMBERS = 12
+"""In an action. One step of so many says too little about each, so returns span several."""
 _PLAIN: dict[str, Any] = {"batch_norm": False, "layer_norm": True, "unit_weights": False}
 _PLAIN |= {"atoms": 0, "tau": 0.01, "recency": 1}
 _WITH_PLAIN_CRITICS = {"loss", "make_head", "recurrent", "her", "dataset", "demonstrations"}
@@ -61,6 +63,7 @@ class SAC(Agent):
     tau: float = 0.03
     target_every: int = 1
     recency: int = 4
+    recent_share: float = 0.5
     normalize_rewards: bool = True
     damp_spikes: bool = True
     """Whether `normalize_observations` keeps a rare spike near the size of the other inputs."""
@@ -106,7 +109,8 @@ class SAC(Agent):
     def env_defaults(cls, env: EnvSpec) -> dict[str, Any]:
         for_images = {"lr": 5e-4, "hidden": (256, 256), "n_step": 5, "entropy_per_action": -1.0}
         for_images |= {"policy_share": 1.0, "noise_repeat": 0.0}
-        own = _PLAIN | for_images if env.observation.has_image else {}
+        for_vectors = {"n_step": 3} if env.action_coding.numbers >= _MANY_NUMBERS else {}
+        own = _PLAIN | for_images if env.observation.has_image else for_vectors
         return own | super().env_defaults(env)
 
     @classmethod

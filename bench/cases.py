@@ -42,7 +42,8 @@ class Case:
         }
 
 
-_PLAIN = {"double": False, "dueling": False}
+_PLAIN: dict[str, Any] = {"double": False, "dueling": False, "advantage_learning": 0}
+_PLAIN |= {"layer_norm": False, "global_pool": False, "subtract_background": False}
 _DQN: dict[str, Any] = {"algo": "dqn", "settings": _PLAIN | {"max_grad_norm": 10}}
 _SAC: dict[str, Any] = {
     "algo": "sac",

@@ -11,7 +11,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -59,7 +59,7 @@ class GpuBench:
         torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.benchmark = True
         where = "A rehearsal on the CPU" if self.is_rehearsal else torch.cuda.get_device_name()
         print(f"{where}, torch {torch.__version__}. Updates a second, on made-up data")
-        nature = replace(DQN.defaults_for(_FRAMES), channels=32, hidden=(512,))
+        nature = DQN(channels=32, hidden=(512,), double=False, prioritized=True, publish_every=32)
         name, sac = "DQN, Nature CNN, bf16, prioritized", SAC(hidden=(256, 256))
         shares = [
             self._measure(name, nature, _FRAMES, size, torch.bfloat16, with_compile and size < 512)

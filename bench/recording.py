@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 
@@ -18,9 +19,9 @@ _ROWS = {"Pong": 2000}
 _USUAL_ROWS = 600
 
 
-def make_environments(env_id: str, count: int = 1) -> Environments:
+def make_environments(env_id: str, count: int = 1, **settings: object) -> Environments:
     flags = SimpleNamespace(
-        env=env_id, env_kwargs={}, set={}, max_episode_steps=None, frame_stack=None
+        env=env_id, env_kwargs={}, set=settings, max_episode_steps=None, frame_stack=None
     )
     return EnvSource(flags).make(count)
 
@@ -28,7 +29,10 @@ def make_environments(env_id: str, count: int = 1) -> Environments:
 @functools.cache
 def random_play(game: str) -> Recording:
     rng, rows = np.random.default_rng(0), _ROWS.get(game, _USUAL_ROWS)
-    with contextlib.closing(make_environments(f"{game}NoFrameskip-v4")) as environments:
+    whole_games: dict[str, Any] = {"atari.terminal_on_life_loss": False}
+    with contextlib.closing(
+        make_environments(f"{game}NoFrameskip-v4", **whole_games)
+    ) as environments:
         records = np.zeros(rows, record_dtype(environments.spec, ReplaySpec()))
         flags = np.zeros(rows, np.int64)
         ended = np.ones(1, bool)

@@ -172,6 +172,8 @@ class ReplaySpec:
     """Of each batch, in a run that has demonstrations."""
     recency: int = 1
     """Each sample is the newest of so many draws."""
+    recent_share: float = 1.0
+    """Of each batch. The other samples are single draws."""
 
     @property
     def past(self) -> int:

@@ -1,7 +1,8 @@
 """Atari through ALE's C++ vector environment, with the preprocessing of Mnih et al. 2015."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -17,6 +18,8 @@ from ringrl.core.spaces import Array, Space
 from ringrl.core.specs import EnvSpec
 from ringrl.core.user_code.loading import parameters_of
 from ringrl.envs.batched import Environments
+from ringrl.envs.gym import GymEnvironments
+from ringrl.envs.wrappers import layers
 
 _VECTOR_OPTIONS = ("game", "repeat_action_probability", "full_action_space")
 _NO_FRAME_LIMIT = 2**31 - 1
@@ -30,6 +33,8 @@ class AtariSettings:
     frame_stack: int = 4
     noop_max: int = 30
     """An episode begins with up to this many frames of doing nothing."""
+    terminal_on_life_loss: bool = True
+    """Whether each life is an episode to the agent. Scores are those of whole games either way."""
     eval_epsilon: float = 0.05
     """The share of random actions in evaluation, as in Mnih et al. 2015. Without them, a policy
     that never presses FIRE waits in Breakout until the episode is cut."""
@@ -92,9 +97,52 @@ def make_preprocessed(
     return env
 
 
-class AtariEnvironments(Environments):
-    """An episode is a whole game, and rewards are the game's own score."""
+class Games(Environments):
+    """An episode is a whole game, and rewards are the game's own score. A stream may also end with
+    each life, and begin again where the game stands."""
 
+    def _follow(self, settings: AtariSettings) -> None:
+        self.frames_per_s = 60 / settings.frame_skip
+        self.may_idle = settings.terminal_on_life_loss
+        self._lives, self._lost_life = np.zeros(self.count, np.int64), np.zeros(self.count, bool)
+
+    def reset(self, which: Array, seeds: Sequence[int] | None = None) -> Array:
+        begun: Array = super().reset(which, seeds) | self._lost_life
+        self._lives[which], self._lost_life[:] = 0, False
+        return begun
+
+    def step(self, actions: Array) -> Array:
+        game_over = super().step(actions)
+        if self.may_idle:
+            lives = self._lives_left()
+            self._lost_life, self._lives = lives < self._lives, lives
+            self.terminated |= self._lost_life
+        return game_over
+
+    @abstractmethod
+    def _lives_left(self) -> Array: ...
+
+
+class HostedGames(Games, GymEnvironments):
+    """Each from `make_preprocessed`."""
+
+    def __init__(
+        self,
+        make: Callable[[], Any],
+        settings: AtariSettings,
+        count: int,
+        max_episode_steps: int | None,
+        first_index: int,
+    ) -> None:
+        super().__init__(make, count, max_episode_steps, first_index, settings.frame_stack)
+        self.spec = replace(self.spec, is_atari=True)
+        self._follow(settings)
+
+    def _lives_left(self) -> Array:
+        return np.array([layers(env)[-1].ale.lives() for env in self._made])
+
+
+class VectorGames(Games):
     def __init__(
         self,
         options: Mapping[str, Any],
@@ -131,7 +179,7 @@ class AtariEnvironments(Environments):
             is_atari=True,
         )
         super().__init__(spec, count, max_episode_steps)
-        self.frames_per_s = 60 / settings.frame_skip
+        self._follow(settings)
 
     def render(self) -> Array | None:
         return None if self._screens is None else np.asarray(self._screens[0, 0])
@@ -141,6 +189,8 @@ class AtariEnvironments(Environments):
             ale.close()
 
     def _reset(self, which: Array, seeds: Sequence[int] | None) -> Array:
+        if not which.any():
+            return which
         frames: Any
         seed = None if seeds is None else np.array(seeds)
         frames, _ = self._ale.reset(seed=seed, options={"reset_mask": which})
@@ -151,7 +201,11 @@ class AtariEnvironments(Environments):
 
     def _step(self, actions: Array) -> None:
         actions = actions.astype(np.int64, copy=False)
-        frames, self.rewards[:], self.terminated[:], self.truncated[:], _ = self._ale.step(actions)
+        frames, *results, self._info = self._ale.step(actions)
+        self.rewards[:], self.terminated[:], self.truncated[:] = results
         self.observations[:] = frames[:, 0]
         if self._twin is not None:
             self._screens = self._twin.step(actions)[0]
+
+    def _lives_left(self) -> Array:
+        return np.array(self._info["lives"])

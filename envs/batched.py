@@ -21,8 +21,9 @@ class Environments(ABC):
     """
 
     may_idle = False
-    """Whether a stream can sit steps out: an agent that has left, or an environment that resets a
-    step late. Then call `reset` after every step, to learn which have begun."""
+    """Whether a stream's episode can differ from its environment's: an agent that has left, a lost
+    life, or a reset that comes a step late. Then call `reset` after every step, to learn which
+    have begun."""
     is_vector = False
     """Whether the user's environment decided how many there are."""
 

@@ -18,7 +18,6 @@ from ringrl.core.user_code import pickled_arguments, script_modules
 from ringrl.core.user_code.loading import import_source, load_object, parameters_of, public_names
 from ringrl.envs import atari, registrations
 from ringrl.envs.batched import Environments
-from ringrl.envs.gym import GymEnvironments
 from ringrl.envs.interfaces import host
 from ringrl.envs.wrappers import layers, solved_return
 
@@ -152,14 +151,12 @@ class EnvSource:
         limit = self._flags.max_episode_steps or registration.max_episode_steps
         environments: Environments
         if not self._wrappers and atari.fits_vector_env(registration, self._game):
-            environments = atari.AtariEnvironments(self._game, settings, count, limit, rendering)
+            environments = atari.VectorGames(self._game, settings, count, limit, rendering)
         else:
             options = self._game | ({"render_mode": "rgb_array"} if rendering else {})
             game = partial(atari.make_preprocessed, registration, settings, **options)
             make = partial(self._wrapped, game)
-            environments = GymEnvironments(make, count, limit, first_index, settings.frame_stack)
-            environments.spec = replace(environments.spec, is_atari=True)
-            environments.frames_per_s = 60 / settings.frame_skip
+            environments = atari.HostedGames(make, settings, count, limit, first_index)
         if self._is_evaluation:
             environments.epsilon = settings.eval_epsilon
         return environments

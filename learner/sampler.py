@@ -68,8 +68,11 @@ class Sampler:
         self._slots = sample.slots
         self._replay = sample.replay
         self._rng = rng
-        self._recency = sample.replay.recency if has_ages else 1
-        self._points = np.zeros(self._recency * len(sample.slots))
+        recency = sample.replay.recency if has_ages else 1
+        # Spread through the batch, since a trainer may take only a part of it.
+        recent = np.floor(np.arange(len(sample.slots) + 1) * sample.replay.recent_share)
+        self._draws = np.where(np.diff(recent), recency, 1)
+        self._points = np.zeros(self._draws.sum())
         self._candidates = np.zeros(len(self._points), np.int64)
         self._ages = ledger.entries["state"], ledger.entries["order"]
         self._sampled_generations = np.full(len(sample.slots), -1)
@@ -78,17 +81,19 @@ class Sampler:
 
     def draw(self) -> None:
         """Draws starts independently, in proportion to their priorities, and reads them. With
-        `recency`, each is the newest of so many such draws."""
+        `recency`, some are the newest of so many such draws."""
         if not self._ledger.can_sample:
             raise ValueError("the ring holds no transition yet")
         tree = self._ledger.tree
         self._rng.random(out=self._points)
         self._points *= tree.total
-        if self._recency == 1:
+        if len(self._points) == len(self._slots):
             tree.find(self._points, self._slots)
         else:
             tree.find(self._points, self._candidates)
-            _keep_newest(*self._ages, self._rows_per_block, self._candidates, self._slots)
+            _keep_newest(
+                *self._ages, self._rows_per_block, self._draws, self._candidates, self._slots
+            )
         self.read()
         if self._replay.priority_exponent:
             _importance_weights(
@@ -191,15 +196,15 @@ class MixedSampler(Sampler):
             sampler.update_priorities(priorities[rows])
 
 
-@kernel(Int[:], Int[:], Int, Ints, Ints)
+@kernel(Int[:], Int[:], Int, Ints, Ints, Ints)
 def _keep_newest(
-    states: Array, orders: Array, rows_per_block: int, candidates: Array, slots: Array
+    states: Array, orders: Array, rows_per_block: int, draws: Array, candidates: Array, slots: Array
 ) -> None:
     """Blocks are as old as their closing, and those still open are the newest."""
-    count = len(candidates) // len(slots)
-    for i in range(len(slots)):
-        newest = (-np.inf, 0)
-        for slot in candidates[i * count : (i + 1) * count]:
+    end = 0
+    for i, count in enumerate(draws):
+        newest, end = (-np.inf, 0), end + count
+        for slot in candidates[end - count : end]:
             block, row = divmod(slot, rows_per_block)
             when = (float(orders[block]) if states[block] == CLOSED else np.inf, row)
             if when > newest:

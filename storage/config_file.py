@@ -39,6 +39,8 @@ _ANY_AGENT = {
     "normalize_observations": False,
     "normalize_rewards": False,
     "small_cnn": False,
+    "subtract_background": False,
+    "global_pool": False,
     "recurrent": "none",
     "recurrent_size": 64,
     "sequence_length": 16,
@@ -48,8 +50,10 @@ _ANY_AGENT = {
     "her_horizon": 50,
     "demonstration_share": 0.5,
     "recency": 1,
+    "recent_share": 1.0,
 }
 _VALUE_AGENT = _ANY_AGENT | {"epsilon": "auto", "tau": 1.0, "conservative": 0.0}
+_VALUE_AGENT |= {"advantage_learning": 0.0}
 ADDED_SETTINGS: dict[str, dict[str, Any]] = {
     "dqn": _VALUE_AGENT | {"graph": "auto", "noisy": False},
     "qrdqn": _VALUE_AGENT,
@@ -59,7 +63,7 @@ ADDED_SETTINGS: dict[str, dict[str, Any]] = {
     | {"target_every": 1, "batch_norm": False, "unit_weights": False}
     | {"atoms": 0, "policy_share": 1.0, "choice_entropy": 0.2, "cloning": 0.0}
     | {"damp_spikes": False, "noise_repeat": 0.0},
-    "atari": {"atari.eval_epsilon": 0.0},
+    "atari": {"atari.eval_epsilon": 0.0, "atari.terminal_on_life_loss": False},
 }
 """By algorithm, and "atari"."""
 

@@ -170,6 +170,9 @@ class Lowering:
 
     aten_linalg_vector_norm = aten_norm
 
+    def aten_amax(self, x: View, dim: Any = None, keepdim: bool = False) -> Any:
+        return self._reduce("max", _floating(x), dim, keepdim)
+
     def aten_max(self, x: View, dim: int, keepdim: bool = False, op: str = "max") -> Any:
         if not isinstance(dim, int) or not x.shape:
             raise NotImplementedError

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ringrl.agents.networks.cnn import NatureCnn, SmallCnn, input_scale
+from ringrl.agents.networks.cnn import CnnSettings, NatureCnn, SmallCnn, input_scale
 from ringrl.agents.networks.dense import dense_layers
 from ringrl.agents.networks.memory import Memory
 from ringrl.agents.networks.normalizer import Normalizer
@@ -18,17 +18,13 @@ from ringrl.core.batch import Observations
 from ringrl.core.spaces import PartPath, Space, pick
 
 
-class EncoderSettings(Protocol):
+class EncoderSettings(CnnSettings, Protocol):
     """Those of an agent's that shape its encoder."""
 
     @property
     def encoder(self) -> str: ...
     @property
-    def channels(self) -> int: ...
-    @property
     def small_cnn(self) -> bool: ...
-    @property
-    def layer_norm(self) -> bool: ...
 
 
 def make_encoder(
@@ -39,18 +35,18 @@ def make_encoder(
     if agent.encoder:
         own = OwnEncoder(env, agent.encoder)
         return own, own.features
-    space, history, layers = env.observation, env.frame_stack, (hidden, agent.layer_norm, noisy)
+    space, history = env.observation, env.frame_stack
     grids = {
-        path: SmallCnn(leaf.grid_layout, history, agent.channels)
+        path: SmallCnn(leaf.grid_layout, history, agent)
         for path, leaf in normalizer.raw_space.leaves()
         if agent.small_cnn and leaf.grid_layout
     }
     if not space.has_image:
-        mlp = Mlp(space, history, grids, *layers)
+        mlp = Mlp(space, history, grids, hidden, agent.layer_norm, noisy)
         return mlp, mlp.features
     if space.parts:
-        return Combined(space, history, agent.channels, grids, *layers), hidden[-1]
-    return NatureCnn(space, history, agent.channels, *layers), hidden[-1]
+        return Combined(space, history, agent, grids, hidden, noisy), hidden[-1]
+    return NatureCnn(space, history, agent, hidden, noisy), hidden[-1]
 
 
 def encode(encoder: nn.Module, stacks: Observations, dtype: torch.dtype) -> Tensor:
@@ -165,18 +161,16 @@ class Combined(nn.Module):
         self,
         space: Space,
         history: int,
-        channels: int,
+        cnn: CnnSettings,
         grids: Mapping[PartPath, SmallCnn],
         hidden: Sequence[int],
-        layer_norm: bool,
         noisy: bool,
     ) -> None:
         super().__init__()
         images = {path: leaf for path, leaf in space.leaves() if leaf.image_layout}
-        self._paths = list(images)
+        self._paths, layer_norm = list(images), cnn.layer_norm
         self.branches = nn.ModuleList(
-            NatureCnn(leaf, history, channels, hidden, layer_norm, noisy)
-            for leaf in images.values()
+            NatureCnn(leaf, history, cnn, hidden, noisy) for leaf in images.values()
         )
         if len(images) < len(list(space.leaves())):
             self._paths.append(())

@@ -9,13 +9,14 @@ from ringrl.core.errors import RefusedError
 from ringrl.core.spaces import Array
 from ringrl.core.specs import RunSpec, chosen_algo, first_difference, specs_of
 from ringrl.storage.config_file import ADDED_SETTINGS, read_config
-from ringrl.storage.policy_file import FINAL_POLICY, read_policy
+from ringrl.storage.policy_file import FINAL_POLICY, StoredPolicy, read_policy
 from ringrl.storage.run_folder import CONFIG
 
 _NETWORK_SETTINGS = (
     *("hidden", "channels", "features", "small_cnn", "layer_norm", "batch_norm", "unit_weights"),
     *("dueling", "quantiles", "atoms", "blocks", "support", "recurrent", "recurrent_size"),
     *("normalize_observations", "normalize_rewards", "damp_spikes"),
+    *("subtract_background", "global_pool"),
 )
 
 
@@ -26,18 +27,29 @@ def with_inherited_network(flags: Flags) -> Flags:
     path = _policy_path(flags["init_from"])
     policy = read_policy(path)
     algo = chosen_algo(flags.get("algo", BY_SPACE), policy.env)
-    settings: dict[str, Any] = {}
-    if not policy.has_checksum and algo in ADDED_SETTINGS:  # it is from before those were added
-        settings = dict(ADDED_SETTINGS[algo])
-        if algo != "muzero" and not policy.env.observation.has_image:
-            settings |= {"hidden": (128, 128), "layer_norm": algo in ("qrdqn", "sac")}
-    elif algo == "sac" and any(name.endswith(".variance") for name in policy.weights):
-        settings = {"damp_spikes": any(name.endswith(".deviation") for name in policy.weights)}
+    settings = _defaults_of_its_time(policy, algo)
     with contextlib.suppress(RefusedError):  # a policy file may be on its own
         if (source := read_config(path.parent / CONFIG)).get("algo") == algo:
             settings = source.get("set", {})
     network = {name: settings[name] for name in _NETWORK_SETTINGS if name in settings}
     return flags | {"set": network | flags.get("set", {})}
+
+
+def _defaults_of_its_time(policy: StoredPolicy, algo: str) -> dict[str, Any]:
+    """Those that have changed since, as far as the file shows."""
+    has_image = policy.env.observation.has_image
+    parts = {part for name in policy.weights for part in name.split(".")}
+    settings: dict[str, Any] = {}
+    if not policy.has_checksum and algo in ADDED_SETTINGS:  # it is from before those were added
+        settings = dict(ADDED_SETTINGS[algo])
+        if algo != "muzero" and not has_image:
+            settings |= {"hidden": (128, 128), "layer_norm": algo in ("qrdqn", "sac")}
+    elif algo == "sac" and "variance" in parts:
+        settings = {"damp_spikes": "deviation" in parts}
+    if algo in ("dqn", "qrdqn", "rainbow") and not parts & {"background", "pooled"}:
+        settings |= {"subtract_background": False, "global_pool": False}
+        settings |= {"layer_norm": False} if has_image else {}
+    return settings
 
 
 def initial_weights(run: RunSpec) -> dict[str, Array] | None:

@@ -132,7 +132,12 @@ def test_reductions_and_indexing(target, shape):
         results.append(torch.bucketize(x.floor().contiguous(), bounds))
         for dim in range(-1, 2):
             one = index.narrow(dim, 0, 1) % x.shape[dim]
-            results += [x.sum(dim, True), x.floor().argmax(dim), tuple(x.floor().min(dim, True))]
+            results += [
+                x.sum(dim, True),
+                x.amax(dim),
+                x.floor().argmax(dim),
+                tuple(x.floor().min(dim, True)),
+            ]
             results += [x.gather(dim, index % x.shape[dim]), torch.cat([x, x * 2], dim)]
             results += [
                 x.index_select(dim, index[0, 0] % x.shape[dim]),

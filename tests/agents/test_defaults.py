@@ -47,7 +47,7 @@ def test_a_small_image_gets_a_small_cnn(shape, dtype, layout):
 def test_the_small_cnn_sees_each_frames_channels_as_planes(channels_last):
     planes = torch.randn(3, 2, 4, 6, 6)
     layout = Space((6, 6, 4) if channels_last else (4, 6, 6), "float32").grid_layout
-    cnn = SmallCnn(layout, 2, 5)
+    cnn = SmallCnn(layout, 2, DQN(channels=5))
     expected = cnn.layers[0](planes.flatten(1, 2)).relu().permute(0, 2, 3, 1).flatten(1)
     torch.testing.assert_close(cnn(planes.movedim(2, 4) if channels_last else planes), expected)
 

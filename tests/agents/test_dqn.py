@@ -51,7 +51,7 @@ def test_n_step_returns_stop_at_termination_and_bootstrap_at_truncation():
 def test_the_cnn_equals_the_plain_nature_network(shape, dtype):
     torch.manual_seed(0)
     spec = Space(shape, dtype)
-    layout, cnn = spec.image_layout, NatureCnn(spec, 2, 8, (16,), layer_norm=False)
+    layout, cnn = spec.image_layout, NatureCnn(spec, 2, DQN(channels=8), (16,))
     stacks = torch.randint(256, (3, 5, *shape)).to(getattr(torch, dtype))[:, 1:3]
 
     weight = cnn.first.weight.detach()
@@ -71,6 +71,37 @@ def test_the_cnn_equals_the_plain_nature_network(shape, dtype):
         maps = layer(maps.relu())
     expected = cnn.dense(maps.relu().permute(0, 2, 3, 1).flatten(1))
     torch.testing.assert_close(cnn(stacks), expected, rtol=1e-3, atol=1e-4 * expected.max().item())
+
+
+def test_the_background_is_learnt_in_training_only_and_hides_what_stands_still():
+    def trained_on(still):
+        torch.manual_seed(0)
+        agent = DQN(channels=4, subtract_background=True)
+        cnn, moving = NatureCnn(Space((40, 40), "uint8"), 2, agent, (8,)), torch.randint(99, shape)
+        stacks = (moving + still).byte()
+        for stack in stacks.split(1):
+            cnn(stack)
+        return cnn.eval(), stacks
+
+    shape = 6, 2, 40, 40
+    (plain, stacks), (other, shifted) = trained_on(0), trained_on(torch.randint(150, shape[2:]))
+    for _ in range(2):
+        torch.testing.assert_close(other(shifted), plain(stacks), atol=1e-4, rtol=0)
+        torch.testing.assert_close(plain.first.background.mean.mean(), stacks.float().mean())
+    assert plain(stacks).std(0).max() > 0.01
+
+
+@pytest.mark.parametrize(("shape", "step"), [((84, 84), 8), ((14, 14, 2), 1)])
+def test_pooled_features_are_the_same_wherever_a_pattern_is(shape, step):
+    env = replace(VECTORS, observation=Space(shape, "uint8"))
+    encoder = DQN(channels=4, global_pool=True).make_network(env).encoder
+    encoder.dense = nn.Identity()
+    images, middle = torch.zeros(3, *shape, dtype=torch.uint8), shape[0] // 2 - 2
+    images[0, middle, middle] = images[1, middle + step, middle] = 255
+    flat, pooled = encoder(images).tensor_split([-8], 1)
+    torch.testing.assert_close(pooled[0], pooled[1])
+    assert not torch.allclose(pooled[0], pooled[2])
+    assert not torch.allclose(flat[0], flat[1])
 
 
 @pytest.mark.parametrize(("max_grad_norm", "weight_decay"), [(0, 0), (0.1, 0), (0, 0.3)])

@@ -1,6 +1,7 @@
 """Each loss against values worked out by hand or by plain loops, and against the peers' updates."""
 
 import math
+from dataclasses import replace
 
 import gymnasium
 import numpy as np
@@ -106,6 +107,28 @@ def test_a_squashed_samples_density_is_torchs_and_stays_finite():
         losses.squashed_sample(1000 * mean.float(), log_std.float(), noise.float())[1]
         .isfinite()
         .all()
+    )
+
+
+@pytest.mark.parametrize("kind", [DQN, QRDQN, Rainbow])
+def test_advantage_learning_lowers_a_reward_by_its_actions_gap_to_the_best_allowed(kind):
+    torch.manual_seed(0)
+    plain, widening = kind(noisy=False), kind(noisy=False, advantage_learning=0.7)
+    online, target = plain.make_network(VECTORS), plain.make_network(VECTORS)
+    online.head.weight.data *= 30
+    step = random_batch(plain, VECTORS, 64).transitions(0.9)
+    q = online(step.observations).detach()
+    masks = torch.rand(q.shape) < 0.7
+    masks[range(64), step.actions] = True
+    gaps = [
+        max(row[allowed]) - row[a] for row, allowed, a in zip(q, masks, step.actions, strict=True)
+    ]
+    assert min(gaps) == 0
+    assert max(gaps) > 1
+    lowered = step.rewards - 0.7 * tensor([min(gap, 1) for gap in gaps])
+    torch.testing.assert_close(
+        widening.loss(online, target, replace(step, action_masks=masks)).losses,
+        plain.loss(online, target, replace(step, rewards=lowered)).losses,
     )
 
 

@@ -66,6 +66,25 @@ def test_an_episode_is_a_whole_game_with_its_unclipped_score():
         assert len(rewards) > 270  # one life is shorter
 
 
+@pytest.mark.parametrize("env_kwargs", [{}, {"mode": 0}], ids=["vector", "one by one"])
+@pytest.mark.parametrize(("is_on", "lives"), [(True, 5), (False, 1)])
+def test_each_life_can_be_an_episode_of_the_ring_while_the_game_goes_on(env_kwargs, is_on, lives):
+    settings = {"atari.terminal_on_life_loss": is_on}
+    made = make_environments("ALE/Breakout-v5", env_kwargs=env_kwargs, set=settings)
+    with contextlib.closing(made) as environments:
+        shape = RingShape(blocks=20, block_bytes=128 << 10, rows_per_block=1024)
+        ring = Ring(shape, environments.spec, ReplaySpec(history=4))
+        policy, games = Watching(4), 0
+        writer = Writer(ring, environments=environments, policy=policy)
+        while games < 2:
+            writer.step()
+            games += not environments.episode_steps[0]
+        writer.commit()
+    steps = ring.everything().transitions(1)
+    assert steps.terminated.sum() == 2 * lives
+    np.testing.assert_array_equal(steps.observations.numpy(), np.concatenate(policy.stacks))
+
+
 def test_resetting_one_game_leaves_the_others_alone():
     with make("ALE/Pong-v5", 2) as ours, make("ALE/Pong-v5", 2) as untouched:
         for step in range(60):

@@ -101,10 +101,10 @@ def test_draws_and_weights_follow_the_priorities():
     np.testing.assert_allclose(sample.weights, weights / weights.max(), rtol=1e-5)
 
 
-@pytest.mark.parametrize("recency", [1, 2, 4])
-def test_with_recency_a_sample_is_the_newest_of_so_many_draws(recency):
+@pytest.mark.parametrize(("recency", "share"), [(1, 1), (2, 1), (4, 1), (4, 0.5), (4, 0.3), (4, 0)])
+def test_with_recency_a_share_of_samples_are_the_newest_of_so_many_draws(recency, share):
     ring = Ring(replace(SMALL_RING, blocks=6))
-    ring.replay = replace(ring.replay, recency=recency)
+    ring.replay = replace(ring.replay, recency=recency, recent_share=share)
     writer, leaves = Writer(ring, streams=1), ring.ledger.tree.leaves
     arrivals = np.zeros(len(leaves))
     for step in range(400):  # the ring wraps, so a later slot is not a newer one
@@ -113,11 +113,13 @@ def test_with_recency_a_sample_is_the_newest_of_so_many_draws(recency):
     oldest_first = sorted(np.flatnonzero(leaves), key=arrivals.__getitem__)
     assert oldest_first != sorted(oldest_first)
 
-    sampler, sample, _ = ring.sampler(50_000)
+    sampler, sample, _ = ring.sampler(100_000)
     sampler.draw()
-    counts = np.bincount(sample.slots, minlength=len(leaves))[oldest_first]
-    expected = np.linspace(0, 1, len(counts) + 1)[1:] ** recency
-    np.testing.assert_allclose(counts.cumsum() / len(sample.slots), expected, atol=0.01)
+    even = np.linspace(0, 1, len(oldest_first) + 1)[1:]
+    expected = share * even**recency + (1 - share) * even
+    for slots in np.split(sample.slots, 2):  # SAC's policy learns from the first half alone
+        counts = np.bincount(slots, minlength=len(leaves))[oldest_first]
+        np.testing.assert_allclose(counts.cumsum() / len(slots), expected, atol=0.01)
 
 
 def test_a_new_transition_gets_the_highest_priority_so_far():

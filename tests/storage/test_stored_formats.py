@@ -5,7 +5,7 @@ Each run there was made by the release itself, with its export and its greedy ac
 
 import json
 import shutil
-from dataclasses import fields
+from dataclasses import fields, replace
 
 import numpy as np
 import pytest
@@ -15,13 +15,14 @@ from ringrl.agents.registry import find_algorithm
 from ringrl.core.config import RunConfig
 from ringrl.core.networks import weights_of
 from ringrl.core.settings import list_settings
+from ringrl.core.spaces import Space
 from ringrl.core.specs import specs_of
 from ringrl.envs.atari import AtariSettings
 from ringrl.storage.config_file import read_config
 from ringrl.storage.policy_file import StoredPolicy, read_policy, save_policy
 from ringrl.supervisor.plan.init_from import with_inherited_network
 
-from rigs import TORQUES
+from rigs import TORQUES, VECTORS
 from runs import TESTS
 
 RUNS = sorted((TESTS / "stored").glob("*/*"))
@@ -87,6 +88,21 @@ def test_a_policy_on_its_own_shows_whether_its_spikes_were_damped(is_damped, tmp
     assert specs_of(weights_of(network)) == specs_of(weights)
 
 
+@pytest.mark.parametrize("shape", [(40, 40), (10, 10, 4)])
+@pytest.mark.parametrize("is_older", [False, True])
+def test_a_policy_on_its_own_shows_which_default_cnn_it_had(shape, is_older, tmp_path):
+    env = replace(VECTORS, observation=Space(shape, "uint8"))
+    older = {"subtract_background": False, "global_pool": False, "layer_norm": len(shape) == 3}
+
+    def weights(settings):
+        return weights_of(find_algorithm("dqn", settings, env).make_policy(env, 0).network)
+
+    stored = weights(older if is_older else {})
+    save_policy(tmp_path / "p.safetensors", StoredPolicy(stored, env, 0))
+    given = with_inherited_network({"init_from": tmp_path / "p.safetensors"})
+    assert specs_of(weights(given["set"])) == specs_of(stored)
+
+
 def test_a_stored_atari_run_keeps_its_greedy_evaluation(tmp_path):
     released = ("size", "grayscale", "frame_skip", "frame_stack", "noop_max")
     text = (RUNS[0] / "config.toml").read_text()
@@ -94,3 +110,4 @@ def test_a_stored_atari_run_keeps_its_greedy_evaluation(tmp_path):
     settings = read_config(tmp_path / "c.toml")["set"]
     assert list_settings(AtariSettings(), "atari.").keys() <= settings.keys()
     assert settings["atari.eval_epsilon"] == 0
+    assert not settings["atari.terminal_on_life_loss"]
