@@ -61,8 +61,9 @@ class DQN(Agent):
 
     @classmethod
     def env_defaults(cls, env: EnvSpec) -> dict[str, Any]:
-        for_both = {"lr": 5e-4, "layer_norm": True, "global_pool": True, "advantage_learning": 0.7}
+        for_both = {"layer_norm": True, "global_pool": True, "advantage_learning": 0.7}
         for_images = for_both | {
+            "lr": "linear:5e-4:1e-4:300k",
             "gamma": 0.97 if env.is_atari else 0.99,
             "double": False,
             "prioritized": True,
@@ -72,7 +73,12 @@ class DQN(Agent):
             "subtract_background": True,
             "publish_every": 32,
         }
-        for_grids = for_both | {"target_every": 250, "epsilon_steps": 100_000, "hidden": (128,)}
+        for_grids = for_both | {
+            "lr": 5e-4,
+            "target_every": 250,
+            "epsilon_steps": 100_000,
+            "hidden": (128,),
+        }
         space = env.observation
         own = for_images if space.has_image else for_grids if space.has_grid else {}
         return own | super().env_defaults(env)

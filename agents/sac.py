@@ -47,7 +47,7 @@ _LARGEST_REWARD, _LONGEST_HORIZON = 4.0, 1_000
 _MANY_NUMBERS = 12
 """In an action. One step of so many says too little about each, so returns span several."""
 _PLAIN: dict[str, Any] = {"batch_norm": False, "layer_norm": True, "unit_weights": False}
-_PLAIN |= {"atoms": 0, "tau": 0.01, "recency": 1}
+_PLAIN |= {"atoms": 0, "tau": 0.01, "recency": 1, "random_steps": 1_000}
 _WITH_PLAIN_CRITICS = {"loss", "make_head", "recurrent", "her", "dataset", "demonstrations"}
 
 
@@ -109,7 +109,10 @@ class SAC(Agent):
     def env_defaults(cls, env: EnvSpec) -> dict[str, Any]:
         for_images = {"lr": 5e-4, "hidden": (256, 256), "n_step": 5, "entropy_per_action": -1.0}
         for_images |= {"policy_share": 1.0, "noise_repeat": 0.0}
-        for_vectors = {"n_step": 3} if env.action_coding.numbers >= _MANY_NUMBERS else {}
+        numbers = env.action_coding.numbers
+        # With fewer, a body may first learn to move on its back, and keep to that.
+        for_vectors = {"random_steps": 1_000 * min(max(numbers, 1), 5)}
+        for_vectors |= {"n_step": 3} if numbers >= _MANY_NUMBERS else {}
         own = _PLAIN | for_images if env.observation.has_image else for_vectors
         return own | super().env_defaults(env)
 

@@ -175,3 +175,10 @@ def test_each_environment_repeats_its_noise_on_its_own(chance):
 def test_data_from_a_file_is_sampled_evenly(data):
     assert find_algorithm("sac", {}, TORQUES).replay_spec(TORQUES).recency > 1
     assert find_algorithm("sac", {}, TORQUES, [data]).replay_spec(TORQUES).recency == 1
+
+
+@pytest.mark.parametrize(("numbers", "expected"), [(1, (1000, 1)), (3, (3000, 1)), (17, (5000, 3))])
+def test_a_body_with_more_joints_gets_more_random_steps_and_longer_returns(numbers, expected):
+    env = replace(TORQUES, action=Space((numbers,), "float32", "Box", (-1,), (1,)))
+    sac = find_algorithm("sac", {}, env)
+    assert (sac.random_steps, sac.n_step) == expected
