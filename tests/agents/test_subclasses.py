@@ -24,7 +24,7 @@ def test_settings_that_were_passed_win_and_the_others_follow_the_environment():
     chosen = cloudpickle.loads(cloudpickle.dumps(DQN(lr=DQN.lr, hidden=(8, 8))))
     assert name_and_settings(chosen) == ("dqn", {"lr": DQN.lr, "hidden": (8, 8)})
     found = find_algorithm(*name_and_settings(chosen), FRAMES)
-    assert (found.lr, found.hidden, found.target_every) == (1e-3, (8, 8), 250)
+    assert (found.lr, found.hidden, found.publish_every) == (1e-3, (8, 8), 32)
     assert name_and_settings(SAC) == name_and_settings(SAC()) == ("sac", {})
     soft_q = load_object(f"{EXAMPLES}/own_algorithm.py:SoftQ")
     assert name_and_settings(soft_q(1e-3)) == (soft_q, {"lr": 1e-3})
@@ -42,7 +42,7 @@ def test_a_subclasss_own_defaults_hold_in_every_environment():
         hidden = (7,)
 
     found = Plain.defaults_for(FRAMES)
-    assert (found.lr, found.double, found.hidden, found.target_every) == (1e-3, False, (7,), 250)
+    assert (found.lr, found.double, found.hidden, found.publish_every) == (1e-3, False, (7,), 32)
     assert name_and_settings(Plain(atoms=5)) == (Plain, {"atoms": 5})
 
 
