@@ -63,7 +63,8 @@ class DQN(Agent):
     def env_defaults(cls, env: EnvSpec) -> dict[str, Any]:
         for_both = {"layer_norm": True, "global_pool": True, "advantage_learning": 0.7}
         for_images = for_both | {
-            "lr": "linear:5e-4:1e-4:300k",
+            # A user's subclass may take `self.lr` for a number.
+            "lr": "linear:5e-4:1e-4:300k" if cls.__module__.startswith("ringrl.") else 2.5e-4,
             "gamma": 0.97 if env.is_atari else 0.99,
             "double": False,
             "prioritized": True,

@@ -32,6 +32,15 @@ def test_settings_that_were_passed_win_and_the_others_follow_the_environment():
         name_and_settings(nn.Linear)
 
 
+def test_a_subclass_of_a_value_agent_can_take_its_default_rate_for_a_number():
+    class Own(DQN):
+        def make_optimizer(self, parameters, lr):
+            return torch.optim.SGD(parameters, self.lr)
+
+    trainer = Own.defaults_for(FRAMES).make_trainer(FRAMES, CPU, torch.float32)
+    assert trainer.schedule_metrics["lr"] == 2.5e-4
+
+
 def test_a_subclasss_own_defaults_hold_in_every_environment():
     @dataclass(frozen=True, kw_only=True)
     class Declared(Rainbow):
