@@ -150,7 +150,7 @@ def _add_bench_flags(parser: _Parser) -> None:
 
     for flag, parse, default, metavar, summary in [
         ("--parts", parse_parts, _QUICK_PARTS, "A,B", "which to run, or all, or none"),
-        ("--time", parse_duration, "0.4s", "DURATION", "of a training turn; others are shorter"),
+        ("--time", parse_duration, "0.5s", "DURATION", "of a training turn; others are shorter"),
         ("--repeats", parse_count, "3", "N", "rounds of turns"),
     ]:
         summary += " (default: %(default)s)"
