@@ -2,8 +2,8 @@
 
 import contextlib
 import functools
+from collections.abc import Mapping
 from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
 
@@ -19,7 +19,9 @@ _ROWS = {"Pong": 2000}
 _USUAL_ROWS = 600
 
 
-def make_environments(env_id: str, count: int = 1, **settings: object) -> Environments:
+def make_environments(
+    env_id: str, count: int = 1, settings: Mapping[str, object] = {}
+) -> Environments:
     flags = SimpleNamespace(
         env=env_id, env_kwargs={}, set=settings, max_episode_steps=None, frame_stack=None
     )
@@ -29,10 +31,8 @@ def make_environments(env_id: str, count: int = 1, **settings: object) -> Enviro
 @functools.cache
 def random_play(game: str) -> Recording:
     rng, rows = np.random.default_rng(0), _ROWS.get(game, _USUAL_ROWS)
-    whole_games: dict[str, Any] = {"atari.terminal_on_life_loss": False}
-    with contextlib.closing(
-        make_environments(f"{game}NoFrameskip-v4", **whole_games)
-    ) as environments:
+    made = make_environments(f"{game}NoFrameskip-v4", 1, {"atari.terminal_on_life_loss": False})
+    with contextlib.closing(made) as environments:
         records = np.zeros(rows, record_dtype(environments.spec, ReplaySpec()))
         flags = np.zeros(rows, np.int64)
         ended = np.ones(1, bool)
