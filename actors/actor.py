@@ -124,5 +124,5 @@ class Actor:
             returns, lengths = environments.episode_returns, environments.episode_steps
             for i in indices:
                 sink.count_episode(returns.item(i), environments.infos[i], lengths.item(i))
-        if indices or environments.may_idle:
+        if indices or environments.has_stream_episodes:
             self._rows.record_reset(player.reset(ended))

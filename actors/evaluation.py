@@ -61,7 +61,7 @@ def play_episodes(
                 on_episode(Played(returns[-1], length, info, was_cut=not finished[i]))
             remaining -= counted
             show()
-        if ended.any() or environments.may_idle:
+        if ended.any() or environments.has_stream_episodes:
             player.reset(ended)
     return returns
 

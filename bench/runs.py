@@ -218,10 +218,10 @@ class BareLoop:
         _, ended = self._player.step(0, evaluation=False)
         self._calls += 1
         self._steps += int(np.count_nonzero(self._environments.acted))
-        if ended.any() or self._environments.may_idle:
+        if ended.any() or self._environments.has_stream_episodes:
             self._player.reset(ended)
 
     def _play_at_random(self) -> None:
         ended = self._environments.step(self._environments.random_actions(self._rng))
-        if ended.any() or self._environments.may_idle:
+        if ended.any() or self._environments.has_stream_episodes:
             self._player.reset(ended)

@@ -103,7 +103,7 @@ class Games(Environments):
 
     def _follow(self, settings: AtariSettings) -> None:
         self.frames_per_s = 60 / settings.frame_skip
-        self.may_idle = settings.terminal_on_life_loss
+        self.has_stream_episodes = settings.terminal_on_life_loss
         self._lives, self._lost_life = np.zeros(self.count, np.int64), np.zeros(self.count, bool)
 
     def reset(self, which: Array, seeds: Sequence[int] | None = None) -> Array:
@@ -113,7 +113,7 @@ class Games(Environments):
 
     def step(self, actions: Array) -> Array:
         game_over = super().step(actions)
-        if self.may_idle:
+        if self.has_stream_episodes:
             lives = self._lives_left()
             self._lost_life, self._lives = lives < self._lives, lives
             self.terminated |= self._lost_life

@@ -20,7 +20,7 @@ class Environments(ABC):
     stream's. With one agent in each, the two are the same.
     """
 
-    may_idle = False
+    has_stream_episodes = False
     """Whether a stream's episode can differ from its environment's: an agent that has left, a lost
     life, or a reset that comes a step late. Then call `reset` after every step, to learn which
     have begun."""

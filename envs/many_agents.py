@@ -17,7 +17,7 @@ from ringrl.envs.results import as_reward, numbers_in
 
 
 class ManyAgentEnvironments(HostedEnvironments):
-    may_idle = True
+    has_stream_episodes = True
 
     def _spaces_of(self, env: Any) -> tuple[Any, Any]:
         if hasattr(env, "agent_iter"):

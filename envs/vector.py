@@ -61,7 +61,7 @@ class VectorEnvironments(HostedEnvironments):
                 "--max-episode-steps cannot cut one episode of a vector environment that resets "
                 "itself. Give that environment the limit, as its own max_episode_steps."
             )
-        self.may_idle = self._mode == AutoresetMode.NEXT_STEP
+        self.has_stream_episodes = self._mode == AutoresetMode.NEXT_STEP
         self._has_ended = np.zeros(self.count, bool)
         self._is_ready = np.zeros(self.count, bool)
         """Whether the next episode's first observation is known."""
@@ -114,7 +114,7 @@ class VectorEnvironments(HostedEnvironments):
         if not np.abs(self.rewards).max() <= LARGEST_REWARD:
             list(map(as_reward, self.rewards.tolist()))
         self._take(observations, info, is_first=False)
-        if self.may_idle:
+        if self.has_stream_episodes:
             self._is_ready, idle = self._has_ended, self._has_ended
             np.logical_not(idle, out=self.acted)
             self.rewards[idle] = self.terminated[idle] = self.truncated[idle] = 0

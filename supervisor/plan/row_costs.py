@@ -49,7 +49,7 @@ def measure_rows(
                 record[name] = steps // (replay.stride if name == STATE else 1) % 2 == 0
             steps += 1
             append()
-        if (ended.any() or environments.may_idle) and environments.reset(ended)[stream]:
+        if (ended.any() or environments.has_stream_episodes) and environments.reset(ended)[stream]:
             append()
     first, used = (words_used(block, table_rows, count) for count in (1, rows))
     costs = RowCosts(

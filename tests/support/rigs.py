@@ -112,7 +112,7 @@ class Writer:
                 self.commit()
             decision, ended = self.player.step(0, evaluation=False)
             self.rows.record_step(decision)
-            if ended.any() or self.environments.may_idle:
+            if ended.any() or self.environments.has_stream_episodes:
                 self.rows.record_reset(self.player.reset(ended))
         return self
 
