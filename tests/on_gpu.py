@@ -120,6 +120,15 @@ class OnGpu(unittest.TestCase):
     def test_dqn_in_bf16(self):
         self.check_equals_eager_cpu(DQN(double=False, **SMALL), FRAMES, torch.bfloat16, 0.04)
 
+    def test_dqn_with_its_default_network_for_images(self):
+        dqn = replace(DQN.defaults_for(FRAMES), target_every=5, **SMALL)
+        self.check_equals_eager_cpu(dqn, FRAMES)
+
+    def test_recurrent_agents(self):
+        short = {"sequence_length": 4, "burn_in": 2, **SMALL}
+        self.check_equals_eager_cpu(DQN(recurrent="lstm", target_every=5, **short), VECTORS)
+        self.check_equals_eager_cpu(SAC(recurrent="gru", batch_norm=False, **short), TORQUES)
+
     def test_qrdqn(self):
         self.check_equals_eager_cpu(QRDQN(target_every=5, **SMALL), VECTORS)
 
