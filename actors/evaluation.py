@@ -123,7 +123,8 @@ class Evaluator:
         )
         mean_return, warning = values["return"], None
         if self._best_return is None or mean_return >= self._best_return:
-            best = StoredPolicy(weights_of(policy.network), self._run.env, env_steps, mean_return)
+            weights = weights_of(policy.network)
+            best = StoredPolicy.of_run(self._run, weights, env_steps, mean_return)
             try:
                 save_policy(self._best_path, best)
                 self._best_return = mean_return

@@ -1,6 +1,7 @@
 """A policy's weights on disk: safetensors, with one JSON note under the metadata key "ringrl".
 
-The note's "crc32" covers the rest of the note and every array. The first files had none.
+The note's "crc32" covers the rest of the note and every array. It, "algo" and "settings" may be
+missing.
 """
 
 import contextlib
@@ -18,7 +19,7 @@ import safetensors.numpy
 
 from ringrl.core.errors import RefusedError, refuse_newer_format
 from ringrl.core.spaces import Array
-from ringrl.core.specs import EnvSpec, first_difference
+from ringrl.core.specs import EnvSpec, RunSpec, first_difference
 from ringrl.core.system.files import drafting
 from ringrl.storage.damage import reading
 
@@ -34,6 +35,15 @@ class StoredPolicy(NamedTuple):
     mean_return: float | None = None
     """Of the evaluation that made it the best."""
     has_checksum: bool = True
+    algo: str | None = None
+    settings: dict[str, Any] | None = None
+    """All of that algorithm's, as its run had them."""
+
+    @classmethod
+    def of_run(
+        cls, run: RunSpec, weights: dict[str, Array], steps: int, mean_return: float | None = None
+    ) -> "StoredPolicy":
+        return cls(weights, run.env, steps, mean_return, True, run.config.algo, run.config.set)
 
 
 @contextlib.contextmanager
@@ -51,6 +61,8 @@ def save_policy(path: Path, policy: StoredPolicy) -> None:
         "env_steps": policy.env_steps,
         "mean_return": policy.mean_return,
         "env": asdict(policy.env),
+        "algo": policy.algo,
+        "settings": policy.settings,
     }
     # safetensors writes an array's memory as it lies, which scrambles a channels-last one.
     in_order = {name: np.asarray(array, order="C") for name, array in policy.weights.items()}
@@ -73,9 +85,8 @@ def read_policy(path: Path, env: EnvSpec | None = None) -> StoredPolicy:
         trained_on = EnvSpec.from_json(note["env"])
         trained_on.spaces()  # fails here, if at all, for a file with no checksum
         mean_return = None if note["mean_return"] is None else float(note["mean_return"])
-        policy = StoredPolicy(
-            weights, trained_on, int(note["env_steps"]), mean_return, has_checksum
-        )
+        steps, agent = int(note["env_steps"]), (note.get("algo"), note.get("settings"))
+        policy = StoredPolicy(weights, trained_on, steps, mean_return, has_checksum, *agent)
     if env and (difference := first_difference(trained_on.spaces(), env.spaces())):
         raise RefusedError(f"{path} was trained with {difference}.")
     return policy

@@ -78,7 +78,7 @@ class LiveRun:
         # From the shared slots, so that the policy is saved even if the learner is gone.
         reader = WeightsReader(self.weights_fd, self.spec.weights)
         if (weights := reader.read_newer()) is not None:
-            policy = StoredPolicy(weights, self.spec.env, reader.env_steps)
+            policy = StoredPolicy.of_run(self.spec, weights, reader.env_steps)
             try:
                 save_policy(self.folder.path / FINAL_POLICY, policy)
             except WriteError as error:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -167,6 +168,9 @@ def test_what_a_checkpoint_cannot_take_is_refused_and_changes_nothing(ringrl):
     new = ringrl("train --init-from run --steps 100 --seed 5 --no-accelerate", run_dir="new")
     np.testing.assert_equal(new.exits().policy, run.policy)
     assert new.summary["replay"]["transitions"] == new.summary["env_steps"] < 200
+    shutil.copy(run.run_dir / "policy.safetensors", run.run_dir.parent)
+    line = "train --init-from policy.safetensors --steps 100 --no-accelerate"
+    np.testing.assert_equal(ringrl(line, run_dir="alone").exits().policy, run.policy)
     assert "--set flags" in ringrl("train --init-from run --set hidden=9", "other").exits(2).error
 
 
