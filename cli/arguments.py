@@ -24,7 +24,7 @@ _COMMANDS = {
     "export": "write a run's replay as a data set, or its policy as a program",
     "bench": "measure throughput on this machine",
 }
-_QUICK_PARTS = "transport,replay,sb3_buffer,training,actors,planning"
+_QUICK_PARTS = "transport,replay,sb3_buffer,training,actors"
 _BENCH_PARTS = "transport,remote,replay,sb3_buffer,training,variants,actors,planning,scaling"
 BENCH_RUN_FLAGS = ("env", "env_kwargs", "algo", "set")
 _UNITS = (

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -28,8 +29,18 @@ class MuZero(MuZeroSettings):
 
     @classmethod
     def env_defaults(cls, env: EnvSpec) -> dict[str, Any]:
-        for_images = {"lr": 5e-4, "simulations": 50, "hidden": (128,), "projection": 256}
-        return {"clip_rewards": env.is_atari} | (for_images if env.observation.has_image else {})
+        small = {"channels": 16, "hidden": (128,), "layer_norm": True, "global_pool": True}
+        small |= {"simulations": 16, "temperature": 1.0, "latent_map": False}
+        space = env.observation
+        own = small if space.has_image or space.has_grid else {}
+        own |= {"lr": 5e-4, "projection": 128} if space.has_image else {}
+        return {"clip_rewards": env.is_atari} | own
+
+    @classmethod
+    def implied_settings(cls, chosen: Collection[str]) -> dict[str, Any]:
+        # Whoever asks for residual blocks means the papers' network.
+        implied = {"latent_map": True} if "blocks" in chosen else {}
+        return super().implied_settings(chosen) | implied
 
     def run_defaults(self, env: EnvSpec) -> RunDefaults:
         usual = super().run_defaults(env)

@@ -1,6 +1,6 @@
 """MuZero's model: representation, dynamics and prediction.
 
-An image becomes a small map, and anything else a vector. There is no batch norm, so the model is
+A latent state is a vector, or for an image a small map. There is no batch norm, so the model is
 the same function in an actor as in the learner. Residual branches begin at zero instead.
 """
 
@@ -78,7 +78,7 @@ class Model(nn.Module):
         super().__init__()
         self.normalizer = Normalizer(env, muzero.normalize_observations, muzero.normalize_rewards)
         env = self.normalizer.env
-        layout = None if muzero.encoder else env.observation.image_layout
+        layout = env.observation.image_layout if muzero.latent_map and not muzero.encoder else None
         self._is_map = is_map = layout is not None
         self._sizes = [env.action_count, *[2 * muzero.support + 1] * 2]
         self.register_buffer("support", torch.arange(-muzero.support, muzero.support + 1.0), False)

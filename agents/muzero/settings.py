@@ -23,8 +23,11 @@ class MuZeroSettings(Agent):
     hidden: tuple[int, ...] = (64, 64)
     """The last is also the size of a vector's latent state."""
     channels: int = 64
+    latent_map: bool = True
+    """Whether an image's latent state is a small map from a residual CNN, as in the papers.
+    Otherwise it is a vector from DQN's CNN, at a small part of the cost."""
     blocks: int = 1
-    """Residual blocks in the dynamics, and at each size of an image."""
+    """Residual blocks in the dynamics, and on the way to a map at each size of the image."""
     support: int = 30
     """Squashed values and rewards reach from minus this to this. 30 stands for about 900."""
 

@@ -16,7 +16,7 @@ _NETWORK_SETTINGS = (
     *("hidden", "channels", "features", "small_cnn", "layer_norm", "batch_norm", "unit_weights"),
     *("dueling", "quantiles", "atoms", "blocks", "support", "recurrent", "recurrent_size"),
     *("normalize_observations", "normalize_rewards", "damp_spikes"),
-    *("subtract_background", "global_pool"),
+    *("subtract_background", "global_pool", "latent_map"),
 )
 
 
@@ -27,7 +27,8 @@ def with_inherited_network(flags: Flags) -> Flags:
     path = _policy_path(flags["init_from"])
     policy = read_policy(path)
     algo = chosen_algo(flags.get("algo", BY_SPACE), policy.env)
-    settings = _defaults_of_its_time(policy, algo)
+    settings = policy.settings if policy.algo == algo else None
+    settings = settings or _defaults_of_its_time(policy, algo)
     with contextlib.suppress(RefusedError):  # a policy file may be on its own
         if (source := read_config(path.parent / CONFIG)).get("algo") == algo:
             settings = source.get("set", {})
@@ -36,7 +37,7 @@ def with_inherited_network(flags: Flags) -> Flags:
 
 
 def _defaults_of_its_time(policy: StoredPolicy, algo: str) -> dict[str, Any]:
-    """Those that have changed since, as far as the file shows."""
+    """For a file with no settings: the defaults that have changed since, as far as it shows."""
     has_image = policy.env.observation.has_image
     parts = {part for name in policy.weights for part in name.split(".")}
     settings: dict[str, Any] = {}
@@ -49,6 +50,13 @@ def _defaults_of_its_time(policy: StoredPolicy, algo: str) -> dict[str, Any]:
     if algo in ("dqn", "qrdqn", "rainbow") and not parts & {"background", "pooled"}:
         settings |= {"subtract_background": False, "global_pool": False}
         settings |= {"layer_norm": False} if has_image else {}
+    if algo == "muzero":
+        settings |= {
+            "latent_map": True,
+            "channels": 64,
+            "hidden": (128,) if has_image else (64, 64),
+        }
+        settings |= {"layer_norm": False, "global_pool": False, "subtract_background": False}
     return settings
 
 

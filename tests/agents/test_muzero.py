@@ -155,6 +155,7 @@ def test_augmenting_moves_a_whole_stack_together_and_not_far(shape):
     [
         ("HWC", {"search": "gumbel", "reanalyse": 0.5}),
         ("CHW", {"fresh_values": False, "blocks": 2}),
+        ("HWC", {"latent_map": False, "global_pool": True}),
         ("nested", {"reanalyse": 1.0}),
         ("Tuple", {"consistency_weight": 0, "random_steps": 9}),
         ("float64", {"encoder": "torch.nn:Flatten"}),
