@@ -15,13 +15,14 @@ from ringrl.agents.muzero.consistency import Consistency, augment
 from ringrl.agents.muzero.search import Search, SearchSettings
 from ringrl.agents.muzero.targets import observations_at, unroll_targets
 from ringrl.agents.optimizers import AdamW
+from ringrl.agents.registry import find_algorithm
 from ringrl.core.spaces import Space
 from ringrl.core.specs import RingShape
 from ringrl.envs.gym import GymEnvironments
 
 from counting import length_of, starts_in
 from known import CHOICE, GAMMA, VALUES
-from rigs import CPU, VECTORS, Ring, Writer, make_environments, random_batch
+from rigs import CPU, FRAMES, VECTORS, Ring, Writer, make_environments, random_batch
 from runs import SUPPORT, TESTS
 from slow_search import TableModel, slow_search
 from spaces_zoo import Zoo
@@ -148,6 +149,20 @@ def test_augmenting_moves_a_whole_stack_together_and_not_far(shape):
     assert (places == places[:, :1]).all()
     assert set(places[:, 0].tolist()) == {y * 44 + x for y in range(18, 23) for x in range(28, 33)}
     assert 89 < brightest.min() < 95 < 105 < brightest.max() < 111
+
+
+@pytest.mark.parametrize(
+    ("settings", "shape"),
+    [
+        ({}, (128,)),
+        ({"latent_map": "true"}, (16, 6, 6)),
+        ({"blocks": "2", "channels": "8"}, (8, 6, 6)),
+        ({"blocks": "2", "latent_map": "false"}, (128,)),
+    ],
+)
+def test_an_images_latent_state_is_a_vector_unless_a_map_is_asked_for(settings, shape):
+    model = find_algorithm("muzero", settings, FRAMES).make_policy(FRAMES, 0).network
+    assert model.represent(torch.zeros(2, 4, 84, 84, dtype=torch.uint8)).shape == (2, *shape)
 
 
 @pytest.mark.parametrize(
