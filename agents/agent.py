@@ -64,6 +64,8 @@ class Agent(Algorithm):
     """Whether an image's CNN sees each pixel less its mean over training."""
     global_pool: bool = False
     """Whether the dense layers also get the largest value of each of a CNN's last channels."""
+    shift: int = 0
+    """In training, each stack of images moves by up to so many pixels."""
     small_cnn: bool = True
     """Whether a small image, such as a board, gets a CNN. Otherwise it is flattened."""
     layer_norm: bool = False
@@ -107,7 +109,9 @@ class Agent(Algorithm):
                 "--set her cannot go with --set recurrent: a stored state remembers the goal that "
                 "the episode was given. Leave one out."
             )
-        require(self, "0 or more", lambda value: value >= 0, "max_grad_norm", "weight_decay")
+        require(
+            self, "0 or more", lambda value: value >= 0, "max_grad_norm", "weight_decay", "shift"
+        )
         require(self, "above 0, and 1 at most", lambda value: 0 < value <= 1, "tau")
         require(
             self, "from 0 to 1", lambda value: 0 <= value <= 1, "priority_exponent", "recent_share"
@@ -143,6 +147,8 @@ class Agent(Algorithm):
         needs_raw = {"encoder": "normalize_observations"}
         needs_raw |= dict.fromkeys(cls.in_reward_units, "normalize_rewards")
         implied: dict[str, Any] = {needs_raw[name]: False for name in chosen if name in needs_raw}
+        # In a sequence, each step would move on its own, which looks like motion.
+        implied |= {"shift": 0} if {"encoder", "recurrent"}.intersection(chosen) else {}
         # A return's later steps were taken for another goal, and no goal lies far ahead.
         return implied | ({"n_step": 1, "gamma": 0.95} if "her" in chosen else {})
 

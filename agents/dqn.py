@@ -64,8 +64,7 @@ class DQN(Agent):
         for_both = {"layer_norm": True, "global_pool": True, "advantage_learning": 0.7}
         for_images = for_both | {
             # A user's subclass may take `self.lr` for a number.
-            "lr": "linear:5e-4:1e-4:300k" if cls.__module__.startswith("ringrl.") else 2.5e-4,
-            "gamma": 0.97 if env.is_atari else 0.99,
+            "lr": "linear:5e-4:1e-4:500k" if cls.__module__.startswith("ringrl.") else 2.5e-4,
             "double": False,
             "prioritized": True,
             "epsilon_final": 0.01,
@@ -74,6 +73,7 @@ class DQN(Agent):
             "subtract_background": True,
             "publish_every": 32,
         }
+        for_images |= {"gamma": 0.97, "n_step": 3, "shift": 4} if env.is_atari else {}
         for_grids = for_both | {
             "lr": 5e-4,
             "target_every": 250,
@@ -166,7 +166,9 @@ class QNetwork(nn.Module):
         """Of the encoder. Actions often differ by less than bf16 could tell apart in the head."""
         self.is_learning = self.is_target = False
         self.normalizer = Normalizer(env, agent.normalize_observations, agent.normalize_rewards)
-        self.encoder, features = make_encoder(self.normalizer, agent, agent.hidden, agent.noisy)
+        self.encoder, features = make_encoder(
+            self.normalizer, agent, agent.hidden, agent.noisy, agent.shift
+        )
         self.memory = agent.make_memory(env, features, agent.hidden[-1:])
         features = self.memory.features if self.memory else features
         self.head = agent.make_head(features, self.shape[0] * self.shape[1])

@@ -199,7 +199,7 @@ class PolicyNetwork(nn.Module):
         self.normalizer = Normalizer(
             env, sac.normalize_observations, sac.normalize_rewards, sac.damp_spikes
         )
-        self.encoder, features = make_encoder(self.normalizer, sac, hidden)
+        self.encoder, features = make_encoder(self.normalizer, sac, hidden, shift=sac.shift)
         self.memory = sac.make_memory(env, features, ())
         self.features = self.memory.features if self.memory else features
         coding = env.action_coding

@@ -41,6 +41,7 @@ _ANY_AGENT = {
     "small_cnn": False,
     "subtract_background": False,
     "global_pool": False,
+    "shift": 0,
     "recurrent": "none",
     "recurrent_size": 64,
     "sequence_length": 16,

@@ -4,8 +4,9 @@ import torch
 from torch import Tensor, nn
 
 from ringrl.agents.networks.dense import dense_layers
-from ringrl.core.batch import Observations
-from ringrl.core.spaces import ImageLayout, Space
+from ringrl.agents.networks.shifts import shifted_images
+from ringrl.core.batch import Observations, map_leaves
+from ringrl.core.spaces import PartPath, Space
 
 _INTENSITY = 0.05
 
@@ -32,22 +33,13 @@ class Consistency(nn.Module):
 
 
 def augment(stacks: Observations, space: Space, shift: int) -> Observations:
-    """Moves each stack of images by up to `shift` pixels, repeating the edges, and changes its
-    brightness a little. Images become floats on the same scale."""
-    if space.parts:
-        parts = stacks.values() if isinstance(stacks, dict) else stacks
-        pairs = zip(space.parts.items(), parts, strict=True)
-        return space.nest({name: augment(part, own, shift) for (name, own), part in pairs})
-    return _augment_images(stacks, space.image_layout, shift) if space.image_layout else stacks
+    """Shifts each stack of images, and changes its brightness a little. Images become floats on
+    the same scale."""
 
+    def brightened(_: PartPath, leaf: Space, part: Tensor) -> Tensor:
+        if leaf.image_layout is None:
+            return part
+        noise = torch.randn(len(part), *[1] * (part.ndim - 1), device=part.device).clamp(-2, 2)
+        return part * (1 + _INTENSITY * noise)
 
-def _augment_images(stacks: Tensor, layout: ImageLayout, shift: int) -> Tensor:
-    count, device = len(stacks), stacks.device
-    for axis in (-3, -2) if layout.channels_last else (-2, -1):
-        side, shape = stacks.shape[axis], [count, *[1] * (stacks.ndim - 1)]
-        shape[axis] = side
-        moves = torch.randint(-shift, shift + 1, (count, 1), device=device)
-        places = (torch.arange(side, device=device) + moves).clamp(0, side - 1)
-        stacks = stacks.gather(axis, places.view(shape).expand_as(stacks))
-    noise = torch.randn(count, *[1] * (stacks.ndim - 1), device=device).clamp(-2, 2)
-    return stacks * (1 + _INTENSITY * noise)
+    return map_leaves(brightened, space, shifted_images(stacks, space, shift))

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ringrl.agents.networks.dense import dense_layers
+from ringrl.agents.networks.shifts import shifted_patches
 from ringrl.core.spaces import SMALLEST_IMAGE, ImageLayout, Space
 
 PATCH = 4
@@ -59,10 +60,12 @@ class PatchConv(nn.Conv2d):
     CONTRAST_GAIN = 4.0
     BRIGHTNESS_GAIN = 0.25
 
-    def __init__(self, layout: ImageLayout, history: int, scale: float, cnn: CnnSettings) -> None:
+    def __init__(
+        self, layout: ImageLayout, history: int, scale: float, cnn: CnnSettings, shift: int = 0
+    ) -> None:
         values = history * layout.channels * PATCH**2
         super().__init__(values, cnn.channels, 2)
-        self.layout, self.scale = layout, scale
+        self.layout, self.scale, self.shift = layout, scale, shift
         shape = layout.height // PATCH, layout.width // PATCH, values
         self.background = Background(*shape) if cnn.subtract_background else None
 
@@ -85,6 +88,9 @@ class PatchConv(nn.Conv2d):
         bands = whole.reshape(count, -1, rows, PATCH, columns, PATCH * per_pixel).transpose(1, 2)
         patches = bands.flatten(2, 3).transpose(2, 3).flatten(3).float()
         patches = self.background(patches) if self.background else patches
+        if self.shift and self.training:  # only now, since a background that moved would be none
+            pixels = patches.unflatten(3, (-1, PATCH, PATCH, per_pixel))
+            patches = shifted_patches(pixels, self.shift).flatten(3)
         return torch.conv2d(patches.permute(0, 3, 1, 2), self.filters(), self.bias).relu()
 
 
@@ -98,12 +104,13 @@ class NatureCnn(nn.Module):
         cnn: CnnSettings,
         hidden: Sequence[int],
         noisy: bool = False,
+        shift: int = 0,
     ) -> None:
         super().__init__()
         layout, channels = observation.image_layout, cnn.channels
         if layout is None:
             raise ValueError(f"{observation.shape} is not the shape of an image")
-        self.first = PatchConv(layout, history, input_scale(observation), cnn)
+        self.first = PatchConv(layout, history, input_scale(observation), cnn, shift)
         self.later = nn.ModuleDict(
             {  # stored weights go by these names
                 "1": nn.Conv2d(channels, 2 * channels, 4, stride=2),

@@ -28,12 +28,16 @@ class EncoderSettings(CnnSettings, Protocol):
 
 
 def make_encoder(
-    normalizer: Normalizer, agent: EncoderSettings, hidden: Sequence[int], noisy: bool = False
+    normalizer: Normalizer,
+    agent: EncoderSettings,
+    hidden: Sequence[int],
+    noisy: bool = False,
+    shift: int = 0,
 ) -> tuple[nn.Module, int]:
     """The user's own if the agent names one. Also gives its number of features."""
     env = normalizer.env
     if agent.encoder:
-        own = OwnEncoder(env, agent.encoder)
+        own = OwnEncoder(env, agent.encoder, shift)
         return own, own.features
     space, history = env.observation, env.frame_stack
     grids = {
@@ -45,8 +49,8 @@ def make_encoder(
         mlp = Mlp(space, history, grids, hidden, agent.layer_norm, noisy)
         return mlp, mlp.features
     if space.parts:
-        return Combined(space, history, agent, grids, hidden, noisy), hidden[-1]
-    return NatureCnn(space, history, agent, hidden, noisy), hidden[-1]
+        return Combined(space, history, agent, grids, hidden, noisy, shift), hidden[-1]
+    return NatureCnn(space, history, agent, hidden, noisy, shift), hidden[-1]
 
 
 def encode(encoder: nn.Module, stacks: Observations, dtype: torch.dtype) -> Tensor:
@@ -165,12 +169,13 @@ class Combined(nn.Module):
         grids: Mapping[PartPath, SmallCnn],
         hidden: Sequence[int],
         noisy: bool,
+        shift: int,
     ) -> None:
         super().__init__()
         images = {path: leaf for path, leaf in space.leaves() if leaf.image_layout}
         self._paths, layer_norm = list(images), cnn.layer_norm
         self.branches = nn.ModuleList(
-            NatureCnn(leaf, history, cnn, hidden, noisy) for leaf in images.values()
+            NatureCnn(leaf, history, cnn, hidden, noisy, shift) for leaf in images.values()
         )
         if len(images) < len(list(space.leaves())):
             self._paths.append(())

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ringrl.agents.networks.cnn import input_scale
 from ringrl.agents.networks.factories import build_module, example_observations
 from ringrl.agents.networks.hidden_state import fixed_seed, hidden_differences
+from ringrl.agents.networks.shifts import shifted_images
 from ringrl.core.batch import Observations, map_leaves
 from ringrl.core.errors import RefusedError, RingrlWarning
 from ringrl.core.spaces import PartPath, Space, map_parts
@@ -20,12 +21,12 @@ class OwnEncoder(nn.Module):
     """The module gets categories as int64, bytes as floats from 0 to 1, and all else as floats, in
     the space's own shapes. A part that its maker put in eval mode stays in it."""
 
-    def __init__(self, env: EnvSpec, reference: str) -> None:
+    def __init__(self, env: EnvSpec, reference: str, shift: int = 0) -> None:
         super().__init__()
         # A copy, since a factory may hand the same pretrained part to every network.
         self.own = copy.deepcopy(build_module(reference, env))
         self._in_eval_mode = [name for name, part in self.own.named_modules() if not part.training]
-        self._space = env.observation
+        self._space, self._shift = env.observation, shift
         dtypes = {part.dtype for part in self.own.parameters() if part.is_floating_point()}
         self._dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
 
@@ -43,6 +44,8 @@ class OwnEncoder(nn.Module):
         self._warn_of_coarse_weights()
 
     def forward(self, observations: Observations) -> Tensor:
+        if self._shift and self.training:
+            observations = shifted_images(observations, self._space, self._shift)
         features: Tensor = self.own(self._prepare(observations))
         return features.float()
 

@@ -56,7 +56,7 @@ class WithOptimizer(DQN):
 
 
 AGENTS = {
-    "dqn": (DQN(target_every=3, noisy=True, layer_norm=True, **SMALL), FRAMES),
+    "dqn": (DQN(target_every=3, noisy=True, layer_norm=True, shift=2, **SMALL), FRAMES),
     "qrdqn": (
         QRDQN(target_every=3, quantiles=20, **SMALL),
         replace(VECTORS, has_action_masks=True),

@@ -1,4 +1,5 @@
 import copy
+import itertools
 from dataclasses import replace
 
 import numpy as np
@@ -12,6 +13,7 @@ from ringrl.agents.networks.dense import NoisyLinear
 from ringrl.agents.networks.factories import example_inputs
 from ringrl.agents.optimizers import AdamW
 from ringrl.agents.rainbow import Rainbow
+from ringrl.agents.registry import find_algorithm
 from ringrl.core.networks import WeightsLoader, weights_of
 from ringrl.core.spaces import Space
 from ringrl.learner.sampler import Sample
@@ -89,6 +91,49 @@ def test_the_background_is_learnt_in_training_only_and_hides_what_stands_still()
         torch.testing.assert_close(other(shifted), plain(stacks), atol=1e-4, rtol=0)
         torch.testing.assert_close(plain.first.background.mean.mean(), stacks.float().mean())
     assert plain(stacks).std(0).max() > 0.01
+
+
+@pytest.mark.parametrize("shape", [(40, 40), (40, 44, 3), (3, 44, 48)])
+def test_training_moves_each_stack_as_a_whole_and_leaves_the_background_out(shape):
+    torch.manual_seed(0)
+    space, agent = Space(shape, "uint8"), DQN(channels=2, subtract_background=True)
+    layer = NatureCnn(space, 2, agent, (8,), shift=1).first
+    layer.background.count.fill_(2**40)  # so that it stays as it is
+    layer.background.mean.fill_(7)
+    stacks = torch.randint(256, (60, 2, *shape)).byte()
+    found = layer(stacks)
+
+    def moved(down, across):
+        axes, images = ((-3, -2) if space.image_layout.channels_last else (-2, -1)), stacks.numpy()
+        for axis, move in zip(axes, (down, across), strict=True):
+            images = images.take(np.arange(images.shape[axis]) + move, axis, mode="clip")
+        return torch.from_numpy(images)
+
+    layer.eval()
+    each = torch.stack([layer(moved(*move)) for move in itertools.product((-1, 0, 1), repeat=2)])
+    matches = (each - found).abs().flatten(2).amax(2) < 1e-4
+    assert matches.sum(0).eq(1).all()
+    assert matches.any(1).all()
+
+    still = stacks[:1].expand_as(stacks)
+    layer.background.count.zero_()
+    layer.train()(still)
+    assert not layer(still).any()
+
+
+def test_a_users_encoder_gets_shifts_only_in_training_and_only_if_asked():
+    def moves(**settings):
+        settings["encoder"] = "torch.nn:Flatten"
+        network = find_algorithm("dqn", settings, game).make_network(game)
+        seen = [network.train(mode).encode(dots).argmax(1) for mode in (True, False)]
+        return [set((places - (40 * 84 + 40)).tolist()) for places in seen]
+
+    torch.manual_seed(0)
+    game = replace(FRAMES, observation=Space((84, 84), "uint8", "Box", (0,), (255,)), is_atari=True)
+    dots = torch.zeros(60, 4, 84, 84, dtype=torch.uint8)
+    dots[:, 0, 40, 40] = 255
+    assert moves() == [{0}, {0}]
+    assert moves(shift=1) == [{-85, -84, -83, -1, 0, 1, 83, 84, 85}, {0}]
 
 
 @pytest.mark.parametrize(("shape", "step"), [((84, 84), 8), ((14, 14, 2), 1)])
