@@ -1,6 +1,6 @@
 """`make marks`: the learning targets, with default settings, over several seeds.
 
-A seed's score is the mean of new episodes with the run's last policy, or its best if so named.
+A seed's score is the mean of new episodes with the run's last policy, unless its target says not.
 Finished runs in the folder are kept, so an interrupted command carries on.
 """
 
@@ -15,12 +15,13 @@ from pathlib import Path
 
 from ringrl.bench.figures import Curve, draw_curves, require_matplotlib
 from ringrl.bench.learning.commands import ringrl
+from ringrl.bench.learning.race import RACES, format_races
 from ringrl.bench.learning.targets import TARGETS, Target
 from ringrl.core.errors import RingrlError
 from ringrl.core.system import machine
 from ringrl.core.system.files import write_atomically
 from ringrl.storage.metrics_file import read_lines
-from ringrl.storage.run_folder import METRICS
+from ringrl.storage.run_folder import METRICS, SUMMARY
 
 _EPISODES, _EPISODES_FOR_A_SHARE = 30, 100
 _SCORE = "score.json"
@@ -37,11 +38,7 @@ def run_seed(target: Target, seed: int, out: Path) -> Curve:
                 flags[target.data[0]] = target.data[1](out)
         flags["updates" if "dataset" in flags else "steps"] = target.steps
         ringrl("train", *target.flags, *(f"--{key}={value}" for key, value in flags.items()))
-        episodes = _EPISODES_FOR_A_SHARE if target.info else _EPISODES
-        played = ringrl(
-            "eval", folder, f"--policy={target.policy}", "--episodes", episodes, "--json"
-        )
-        write_atomically(folder / _SCORE, played.encode())
+        write_atomically(folder / _SCORE, _scored(target, folder).encode())
     result = json.loads((folder / _SCORE).read_text())
     score = result["episode_info"][target.info] if target.info else result["mean_return"]
     print(f"{target.name}, seed {seed}: {score:.2f}", file=sys.stderr)
@@ -50,6 +47,14 @@ def run_seed(target: Target, seed: int, out: Path) -> Curve:
         for line in read_lines(folder / METRICS)
     ]
     return Curve(points, score)
+
+
+def _scored(target: Target, folder: Path) -> str:
+    """JSON that has `mean_return` and `episode_info`."""
+    if not target.policy:
+        return (folder / SUMMARY).read_text()
+    episodes = _EPISODES_FOR_A_SHARE if target.info else _EPISODES
+    return ringrl("eval", folder, f"--policy={target.policy}", "--episodes", episodes, "--json")
 
 
 def holds(target: Target, curves: list[Curve]) -> bool:
@@ -81,8 +86,7 @@ def report(results: dict[Target, list[Curve]], out: Path) -> None:
             for t, curves in own.items()
         }
         draw_curves(panels, out / f"{group}.png")
-        print(f"{format_table(own)}\n")
-    print(f"The curves are in {out}")
+        print(f"{format_table(own)}\nIts curves are in {out / group}.png\n")
 
 
 def main() -> int:
@@ -92,14 +96,11 @@ def main() -> int:
     parser.add_argument("--jobs", type=int, default=machine.available_cores(), help="runs at once")
     parser.add_argument("--seeds", type=int, default=sys.maxsize, help="at most, for each target")
     arguments = parser.parse_args()
-    targets = [
-        target._replace(seeds=min(target.seeds, arguments.seeds))
-        for target in TARGETS
-        if any(word in target.name for word in arguments.only or [""])
-    ]
-    if not targets or min(arguments.jobs, arguments.seeds) < 1:
-        names = "\n".join(target.name for target in TARGETS)
-        parser.error(f"give --jobs and --seeds of 1 or more, and words from\n{names}")
+    names = [target.name for target in TARGETS] + [race.name for race in RACES]
+    chosen = {name for name in names if any(word in name for word in arguments.only or [""])}
+    if not chosen or min(arguments.jobs, arguments.seeds) < 1:
+        parser.error("\n".join(["give --jobs and --seeds of 1 or more, and words from", *names]))
+    targets = [t._replace(seeds=min(t.seeds, arguments.seeds)) for t in TARGETS if t.name in chosen]
     require_matplotlib()
 
     arguments.out.mkdir(parents=True, exist_ok=True)
@@ -112,7 +113,11 @@ def main() -> int:
     finally:
         pool.shutdown(cancel_futures=True)
     report(results, arguments.out)
-    return 0 if all(holds(*result) for result in results.items()) else 1
+    races = {race: race.run(arguments.out) for race in RACES if race.name in chosen}
+    if races:
+        print(format_races(races))
+    is_met = all(holds(*result) for result in results.items())
+    return 0 if is_met and all(race.is_won(*pair) for race, pair in races.items()) else 1
 
 
 if __name__ == "__main__":

@@ -23,7 +23,8 @@ class Target(NamedTuple):
     info: str = ""
     """The number in an episode's `info` that is the score, if that is not the return."""
     policy: str = "final"
-    """Or "best", in a run that stops once its own evaluation is good enough."""
+    """Or "best", in a run that stops once its own evaluation is good enough. With none, the score
+    is the mean of the last training episodes, as Atari's published ones are."""
     data: tuple[str, Callable[[Path], Path]] | None = None
     """A flag, and what makes its file in a folder."""
 
@@ -48,6 +49,11 @@ def _beside_none(target: Target, setting: str) -> Sequence[Target]:
     key, _, value = setting.partition("=")
     with_it = target._replace(flags=(*target.flags, f"--set={setting}"), variant=value)
     return with_it, target._replace(least=None, variant=f"no {key}")
+
+
+def _game(algo: str, id: str, steps: int, least: float) -> Target:
+    flags = f"--env={id}", f"--stop-return={least}"
+    return Target("atari", algo, id, steps, least, flags, 1, policy="")
 
 
 _VALUE_AGENTS = "dqn", "qrdqn", "rainbow"
@@ -84,9 +90,9 @@ TARGETS = [
         for game, least in _MINATAR.items()
     ),
     Target("grids", "dqn", "DoorKey-5x5", 100_000, 0.9, _DOOR_KEY, 1),
-    _by_id("atari", "dqn", "PongNoFrameskip-v4", 500_000, 18, 1),
-    _by_id("atari", "qrdqn", "PongNoFrameskip-v4", 1_000_000, 10, 1),
-    *(_by_id("atari", "dqn", f"ALE/{game}-v5", 500_000, n, 1) for game, n in _ATARI.items()),
+    _game("dqn", "PongNoFrameskip-v4", 500_000, 18),
+    _game("qrdqn", "PongNoFrameskip-v4", 1_000_000, 10),
+    *(_game("dqn", f"ALE/{game}-v5", 500_000, least) for game, least in _ATARI.items()),
     *_beside_none(_BLIND_CARTPOLE, "recurrent=lstm"),
     _BLIND_CARTPOLE._replace(
         flags=(*_BLIND_CARTPOLE.flags, *_UNTIL_SOLVED), variant="lstm until solved", policy="best"

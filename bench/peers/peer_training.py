@@ -1,5 +1,7 @@
 """Stable-Baselines3, sb3-contrib and SBX at their fastest: 8 environments, and fused Adam."""
 
+import math
+import statistics
 import time
 from importlib import import_module
 from importlib.util import find_spec
@@ -15,7 +17,7 @@ from ringrl.bench.timing import calls_per_s
 SB3, SB3_CONTRIB, SBX = "Stable-Baselines3", "sb3-contrib", "SBX"
 
 _PACKAGES = {SB3: "stable_baselines3", SB3_CONTRIB: "sb3_contrib", SBX: "sbx"}
-_ENVS = 8
+_ENVS, _SBX_SAC_ROUNDS = 8, 8
 _LEARNING_STARTS = 96
 _EVALUATE_EVERY, _EPISODES, _MOST_STEPS = 2_560, 20, 150_000
 
@@ -40,7 +42,7 @@ class PeerTurns:
         else:
             env = make_vec_env(case.env, _ENVS, seed=0)
         if peer == SBX:  # it compiles a whole burst of updates, so long ones suit it
-            rounds = 1 if case.channels else 8 if case.algo == "sac" else 32
+            rounds = 1 if case.channels else _SBX_SAC_ROUNDS if case.algo == "sac" else 32
         else:
             rounds = 1 if case.channels or case.algo == "sac" else 8
             network |= {"optimizer_class": torch.optim.Adam, "optimizer_kwargs": {"fused": True}}
@@ -111,6 +113,23 @@ def seconds_to_solve_cartpole(seed: int) -> float:
         if evaluate_policy(model, tests, _EPISODES)[0] >= gymnasium.spec(CARTPOLE).reward_threshold:
             break
     return spent_s
+
+
+def sbx_learns(env: str, score: float, most_steps: int) -> tuple[int, float]:
+    """Its SAC with an update a step, until the last training episodes have that mean. Gives the
+    steps that it took, and their mean."""
+    from stable_baselines3.common.env_util import make_vec_env
+
+    burst, envs = _ENVS * _SBX_SAC_ROUNDS, make_vec_env(env, _ENVS, seed=0)
+    options = {"train_freq": _SBX_SAC_ROUNDS, "gradient_steps": burst, "seed": 0}
+    sac = import_module(_PACKAGES[SBX]).SAC
+    model = _quiet(sac("MlpPolicy", envs, stats_window_size=_EPISODES, **options))
+    mean_return = -math.inf
+    while model.num_timesteps < most_steps and mean_return < score:
+        model.learn(burst, reset_num_timesteps=False)
+        if len(model.ep_info_buffer) == _EPISODES:
+            mean_return = statistics.fmean(episode["r"] for episode in model.ep_info_buffer)
+    return model.num_timesteps, mean_return
 
 
 def _quiet(model: Any) -> Any:

@@ -9,6 +9,7 @@ import pytest
 
 from ringrl.bench.figures import Curve
 from ringrl.bench.learning.__main__ import format_table
+from ringrl.bench.learning.race import Finish, Race, format_races
 from ringrl.bench.learning.targets import TARGETS
 from ringrl.bench.parts.own_env import fewest_that_suffice
 from ringrl.bench.parts.replay import UNIFORM
@@ -58,6 +59,19 @@ def test_a_target_is_judged_by_the_median_and_every_seed_is_listed():
     curves = [Curve([(10, 90, 0)], score) for score in (500, 9, 470)]
     row = format_table({TARGETS[0]: curves}).splitlines()[-1]
     assert row.endswith("| 475 | 470.0, missed | 500.0; 9.0; 470.0 | 1.5 |")
+
+
+@pytest.mark.parametrize(
+    ("ours", "verdict"),
+    [
+        (Finish(20, 9, 101), "3.0"),
+        (Finish(30, 9, 101), "2.0, missed"),
+        (Finish(10, 9, 99), "6.0, missed"),
+    ],
+)
+def test_a_race_is_won_only_with_the_score_and_in_a_third_of_the_time(ours, verdict):
+    table = format_races({Race("Hopper-v5", 100): (ours, Finish(60, 1000, 50))})
+    assert table.endswith(f"| 50 after 1,000 steps, in 60 s | {verdict} |")
 
 
 @pytest.mark.parametrize("flags", ["--parts replay,nothing", "--set lr=1", "--env CartPol-v1"])
