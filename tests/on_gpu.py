@@ -121,8 +121,12 @@ class OnGpu(unittest.TestCase):
         self.check_equals_eager_cpu(DQN(double=False, **SMALL), FRAMES, torch.bfloat16, 0.04)
 
     def test_dqn_with_its_default_network_for_images(self):
-        dqn = replace(DQN.defaults_for(FRAMES), target_every=5, **SMALL)
-        self.check_equals_eager_cpu(dqn, FRAMES)
+        def in_turn(low, high, shape, **options):  # a GPU draws other random numbers
+            return (torch.arange(shape[0], **options) % (high - low) + low).view(shape)
+
+        dqn = replace(DQN.defaults_for(FRAMES), target_every=5, shift=4, **SMALL)
+        with mock.patch("torch.randint", in_turn):
+            self.check_equals_eager_cpu(dqn, FRAMES)
 
     def test_recurrent_agents(self):
         short = {"sequence_length": 4, "burn_in": 2, **SMALL}
