@@ -7,6 +7,7 @@ from typing import Any
 
 from ringrl.bench.parts import (
     actors,
+    compiler,
     own_env,
     planning,
     remote,
@@ -31,6 +32,7 @@ _PARTS = {
     "sb3_buffer": sb3_buffer.measure,
     "training": training.measure,
     "variants": training.measure_variants,
+    "compiler": compiler.measure,
     "actors": actors.measure,
     "planning": planning.measure,
     "scaling": scaling.measure,

@@ -5,6 +5,7 @@ turns a run sleeps: flow control stops the actors.
 """
 
 import contextlib
+import copy
 import gc
 import itertools
 import tempfile
@@ -22,6 +23,7 @@ from ringrl.actors.playing import Player
 from ringrl.agents.registry import find_algorithm
 from ringrl.api.hosted_run import HostedRun
 from ringrl.bench.timing import calls_per_s
+from ringrl.core.algorithm import Trainer
 from ringrl.core.config import merge_flags, parse_flags
 from ringrl.core.errors import RingrlError
 from ringrl.core.spaces import Array
@@ -61,9 +63,7 @@ class LearnerTurns:
         self.config = config = run.config
         algorithm = find_algorithm(config.algo, config.set, run.env)
         self._trainer = make_trainer(algorithm, run.env, config, stack)
-        self._make_plain_trainer = partial(
-            make_trainer, algorithm, run.env, replace(config, accelerate=False), stack
-        )
+        self._make_trainer = partial(make_trainer, algorithm, run.env, closing=stack)
         self._tuner = roles.make_tuner(config)
         self._training = Training(learner, self._trainer, algorithm.publish_every, self._tuner)
         self._batches = learner.batches()
@@ -106,7 +106,17 @@ class LearnerTurns:
         self.serving_shares.append(served_s / (time.thread_time() - worked_s))
         return updates * self.steps_per_update / elapsed_s
 
-    def bare_steps_per_s(self, time_s: float, threads: int = 1) -> float:
+    def copy_of_trainer(self, *, accelerate: bool) -> Trainer:
+        """Warm, and so compiled by now."""
+        trainer = self._make_trainer(replace(self.config, accelerate=accelerate))
+        trainer.load_state_dict(copy.deepcopy(self._trainer.state_dict()))
+        for _ in range(WARM_UP_UPDATES):
+            trainer.update(self._batch)
+        return trainer
+
+    def bare_steps_per_s(
+        self, time_s: float, threads: int = 1, trainer: Trainer | None = None
+    ) -> float:
         """The same trainer on some of the run's batches, in a circle. No ring, message or weights.
         One batch would be too easy: a CPU learns where its zeros are."""
         if self.config.device == "cpu":
@@ -115,7 +125,7 @@ class LearnerTurns:
 
             def update() -> None:
                 memory[:] = next(earlier)
-                self._trainer.update(self._batch)
+                (trainer or self._trainer).update(self._batch)
 
             updates_per_s = calls_per_s(update, time_s)
         else:
@@ -126,8 +136,9 @@ class LearnerTurns:
         """Of the matrix products and convolutions, as torch counts them in a plain update."""
         from torch.utils.flop_counter import FlopCounterMode
 
+        trainer = self._make_trainer(replace(self.config, accelerate=False))
         with FlopCounterMode(display=False) as counter:
-            self._make_plain_trainer().update(self._batch)
+            trainer.update(self._batch)
         return int(counter.get_total_flops())
 
     @cached_property

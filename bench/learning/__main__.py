@@ -20,6 +20,7 @@ from ringrl.bench.learning.targets import TARGETS, Target
 from ringrl.core.errors import RingrlError
 from ringrl.core.system import machine
 from ringrl.core.system.files import write_atomically
+from ringrl.storage.history import read_history
 from ringrl.storage.metrics_file import read_lines
 from ringrl.storage.run_folder import METRICS, SUMMARY
 
@@ -51,10 +52,15 @@ def run_seed(target: Target, seed: int, out: Path) -> Curve:
 
 def _scored(target: Target, folder: Path) -> str:
     """JSON that has `mean_return` and `episode_info`."""
+    if target.last_steps:
+        episodes = read_history(folder, "episodes")
+        ends = zip(episodes["env_steps"], episodes["return"], strict=True)
+        last = [score for step, score in ends if step > target.steps - target.last_steps]
+        return json.dumps({"mean_return": statistics.fmean(last)})
     if not target.policy:
         return (folder / SUMMARY).read_text()
-    episodes = _EPISODES_FOR_A_SHARE if target.info else _EPISODES
-    return ringrl("eval", folder, f"--policy={target.policy}", "--episodes", episodes, "--json")
+    count = _EPISODES_FOR_A_SHARE if target.info else _EPISODES
+    return ringrl("eval", folder, f"--policy={target.policy}", "--episodes", count, "--json")
 
 
 def holds(target: Target, curves: list[Curve]) -> bool:

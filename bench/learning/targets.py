@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ringrl.bench.learning import data
+from ringrl.bench.recording import PONG
 
 
 class Target(NamedTuple):
@@ -24,7 +25,9 @@ class Target(NamedTuple):
     """The number in an episode's `info` that is the score, if that is not the return."""
     policy: str = "final"
     """Or "best", in a run that stops once its own evaluation is good enough. With none, the score
-    is the mean of the last training episodes, as Atari's published ones are."""
+    is of the last training episodes, as Atari's published ones are."""
+    last_steps: int = 0
+    """Those episodes are the ones that ended in so many steps, or else the run's last 20."""
     data: tuple[str, Callable[[Path], Path]] | None = None
     """A flag, and what makes its file in a folder."""
 
@@ -51,9 +54,15 @@ def _beside_none(target: Target, setting: str) -> Sequence[Target]:
     return with_it, target._replace(least=None, variant=f"no {key}")
 
 
-def _game(algo: str, id: str, steps: int, least: float) -> Target:
-    flags = f"--env={id}", f"--stop-return={least}"
-    return Target("atari", algo, id, steps, least, flags, 1, policy="")
+def _pong(algo: str, steps: int, least: float) -> Target:
+    flags = f"--env={PONG}", f"--stop-return={least}"
+    return Target("atari", algo, PONG, steps, least, flags, 1, policy="")
+
+
+def _sticky(game: str, least: float) -> Target:
+    """It runs to its end: in these games, some 20 episodes may pass the target by luck."""
+    target = _by_id("atari", "dqn", f"ALE/{game}-v5", 500_000, least, 1)
+    return target._replace(policy="", last_steps=50_000)
 
 
 _VALUE_AGENTS = "dqn", "qrdqn", "rainbow"
@@ -90,9 +99,9 @@ TARGETS = [
         for game, least in _MINATAR.items()
     ),
     Target("grids", "dqn", "DoorKey-5x5", 100_000, 0.9, _DOOR_KEY, 1),
-    _game("dqn", "PongNoFrameskip-v4", 500_000, 18),
-    _game("qrdqn", "PongNoFrameskip-v4", 1_000_000, 10),
-    *(_game("dqn", f"ALE/{game}-v5", 500_000, least) for game, least in _ATARI.items()),
+    _pong("dqn", 500_000, 18),
+    _pong("qrdqn", 1_000_000, 10),
+    *(_sticky(game, least) for game, least in _ATARI.items()),
     *_beside_none(_BLIND_CARTPOLE, "recurrent=lstm"),
     _BLIND_CARTPOLE._replace(
         flags=(*_BLIND_CARTPOLE.flags, *_UNTIL_SOLVED), variant="lstm until solved", policy="best"
