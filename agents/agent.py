@@ -160,6 +160,11 @@ class Agent(Algorithm):
         own = {f.name: getattr(cls, f.name) for f in fields(cls) if f.init and f.name in written}
         return cls(**cls.env_defaults(env) | cls.implied_settings(written) | own)
 
+    @classmethod
+    def _default_lr(cls, schedule: str, constant: float) -> float | str:
+        """A user's subclass may take `self.lr` for a number."""
+        return schedule if cls.__module__.startswith("ringrl.") else constant
+
     @property
     def beta(self) -> float | str:
         """The paper's name for `importance_exponent`."""

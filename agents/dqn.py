@@ -63,8 +63,7 @@ class DQN(Agent):
     def env_defaults(cls, env: EnvSpec) -> dict[str, Any]:
         for_both = {"layer_norm": True, "global_pool": True, "advantage_learning": 0.7}
         for_images = for_both | {
-            # A user's subclass may take `self.lr` for a number.
-            "lr": "linear:5e-4:1e-4:500k" if cls.__module__.startswith("ringrl.") else 2.5e-4,
+            "lr": cls._default_lr("linear:5e-4:1e-4:500k", 2.5e-4),
             "double": False,
             "prioritized": True,
             "epsilon_final": 0.01,

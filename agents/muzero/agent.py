@@ -22,6 +22,9 @@ from ringrl.core.specs import ArraySpec, EnvSpec, ReplaySpec
 if TYPE_CHECKING:
     from ringrl.core.algorithm import Actions
 
+_MOST_GREEDY_ACTIONS = 32
+"""Greedy values imagine each action, which with more would take most of an update."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class MuZero(MuZeroSettings):
@@ -31,9 +34,24 @@ class MuZero(MuZeroSettings):
     def env_defaults(cls, env: EnvSpec) -> dict[str, Any]:
         small = {"channels": 16, "hidden": (128,), "layer_norm": True, "global_pool": True}
         small |= {"simulations": 16, "temperature": 1.0, "latent_map": False}
+        for_images = small | {"lr": 5e-4, "projection": 128}
+        for_grids = small | {
+            "lr": cls._default_lr("linear:1e-3:2e-4:200k", 1e-3),
+            "gamma": 0.99,
+            "n_step": 3,
+            "unroll": 2,
+            "prioritized": False,
+            "target_every": 250,
+            "search": "gumbel",
+            "simulations": 8,
+            "epsilon": "linear:1:0.02:80k",
+            "greedy_values": env.action_count <= _MOST_GREEDY_ACTIONS,
+            "reanalyse": 0.5,
+            "value_weight": 10.0,
+            "consistency_weight": 0.0,
+        }
         space = env.observation
-        own = small if space.has_image or space.has_grid else {}
-        own |= {"lr": 5e-4, "projection": 128} if space.has_image else {}
+        own = for_images if space.has_image else for_grids if space.has_grid else {}
         return {"clip_rewards": env.is_atari} | own
 
     @classmethod
@@ -44,7 +62,11 @@ class MuZero(MuZeroSettings):
 
     def run_defaults(self, env: EnvSpec) -> RunDefaults:
         usual = super().run_defaults(env)
-        return replace(usual, learning_starts=2_000) if env.observation.has_image else usual
+        if env.observation.has_image:
+            return replace(usual, learning_starts=2_000)
+        if env.observation.has_grid:
+            return replace(usual, batch_size=64, samples_per_insert=16, replay_capacity=200_000)
+        return usual
 
     def replay_spec(self, env: EnvSpec) -> ReplaySpec:
         extras = {
@@ -94,6 +116,9 @@ class Planner:
             self.search.settings = self.agent.search_settings(inputs.env_steps)
             rng = None if inputs.evaluation else self._rng
             found = self.search.run(self.network, inputs.observations, inputs.action_masks, rng)
+            if rng and (epsilon := self.agent.schedules["epsilon"].at(inputs.env_steps)):
+                exploring = rng.random(len(found.actions)) < epsilon
+                found.actions[exploring] = self._at_random(inputs).actions[exploring]
         return found.actions, {POLICY: found.policies, ROOT_VALUE: found.values}
 
     def tune(self, **settings: Any) -> None:

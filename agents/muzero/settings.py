@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass
+from functools import cached_property
 from typing import ClassVar
 
 from torch import Tensor, nn
@@ -10,12 +11,13 @@ from ringrl.agents.agent import Agent
 from ringrl.agents.muzero.search import SearchSettings
 from ringrl.agents.muzero.targets import Predictions, Unroll
 from ringrl.core.algorithm import Loss
+from ringrl.core.schedules import Schedule
 from ringrl.core.settings import require
 
 
 @dataclass(frozen=True, kw_only=True)
 class MuZeroSettings(Agent):
-    tunable: ClassVar[tuple[str, ...]] = (*Agent.tunable, "target_every")
+    tunable: ClassVar[tuple[str, ...]] = (*Agent.tunable, "epsilon", "target_every")
 
     gamma: float | str = 0.997
     max_grad_norm: float = 10.0
@@ -40,11 +42,16 @@ class MuZeroSettings(Agent):
     """The most actions that Gumbel search tries at the root."""
     random_steps: int = 0
     """The run's first steps take random actions, with no search."""
+    epsilon: float | str = 0.0
+    """The chance of a random action in place of the search's. A number or a schedule."""
 
     unroll: int = 5
     value_weight: float = 0.25
     fresh_values: bool = True
     """Bootstraps from the target network. Otherwise from the stored searches, which is cheaper."""
+    greedy_values: bool = False
+    """A fresh value is that of the best imagined step, as in Q-learning. Otherwise values are
+    those of the replay's own play, with its exploration and its old policies."""
     reanalyse: float = 0.0
     """The share of each batch whose policies are searched again."""
 
@@ -63,6 +70,10 @@ class MuZeroSettings(Agent):
         require(self, "0 or more", lambda value: value >= 0, *weights)
         require(self, "from 0 to 1", lambda value: 0 <= value <= 1, "dirichlet_share", "reanalyse")
         require(self, "puct or gumbel", lambda value: value in ("puct", "gumbel"), "search")
+
+    @cached_property
+    def schedules(self) -> dict[str, Schedule]:
+        return super().schedules | {"epsilon": Schedule.parse("epsilon", self.epsilon)}
 
     def search_settings(self, env_steps: int = 0) -> SearchSettings:
         return SearchSettings(

@@ -71,3 +71,12 @@ def observations_at(batch: Batch, offsets: Tensor) -> Observations:
         return without_single_history(picked.view(-1, batch.history, *frames.shape[2:]))
 
     return map_parts(stacks, batch.frames)
+
+
+def masks_at(batch: Batch, offsets: Tensor) -> Tensor | None:
+    """Their action masks. One that allows nothing, as at an episode's end, allows everything."""
+    if batch.action_masks is None:
+        return None
+    windows = torch.arange(len(offsets), device=offsets.device)[:, None]
+    masks = batch.action_masks[windows, offsets].flatten(0, 1)
+    return masks | ~masks.any(1, keepdim=True)

@@ -7,12 +7,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ringrl.agents.losses import only_allowed
 from ringrl.agents.muzero.consistency import Consistency, augment
 from ringrl.agents.muzero.networks import Model
 from ringrl.agents.muzero.scalars import expected
 from ringrl.agents.muzero.search import Search
 from ringrl.agents.muzero.settings import MuZeroSettings
-from ringrl.agents.muzero.targets import Predictions, Unroll, observations_at, unroll_targets
+from ringrl.agents.muzero.targets import (
+    Predictions,
+    Unroll,
+    masks_at,
+    observations_at,
+    unroll_targets,
+)
 from ringrl.agents.networks.encoders import precision
 from ringrl.agents.trainer import AgentTrainer
 from ringrl.core.algorithm import Loss, Update
@@ -43,11 +50,7 @@ class MuZeroTrainer(AgentTrainer[MuZeroSettings]):
             return
         states = self.agent.unroll + 1
         offsets = torch.arange(states, device=self._device).expand(count, -1)
-        masks = batch.action_masks
-        if masks is not None:  # past an episode's end, they allow nothing
-            masks = masks[:count, :states].flatten(0, 1)
-            masks = masks | ~masks.any(1, keepdim=True)
-        stacks = observations_at(batch, offsets)
+        stacks, masks = observations_at(batch, offsets), masks_at(batch, offsets)
         search = Search(self.agent.search_settings(self.env_steps))
         found = search.run(self.target_network, stacks, masks, np.random.default_rng(self.updates))
         policies = torch.from_numpy(found.policies).view(count, states, -1)
@@ -110,6 +113,8 @@ class MuZeroTrainer(AgentTrainer[MuZeroSettings]):
 
         def fresh(offsets: Tensor) -> Tensor:
             latents = self._each(batch, offsets, target.represent).flatten(0, 1)
+            if self.agent.greedy_values:
+                return self._best_step(latents, masks_at(batch, offsets)).view(offsets.shape)
             return expected(target.predict(latents)[1], target.support).view(offsets.shape)
 
         if self.agent.fresh_values:
@@ -118,6 +123,14 @@ class MuZeroTrainer(AgentTrainer[MuZeroSettings]):
         last = batch.steps[:, None]
         stored = batch.extras[ROOT_VALUE].gather(1, torch.minimum(ends, last - 1))
         return torch.where(ends == last, fresh(last), stored)
+
+    def _best_step(self, latents: Tensor, masks: Tensor | None) -> Tensor:
+        """[N, ...] -> [N]: the most that an imagined reward and the value after it come to."""
+        target, count = self.target_network, self._env.action_count
+        actions = torch.arange(count, device=self._device).repeat(len(latents))
+        after = target.advance(latents.repeat_interleave(count, 0), actions)
+        values, rewards = (expected(logits, target.support) for logits in target.predict(after)[1:])
+        return only_allowed((rewards + self.gamma * values).view(-1, count), masks).amax(1)
 
     def _each(
         self, batch: Batch, offsets: Tensor, represent: Callable[[Observations], Tensor]

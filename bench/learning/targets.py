@@ -69,6 +69,9 @@ _VALUE_AGENTS = "dqn", "qrdqn", "rainbow"
 _MUJOCO = {"HalfCheetah": 8000, "Hopper": 2800, "Walker2d": 3000, "Ant": 2500, "Humanoid": 2000}
 _MINATAR = {"asterix": 17, "breakout": 15, "space_invaders": 50}
 _ATARI = {"Breakout": 32, "Boxing": 52, "Seaquest": 830, "MsPacman": 1760, "Qbert": 2090}
+_SHORT_BREAKOUT = Target(
+    "planning", "dqn", "breakout", 200_000, None, _env("minatar.gym:BaseEnv", game="breakout")
+)
 _DOOR_KEY = "--env=minigrid:MiniGrid-DoorKey-5x5-v0", "--wrapper=minigrid.wrappers:ImgObsWrapper"
 _SHORT_HORIZON = "--set=gamma=0.9", "--set=n_step=1"
 _DECAY = "--set=lr=linear:1e-3:0"
@@ -99,6 +102,8 @@ TARGETS = [
         for game, least in _MINATAR.items()
     ),
     Target("grids", "dqn", "DoorKey-5x5", 100_000, 0.9, _DOOR_KEY, 1),
+    _SHORT_BREAKOUT,
+    _SHORT_BREAKOUT._replace(algo="muzero", least=16),  # above DQN's best seed
     _pong("dqn", 500_000, 18),
     _pong("qrdqn", 1_000_000, 10),
     *(_sticky(game, least) for game, least in _ATARI.items()),

@@ -64,6 +64,10 @@ AGENTS = {
     "rainbow": (Rainbow(target_every=3, weight_decay=0.1, **SMALL), VECTORS),
     "sac": (SAC(normalize_observations=True, normalize_rewards=True, **SMALL), TORQUES),
     "muzero": (MuZero(target_every=3, unroll=2, support=3, **SMALL), VECTORS),
+    "greedy muzero": (
+        MuZero(target_every=3, unroll=2, support=3, greedy_values=True, **SMALL),
+        replace(VECTORS, has_action_masks=True),
+    ),
     "recurrent": (DQN(recurrent="lstm", sequence_length=2, burn_in=1, n_step=2, **SMALL), VECTORS),
     "choices": (SAC(cloning=0.1, atoms=0, **SMALL), replace(VECTORS, has_action_masks=True)),
     "encoder": (DQN(encoder=f"{__file__}:Mixed", lr="linear:1e-3:0:8", **SMALL), VECTORS),

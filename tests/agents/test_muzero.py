@@ -16,6 +16,7 @@ from ringrl.agents.muzero.search import Search, SearchSettings
 from ringrl.agents.muzero.targets import observations_at, unroll_targets
 from ringrl.agents.optimizers import AdamW
 from ringrl.agents.registry import find_algorithm
+from ringrl.core.algorithm import PolicyInputs
 from ringrl.core.spaces import Space
 from ringrl.core.specs import RingShape
 from ringrl.envs.gym import GymEnvironments
@@ -115,6 +116,54 @@ def test_targets_equal_a_plain_loop_at_every_boundary(unroll, n_step):
     assert kinds == {"terminated", "truncated", True, False}
 
 
+def test_a_greedy_value_is_that_of_the_best_allowed_step():
+    torch.manual_seed(0)
+    muzero, env = replace(SMALL, greedy_values=True), replace(VECTORS, has_action_masks=True)
+    trainer, batch = muzero.make_trainer(env, CPU, torch.float32), random_batch(muzero, env, 6)
+    model, ends = trainer.target_network, torch.randint(5, (6, 3))
+    model.head.weight.normal_()
+    batch.action_masks.copy_(torch.rand(batch.action_masks.shape) < 0.4)
+    values, counts = trainer._values_at(batch, ends), set()
+    latents = model.represent(observations_at(batch, ends)).view(6, 3, 1, -1)
+    for i, k in np.ndindex(6, 3):
+        allowed = batch.action_masks[i, ends[i, k]].nonzero()[:, 0].tolist()
+        counts.add(len(allowed))
+        steps = [model.imagine(latents[i, k], torch.tensor([a])) for a in allowed or range(3)]
+        best = max(step.rewards + muzero.gamma * step.values for step in steps)
+        assert values[i, k].item() == pytest.approx(best.item(), abs=1e-3)
+    assert counts >= {0, 1, 2}
+
+
+@pytest.mark.parametrize(
+    ("env_steps", "evaluation", "share"),
+    [(0, False, 0.5), (50, False, 0.25), (100, False, 0), (0, True, 0)],
+)
+def test_epsilon_replaces_the_searchs_action_with_an_allowed_one(env_steps, evaluation, share):
+    """Of the random actions, half are the other allowed one."""
+    count, greedy = 2000, replace(SMALL, temperature=0, dirichlet_share=0)
+    inputs = PolicyInputs(
+        observations=torch.ones(count, 4),
+        action_masks=torch.tensor([True, False, True]).expand(count, 3),
+        episode_starts=torch.zeros(count, dtype=torch.bool),
+        streams=torch.arange(count),
+        env_steps=env_steps,
+        evaluation=evaluation,
+    )
+    planner = greedy.make_policy(VECTORS, 0)
+    searched, columns = planner.act(inputs)
+    planner.tune(epsilon="linear:1:0:100")
+    taken, same_columns = planner.act(inputs)
+    assert 1 not in taken
+    assert (taken != searched).mean() == pytest.approx(share, rel=0.15)
+    np.testing.assert_equal(same_columns, columns)
+
+
+@pytest.mark.parametrize(("actions", "is_greedy"), [(6, True), (362, False)])
+def test_a_grids_values_are_greedy_unless_it_has_many_actions(actions, is_greedy):
+    env = replace(VECTORS, observation=Space((10, 10, 4), "bool"), action=Space.discrete(actions))
+    assert MuZero.defaults_for(env).greedy_values == is_greedy
+
+
 def test_scalars_survive_their_encoding():
     assert scalars.squash(torch.tensor([3.0, -8.0])).tolist() == pytest.approx([1.003, -2.008])
     values, support = torch.tensor([0, 0.01, -1, 3.7, -250, 900]), torch.arange(-30, 31.0)
@@ -169,9 +218,9 @@ def test_an_images_latent_state_is_a_vector_unless_a_map_is_asked_for(settings, 
     ("observations", "options"),
     [
         ("HWC", {"search": "gumbel", "reanalyse": 0.5}),
-        ("CHW", {"fresh_values": False, "blocks": 2}),
+        ("CHW", {"fresh_values": False, "blocks": 2, "greedy_values": True}),
         ("HWC", {"latent_map": False, "global_pool": True}),
-        ("nested", {"reanalyse": 1.0}),
+        ("nested", {"reanalyse": 1.0, "greedy_values": True, "epsilon": 0.5}),
         ("Tuple", {"consistency_weight": 0, "random_steps": 9}),
         ("float64", {"encoder": "torch.nn:Flatten"}),
     ],
@@ -201,7 +250,7 @@ def test_it_plans_within_masks_and_learns_on_any_observation(observations, optio
 @pytest.mark.parametrize("fresh_values", [False, True])
 def test_its_update_stays_on_its_device(fresh_values, monkeypatch):
     monkeypatch.setattr(AdamW, "step", lambda self: None)  # torch has none for the meta device
-    muzero = replace(SMALL, fresh_values=fresh_values)
+    muzero = replace(SMALL, fresh_values=fresh_values, greedy_values=fresh_values)
     meta = torch.device("meta")
     assert (
         muzero.make_trainer(VECTORS, meta, torch.float32)

@@ -2,13 +2,14 @@
 
 import io
 import itertools
+import json
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from ringrl.bench.figures import Curve
-from ringrl.bench.learning.__main__ import format_table
+from ringrl.bench.learning.__main__ import _scored, format_table
 from ringrl.bench.learning.race import Finish, Race, format_races
 from ringrl.bench.learning.targets import TARGETS
 from ringrl.bench.parts.own_env import fewest_that_suffice
@@ -59,6 +60,14 @@ def test_a_target_is_judged_by_the_median_and_every_seed_is_listed():
     curves = [Curve([(10, 90, 0)], score) for score in (500, 9, 470)]
     row = format_table({TARGETS[0]: curves}).splitlines()[-1]
     assert row.endswith("| 475 | 470.0, missed | 500.0; 9.0; 470.0 | 1.5 |")
+
+
+def test_a_game_is_scored_by_the_episodes_that_ended_in_its_last_steps(tmp_path):
+    lines = ["number,env_steps,elapsed_s,return,length,format_version"]
+    lines += [f"{i},{end},0,{end},1,1" for i, end in enumerate([10, 50, 60, 100])]
+    (tmp_path / "episodes.csv").write_text("\n".join(lines) + "\n")
+    target = TARGETS[0]._replace(steps=100, last_steps=50)
+    assert json.loads(_scored(target, tmp_path)) == {"mean_return": 80}
 
 
 @pytest.mark.parametrize(
