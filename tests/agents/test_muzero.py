@@ -226,6 +226,7 @@ def test_an_images_latent_state_is_a_vector_unless_a_map_is_asked_for(settings, 
     ],
 )
 def test_it_plans_within_masks_and_learns_on_any_observation(observations, options):
+    torch.manual_seed(0)
     environments = GymEnvironments(lambda: Zoo(observations, masks=True), 1, None, 0, 2)
     spec, muzero = replace(environments.spec, has_action_masks=True), replace(SMALL, **options)
     ring = Ring(
@@ -237,8 +238,10 @@ def test_it_plans_within_masks_and_learns_on_any_observation(observations, optio
     trainer, batch = muzero.make_trainer(spec, CPU, torch.float32), ring.everything()
     stored = batch.extras["search_policy"].clone()
     assert stored[:, 0].sum(1).tolist() == pytest.approx([1] * 14)
-    updates = [copy.deepcopy(trainer.update(batch)) for _ in range(6)]
-    assert updates[-1].metrics["loss"] < updates[0].metrics["loss"]
+    # The consistency loss chases a target that moves, so it may rise for the first few.
+    updates = [copy.deepcopy(trainer.update(batch)) for _ in range(30)]
+    for name in ("loss", "value_loss", "reward_loss"):
+        assert updates[-1].metrics[name] < updates[0].metrics[name], name
     assert ("consistency_loss" in updates[0].metrics) == (muzero.consistency_weight > 0)
     searched, count = batch.extras["search_policy"], round(14 * muzero.reanalyse)
     assert not searched[:, 0][~batch.action_masks[:, 0]].any()
