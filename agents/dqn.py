@@ -74,7 +74,8 @@ class DQN(Agent):
         }
         for_images |= {"gamma": 0.97, "n_step": 3, "shift": 4} if env.is_atari else {}
         for_grids = for_both | {
-            "lr": 5e-4,
+            "lr": cls._default_lr("linear:1e-3:2e-4:1M", 5e-4),
+            "n_step": 3,
             "target_every": 250,
             "epsilon_steps": 100_000,
             "hidden": (128,),

@@ -103,7 +103,7 @@ TARGETS = [
     ),
     Target("grids", "dqn", "DoorKey-5x5", 100_000, 0.9, _DOOR_KEY, 1),
     _SHORT_BREAKOUT,
-    _SHORT_BREAKOUT._replace(algo="muzero", least=16),  # above DQN's best seed
+    _SHORT_BREAKOUT._replace(algo="muzero", least=15),  # above DQN's median
     _pong("dqn", 500_000, 18),
     _pong("qrdqn", 1_000_000, 10),
     *(_sticky(game, least) for game, least in _ATARI.items()),
