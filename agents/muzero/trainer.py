@@ -126,11 +126,11 @@ class MuZeroTrainer(AgentTrainer[MuZeroSettings]):
 
     def _best_step(self, latents: Tensor, masks: Tensor | None) -> Tensor:
         """[N, ...] -> [N]: the most that an imagined reward and the value after it come to."""
-        target, count = self.target_network, self._env.action_count
+        count = self._env.action_count
         actions = torch.arange(count, device=self._device).repeat(len(latents))
-        after = target.advance(latents.repeat_interleave(count, 0), actions)
-        values, rewards = (expected(logits, target.support) for logits in target.predict(after)[1:])
-        return only_allowed((rewards + self.gamma * values).view(-1, count), masks).amax(1)
+        step = self.target_network.imagine(latents.repeat_interleave(count, 0), actions)
+        returns = step.rewards + self.gamma * step.values
+        return only_allowed(returns.view(-1, count), masks).amax(1)
 
     def _each(
         self, batch: Batch, offsets: Tensor, represent: Callable[[Observations], Tensor]

@@ -14,9 +14,9 @@ from ringrl.agents.muzero.agent import MuZero
 from ringrl.agents.muzero.consistency import Consistency, augment
 from ringrl.agents.muzero.search import Search, SearchSettings
 from ringrl.agents.muzero.targets import observations_at, unroll_targets
+from ringrl.agents.networks.factories import example_inputs
 from ringrl.agents.optimizers import AdamW
 from ringrl.agents.registry import find_algorithm
-from ringrl.core.algorithm import PolicyInputs
 from ringrl.core.spaces import Space
 from ringrl.core.specs import RingShape
 from ringrl.envs.gym import GymEnvironments
@@ -141,11 +141,10 @@ def test_a_greedy_value_is_that_of_the_best_allowed_step():
 def test_epsilon_replaces_the_searchs_action_with_an_allowed_one(env_steps, evaluation, share):
     """Of the random actions, half are the other allowed one."""
     count, greedy = 2000, replace(SMALL, temperature=0, dirichlet_share=0)
-    inputs = PolicyInputs(
+    inputs = replace(
+        example_inputs(VECTORS, count),
         observations=torch.ones(count, 4),
         action_masks=torch.tensor([True, False, True]).expand(count, 3),
-        episode_starts=torch.zeros(count, dtype=torch.bool),
-        streams=torch.arange(count),
         env_steps=env_steps,
         evaluation=evaluation,
     )
