@@ -56,6 +56,12 @@ class FlowControl:
             return env_steps >= self._first_step and not self.has_all_steps(env_steps)
         return self._backlog_steps(env_steps) > 0
 
+    def updates_owed(self, env_steps: int) -> float:
+        """If one update may be made, so many may."""
+        if (ratio := self._config.samples_per_insert) == FREE:
+            return math.inf
+        return self._backlog_steps(env_steps) * ratio // self._config.batch_size
+
     def may_grant(self, env_steps: int) -> bool:
         if self._config.samples_per_insert == FREE:
             return True

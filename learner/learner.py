@@ -104,7 +104,7 @@ class Learner:
         self._warm_at_updates = self.updates + WARM_UP_UPDATES
         self._next_evaluation_step = self._evaluation_step_after(self.env_steps)
         self._next_report_s = self._idle_s = 0.0
-        self._next_serving = 0, 0.0
+        self._serve_at_updates, self._serve_by_s = 0.0, 0.0
         self._told_to_stop = bool(ledger.counters["is_sealed"])
         self._retiring = self._is_save_wanted = self._has_ended = False
 
@@ -172,7 +172,7 @@ class Learner:
             )
 
     def save_soon(self) -> None:
-        self._is_save_wanted, self._next_serving = True, (0, 0.0)
+        self._is_save_wanted, self._serve_at_updates = True, 0
 
     def follow_settings(self, tune: Callable[[dict[str, Any]], object]) -> None:
         """Has `tune` told of the settings that callbacks have changed, now and from now on."""
@@ -188,7 +188,7 @@ class Learner:
     def batches(self) -> Iterator[Batch]:
         """Yields batches at the configured ratio until the run ends, then saves a checkpoint.
         Each batch is valid until the next one is asked for."""
-        while not self.finished:
+        while self.updates < self._serve_at_updates or not self.finished:
             if (batch := self.poll()) is not None:
                 yield batch
             elif not self.finished:
@@ -200,20 +200,9 @@ class Learner:
     def poll(self) -> Batch | None:
         """Serves the actors, then gives a batch if one is due. Never waits for one."""
         heartbeat.beat()
-        if self._is_time_to_serve():
-            self._hear_supervisor()
-            if self._told_to_stop:
-                return None
-            self._actors.serve()
-            self._report_if_due()
-            if self._is_save_wanted or self._checkpoints.is_due():
-                self._save(with_replay=self._is_save_wanted or self._checkpoints.is_replay_due())
-        if self.updates >= self._published_at_updates + self._publish_every:
-            self._publish_soon()
-        if self.finished or self._actors.is_paused or not self._is_batch_due():
+        is_in_burst = self.updates < self._serve_at_updates and time.monotonic() < self._serve_by_s
+        if not ((is_in_burst and not self._retiring) or self._serve()):
             return None
-        if self.updates == self._warm_at_updates:
-            heartbeat.reach(heartbeat.Stage.WARM)
         batch = self._feed.next_batch()
         self._flow.count_update()
         self._counters.count_update()
@@ -245,6 +234,7 @@ class Learner:
 
     def end(self) -> None:
         """Saves the last checkpoint."""
+        self._serve_at_updates = 0
         if self._has_ended:
             return
         if self._retiring and not self._told_to_stop:
@@ -306,17 +296,35 @@ class Learner:
         every = self._membership.run.config.eval_every
         return (env_steps // every + 1) * every if every else math.inf
 
-    def _is_time_to_serve(self) -> bool:
-        """Not after every quick update: with cold caches, finding no message costs 1% of one."""
-        now_s, (updates, by_s) = time.monotonic(), self._next_serving
-        is_busy = self._supervisor and not self._actors.is_paused and self._is_batch_due()
-        if is_busy and self.updates < updates and now_s < by_s:
+    def _serve(self) -> bool:
+        """Does all that lies between two updates, and says whether a batch is due."""
+        self._serve_at_updates = 0
+        self._hear_supervisor()
+        if self._told_to_stop:
             return False
-        self._next_serving = (
-            self.updates + self._flow.updates_between_serving,
-            now_s + _SERVE_EVERY_S,
-        )
+        self._actors.serve()
+        self._report_if_due()
+        if self._is_save_wanted or self._checkpoints.is_due():
+            self._save(with_replay=self._is_save_wanted or self._checkpoints.is_replay_due())
+        if self.updates >= self._published_at_updates + self._publish_every:
+            self._publish_soon()
+        if self.finished or self._actors.is_paused or not self._is_batch_due():
+            return False
+        if self.updates == self._warm_at_updates:
+            heartbeat.reach(heartbeat.Stage.WARM)
+        if self._supervisor and not self._is_save_wanted:
+            self._begin_burst()
         return True
+
+    def _begin_burst(self) -> None:
+        """Quick updates follow each other with no look at anything else, for as long as nothing
+        else can be due. An update cools the caches, so even a look that finds nothing is costly."""
+        owed = math.inf if self._is_offline else self._flow.updates_owed(self.env_steps)
+        last = self.updates + min(owed, self._flow.updates_between_serving)
+        events = self._published_at_updates + self._publish_every, self._warm_at_updates
+        coming = (at for at in events if at > self.updates)
+        self._serve_at_updates = min(last, self._most_updates, *coming)
+        self._serve_by_s = time.monotonic() + _SERVE_EVERY_S
 
     def _publish_soon(self) -> None:
         assert self._publisher is not None

@@ -157,17 +157,26 @@ class BulkSampler(Sampler):
         super().__init__(ledger, sample, rng)
         bulk = Sample(sample.env, sample.replay, batches * len(sample.slots))
         self._bulk = Sampler(ledger, bulk, rng)
-        columns = as_words(bulk.windows), bulk.steps, bulk.terminated
-        self._batches = list(zip(*(np.split(column, batches) for column in columns), strict=True))
+        size = len(sample.slots)
+        self._batches = [
+            _columns(bulk.part(slice(i * size, (i + 1) * size))) for i in range(batches)
+        ]
+        self._columns = _columns(sample)
         self._left = 0
 
     def draw(self) -> None:
         if not self._left:
             self._bulk.draw()
             self._left = len(self._batches)
-        sample = self.sample
-        self._window_words[:], sample.steps[:], sample.terminated[:] = self._batches[-self._left]
+        windows, steps, terminated = self._columns
+        windows[:], steps[:], terminated[:] = self._batches[-self._left]
         self._left -= 1
+
+
+def _columns(sample: Sample) -> list[memoryview]:
+    """These copy with far less code than arrays do."""
+    columns = as_words(sample.windows), sample.steps, sample.terminated
+    return [column.data.cast("B") for column in columns]
 
 
 class MixedSampler(Sampler):

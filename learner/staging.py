@@ -29,6 +29,8 @@ class Staging:
 
         self._stored_rewards = after_start("reward")
         rewards = self._stored_rewards.float()
+        if self._memory is self._host:
+            self._reward_arrays = rewards.numpy(), self._stored_rewards.numpy()
         masks = self._column(*fields["action_mask"]) if sample.env.has_action_masks else None
         unrolled = ("action", *sample.replay.extras) if STATE in sample.replay.extras else ()
         self.batch = Batch(
@@ -51,9 +53,12 @@ class Staging:
         copy: Callable[[torch.Tensor, torch.Tensor], object] = torch.Tensor.copy_,
     ) -> None:
         """Makes the batch that of its sample, or of another sample's memory in `source`."""
-        if self._memory is not self._host:
+        if self._memory is self._host:  # from cold caches, numpy copies in a third of torch's time
+            rewards, stored = self._reward_arrays
+            rewards[...] = stored
+        else:
             copy(self._memory, self._host if source is None else source)
-        copy(self.batch.rewards, self._stored_rewards)
+            copy(self.batch.rewards, self._stored_rewards)
 
     def _column(self, dtype: np.dtype[Any], offset: int) -> torch.Tensor:
         values = self._windows[..., offset : offset + dtype.itemsize]

@@ -50,6 +50,17 @@ def test_it_knows_how_long_the_actors_will_sleep(ratio, steps):
     assert foretold <= updates <= foretold + 1
 
 
+@pytest.mark.parametrize("ratio", [0.1, 8, 32, 100])
+@pytest.mark.parametrize("steps", [101, 140, 1001])
+def test_it_knows_how_many_updates_may_follow_each_other(ratio, steps):
+    flow = FlowControl(make_config(samples_per_insert=ratio), 0)
+    foretold, updates = flow.updates_owed(steps), 0
+    while flow.may_update(steps):
+        flow.count_update()
+        updates += 1
+    assert foretold <= updates <= foretold + 1
+
+
 def test_a_gpu_has_work_until_slow_actors_have_answered():
     flow, actors, answer_ticks = FlowControl(make_config(device="cuda"), 0), 13, 40
     steps, idle_ticks, answers = 0, 0, {}
