@@ -80,8 +80,10 @@ class DQN(Agent):
             "epsilon_steps": 100_000,
             "hidden": (128,),
         }
+        # At a constant rate, a policy that had solved its task may have lost it at the run's end.
+        for_vectors = {"lr": cls._default_lr("linear:1e-3:2e-4:100k", 1e-3)}
         space = env.observation
-        own = for_images if space.has_image else for_grids if space.has_grid else {}
+        own = for_images if space.has_image else for_grids if space.has_grid else for_vectors
         return own | super().env_defaults(env)
 
     @classmethod

@@ -59,7 +59,9 @@ ADDED_SETTINGS: dict[str, dict[str, Any]] = {
     "dqn": _VALUE_AGENT | {"graph": "auto", "noisy": False},
     "qrdqn": _VALUE_AGENT,
     "rainbow": _VALUE_AGENT,
-    "muzero": _ANY_AGENT | {"tau": 1.0, "latent_map": True, "epsilon": 0.0, "greedy_values": False},
+    "muzero": _ANY_AGENT
+    | {"tau": 1.0, "latent_map": True, "greedy_values": False}
+    | {"epsilon": 0.0, "entropy": 0.0, "noise_repeat": 0.0},
     "sac": _ANY_AGENT
     | {"target_every": 1, "batch_norm": False, "unit_weights": False}
     | {"atoms": 0, "policy_share": 1.0, "choice_entropy": 0.2, "cloning": 0.0}

@@ -38,21 +38,22 @@ class MuZero(MuZeroSettings):
         for_grids = small | {
             "lr": cls._default_lr("linear:1e-3:2e-4:200k", 1e-3),
             "gamma": 0.99,
-            "n_step": 3,
+            "n_step": 2,
             "unroll": 2,
-            "prioritized": False,
             "target_every": 250,
             "search": "gumbel",
             "simulations": 8,
-            "epsilon": "linear:1:0.02:80k",
+            "entropy": 0.05,
+            "noise_repeat": 0.9,
+            "epsilon": "linear:1:0:40k",
             "greedy_values": env.action_count <= _MOST_GREEDY_ACTIONS,
-            "reanalyse": 0.5,
+            "reanalyse": 0.25,
             "value_weight": 10.0,
             "consistency_weight": 0.0,
         }
         space = env.observation
         own = for_images if space.has_image else for_grids if space.has_grid else {}
-        return {"clip_rewards": env.is_atari} | own
+        return own | super().env_defaults(env)
 
     @classmethod
     def implied_settings(cls, chosen: Collection[str]) -> dict[str, Any]:
@@ -65,7 +66,7 @@ class MuZero(MuZeroSettings):
         if env.observation.has_image:
             return replace(usual, learning_starts=2_000)
         if env.observation.has_grid:
-            return replace(usual, batch_size=64, samples_per_insert=16, replay_capacity=200_000)
+            return replace(usual, batch_size=64, samples_per_insert=32, replay_capacity=200_000)
         return usual
 
     def replay_spec(self, env: EnvSpec) -> ReplaySpec:

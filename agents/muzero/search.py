@@ -47,6 +47,8 @@ class SearchSettings:
     dirichlet_alpha: float = 0.3
     dirichlet_share: float = 0.25
     temperature: float = 1.0
+    entropy: float = 0.0
+    noise_repeat: float = 0.0
 
 
 @functools.cache
@@ -83,17 +85,16 @@ class Trees:
         """Where the next nodes go."""
 
     def descend(self, new: int) -> None:
-        parents, actions = self._chosen
-        arrays, gamma = (self.edges, self._nodes, self._bounds), self._settings.gamma
-        tree.descend(*arrays, new, gamma, self._noise, self._schedules, parents, actions)
+        (parents, actions), arrays = self._chosen, (self.edges, self._nodes, self._bounds)
+        gamma, entropy = self._settings.gamma, self._settings.entropy
+        tree.descend(*arrays, new, gamma, entropy, self._noise, self._schedules, parents, actions)
 
     def back_up(self, new: int, guess: Guess) -> None:
         rewards, priors, values = (part.numpy(force=True) for part in guess[1:])
         arrays, gamma = (self.edges, self._nodes, self._bounds), self._settings.gamma
         tree.back_up(*arrays, new, gamma, rewards, priors, values)
 
-    def conclude(self, rng: np.random.Generator | None) -> Found:
-        """With no `rng`, the best actions."""
+    def conclude(self, explores: bool) -> Found:
         settings, roots = self._settings, self.edges[:, 0]
         visits, own = roots[:, VISITS], self._nodes[:, 0, VALUE]
         returns = (visits * roots[:, REWARD] + settings.gamma * roots[:, VALUE_SUM]).sum(1)
@@ -104,19 +105,20 @@ class Trees:
         with np.errstate(divide="ignore"):
             if settings.is_gumbel:
                 for edges, value, policy in zip(roots, own, policies, strict=True):
-                    tree.improved_policy(edges, value, settings.gamma, policy)
+                    tree.improved_policy(edges, value, settings.gamma, settings.entropy, policy)
                 is_left = visits == visits.max(1, keepdims=True)
                 scores = np.where(is_left, self._noise + np.log(policies.clip(1e-300)), -np.inf)
-            elif rng is None or not settings.temperature:
+            elif not (explores and settings.temperature):
                 scores = visits + roots[:, PRIOR] / 2  # which only breaks ties
             else:
-                scores = np.log(visits) / settings.temperature + rng.gumbel(size=visits.shape)
+                scores = np.log(visits) / settings.temperature + self._noise
         return Found(scores.argmax(1), policies.astype(np.float32), values.astype(np.float32))
 
 
 class Search:
     def __init__(self, settings: SearchSettings, trees: type[Trees] = Trees) -> None:
         self.settings, self._trees = settings, trees
+        self._last_noise = np.zeros(0)
 
     @torch.no_grad()
     def run(
@@ -139,12 +141,12 @@ class Search:
             trees.descend(new)
             parents = latents.index_select(0, trees.parents.to(device))
             trees.back_up(new, guess := model.imagine(parents, trees.actions.to(device)))
-        return trees.conclude(rng)
+        return trees.conclude(explores=rng is not None)
 
     def _at_the_root(
         self, priors: Tensor, masks: Tensor | None, rng: np.random.Generator | None
     ) -> tuple[Array, Array]:
-        """The priors over the allowed actions, and Gumbel search's noise."""
+        """The priors over the allowed actions, and the Gumbel noise with which one is drawn."""
         settings = self.settings
         allowed = True if masks is None else masks.numpy(force=True)
 
@@ -152,13 +154,19 @@ class Search:
             weights = weights.clip(1e-30) * allowed
             return weights / weights.sum(1, keepdims=True)  # type: ignore[no-any-return]
 
-        probabilities, noise = (
-            normalised(priors.numpy(force=True).astype(float)),
-            np.zeros(priors.shape),
-        )
-        if rng is not None and settings.is_gumbel:
-            noise = rng.gumbel(size=probabilities.shape)
-        elif rng is not None:
+        probabilities = normalised(priors.numpy(force=True).astype(float))
+        if rng is None:
+            return probabilities, np.zeros(priors.shape)
+        if not settings.is_gumbel:
             dirichlet = normalised(rng.gamma(settings.dirichlet_alpha, size=probabilities.shape))
             probabilities += settings.dirichlet_share * (dirichlet - probabilities)
-        return probabilities, noise
+        return probabilities, self._noise(probabilities.shape, rng)
+
+    def _noise(self, shape: tuple[int, ...], rng: np.random.Generator) -> Array:
+        """Where no action looks better than another, as when all seem to lose, noise that is kept
+        holds one of them for many steps. That reaches states which dithering never would."""
+        noise, repeat = rng.gumbel(size=shape), self.settings.noise_repeat
+        if repeat and self._last_noise.shape == shape:
+            noise = np.where(rng.random((len(noise), 1)) < repeat, self._last_noise, noise)
+        self._last_noise = noise
+        return noise

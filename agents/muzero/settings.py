@@ -18,6 +18,7 @@ from ringrl.core.settings import require
 @dataclass(frozen=True, kw_only=True)
 class MuZeroSettings(Agent):
     tunable: ClassVar[tuple[str, ...]] = (*Agent.tunable, "epsilon", "target_every")
+    in_reward_units: ClassVar[tuple[str, ...]] = (*Agent.in_reward_units, "support")
 
     gamma: float | str = 0.997
     max_grad_norm: float = 10.0
@@ -40,10 +41,14 @@ class MuZeroSettings(Agent):
     dirichlet_share: float = 0.25
     considered: int = 16
     """The most actions that Gumbel search tries at the root."""
+    entropy: float = 0.0
+    """Gumbel search leaves actions about equally likely whose values are nearer than this."""
     random_steps: int = 0
     """The run's first steps take random actions, with no search."""
     epsilon: float | str = 0.0
     """The chance of a random action in place of the search's. A number or a schedule."""
+    noise_repeat: float = 0.0
+    """The chance that an environment draws its action with the noise of its last step again."""
 
     unroll: int = 5
     value_weight: float = 0.25
@@ -66,9 +71,10 @@ class MuZeroSettings(Agent):
         require(self, why, lambda value: value == "none", "recurrent", "her")
         counts = ("support", "simulations", "considered", "unroll", "projection")
         require(self, "above 0", lambda value: value > 0, *counts, "dirichlet_alpha")
-        weights = ("temperature", "value_weight", "consistency_weight")
+        weights = ("temperature", "value_weight", "consistency_weight", "entropy")
         require(self, "0 or more", lambda value: value >= 0, *weights)
         require(self, "from 0 to 1", lambda value: 0 <= value <= 1, "dirichlet_share", "reanalyse")
+        require(self, "from 0 to below 1", lambda value: 0 <= value < 1, "noise_repeat")
         require(self, "puct or gumbel", lambda value: value in ("puct", "gumbel"), "search")
 
     @cached_property
@@ -84,6 +90,8 @@ class MuZeroSettings(Agent):
             dirichlet_alpha=self.dirichlet_alpha,
             dirichlet_share=self.dirichlet_share,
             temperature=self.temperature,
+            entropy=self.entropy,
+            noise_repeat=self.noise_repeat,
         )
 
     @abstractmethod

@@ -57,9 +57,15 @@ def _by_puct(edges: Array, value: float, gamma: float, bounds: Array) -> int:
     return best
 
 
-@kernel(_Table, Float, Float, Floats64)
-def improved_policy(edges: Array, value: float, gamma: float, probabilities: Array) -> None:
-    """softmax(logits + sigma(completed Q)), where an untried action has the mixed value."""
+@kernel(_Table, Float, Float, Float, Floats64)
+def improved_policy(
+    edges: Array, value: float, gamma: float, entropy: float, probabilities: Array
+) -> None:
+    """softmax(logits + sigma(completed Q)), where an untried action has the mixed value.
+
+    That is a step of mirror descent, and keeps any preference that Q does not contradict. With a
+    bonus for `entropy`, such steps lead to softmax(Q / entropy) instead.
+    """
     total, most = _visits(edges)
     tried = weighted = 0.0
     for action in range(len(probabilities)):
@@ -73,10 +79,10 @@ def improved_policy(edges: Array, value: float, gamma: float, probabilities: Arr
         if edges[PRIOR, action]:
             low, high = min(low, probabilities[action]), max(high, probabilities[action])
     scale, whole = (GUMBEL_VISITS + most) * GUMBEL_SCALE / max(high - low, LEAST_SPREAD), 0.0
+    power = 1 / (1 + scale * entropy)
     for action in range(len(probabilities)):
-        probabilities[action] = edges[PRIOR, action] * math.exp(
-            scale * min(probabilities[action] - high, 0.0)
-        )
+        step = math.exp(power * scale * min(probabilities[action] - high, 0.0))
+        probabilities[action] = edges[PRIOR, action] ** power * step
         whole += probabilities[action]
     for action in range(len(probabilities)):
         probabilities[action] /= whole
@@ -104,13 +110,14 @@ def _by_shortfall(edges: Array, probabilities: Array) -> int:
     return best
 
 
-@kernel(_Edges, _Nodes, _Table, Int, Float, _Table, Ints2, Ints, Ints)
+@kernel(_Edges, _Nodes, _Table, Int, Float, Float, _Table, Ints2, Ints, Ints)
 def descend(
     edges: Array,
     nodes: Array,
     bounds: Array,
     new: int,
     gamma: float,
+    entropy: float,
     noise: Array,
     schedules: Array,
     parents: Array,
@@ -126,7 +133,7 @@ def descend(
             if not len(schedules):
                 action = _by_puct(own, value, gamma, bounds[b])
             else:
-                improved_policy(own, value, gamma, probabilities)
+                improved_policy(own, value, gamma, entropy, probabilities)
                 if node:
                     action = _by_shortfall(own, probabilities)
                 else:

@@ -57,6 +57,8 @@ def _defaults_of_its_time(policy: StoredPolicy, algo: str) -> dict[str, Any]:
             "hidden": (128,) if has_image else (64, 64),
         }
         settings |= {"layer_norm": False, "global_pool": False, "subtract_background": False}
+        settings["normalize_observations"] = "variance" in parts
+        settings["normalize_rewards"] = "reward_scale" in parts
     return settings
 
 

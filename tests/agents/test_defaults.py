@@ -62,6 +62,7 @@ def test_the_small_cnn_sees_each_frames_channels_as_planes(channels_last):
         ("dqn", VECTORS, {"encoder": "torch.nn:Flatten", "normalize_observations": True}, 1, 1),
         ("rainbow", VECTORS, {"v_max": "0.1"}, True, False),
         ("sac", TORQUES, {"temperature": 5}, True, False),
+        ("muzero", VECTORS, {"support": 300}, True, False),
     ],
 )
 def test_normalisation_gives_way_to_what_needs_raw_values(algo, env, chosen, observations, rewards):
@@ -70,7 +71,8 @@ def test_normalisation_gives_way_to_what_needs_raw_values(algo, env, chosen, obs
 
 
 @pytest.mark.parametrize(
-    ("algo", "env"), [("dqn", VECTORS), ("rainbow", VECTORS), ("sac", TORQUES)]
+    ("algo", "env"),
+    [("dqn", VECTORS), ("rainbow", VECTORS), ("sac", TORQUES), ("muzero", VECTORS)],
 )
 def test_units_need_no_flag(algo, env):
     def losses(offset, unit):

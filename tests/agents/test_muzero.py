@@ -37,9 +37,12 @@ SMALL = MuZero(hidden=(8,), channels=4, projection=8, simulations=3, unroll=2, n
     simulations=st.integers(1, 30),
     is_gumbel=st.booleans(),
     considered=st.sampled_from([1, 3, 16]),
+    entropy=st.sampled_from([0, 0.3]),
     explores=st.booleans(),
 )
-def test_the_search_equals_its_slow_twin(actions, simulations, is_gumbel, considered, explores):
+def test_the_search_equals_its_slow_twin(
+    actions, simulations, is_gumbel, considered, entropy, explores
+):
     torch.manual_seed(simulations)
     model = TableModel(
         actions, torch.randn(997), torch.randn(997, actions).softmax(1), torch.randn(997)
@@ -49,6 +52,7 @@ def test_the_search_equals_its_slow_twin(actions, simulations, is_gumbel, consid
         gamma=0.9,
         is_gumbel=is_gumbel,
         considered=considered,
+        entropy=entropy,
         temperature=0,
     )
     states, masks = torch.tensor([0, 50, 400]), torch.rand(3, actions) < 0.7
@@ -80,6 +84,21 @@ def test_the_search_sees_past_a_bait_and_a_misleading_prior(is_gumbel, simulatio
     masks = torch.tensor([[True, True, True], [True, True, False]])
     found = search.run(model, torch.zeros(2, dtype=torch.int64), masks, None)
     assert found.actions.tolist() == found.policies.argmax(1).tolist() == [2, 0]
+
+
+@pytest.mark.parametrize("rewards", [(0.0, 0.0, 0.0), (0.0, 0.1, 0.3)])
+def test_entropy_leads_a_confident_prior_to_the_softmax_of_the_values(rewards):
+    def after_learning(entropy):
+        priors, paid = torch.tensor([[0.998, 0.001, 0.001]]), torch.tensor([0, *rewards])
+        settings = SearchSettings(simulations=3, gamma=0.9, is_gumbel=True, entropy=entropy)
+        for _ in range(30):
+            model = TableModel(3, paid, priors.expand(4, 3), torch.zeros(4))
+            found = Search(settings).run(model, torch.zeros(1, dtype=torch.int64), None, None)
+            priors = torch.from_numpy(found.policies)
+        return priors[0]
+
+    torch.testing.assert_close(after_learning(0.1), (torch.tensor(rewards) / 0.1).softmax(0))
+    assert after_learning(0).max() > 0.99
 
 
 @pytest.mark.parametrize(("unroll", "n_step"), [(1, 1), (3, 2), (5, 5)])
@@ -155,6 +174,19 @@ def test_epsilon_replaces_the_searchs_action_with_an_allowed_one(env_steps, eval
     assert 1 not in taken
     assert (taken != searched).mean() == pytest.approx(share, rel=0.15)
     np.testing.assert_equal(same_columns, columns)
+
+
+@pytest.mark.parametrize("search", ["puct", "gumbel"])
+@pytest.mark.parametrize(("repeat", "held"), [(0, 1 / 3), (0.9, 0.9 + 0.1 / 3)])
+def test_repeated_noise_holds_an_action_and_favours_none(search, repeat, held):
+    """A new model's policy is uniform and its values are 0, so only the noise chooses."""
+    muzero = replace(SMALL, search=search, noise_repeat=repeat, dirichlet_share=0, temperature=1)
+    planner = muzero.make_policy(VECTORS, 0)
+    inputs = replace(example_inputs(VECTORS, 3000), evaluation=False)
+    first, second, third = (planner.act(inputs)[0] for _ in range(3))
+    assert (first == second).mean() == pytest.approx(held, abs=0.03)
+    assert (second == third).mean() == pytest.approx(held, abs=0.03)
+    np.testing.assert_allclose(np.bincount(third) / len(third), [1 / 3] * 3, atol=0.03)
 
 
 @pytest.mark.parametrize(("actions", "is_greedy"), [(6, True), (362, False)])

@@ -49,18 +49,18 @@ class Node:
         scores = scaled + bonus * (1.25 + math.log((count + 19653) / 19652))
         return np.where(self.priors > 0, scores, -np.inf).argmax()
 
-    def improved_logits(self, gamma):
+    def improved_logits(self, gamma, entropy):
         visits, mixed = self.visits(), self.value
         if visits.any():
             average = np.average(self.q(gamma, 0), weights=self.priors * (visits > 0))
             mixed = (self.value + visits.sum() * average) / (1 + visits.sum())
         q = self.q(gamma, mixed)
-        spread = max(np.ptp(q[self.priors > 0]), 0.01)
+        step = (50 + visits.max()) * 0.1 / max(np.ptp(q[self.priors > 0]), 0.01)
         with np.errstate(divide="ignore"):
-            return np.log(self.priors) + (50 + visits.max()) * 0.1 * q / spread
+            return (np.log(self.priors) + step * q) / (1 + step * entropy)
 
-    def improved_policy(self, gamma):
-        return torch.from_numpy(self.improved_logits(gamma)).softmax(0).numpy()
+    def improved_policy(self, gamma, entropy):
+        return torch.from_numpy(self.improved_logits(gamma, entropy)).softmax(0).numpy()
 
 
 def slow_search(model, state, priors, noise, settings):
@@ -71,7 +71,8 @@ def slow_search(model, state, priors, noise, settings):
     def choose(node):
         if not settings.is_gumbel:
             return node.by_puct(gamma, seen)
-        return (node.improved_policy(gamma) - node.visits() / (1 + node.visits().sum())).argmax()
+        shares = node.visits() / (1 + node.visits().sum())
+        return (node.improved_policy(gamma, settings.entropy) - shares).argmax()
 
     def simulate(node, action):
         if action in node.children:
@@ -90,7 +91,7 @@ def slow_search(model, state, priors, noise, settings):
         return root, (root.visits() + priors / 2).argmax(), root.visits() / left
 
     def best_of(actions):
-        return max(actions, key=(noise + root.improved_logits(gamma)).__getitem__)
+        return max(actions, key=(noise + root.improved_logits(gamma, settings.entropy)).__getitem__)
 
     running = np.flatnonzero(priors).tolist()
     count = min(len(running), settings.considered)
@@ -104,4 +105,4 @@ def slow_search(model, state, priors, noise, settings):
                 left -= 1
             running = visited or running
         count = max(count // 2, min(count, 2))
-    return root, best_of(running), root.improved_policy(gamma)
+    return root, best_of(running), root.improved_policy(gamma, settings.entropy)
