@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-_OPENMP = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
+_OPENMP = ["GOMP_parallel", "GOMP_barrier"]
+_OPENMP += ["omp_get_thread_num", "omp_get_num_threads", "omp_get_max_threads"]
 
 
 def watching_operators(on_call: Callable[[Any, Any, Any], Any]) -> Any:

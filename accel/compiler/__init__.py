@@ -2,10 +2,13 @@
 
     lowering, products   torch's operators -> loops
     fusion               fewer loops, and fewer temporaries
+    trimming             only what is read, and in whole vectors
     blocks               a large product as small loops that stay in the cache
     schedule             each loop's vector dimension, register tile and order
     codegen, skipping    a loop in LLVM IR, which `ir` writes
-    program              memory, the cache, and running it
+    forks, stretch       which thread runs which loops
+    arena                where the temporaries lie
+    program              linking, the cache, and running it
 
 An operator that `lowering` does not know stays a call to torch, so any traced update compiles.
 """

@@ -12,13 +12,13 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from ringrl.accel.compiler.ir import TYPES, Function
+from ringrl.accel.compiler.ir import TYPES, WHOLE, Function
 from ringrl.accel.compiler.loops import PRODUCTS, Buffer, Loop, Node, Shape, View, map_views
 from ringrl.accel.compiler.schedule import LEAST_SHARED_CYCLES, MOST_SKIPPED, Target, schedule
 
 _BLOCK_BYTES, _FIRST_CACHE_BYTES = 26 << 10, 32 << 10
 _MOST_ROWS = 256
-_PANEL_VECTORS = (8, 4)
+PANEL_VECTORS = (8, 4)
 _UNCACHED_FACTOR, _COPY_FACTOR = 1.25, 2
 """A schedule's cycles, against those of a product whose factors are in that cache."""
 
@@ -70,7 +70,7 @@ def _options(loop: Loop, product: Node, target: Target) -> Iterator[Blocks]:
         rows = [dim for dim in kept if not second.strides[dim]]
         columns = [dim for dim in kept if loop.stores[0].strides[dim] == 1 > first.strides[dim]]
         terms = sorted(reduced, key=first.strides.__getitem__)
-        for column, vectors in itertools.product(columns, _PANEL_VECTORS):
+        for column, vectors in itertools.product(columns, PANEL_VECTORS):
             for multiple in (lanes, 1):  # a copy can transpose only whole squares quickly
                 extents = [1] * len(loop.shape)
                 width = _fill(extents, loop.shape, [column], vectors * lanes, lanes)
@@ -136,13 +136,11 @@ def _kept_and_reduced(loop: Loop) -> tuple[list[int], list[int]]:
 class BlockedKernel(Function):
     """Goes through the blocks. `name_of_kernel` gives the function for a part."""
 
-    def __init__(
-        self, blocks: Blocks, name_of_kernel: Callable[[Loop], str], has_threads: bool
-    ) -> None:
+    def __init__(self, blocks: Blocks, name_of_kernel: Callable[[Loop], str]) -> None:
         store, (kept, reduced) = blocks.loop.stores[0], _kept_and_reduced(blocks.loop)
         # Windows that overlap belong to one thread.
         shared = list(itertools.takewhile(store.is_apart, reversed(kept)))[::-1]
-        super().__init__(blocks.loop.views, has_threads and blocks.trips(shared) > 1)
+        super().__init__(blocks.loop.views, blocks.trips(shared) > 1)
         self._blocks, self._name_of_kernel = blocks, name_of_kernel
         self._indices: dict[int, str] = {}
         parts = blocks.before + blocks.each + blocks.after
@@ -177,7 +175,7 @@ class BlockedKernel(Function):
             for i, view in enumerate(part.views, start=1):
                 entry = self._element("ptr", self._table, f"i64 {i}")
                 self._lines.append(f"store {self._address(view.buffer)}, {entry}")
-            self._lines.append(f"call void {self._name_of_kernel(part)}({self._table})")
+            self._lines.append(f"call void {self._name_of_kernel(part)}({self._table}, {WHOLE})")
 
     def _address(self, buffer: Buffer) -> str:
         if not isinstance(whole := buffer.key, View):

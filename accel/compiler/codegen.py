@@ -29,10 +29,10 @@ Place = tuple[int, int]
 
 
 class Kernel(Function):
-    def __init__(self, loop: Loop, plan: Schedule, has_threads: bool) -> None:
+    def __init__(self, loop: Loop, plan: Schedule, is_part: bool) -> None:
         order, can_share = loop_order(loop, plan)
         super().__init__(
-            loop.views, has_threads and can_share and plan.cycles >= LEAST_SHARED_CYCLES
+            loop.views, can_share and not is_part and plan.cycles >= LEAST_SHARED_CYCLES
         )
         self._loop, self._plan, self._order = loop, plan, order
         self._indices: dict[int, str] = {}

@@ -3,6 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from dataclasses import replace
+from typing import NamedTuple
 
 from ringrl.accel.compiler.loops import Buffer, Call, Loop, Node, Step, View, map_views
 
@@ -54,10 +55,10 @@ def _inlined(
     read = next((view for view in consumer.loads if view.buffer == made.buffer), None)
     if read is None or not _pays(producer, consumer, read, is_sole_reader):
         return None
-    if (mapping := _index_mapping(made, read)) is None:
+    if (mapping := index_mapping(made, read)) is None:
         reshaped = _reshaped(consumer.coalesced(), made) if may_reshape else None
         return reshaped and _inlined(producer, reshaped, is_sole_reader, may_reshape=False)
-    starts, steps = mapping
+    starts, _, steps = mapping
     reduced = [dim for dim, stride in enumerate(made.strides) if not stride]
     shape = (*consumer.shape, *(made.shape[dim] for dim in reduced))
 
@@ -112,9 +113,16 @@ def _pays(producer: Loop, consumer: Loop, read: View, is_sole_reader: bool) -> b
     )
 
 
-def _index_mapping(made: View, read: View) -> tuple[dict[int, int], list[tuple[int, int]]] | None:
-    """Where `read` starts along each of `made`'s dimensions, and for each of its own, along which
-    of those it steps and how far. None if it would wrap from one into the next."""
+class IndexMapping(NamedTuple):
+    starts: dict[int, int]
+    ends: dict[int, int]
+    """The first and the last index that is read, along each dimension of what was made."""
+    steps: list[tuple[int, int]]
+    """For each of the reader's dimensions, along which of those it steps, and how far."""
+
+
+def index_mapping(made: View, read: View) -> IndexMapping | None:
+    """None if `read` would wrap from one dimension of `made` into the next."""
     rest, misaligned = divmod(read.offset_bytes - made.offset_bytes, made.dtype.itemsize)
     dims, starts = [dim for dim in reversed(made.order) if made.strides[dim]], {}
     for dim in dims:
@@ -131,4 +139,4 @@ def _index_mapping(made: View, read: View) -> tuple[dict[int, int], list[tuple[i
         ends[along] += steps[-1][1] * (size - 1)
     is_inside = all(0 <= starts[dim] <= end < made.shape[dim] for dim, end in ends.items())
     is_alike = read.dtype == made.dtype and not (rest or misaligned)
-    return (starts, steps) if is_inside and is_alike else None
+    return IndexMapping(starts, ends, steps) if is_inside and is_alike else None

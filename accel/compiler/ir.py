@@ -1,7 +1,8 @@
 """Writing a function in LLVM IR. A value is its type and its name, as LLVM's operands are written.
 
-The function's argument points to a table: a flag for an index out of range, then the address of
-each view. So the code holds no address, and equal loops share it.
+The function's first argument points to a table: a flag for an index out of range, then the address
+of each view. So the code holds no address, and equal loops share it. The other two say which part
+of the work to do, of how many.
 """
 
 import contextlib
@@ -22,12 +23,15 @@ TYPES = {
     torch.bool: "i8",
 }
 """In memory."""
+PART, PARTS = "i64 %part", "i64 %parts"
+WHOLE = "i64 0, i64 1"
+"""Those two arguments, for a thread that does all of the work."""
 
 
 class Function:
     def __init__(self, views: Sequence[View], is_shared: bool) -> None:
         self.is_shared = is_shared
-        """Whether each of the pool's threads must call it."""
+        """Whether it can be done in parts, one for each thread."""
         self.declarations: set[str] = set()
         self._lines: list[str] = []
         self._stack: list[str] = []
@@ -39,7 +43,7 @@ class Function:
         self._bases = dict(zip(views, bases, strict=True))
 
     def definition(self, name: str) -> str:
-        head = f"define internal void {name}(ptr %table) nounwind {{"
+        head = f"define internal void {name}(ptr %table, {PART}, {PARTS}) nounwind {{"
         return "\n".join([head, *self._stack, *self._lines, "ret void }"])
 
     def _on_stack(self, kind: str) -> str:
@@ -54,13 +58,9 @@ class Function:
             yield start
             return
         if is_shared:
-            own, threads = (
-                self._do("i64", f"zext {self._call('i32', f'omp_get_{name}')} to i64")
-                for name in ("thread_num", "num_threads")
-            )
             start, stop = (
-                self._binary("udiv", self._binary("mul", stop, share), threads)
-                for share in (own, self._binary("add", own, "i64 1"))
+                self._binary("udiv", self._binary("mul", stop, part), PARTS)
+                for part in (PART, self._binary("add", PART, "i64 1"))
             )
         with self._until(stop, start, "%next = add nuw nsw i64 %now, 1") as index:
             yield index

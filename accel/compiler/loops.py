@@ -193,6 +193,9 @@ class Loop:
     def with_views(self, change: Callable[[View], View]) -> Loop:
         return Loop(list(map(change, self.stores)), map_views(change, self.values))
 
+    def slice(self, dim: int, start: int, length: int) -> Loop:
+        return self.with_views(lambda view: view.slice(dim, start, length))
+
     def coalesced(self) -> Loop:
         """With as few dimensions as will do, but at least one."""
         views, shape = self.stores + self.loads, list(self.shape)

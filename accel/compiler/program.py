@@ -14,21 +14,23 @@ from typing import Any
 import torch
 from llvmlite import binding as llvm
 
+from ringrl.accel.compiler.arena import plan_arena
 from ringrl.accel.compiler.blocks import BlockedKernel, cheapest
 from ringrl.accel.compiler.codegen import Kernel
+from ringrl.accel.compiler.forks import in_order, with_forks
 from ringrl.accel.compiler.fusion import fuse
 from ringrl.accel.compiler.ir import Function
 from ringrl.accel.compiler.loops import Buffer, Call, Loop, Step, View, find_nested, map_nested
 from ringrl.accel.compiler.lowering import Lowering
 from ringrl.accel.compiler.schedule import Target, schedule
 from ringrl.accel.compiler.skipping import SkippingKernel
+from ringrl.accel.compiler.stretch import Linked, Stretch
+from ringrl.accel.compiler.trimming import narrowed, peeled
 from ringrl.accel.torch_internals import openmp_functions
 from ringrl.core.system.files import write_atomically
 
-_ALIGNMENT = 64
 _MOST_CACHED = 256
 _FUNCTION = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
-_PARALLEL = "declare void @GOMP_parallel(ptr, ptr, i32, i32)"
 
 
 class Program:
@@ -39,14 +41,17 @@ class Program:
         for call in calls:
             lowering.add(call)
         result = lowering.current(result)
-        once, others = _split_off_constants(fuse(lowering.steps, find_nested(View, result)))
-        self.steps = _with_draws_first(others)
-        lasting = find_nested(View, result) + [view for step in once for view in step.stores]
-        self._offsets, size = _plan_memory(self.steps, {view.buffer for view in lasting})
+        results = find_nested(View, result)
+        once, others = _split_off_constants(narrowed(fuse(lowering.steps, results), results))
+        parts = [part for step in _with_draws_first(others) for part in peeled(step, self._target)]
+        self.planned = with_forks(parts, self._target)
+        self.steps = in_order(self.planned)
+        lasting = results + [view for step in once for view in step.stores]
+        self._offsets, size = plan_arena(self.planned, [view.buffer for view in lasting])
         self._arena = torch.zeros(size, dtype=torch.uint8).untyped_storage()
         self._result = map_nested(self._tensor, View, result)
         self._out_of_range = ctypes.c_bool()
-        setting_up, self._stages = self._link(once, self.steps)
+        setting_up, self._stages = self._link(once, self.planned)
         for stage in setting_up:
             stage()
 
@@ -57,9 +62,9 @@ class Program:
             raise IndexError("An index in the update is out of range. --no-accelerate shows which.")
         return self._result
 
-    def _link(self, *parts: list[Step]) -> list[list[Callable[[], Any]]]:
+    def _link(self, *parts: list[Any]) -> list[list[Callable[[], Any]]]:
         """Each stretch of loops becomes one function, which calls their kernels in turn."""
-        openmp, module = openmp_functions(), {_PARALLEL}
+        openmp, module = openmp_functions(), set[str]()
         kernels: dict[tuple[str, bool], tuple[str, Function]] = {}
         table: list[int] = []
 
@@ -67,29 +72,27 @@ class Program:
             if (key := (loop.form, is_part)) not in kernels:
                 new: Function
                 if blocks := not is_part and cheapest(loop, self._target)[1]:
-                    new = BlockedKernel(blocks, lambda part: kernel_of(part, True)[0], bool(openmp))
+                    new = BlockedKernel(blocks, lambda part: kernel_of(part, True)[0])
                 else:
                     plan = schedule(loop, self._target, is_part)
                     kind = Kernel if plan.skipping_dim is None else SkippingKernel
-                    new = kind(loop, plan, bool(openmp) and not is_part)
+                    new = kind(loop, plan, is_part)
                 kernels[key] = f"@kernel{len(kernels)}", new
                 module.update(new.declarations, [new.definition(kernels[key][0])])
             return kernels[key]
 
-        def call_of(loop: Any) -> str:
-            (name, kernel), own = kernel_of(loop, False), f"%table{len(table)}"
-            call = f"@GOMP_parallel(ptr {name}, ptr {own}, i32 0, i32 0)"
-            lines = f"{own} = getelementptr ptr, ptr %table, i64 {len(table)}\ncall void "
+        def linked(loop: Loop) -> Linked:
+            (name, kernel), offset = kernel_of(loop, False), len(table)
             table.extend([ctypes.addressof(self._out_of_range), *map(self._address, loop.views)])
-            return lines + (call if kernel.is_shared else f"{name}(ptr {own})")
+            return Linked(name, kernel.is_shared, offset)
 
-        def stages_of(steps: list[Step]) -> Iterator[Any]:
-            for kind, stretch in itertools.groupby(steps, type):
-                if kind is Call:
-                    yield from map(self._torch_call, stretch)
+        def stages_of(planned: list[Any]) -> Iterator[Any]:
+            for is_call, steps in itertools.groupby(planned, lambda step: isinstance(step, Call)):
+                if is_call:
+                    yield from map(self._torch_call, steps)
                     continue
-                name, body = f"stretch{len(table)}", "\n".join(map(call_of, stretch))
-                module.add(f"define void @{name}(ptr %table) {{\n{body}\nret void }}")
+                name, stretch = f"stretch{len(table)}", Stretch(list(steps), linked, bool(openmp))
+                module.update([stretch.entry(f"@{name}")], stretch.declarations)
                 yield name
 
         stages = [list(stages_of(steps)) for steps in parts]
@@ -157,25 +160,6 @@ def _with_draws_first(steps: list[Step]) -> list[Step]:
             draws.append(step)
         written.update(view.buffer for view in step.stores)
     return draws + [step for step in steps if not any(step is draw for draw in draws)]
-
-
-def _plan_memory(steps: list[Step], lasting: set[Buffer]) -> tuple[dict[Buffer, int], int]:
-    """Each temporary's offset, and the arena's size. They share memory, which keeps it cached."""
-    uses = [[v.buffer for v in step.loads + step.stores] for step in steps]
-    last_use = {buffer: i for i, buffers in enumerate(uses) for buffer in buffers}
-    offsets, taken, size = {}, dict[Buffer, tuple[int, int]](), 0
-    for i, buffers in enumerate([lasting, *uses], start=-1):
-        for buffer in buffers:
-            if buffer.storage is None and buffer not in offsets:
-                start, length = 0, -(-buffer.nbytes // _ALIGNMENT) * _ALIGNMENT
-                for other_start, other_end in sorted(taken.values()):
-                    if start + length <= other_start:
-                        break
-                    start = max(start, other_end)
-                offsets[buffer], taken[buffer] = start, (start, start + length)
-                size = max(size, start + length)
-        taken = {b: span for b, span in taken.items() if b in lasting or last_use[b] > i}
-    return offsets, size
 
 
 def _load(source: str, target: Target, symbols: dict[str, int]) -> Any:

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch.nn import functional as nnf
 
+from ringrl.accel.compiler import forks
 from ringrl.accel.compiler.blocks import cheapest
 from ringrl.accel.compiler.loops import Call
 from ringrl.accel.compiler.pointwise import POINTWISE
@@ -309,16 +310,97 @@ def test_any_chain_of_views_and_changes_in_place(seed):
     check(chain, [torch.randn(4, 4), torch.randn(4, 4)], HOST, by_torch=None)
 
 
+def forks_of(program):
+    return [step for step in program.planned if isinstance(step, forks.Fork)]
+
+
+def assert_no_race(program):
+    """By the addresses alone, so that it does not matter which thread happens to be first."""
+
+    def spans(views):
+        starts = {program._address(view) - view.offset_bytes: view.buffer for view in views}
+        return [(start, start + buffer.nbytes) for start, buffer in starts.items()]
+
+    for fork in forks_of(program):
+        for one, other in (fork, fork[::-1]):
+            written = spans(view for loop in one for view in loop.stores)
+            touched = spans(view for loop in other for view in loop.views)
+            assert all(a[1] <= b[0] or b[1] <= a[0] for a in written for b in touched)
+
+
+@pytest.mark.parametrize("seed", range(15))
+def test_forks_in_any_tangle_of_loops_never_race(seed, monkeypatch):
+    monkeypatch.setattr(forks, "_WAIT_CYCLES", 0)
+    changes = CHANGES[:9] + CHANGES[-3:]  # none that calls torch, which would end a stretch
+
+    def tangle(*values):
+        rng, values = random.Random(seed), list(values)
+        for _ in range(40):
+            values.append(rng.choice(changes)(*rng.choices(values[-12:], k=2)))
+        return values[::3]
+
+    torch.manual_seed(seed)
+    program = check(tangle, list(map(torch.randn, [(4, 4)] * 6)), HOST, by_torch=None, atol=1e-3)
+    assert forks_of(program)
+    assert_no_race(program)
+
+
+def twins(x, *weights):
+    first, second = (
+        ((x @ a / 8).tanh() @ b / 8).tanh() @ c / 8 for a, b, c in (weights[:3], weights[3:])
+    )
+    return first * second
+
+
+def twin_inputs():
+    return [torch.randn(shape) for shape in [(96, 64), *[(64, 64), (64, 64), (64, 8)] * 2]]
+
+
+def test_each_twin_keeps_to_one_thread_forwards_and_backwards(target):
+    inputs = twin_inputs()
+    program = check(with_gradients(twins), inputs, target)
+    assert_no_race(program)
+    threads = {tensor.data_ptr(): [] for tensor in inputs}
+    for fork in forks_of(program):
+        for thread, loops in enumerate(fork):
+            for view in (view for loop in loops for view in loop.loads if view.buffer.storage):
+                threads[view.buffer.storage.data_ptr()].append(thread)
+    assert [threads[inputs[i].data_ptr()] for i in (2, 5)] == [[0, 0], [1, 1]]
+
+
 def test_any_number_of_threads_rounds_alike():
     maps, filters = torch.randn(7, 32, 20, 20), torch.randn(64, 32, 4, 4)
     function = with_gradients(lambda x, w: nnf.conv2d(x.relu(), w, stride=2).relu())
-    trace = Trace(lambda: function(maps, filters))
-    program, before, results = Program(trace.calls, trace.result), torch.get_num_threads(), []
+    inputs = twin_inputs()
+    trace = Trace(lambda: (function(maps, filters), with_gradients(twins)(*inputs)))
+    before, results = torch.get_num_threads(), []
     for threads in (1, 2, 5):
         torch.set_num_threads(threads)
-        results.append(copy.deepcopy(program()))
+        program = Program(trace.calls, trace.result)  # anew, so that nothing left undone is there
+        results.append(program())
     torch.set_num_threads(before)
+    assert forks_of(program)
     torch.testing.assert_close(results[1:], results[:1] * 2, atol=0, rtol=0)
+
+
+def test_only_the_part_of_a_result_that_is_read_is_worked_out(target):
+    def parts(x, y, index):
+        return (x @ y)[2:, 30:33].sum(0), (x @ y)[3, 5::7].amax(), (x @ y)[:, :9].gather(1, index)
+
+    inputs = [awkward(6, 20), awkward(20, 40), torch.randint(9, (6, 2))]
+    products = [s for s in check(parts, inputs, target).steps if len(s.loads) == 2 and s.reduction]
+    assert [step.stores[0].size for step in products] == [4 * 3, 29, 6 * 40]
+
+
+@pytest.mark.parametrize("width", [129, 365])
+def test_long_rows_of_any_length_are_stored_in_whole_vectors(target, width):
+    inputs = [torch.randn(256, width), torch.randn(128, width), torch.randn(width)]
+    function = with_gradients(lambda x, w, mean: nnf.linear(x - mean, w / 16).tanh())
+    for step in check(function, inputs, target, atol=1e-3).steps:
+        plan = schedule(step, target)
+        size = step.shape[plan.vector_dim]
+        if step.stores[0].strides[plan.vector_dim] and step.stores[0].size > 20_000:
+            assert size % plan.lanes == 0
 
 
 def test_a_large_temporary_of_small_inputs_is_never_stored():

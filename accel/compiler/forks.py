@@ -1,0 +1,106 @@
+"""Finds work that two threads can do apart, such as one twin critic each.
+
+Threads that share a loop wait for each other at its end, and the next loop reads what the other
+core wrote. Apart, each keeps its weights in its own cache, and loops too small to share count too.
+"""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ringrl.accel.compiler.blocks import cheapest
+from ringrl.accel.compiler.loops import Buffer, Call, Loop, Step
+from ringrl.accel.compiler.schedule import LEAST_SHARED_CYCLES, Target
+
+_CALL_CYCLES, _WAIT_CYCLES = 300, 3_000
+_SHARED_FACTOR = 0.6
+"""A loop's time on two threads, against its time on one."""
+_MOST_LOOPS = 128
+"""For a thread in one fork. It bounds the search."""
+
+
+class Fork(NamedTuple):
+    """Neither thread touches what the other writes."""
+
+    first: list[Loop]
+    second: list[Loop]
+
+
+def with_forks(steps: list[Step], target: Target) -> list[Step | Fork]:
+    forms = {step.form: step for step in steps if isinstance(step, Loop)}
+    cycles = {form: cheapest(loop, target)[0] + _CALL_CYCLES for form, loop in forms.items()}
+    planned: list[Step | Fork] = []
+    for kind, stretch in itertools.groupby(steps, type):
+        own: list[Any] = list(stretch)
+        planned += own if kind is Call else _quickest(own, [cycles[loop.form] for loop in own])
+    return list(_near_their_data(planned))
+
+
+def _quickest(loops: list[Loop], cycles: list[float]) -> list[Loop | Fork]:
+    """A module's loops follow each other, so a fork is two neighbouring runs of loops. This is the
+    shortest path from the first loop to the last, through single loops and such forks."""
+    count, conflicts, elapsed = len(loops), _conflicts(loops), np.cumsum([0, *cycles])
+    least, came_from = [0.0] + [np.inf] * count, dict[int, tuple[int, int]]()
+
+    def offer(total: float, start: int, middle: int, end: int) -> None:
+        if total < least[end]:
+            least[end], came_from[end] = total, (start, middle)
+
+    for middle, own in enumerate(cycles):
+        alone = own if own < LEAST_SHARED_CYCLES else _SHARED_FACTOR * own + _WAIT_CYCLES
+        offer(least[middle] + alone, middle, middle, middle + 1)
+        before, earliest = np.array(least[:middle]), max(middle - _MOST_LOOPS, 0)
+        for last in range(middle, min(middle + _MOST_LOOPS, count)):
+            earliest = max([earliest, *(i + 1 for i in conflicts[last] if i < middle)])
+            if earliest == middle:
+                break
+            first = elapsed[middle] - elapsed[earliest:middle]
+            totals = before[earliest:] + np.maximum(first, elapsed[last + 1] - elapsed[middle])
+            best = int(totals.argmin())
+            offer(totals[best] + 2 * _WAIT_CYCLES, earliest + best, middle, last + 1)
+    path, end = list[Loop | Fork](), count
+    while end:
+        start, middle = came_from[end]
+        path.append(
+            Fork(loops[start:middle], loops[middle:end]) if start < middle else loops[start]
+        )
+        end = start
+    return path[::-1]
+
+
+def _conflicts(loops: list[Loop]) -> list[set[int]]:
+    """For each loop, the earlier ones that it must follow. Some are implied by the others."""
+    writer, readers, conflicts = dict[Buffer, int](), defaultdict[Buffer, list[int]](list), []
+    for i, loop in enumerate(loops):
+        conflicts.append({writer[view.buffer] for view in loop.views if view.buffer in writer})
+        for view in loop.loads:
+            readers[view.buffer].append(i)
+        for view in loop.stores:
+            conflicts[i].update(readers.pop(view.buffer, ()))
+            writer[view.buffer] = i
+    return conflicts
+
+
+def _near_their_data(planned: list[Step | Fork]) -> Iterator[Step | Fork]:
+    """A backward pass meets the twins in the other order, and each is to stay on its core."""
+    cores: dict[Buffer, int] = {}
+
+    def bytes_at_hand(fork: Fork) -> int:
+        views = ((core, v) for core, loops in enumerate(fork) for loop in loops for v in loop.views)
+        return sum(view.buffer.nbytes for core, view in views if cores.get(view.buffer) == core)
+
+    for step in planned:
+        if isinstance(step, Fork):
+            step = max(step, Fork(step.second, step.first), key=bytes_at_hand)
+            first, second = ({v.buffer for loop in loops for v in loop.views} for loops in step)
+            cores |= dict.fromkeys(first - second, 0) | dict.fromkeys(second - first, 1)
+        yield step
+
+
+def in_order(planned: list[Step | Fork]) -> list[Any]:
+    """As one thread would run them."""
+    runs = (step.first + step.second if isinstance(step, Fork) else [step] for step in planned)
+    return [step for run in runs for step in run]
