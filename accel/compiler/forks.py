@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ringrl.accel.compiler.blocks import cheapest
-from ringrl.accel.compiler.loops import Buffer, Call, Loop, Step
+from ringrl.accel.compiler.loops import Buffer, Loop, Step
 from ringrl.accel.compiler.schedule import LEAST_SHARED_CYCLES, Target
 
 _CALL_CYCLES, _WAIT_CYCLES = 300, 3_000
@@ -20,6 +20,8 @@ _SHARED_FACTOR = 0.6
 """A loop's time on two threads, against its time on one."""
 _MOST_LOOPS = 128
 """For a thread in one fork. It bounds the search."""
+_LARGEST_TEMPORARY_BYTES = 2 << 20
+"""A fork holds both threads' temporaries at once, and larger ones would not stay cached anyway."""
 
 
 class Fork(NamedTuple):
@@ -33,10 +35,17 @@ def with_forks(steps: list[Step], target: Target) -> list[Step | Fork]:
     forms = {step.form: step for step in steps if isinstance(step, Loop)}
     cycles = {form: cheapest(loop, target)[0] + _CALL_CYCLES for form, loop in forms.items()}
     planned: list[Step | Fork] = []
-    for kind, stretch in itertools.groupby(steps, type):
-        own: list[Any] = list(stretch)
-        planned += own if kind is Call else _quickest(own, [cycles[loop.form] for loop in own])
+    for may_fork, run in itertools.groupby(steps, _may_fork):
+        own: list[Any] = list(run)
+        planned += _quickest(own, [cycles[loop.form] for loop in own]) if may_fork else own
     return list(_near_their_data(planned))
+
+
+def _may_fork(step: Step) -> bool:
+    return isinstance(step, Loop) and all(
+        view.buffer.storage is not None or view.buffer.nbytes <= _LARGEST_TEMPORARY_BYTES
+        for view in step.views
+    )
 
 
 def _quickest(loops: list[Loop], cycles: list[float]) -> list[Loop | Fork]:

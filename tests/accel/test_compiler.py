@@ -368,6 +368,15 @@ def test_each_twin_keeps_to_one_thread_forwards_and_backwards(target):
     assert [threads[inputs[i].data_ptr()] for i in (2, 5)] == [[0, 0], [1, 1]]
 
 
+def test_forks_do_not_add_large_temporaries_to_the_arena(monkeypatch):
+    _, *weights = twin_inputs()
+    x = torch.randn(10_000, 64)
+    trace = Trace(lambda: twins(x, *weights))
+    size = Program(trace.calls, trace.result)._arena.nbytes()
+    monkeypatch.setattr("ringrl.accel.compiler.program.with_forks", lambda steps, _: steps)
+    assert size == Program(trace.calls, trace.result)._arena.nbytes()
+
+
 def test_any_number_of_threads_rounds_alike():
     maps, filters = torch.randn(7, 32, 20, 20), torch.randn(64, 32, 4, 4)
     function = with_gradients(lambda x, w: nnf.conv2d(x.relu(), w, stride=2).relu())
