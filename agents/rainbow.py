@@ -37,10 +37,7 @@ class Rainbow(DQN):
 
     @classmethod
     def env_defaults(cls, env: EnvSpec) -> dict[str, Any]:
-        own: dict[str, Any] = {"double": True, "epsilon_final": 0.0, "epsilon_steps": 0}
-        if not (env.observation.has_image or env.observation.has_grid):
-            # Without these, a lander that has touched down may never learn to stop its engines.
-            own |= {"n_step": 10, "layer_norm": True, "advantage_learning": 0.5}
+        own = {"double": True, "epsilon_final": 0.0, "epsilon_steps": 0}
         for_atari = {"v_min": -10.0, "v_max": 10.0, "compress_values": False}
         return super().env_defaults(env) | own | (for_atari if env.is_atari else {})
 
