@@ -7,22 +7,19 @@ from ringrl.accel.compiler.loops import Buffer, Step
 
 _ALIGNMENT = 64
 
-_Use = tuple[int, list[Buffer]]
-"""A thread, and what it touches in one step."""
-
 
 def plan_arena(planned: list[Step | Fork], lasting: list[Buffer]) -> tuple[dict[Buffer, int], int]:
     """Each temporary's offset, and the arena's size. The second thread of the forks has a region of
     its own, so that neither overwrites what the other still uses, nor takes its cache lines."""
-    uses: list[_Use] = [(0, lasting)]
+    uses = [lasting]
     makers, last_use = dict.fromkeys(lasting, 0), dict[Buffer, int]()
     for step in planned:
         runs: Sequence[Sequence[Step]] = step if isinstance(step, Fork) else [[step]]
         end = len(uses) + sum(map(len, runs)) - 1
         for thread, run in enumerate(runs):
             for each in run:
-                uses.append((thread, [view.buffer for view in each.loads + each.stores]))
-                for buffer in uses[-1][1]:
+                uses.append([view.buffer for view in each.loads + each.stores])
+                for buffer in uses[-1]:
                     # Its maker cannot know how far the other thread has come.
                     until = len(uses) - 1 if makers.setdefault(buffer, thread) == thread else end
                     last_use[buffer] = max(until, last_use.get(buffer, 0))
@@ -30,7 +27,7 @@ def plan_arena(planned: list[Step | Fork], lasting: list[Buffer]) -> tuple[dict[
     offsets, size = dict[Buffer, int](), 0
     for thread in (0, 1):
         base, taken = size, dict[Buffer, tuple[int, int]]()
-        for i, (_, buffers) in enumerate(uses):
+        for i, buffers in enumerate(uses):
             for buffer in buffers:
                 if buffer.storage is None and makers[buffer] == thread and buffer not in offsets:
                     taken[buffer] = _first_gap(buffer, base, sorted(taken.values()))

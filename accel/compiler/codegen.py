@@ -198,9 +198,8 @@ class Kernel(Function):
         is_bad = self._compare("icmp uge", indices, self._constant(size, "i64"))
         indices = self._select(is_bad, self._constant(0, "i64"), indices)
         is_bad = self._binary("and", is_bad, mask) if mask else is_bad
-        any_bad, label = self._call("i1", "llvm.vector.reduce.or", is_bad), len(self._lines)
-        self._lines += f"br {any_bad}, label %bad{label}, label %on{label}", f"bad{label}:"
-        self._lines += f"store i8 1, {self._flag}", f"br label %on{label}", f"on{label}:"
+        with self._if(self._call("i1", "llvm.vector.reduce.or", is_bad)):
+            self._lines.append(f"store i8 1, {self._flag}")
         offsets = self._binary("mul", indices, self._constant(stride, "i64"))
         element, address = TYPES[view.dtype], self._address(view, place)
         if isinstance(index, View) and not index.strides[self._plan.vector_dim]:  # whole rows

@@ -87,6 +87,14 @@ class Function:
             f"out{n}:",
         )
 
+    @contextlib.contextmanager
+    def _if(self, condition: str) -> Iterator[None]:
+        n, known = len(self._lines), dict(self._known)
+        self._lines += f"br {condition}, label %then{n}, label %after{n}", f"then{n}:"
+        yield
+        self._known = known
+        self._lines += f"br label %after{n}", f"after{n}:"
+
     def _binary(self, op: str, one: str, other: str, result: str | None = None) -> str:
         return self._do(result or type_of(one), f"{op} {one}, {name_of(other)}")
 

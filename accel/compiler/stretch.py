@@ -1,8 +1,7 @@
 """The loops between two calls to torch, as one function that each of torch's threads runs."""
 
-import contextlib
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ringrl.accel.compiler.forks import Fork, in_order
@@ -63,13 +62,14 @@ class Stretch(Function):
             phases += ([step] for step in steps) if is_parallel else [steps]
         for phase in phases:
             if self.is_shared and phase is not phases[0]:
-                with self._if("ne", PARTS, "i64 1"):
+                with self._if(self._binary("icmp ne", PARTS, "i64 1", "i1")):
                     self._call("void", "GOMP_barrier")
             if isinstance(fork := phase[0], Fork):
-                with self._if("ule", PARTS, "i64 2"):
+                with self._if(self._binary("icmp ule", PARTS, "i64 2", "i1")):
                     self._run_on("i64 0", fork.first)
                     self._run_on(self._binary("sub", PARTS, "i64 1"), fork.second)
-                with self._if("ugt", PARTS, "i64 2"):  # a fork would leave the others idle
+                # With more threads, a fork would leave the others idle.
+                with self._if(self._binary("icmp ugt", PARTS, "i64 2", "i1")):
                     self._run(fork.first + fork.second)
             elif self._is_parallel(phase[0]):
                 self._run_loop(phase[0], f"{PART}, {PARTS}")
@@ -77,7 +77,7 @@ class Stretch(Function):
                 self._run_on("i64 0", phase)
 
     def _run_on(self, thread: str, loops: list[Loop]) -> None:
-        with self._if("eq", PART, thread):
+        with self._if(self._binary("icmp eq", PART, thread, "i1")):
             for loop in loops:
                 self._run_loop(loop, WHOLE)
 
@@ -85,12 +85,3 @@ class Stretch(Function):
         name, _, offset = self._linked[loop]
         table = self._element("ptr", "ptr %table", f"i64 {offset}")
         self._lines.append(f"call void {name}({table}, {share})")
-
-    @contextlib.contextmanager
-    def _if(self, comparison: str, one: str, other: str) -> Iterator[None]:
-        holds = self._binary(f"icmp {comparison}", one, other, "i1")
-        n, known = len(self._lines), dict(self._known)
-        self._lines += f"br {holds}, label %then{n}, label %after{n}", f"then{n}:"
-        yield
-        self._known = known
-        self._lines += f"br label %after{n}", f"after{n}:"
