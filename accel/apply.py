@@ -5,13 +5,14 @@ from typing import Any
 
 import torch
 
-from ringrl.accel.capture import Captured
+from ringrl.accel.capture import Captured, Inference
 from ringrl.accel.torch_internals import what_is_missing
-from ringrl.agents.networks.cnn import NatureCnn
+from ringrl.agents.agent import Agent
 from ringrl.agents.optimizers import TorchOptimizer
 from ringrl.agents.trainer import AgentTrainer
 from ringrl.core.algorithm import Policy, Trainer
 from ringrl.core.errors import RingrlWarning
+from ringrl.core.networks import loads_by_copying
 
 
 def accelerate(trainer: Trainer) -> Captured | None:
@@ -24,7 +25,10 @@ def accelerate(trainer: Trainer) -> Captured | None:
         )
         warnings.warn(text, RingrlWarning, stacklevel=1)
         return None
-    trainer.learn = captured = Captured(trainer.learn, trainer.gamma.is_cuda)  # type: ignore[method-assign, assignment]
+    is_cuda = trainer.gamma.is_cuda
+    trainer.learn = captured = Captured(trainer.learn, is_cuda, _warn)  # type: ignore[method-assign, assignment]
+    if not is_cuda:
+        _capture_inference(trainer, trainer.acting_network)  # type: ignore[arg-type]
     tune = trainer.tune
     # These optimizers read the learning rate from Python, so they are captured only if it is fixed.
     unfused = [
@@ -51,11 +55,25 @@ def accelerate(trainer: Trainer) -> Captured | None:
 
 
 def accelerate_policy(policy: Policy) -> None:
-    """Compiles the built-in CNN, for a policy that only explores or only evaluates. Beside an
-    environment's step, other networks cost too little to repay a compiler in every actor."""
-    for module in policy.network.modules():
-        if type(module) is NatureCnn and not what_is_missing():
-            module.forward = Captured(module.forward)  # type: ignore[method-assign, assignment]
+    """Compiles the network of a built-in agent's policy. Its weights may then only be loaded."""
+    agent = getattr(policy, "agent", None)
+    if isinstance(agent, Agent) and str(agent.graph).lower() != "false" and not what_is_missing():
+        _capture_inference(policy, policy.network)
+
+
+def _capture_inference(owner: Policy | Trainer, network: torch.nn.Module) -> None:
+    """A replay would not see what a user's own way of loading does, such as replacing a tensor."""
+    for name in getattr(owner, "_inference_methods", ()) if loads_by_copying(network) else ():
+        setattr(owner, name, Inference(getattr(owner, name)))
+
+
+def _warn(obstacle: str) -> None:
+    warnings.warn(
+        f"The update runs as plain PyTorch, which is slower, because it {obstacle}. "
+        "Keep its state in tensors that change in place, or pass --set graph=false.",
+        RingrlWarning,
+        stacklevel=1,
+    )
 
 
 def _fuse(group: dict[str, Any]) -> bool:

@@ -1,17 +1,17 @@
-"""An update that is captured once and then replayed: a CUDA graph, or compiled code on a CPU."""
+"""Tensor work that is captured once and then replayed: a CUDA graph, or compiled code on a CPU."""
 
 import contextlib
-import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from ringrl.accel.compiler.loops import map_nested
 from ringrl.accel.compiler.program import Program
 from ringrl.accel.python_state import watching_python
 from ringrl.accel.trace import Trace
-from ringrl.core.errors import RingrlWarning
 
 EAGER_UPDATES = 3
 """The first makes what is made lazily. The next two are traced, and must do the same."""
@@ -21,8 +21,13 @@ class Captured:
     """A replay is tied to its argument's buffers, which the caller fills again for each call. Its
     result is valid until the next call."""
 
-    def __init__(self, function: Callable[[Any], Any], is_cuda: bool = False) -> None:
-        self._function, self._is_cuda = function, is_cuda
+    def __init__(
+        self,
+        function: Callable[[Any], Any],
+        is_cuda: bool = False,
+        on_obstacle: Callable[[str], object] = lambda obstacle: None,
+    ) -> None:
+        self._function, self._is_cuda, self._on_obstacle = function, is_cuda, on_obstacle
         self.reset()
 
     def reset(self) -> None:
@@ -50,12 +55,7 @@ class Captured:
         self._traces.append((trace, python_state))
         if self._calls == EAGER_UPDATES:
             if obstacle := self._obstacle():
-                warnings.warn(
-                    f"The update runs as plain PyTorch, which is slower, because it {obstacle}. "
-                    "Keep its state in tensors that change in place, or pass --set graph=false.",
-                    RingrlWarning,
-                    stacklevel=1,
-                )
+                self._on_obstacle(obstacle)
             else:
                 self.replay = self._compile(call, trace)
             self._traces.clear()
@@ -74,6 +74,34 @@ class Captured:
         if (first.calls, first.result) != (second.calls, second.result):
             return "does not do the same from one call to the next"
         return None
+
+
+class Inference:
+    """A network's pass with no gradients, captured for each form of its arguments. Those are
+    copied to buffers of its own. Its result is valid until the next call."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        self.forms: dict[object, tuple[Captured, Any, list[Any]]] = {}
+
+    def __call__(self, *arguments: Any) -> Any:
+        given = _leaves(arguments)
+        form = tuple((x.shape, x.dtype) if isinstance(x, Tensor) else x for x in given)
+        if form not in self.forms:
+            own = map_nested(Tensor.clone, Tensor, arguments)
+            self.forms[form] = Captured(lambda own: self._function(*own)), own, _leaves(own)
+        captured, own, buffers = self.forms[form]
+        for buffer, value in zip(buffers, given, strict=True):
+            if isinstance(buffer, Tensor):
+                buffer.copy_(value)
+        return captured(own)
+
+
+def _leaves(arguments: Any) -> list[Any]:
+    leaves: list[Any] = []
+    for part in arguments.values() if isinstance(arguments, dict) else arguments:
+        leaves += _leaves(part) if isinstance(part, dict | tuple) else [part]
+    return leaves
 
 
 def cuda_graph(learn: Callable[[], Any]) -> Callable[[], Any]:

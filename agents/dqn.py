@@ -224,6 +224,8 @@ class QNetwork(nn.Module):
 
 
 class EpsilonGreedy:
+    _inference_methods = ("_q_values",)
+
     def __init__(self, agent: DQN, env: EnvSpec, seed: int) -> None:
         self.agent = agent
         self.network = agent.make_network(env).requires_grad_(False)
@@ -233,7 +235,7 @@ class EpsilonGreedy:
 
     def act(self, inputs: PolicyInputs) -> "Actions":
         network, masks = self.network, inputs.action_masks
-        q, cell_state = self._q_values(inputs, with_noise=not inputs.evaluation)
+        q, cell_state = self._q_values(inputs.observations, inputs.state, not inputs.evaluation)
         actions = network.best(q, masks)
         if not inputs.evaluation:
             epsilon = self.agent.schedules["epsilon"].at(inputs.env_steps)
@@ -245,18 +247,21 @@ class EpsilonGreedy:
 
     def values(self, inputs: PolicyInputs) -> Tensor:
         """[N, actions], in the rewards' own units. Minus infinity where an action is masked."""
-        return only_allowed(self._q_values(inputs, with_noise=False)[0], inputs.action_masks)
+        q, _ = self._q_values(inputs.observations, inputs.state, False)
+        return only_allowed(q, inputs.action_masks)
 
     def tune(self, **settings: Any) -> None:
         self.agent = self.agent.with_settings(settings)
 
-    def _q_values(self, inputs: PolicyInputs, with_noise: bool) -> tuple[Tensor, Any]:
+    def _q_values(
+        self, observations: Observations, state: Tensor | None, with_noise: bool
+    ) -> tuple[Tensor, Any]:
         network = self.network
         if self.agent.noisy:
             set_noise(network, with_noise)
         if network.memory is None:
-            return network(inputs.observations), None
-        features, cell_state = network.memory(network.encode(inputs.observations), inputs.state)
+            return network(observations), None
+        features, cell_state = network.memory(network.encode(observations), state)
         return network(Unrolled(features, features)), cell_state
 
 

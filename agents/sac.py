@@ -213,16 +213,17 @@ class PolicyNetwork(nn.Module):
         gaussian = SquashedGaussian(outputs[:, : 2 * self.parts.coding.numbers], self.draw_noise)
         return gaussian.mean, gaussian.log_std
 
-    def distribution(self, features: Tensor, masks: Tensor | None) -> SquashedGaussian | Hybrid:
+    def distribution(self, outputs: Tensor, masks: Tensor | None) -> SquashedGaussian | Hybrid:
+        """From the head's outputs."""
         if self.parts.coding.choices:
-            return Hybrid(self.head(features), self.draw_noise, self.parts, masks)
-        return SquashedGaussian(self.head(features), self.draw_noise)
+            return Hybrid(outputs, self.draw_noise, self.parts, masks)
+        return SquashedGaussian(outputs, self.draw_noise)
 
     def sample(self, features: Tensor, masks: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Actions, and their log densities [B]. Batch norm keeps to its running statistics, as in
         an actor: final observations would pull them away from those that the policy learns on."""
         with running_statistics(self.head):
-            return self.distribution(features, masks).sample()
+            return self.distribution(self.head(features), masks).sample()
 
     def draw_noise(self, mean: Tensor) -> Tensor:
         return torch.empty(
@@ -231,23 +232,31 @@ class PolicyNetwork(nn.Module):
 
 
 class SACPolicy:
+    _inference_methods = ("_outputs",)
+
     def __init__(self, sac: SAC, env: EnvSpec, seed: int) -> None:
+        self.agent = sac
         self.network = PolicyNetwork(sac, env).requires_grad_(False)
         self.recurrent_state_size = self.network.memory.state_size if self.network.memory else 0
-        self._random_steps = sac.random_steps
         self._exploration = Exploration(seed, sac.noise_repeat)
 
     def act(self, inputs: PolicyInputs) -> "Actions":
         network, memory = self.network, self.network.memory
-        features = network.encoder(network.normalizer(inputs.observations))
-        if memory:
-            features, cell_state = memory(features, inputs.state)
-        distribution = network.distribution(features, inputs.action_masks)
+        outputs, cell_state = self._outputs(inputs.observations, inputs.state)
+        distribution = network.distribution(outputs, inputs.action_masks)
         if inputs.evaluation:
             actions = distribution.greedy()
         else:
-            actions = distribution.explore(self._exploration, inputs.env_steps < self._random_steps)
+            is_uniform = inputs.env_steps < self.agent.random_steps
+            actions = distribution.explore(self._exploration, is_uniform)
         return (actions, memory.columns(cell_state, actions)) if memory else actions
+
+    def _outputs(self, observations: Observations, state: Tensor | None) -> tuple[Tensor, Any]:
+        network, cell_state = self.network, None
+        features = network.encoder(network.normalizer(observations))
+        if network.memory:
+            features, cell_state = network.memory(features, state)
+        return network.head(features), cell_state
 
 
 class SACTrainer(AgentTrainer[SAC]):
@@ -307,7 +316,8 @@ class SACTrainer(AgentTrainer[SAC]):
         sac, policy, temperature = self.agent, self.acting_network, self.temperature
         rows = slice(max(round(len(features) * sac.policy_share), 2))
         features, masks = features[rows], step.action_masks
-        distribution = policy.distribution(features, None if masks is None else masks[rows])
+        masks = None if masks is None else masks[rows]
+        distribution = policy.distribution(policy.head(features), masks)
         actions, log_densities = distribution.sample()
         q = self.critics(features, actions)
         losses = sac.policy_loss(q, log_densities, temperature)

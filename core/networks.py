@@ -61,7 +61,7 @@ class WeightsLoader:
             if tensor is not None and name not in module._non_persistent_buffers_set
         ]
         has_bf16 = any(table[name].dtype == torch.bfloat16 for _, table, name in self._slots)
-        self._is_plain = not has_bf16 and all(map(_only_copies, network.modules()))
+        self._is_plain = not has_bf16 and loads_by_copying(network)
 
     def load(self, weights: Mapping[str, Array]) -> None:
         if not self._is_plain:
@@ -71,11 +71,17 @@ class WeightsLoader:
             table[name].detach().numpy()[...] = weights[key]
 
 
+def loads_by_copying(network: torch.nn.Module) -> bool:
+    """Whether loading a state does nothing but fill the tensors that are there."""
+    return all(map(_only_copies, network.modules()))
+
+
 def _only_copies(module: torch.nn.Module) -> bool:
     methods = ("load_state_dict", "_load_from_state_dict", "state_dict", "set_extra_state")
     hooks = (module._load_state_dict_pre_hooks, module._load_state_dict_post_hooks)
-    kind = type(module)
-    return not any(hooks) and all(getattr(kind, m) is getattr(torch.nn.Module, m) for m in methods)
+    # The norms of torch.nn have their own way, but only for states from old versions of torch.
+    homes = (getattr(type(module), method).__module__ for method in methods)
+    return not any(hooks) and all(home.startswith("torch.nn.modules.") for home in homes)
 
 
 def load_weights(network: torch.nn.Module, weights: Mapping[str, Array]) -> None:

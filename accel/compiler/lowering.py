@@ -227,6 +227,11 @@ class Lowering:
     def aten_index_select(self, x: View, dim: int, index: View) -> Node:
         return self.aten_gather(x, dim, _along(index, dim, x).expand(self._results[0].shape))
 
+    def aten_embedding(self, table: View, index: View, *_: Any) -> Node:
+        rows = table.pick([*[None] * len(index.shape), 1])
+        places = index.pick([*range(len(index.shape)), None])
+        return Node("gather", (rows, places, table.strides[0], table.shape[0]))
+
     def aten_take(self, x: View, index: View) -> Node:
         if len(x.shape) != 1:
             raise NotImplementedError

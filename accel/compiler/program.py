@@ -59,7 +59,9 @@ class Program:
         for stage in self._stages:
             stage()
         if self._out_of_range:
-            raise IndexError("An index in the update is out of range. --no-accelerate shows which.")
+            raise IndexError(
+                "An index in the network is out of range. --no-accelerate shows which."
+            )
         return self._result
 
     def _link(self, *parts: list[Any]) -> list[list[Callable[[], Any]]]:

@@ -103,9 +103,12 @@ class MuZero(MuZeroSettings):
 
 
 class Planner:
+    _inference_methods = ("look", "imagine")
+
     def __init__(self, muzero: MuZero, env: EnvSpec, seed: int) -> None:
         self.agent = muzero
         self.network = Model(muzero, env).requires_grad_(False)
+        self.look, self.imagine = self.network.look, self.network.imagine
         self.search = Search(muzero.search_settings())
         self._action_count = env.action_count
         self._rng = np.random.default_rng(seed)
@@ -116,7 +119,7 @@ class Planner:
         else:
             self.search.settings = self.agent.search_settings(inputs.env_steps)
             rng = None if inputs.evaluation else self._rng
-            found = self.search.run(self.network, inputs.observations, inputs.action_masks, rng)
+            found = self.search.run(self, inputs.observations, inputs.action_masks, rng)
             if rng and (epsilon := self.agent.schedules["epsilon"].at(inputs.env_steps)):
                 exploring = rng.random(len(found.actions)) < epsilon
                 found.actions[exploring] = self._at_random(inputs).actions[exploring]

@@ -30,6 +30,8 @@ POLICY, ROOT_VALUE = "search_policy", "root_value"
 
 
 class MuZeroTrainer(AgentTrainer[MuZeroSettings]):
+    _inference_methods = ("look", "imagine")
+
     def __init__(
         self, muzero: MuZeroSettings, env: EnvSpec, device: torch.device, dtype: torch.dtype
     ) -> None:
@@ -37,6 +39,7 @@ class MuZeroTrainer(AgentTrainer[MuZeroSettings]):
         self._env, self._device, self._dtype = env, device, dtype
         self.acting_network = model = Model(muzero, env).to(device)
         self.target_network = self.add_target(model)
+        self.look, self.imagine = self.target_network.look, self.target_network.imagine
         trained = [*model.parameters()]
         if muzero.consistency_weight:
             self.consistency = Consistency(model.latent_size, muzero.projection).to(device)
@@ -52,7 +55,7 @@ class MuZeroTrainer(AgentTrainer[MuZeroSettings]):
         offsets = torch.arange(states, device=self._device).expand(count, -1)
         stacks, masks = observations_at(batch, offsets), masks_at(batch, offsets)
         search = Search(self.agent.search_settings(self.env_steps))
-        found = search.run(self.target_network, stacks, masks, np.random.default_rng(self.updates))
+        found = search.run(self, stacks, masks, np.random.default_rng(self.updates))
         policies = torch.from_numpy(found.policies).view(count, states, -1)
         batch.extras[POLICY][:count, :states].copy_(policies)
 

@@ -138,7 +138,7 @@ def _play(job: ProbeActor) -> ActorFacts:
             choose(0, evaluation=True)
             first_action = choose(0, evaluation=False).actions[: environments.count].copy()
             guard.lift_deadline()
-            if job.accelerate and env.observation.has_image:
+            if job.accelerate:
                 accelerate_policy(policy)
                 for _ in range(_ACTS_TO_COMPILE):
                     choose(defaults.steps, evaluation=False)

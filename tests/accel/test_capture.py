@@ -16,10 +16,8 @@ from torch import nn
 
 from ringrl import DQN, QRDQN, SAC, MuZero, Rainbow, RingrlWarning
 from ringrl.accel import torch_internals
-from ringrl.accel.apply import accelerate, accelerate_policy
+from ringrl.accel.apply import accelerate
 from ringrl.accel.trace import Trace
-from ringrl.agents.networks.factories import example_inputs
-from ringrl.core.networks import WeightsLoader, weights_of
 
 from rigs import CPU, FRAMES, TORQUES, VECTORS, random_batch
 from runs import TESTS
@@ -250,18 +248,6 @@ def test_no_accelerate_trains_to_the_same_weights(ringrl):
     assert [(cache / "ringrl/updates").exists() for cache in caches] == [True, False]
     assert quick.summary["updates"] == plain.summary["updates"] > 40
     torch.testing.assert_close(quick.policy, plain.policy)
-
-
-def test_a_compiled_policy_acts_as_the_plain_one_through_new_frames_and_weights():
-    plain, quick = (DQN(**SMALL).make_policy(FRAMES, seed=0) for _ in range(2))
-    accelerate_policy(quick)
-    inputs = example_inputs(FRAMES, 3)
-    for _ in range(6):
-        inputs.observations.random_(256)
-        plain.network.encoder.first.weight.normal_(std=0.1)
-        WeightsLoader(quick.network).load(weights_of(plain.network))
-        torch.testing.assert_close(quick.values(inputs), plain.values(inputs), **CLOSE)
-    assert quick.network.encoder.forward.replay is not None
 
 
 def test_a_profiler_goes_on_through_the_capture():

@@ -131,6 +131,10 @@ def test_reductions_and_indexing(target, shape):
     def everything(x, index):
         results = [x.sum(), x.mean((0, 2)), x.norm(dim=1), x[0] @ x[0, 0], torch.stack([x, x], -1)]
         results.append(torch.bucketize(x.floor().contiguous(), bounds))
+        results += [
+            torch.embedding(x[0], index % shape[1]),
+            torch.embedding(x[0].T, index[0].int() % shape[2]),
+        ]
         for dim in range(-1, 2):
             one = index.narrow(dim, 0, 1) % x.shape[dim]
             results += [
