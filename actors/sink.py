@@ -101,7 +101,9 @@ class Sink:
         return self.steps < self._grant.limit and self.writer.has_room()
 
     def _is_halfway(self, uncommitted: int) -> bool:
-        return uncommitted >= max(self._grant.limit - self.steps, _LEAST_EARLY_STEPS)
+        """A learner that has not answered the last commit has enough to do."""
+        left = self._grant.limit - self.steps
+        return not self._awaits_grant and uncommitted >= max(left, _LEAST_EARLY_STEPS)
 
     def _commit(self) -> None:
         progress = self.writer.progress()

@@ -320,7 +320,8 @@ class Learner:
         """Quick updates follow each other with no look at anything else, for as long as nothing
         else can be due. An update cools the caches, so even a look that finds nothing is costly."""
         owed = math.inf if self._is_offline else self._flow.updates_owed(self.env_steps)
-        last = self.updates + min(owed, self._flow.updates_between_serving)
+        unserved = max(self._flow.updates_between_serving, self._updates_while_all_sleep())
+        last = self.updates + min(owed, unserved)
         events = self._published_at_updates + self._publish_every, self._warm_at_updates
         coming = (at for at in events if at > self.updates)
         self._serve_at_updates = min(last, self._most_updates, *coming)
@@ -329,11 +330,13 @@ class Learner:
     def _publish_soon(self) -> None:
         assert self._publisher is not None
         # Where every actor sleeps until after the next weights are due, none would see these.
-        sleep = 0 if self.working_actors else self._flow.updates_until_grant(self.env_steps)
-        if sleep > self._publish_every or self._publisher.publish_soon(
+        if self._updates_while_all_sleep() > self._publish_every or self._publisher.publish_soon(
             self._metrics.get("loss", 0), self.env_steps, self.updates
         ):
             self._published_at_updates = self.updates
+
+    def _updates_while_all_sleep(self) -> float:
+        return 0 if self.working_actors else self._flow.updates_until_grant(self.env_steps)
 
     def _is_batch_due(self) -> bool:
         return self._is_offline or (

@@ -16,7 +16,7 @@ from ringrl.protocol.adjustments import MOST_CALL_BYTES, Adjustments, Call
 from ringrl.protocol.episodes import EpisodeCounts
 from ringrl.protocol.link import Link
 from ringrl.protocol.membership import Membership
-from ringrl.protocol.messages import Commit
+from ringrl.protocol.messages import Commit, Grant
 from ringrl.protocol.wire import decode, encode
 from ringrl.supervisor.scores import TrainingScores
 
@@ -47,10 +47,7 @@ class End:
         self.send, self.receive = line.send, lambda: [queue.pop(0) for _ in range(len(queue))]
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_each_episode_arrives_once_whatever_is_lost_repeated_or_killed(seed):
-    rng, ring, config = np.random.default_rng(seed), Ring(), make_config(samples_per_insert=np.inf)
-    line, scores, arrived = Line(rng), TrainingScores(config, EpisodeCounts()), []
+def sink_on(line, ring, config):
     run = RunSpec(
         config=config, env=ring.env, replay=ring.replay, ring=ring.shape, weights={}, working_dir=""
     )
@@ -59,6 +56,30 @@ def test_each_episode_arrives_once_whatever_is_lost_repeated_or_killed(seed):
     )
     sink.close()
     sink._socket = End(line, line.grants)
+    return sink
+
+
+@pytest.mark.parametrize(("is_answered", "expected"), [(True, [0, 64, 128]), (False, [0, 64])])
+def test_an_actor_commits_early_only_if_its_last_commit_was_answered(is_answered, expected):
+    line, ring = Line(np.random.default_rng(0)), Ring()
+    line.copies, sink = [1], sink_on(line, ring, make_config(serial=True))
+    sink.commit_if_due(waiting=True)
+    while sink.steps < 128:
+        if sink.steps == 0 or (is_answered and sink.steps == 64):
+            line.grants.append(Grant(1, 1, sink.steps + 128, ring.ledger.lease_up_to(1, 2), 0))
+        assert sink.has_room()
+        sink.steps += 1
+        sink.commit_if_due(waiting=False)
+    assert [commit.steps for _, commit in line.commits] == expected
+    sink.commit_if_due(waiting=not sink.has_room())
+    assert line.commits[-1][1].steps == 128
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_each_episode_arrives_once_whatever_is_lost_repeated_or_killed(seed):
+    rng, ring, config = np.random.default_rng(seed), Ring(), make_config(samples_per_insert=np.inf)
+    line, scores, arrived = Line(rng), TrainingScores(config, EpisodeCounts()), []
+    sink = sink_on(line, ring, config)
 
     def report(episodes):
         if rng.random() < kill_probability:
