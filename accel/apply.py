@@ -28,7 +28,7 @@ def accelerate(trainer: Trainer) -> Captured | None:
     is_cuda = trainer.gamma.is_cuda
     trainer.learn = captured = Captured(trainer.learn, is_cuda, _warn)  # type: ignore[method-assign, assignment]
     if not is_cuda:
-        _capture_inference(trainer, trainer.acting_network)  # type: ignore[arg-type]
+        _capture_inference(trainer, trainer.acting_network)
     tune = trainer.tune
     # These optimizers read the learning rate from Python, so they are captured only if it is fixed.
     unfused = [

@@ -13,7 +13,7 @@ from ringrl.accel.compiler.program import Program
 from ringrl.accel.python_state import watching_python
 from ringrl.accel.trace import Trace
 
-EAGER_UPDATES = 3
+EAGER_CALLS = 3
 """The first makes what is made lazily. The next two are traced, and must do the same."""
 
 
@@ -45,7 +45,7 @@ class Captured:
             return self.replay()
         self._calls += 1
         call = partial(self._function, argument)
-        if self._calls > EAGER_UPDATES:
+        if self._calls > EAGER_CALLS:
             return call()
         with on_side_stream() if self._is_cuda else contextlib.nullcontext():
             if self._calls == 1:
@@ -53,7 +53,7 @@ class Captured:
             with watching_python() as python_state:
                 trace = Trace(call)
         self._traces.append((trace, python_state))
-        if self._calls == EAGER_UPDATES:
+        if self._calls == EAGER_CALLS:
             if obstacle := self._obstacle():
                 self._on_obstacle(obstacle)
             else:

@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ringrl.accel.capture import EAGER_CALLS
 from ringrl.actors.actor import Actor
 from ringrl.actors.playing import Player
 from ringrl.agents.registry import find_algorithm
@@ -216,6 +217,9 @@ class BareLoop:
         self._environments, self._player = environments, player
         self._rng = np.random.default_rng(0)
         player.reset_all(list(range(environments.envs)))
+        self._calls = self._steps = 0
+        for _ in range(EAGER_CALLS):  # so that no turn pays for compiling
+            self._play()
 
     def steps_per_s(self, time_s: float) -> float:
         self._calls = self._steps = 0

@@ -231,7 +231,10 @@ class RunConfig:
         default="auto",
     )
     accelerate: bool = _flag(
-        parse_switch, "", "capture and compile the update; off is plain eager PyTorch", default=True
+        parse_switch,
+        "",
+        "compile the update and the policy; off is plain eager PyTorch",
+        default=True,
     )
     threads: int = _flag(parse_count, "N", "the learner's threads (default: from the cores)")
     tune_threads: bool = _flag(

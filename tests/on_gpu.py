@@ -21,7 +21,7 @@ sys.path[:0] = [str(TESTS.parent / "src"), str(TESTS / "support")]  # so it need
 import numpy as np
 import torch
 
-from ringrl.accel.capture import EAGER_UPDATES
+from ringrl.accel.capture import EAGER_CALLS
 from ringrl.agents.dqn import DQN
 from ringrl.agents.muzero.agent import MuZero
 from ringrl.agents.networks.factories import example_inputs
@@ -176,12 +176,12 @@ class OnGpu(unittest.TestCase):
             with learner(algorithm, env, make_streams()) as quick:
                 batch, _ = quick.update()
                 losses = [quick.trainer.update(batch).metrics["loss"].item() for _ in range(8)]
-                self.assertEqual(len(set(losses[EAGER_UPDATES + 1 :])), 7 - EAGER_UPDATES)
+                self.assertEqual(len(set(losses[EAGER_CALLS + 1 :])), 7 - EAGER_CALLS)
 
     def test_priorities_and_weights_come_back_without_a_stall(self):
         algorithm = DQN(target_every=7, publish_every=4, **SMALL | {"prioritized": True})
         with learner(algorithm, FRAMES, make_streams()) as quick:
-            for _ in range(EAGER_UPDATES + 1):
+            for _ in range(EAGER_CALLS + 1):
                 quick.update()
             with refusing_to_wait():
                 for _ in range(30):

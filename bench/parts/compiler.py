@@ -1,16 +1,24 @@
 """The benchmark's compiler part: what each of its special cases is worth, by taking it out."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, closing
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
 from unittest.mock import patch
 
+import torch
+
+from ringrl.accel.apply import accelerate_policy
+from ringrl.accel.capture import EAGER_CALLS
 from ringrl.accel.compiler import blocks, products, program, schedule
-from ringrl.bench.cases import CASES
+from ringrl.actors.playing import ActionSelector
+from ringrl.agents.registry import find_algorithm
+from ringrl.bench.cases import CARTPOLE, CASES
+from ringrl.bench.recording import PONG, make_environments
 from ringrl.bench.results import Bench, Cell
 from ringrl.bench.runs import LearnerTurns, as_learner
+from ringrl.bench.timing import calls_per_s
 from ringrl.core.algorithm import Trainer
 from ringrl.core.system import machine
 
@@ -24,9 +32,14 @@ _WITHOUT: dict[str, AbstractContextManager[object]] = {
     "torch's bf16": patch.object(products, "_in_pairs", side_effect=NotImplementedError),
 }
 _WITHOUT_FORKS = patch.object(program, "with_forks", lambda steps, _: steps)
+_STREAMS, _LATE_STEP = 8, 10**7
+_ACTING = f"The compiler: a policy's steps a second on one core, for {_STREAMS} environments"
+_POLICIES = ("dqn", CARTPOLE), ("dqn", PONG), ("sac", "Pendulum-v1"), ("muzero", CARTPOLE)
 
 
 def measure(bench: Bench) -> None:
+    for algo, env in _POLICIES:
+        _compare_policies(bench, algo, env)
     for name, flags in _rows(bench):
         bench.say(f"Measuring the compiler: {name}")
         with as_learner(**flags, device="cpu") as run:
@@ -36,6 +49,25 @@ def measure(bench: Bench) -> None:
             _compare(bench, run, row, whole, others, threads=1)
             if machine.available_cores() > 1:
                 _compare(bench, run, row, whole, {"no forks": _compiled(run, _WITHOUT_FORKS)}, 2)
+
+
+def _compare_policies(bench: Bench, algo: str, env_id: str) -> None:
+    bench.say(f"Measuring the compiler: {algo}'s policy on {env_id}")
+    torch.set_num_threads(1)
+    with closing(make_environments(env_id, _STREAMS)) as environments:
+        env, rates = environments.spec, {}
+        begun = environments.reset_all(None)
+        for column in ("compiled", "plain torch"):
+            policy = find_algorithm(algo, {}, env).make_policy(env, seed=0)
+            selector = ActionSelector(policy, env, env.frame_stack, range(_STREAMS))
+            selector.begin_episodes(begun, environments.observations)
+            if column == "compiled":
+                accelerate_policy(policy)
+            choose = partial(selector.choose, None, _LATE_STEP, evaluation=False)
+            for _ in range(EAGER_CALLS):
+                choose()
+            rates[Cell(_ACTING, f"{algo}, {env_id}", column)] = partial(calls_per_s, choose)
+    bench.take_short_turns(rates, scale=_STREAMS)
 
 
 def _rows(bench: Bench) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import torch
 
+from ringrl.accel.apply import accelerate_policy
 from ringrl.actors.playing import Player
 from ringrl.agents.registry import find_algorithm
 from ringrl.bench.results import Bench, Cell
@@ -108,4 +109,5 @@ class OwnEnv:
         env = replace(environments.spec, has_action_masks=environments.gives_action_masks)
         algorithm = find_algorithm(chosen_algo(self._values["algo"], env), self._values["set"], env)
         history = algorithm.replay_spec(env).history
-        return BareLoop(environments, Player(environments, algorithm.make_policy(env, 0), history))
+        accelerate_policy(policy := algorithm.make_policy(env, 0))
+        return BareLoop(environments, Player(environments, policy, history))

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ringrl.accel.apply import accelerate_policy
 from ringrl.actors.playing import Player
 from ringrl.agents.muzero.agent import MuZero
 from ringrl.agents.muzero.search import Search, Trees
@@ -44,6 +45,7 @@ def measure(bench: Bench) -> None:
             for weights in policy.network.head.parameters():
                 weights.normal_(std=0.1)  # all zeros would grow only shallow trees
             policy.search = Search(muzero.search_settings(), type("Timed", (Trees,), methods))
+            accelerate_policy(policy)
             loop = BareLoop(environments, Player(environments, policy, history=1))
             for _ in range(bench.repeats):
                 watch.spent_s, began_s = 0.0, time.perf_counter()

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from ringrl.accel.apply import accelerate_policy
+from ringrl.accel.capture import EAGER_CALLS
 from ringrl.actors.playing import ActionSelector, Decision, seed_process
 from ringrl.agents.registry import find_algorithm
 from ringrl.core.algorithm import Algorithm, Policy
@@ -48,7 +49,6 @@ from ringrl.supervisor.plan.sizes import Raised, raised_sizes
 
 _AS_SETTING = "--set {}={}"
 _PLAY_FOR_S = 1.0
-_ACTS_TO_COMPILE = 3
 _SLOW_STEP_S = 0.01
 """Beside a step this long, batched inference saves nothing, and each copy may cost much."""
 
@@ -140,7 +140,7 @@ def _play(job: ProbeActor) -> ActorFacts:
             guard.lift_deadline()
             if job.accelerate:
                 accelerate_policy(policy)
-                for _ in range(_ACTS_TO_COMPILE):
+                for _ in range(EAGER_CALLS):
                     choose(defaults.steps, evaluation=False)
                 libc.return_freed_memory()
             environments.step(first_action)
