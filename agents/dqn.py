@@ -61,7 +61,7 @@ class DQN(Agent):
 
     @classmethod
     def env_defaults(cls, env: EnvSpec) -> dict[str, Any]:
-        for_both = {"layer_norm": True, "global_pool": True, "advantage_learning": 0.7}
+        for_both = {"global_pool": True, "advantage_learning": 0.7}
         for_images = for_both | {
             "lr": cls._default_lr("linear:5e-4:1e-4:500k", 2.5e-4),
             "double": False,
@@ -82,13 +82,16 @@ class DQN(Agent):
         }
         # At a constant rate, a policy that had solved its task may have lost it at the run's end.
         for_vectors = {"lr": cls._default_lr("linear:1e-3:2e-4:100k", 1e-3)}
+        # Not where it would shift a distribution of returns, or a user's loss might not apply it.
+        for_vectors |= {"advantage_learning": 0.7} if cls.loss is DQN.loss else {}
         space = env.observation
         own = for_images if space.has_image else for_grids if space.has_grid else for_vectors
-        return own | super().env_defaults(env)
+        # Without layer norm, a few bad ends can make all states like them look bad, and shunned.
+        return {"layer_norm": True} | own | super().env_defaults(env)
 
     @classmethod
     def implied_settings(cls, chosen: Collection[str]) -> dict[str, Any]:
-        offline = {"conservative": 1.0, "layer_norm": True, "advantage_learning": 0.0}
+        offline = {"conservative": 1.0, "advantage_learning": 0.0}
         return super().implied_settings(chosen) | (offline if "dataset" in chosen else {})
 
     def run_defaults(self, env: EnvSpec) -> RunDefaults:
@@ -161,7 +164,9 @@ class QNetwork(nn.Module):
     def __init__(self, agent: DQN, env: EnvSpec, outputs_per_action: int = 1) -> None:
         super().__init__()
         env.require_discrete()
-        self.is_dueling = agent.dueling
+        self.is_dueling, self.has_masks = agent.dueling, env.has_action_masks
+        has_own_loss = not type(agent).loss.__module__.startswith("ringrl.")
+        self._advantage_learning = 0.0 if has_own_loss else agent.advantage_learning
         self.parts = None if env.action_coding.is_one_choice else ActionParts(env)
         self.shape = (env.action_coding.options + agent.dueling, outputs_per_action)
         self.precision = torch.float32
@@ -178,7 +183,8 @@ class QNetwork(nn.Module):
 
     def forward(self, observations: Observations) -> Tensor:
         """[B, actions]"""
-        return self.q_values(self.outputs(observations))
+        q = self.q_values(self.outputs(observations))
+        return q if self.has_masks else self.as_returns(q, None)  # which would need the masks
 
     def outputs(self, observations: Observations) -> Tensor:
         """[B, actions, N]"""
@@ -215,6 +221,18 @@ class QNetwork(nn.Module):
             return only_allowed(q, masks).argmax(1)
         return self.parts.by_choice(q, masks).argmax(2)
 
+    def as_returns(self, q: Tensor, masks: Tensor | None) -> Tensor:
+        """Adds what advantage learning took off, which keeps the actions' order. [B, actions]"""
+        if self.is_learning or not self._advantage_learning:
+            return q
+        if self.parts is None:
+            best, count = only_allowed(q, masks).amax(1, keepdim=True), 1
+        else:
+            each = self.parts.by_choice(q, masks).amax(2)
+            best, count = each.index_select(1, self.parts.choice_of), each.shape[1]
+        largest = self.in_own_units(torch.full_like(q, count * _LARGEST_GAP))
+        return q + self._advantage_learning * (best - q).minimum(largest)
+
     def conservative_loss(self, step: Transitions) -> Tensor:
         """Kumar et al. 2020, equation 4. -> [B]"""
         q, masks = self(step.observations), step.action_masks
@@ -248,7 +266,8 @@ class EpsilonGreedy:
     def values(self, inputs: PolicyInputs) -> Tensor:
         """[N, actions], in the rewards' own units. Minus infinity where an action is masked."""
         q, _ = self._q_values(inputs.observations, inputs.state, False)
-        return only_allowed(q, inputs.action_masks)
+        network, masks = self.network, inputs.action_masks
+        return only_allowed(network.as_returns(q, masks) if network.has_masks else q, masks)
 
     def tune(self, **settings: Any) -> None:
         self.agent = self.agent.with_settings(settings)

@@ -39,6 +39,8 @@ class Rainbow(DQN):
     def env_defaults(cls, env: EnvSpec) -> dict[str, Any]:
         own = {"double": True, "epsilon_final": 0.0, "epsilon_steps": 0}
         for_atari = {"v_min": -10.0, "v_max": 10.0, "compress_values": False}
+        if not (env.observation.has_image or env.observation.has_grid):
+            own["importance_exponent"] = 1.0  # where the paper's schedule ends
         return super().env_defaults(env) | own | (for_atari if env.is_atari else {})
 
     def make_network(self, env: EnvSpec) -> QNetwork:

@@ -18,7 +18,7 @@ from pathlib import Path
 
 import torch
 
-from ringrl.accel.capture import EAGER_UPDATES, cuda_graph, on_side_stream
+from ringrl.accel.capture import EAGER_CALLS, cuda_graph, on_side_stream
 from ringrl.agents.agent import Agent
 from ringrl.agents.dqn import DQN
 from ringrl.agents.sac import SAC
@@ -97,7 +97,7 @@ class GpuBench:
         streams, capacity = self.make_streams(), 2_000 if self.is_rehearsal else 1_000_000
         learner = BareLearner(agent, env, streams, batch_size=size, dtype=dtype, capacity=capacity)
         with contextlib.closing(learner):
-            for _ in range(EAGER_UPDATES + 1):
+            for _ in range(EAGER_CALLS + 1):
                 batch, _ = learner.update()
             loops: dict[str, Callable[[], object]] = {
                 "from the ring": learner.update,
@@ -123,7 +123,7 @@ class GpuBench:
         backend = "eager" if self.is_rehearsal else "inductor"
         update = partial(torch.compile(learn, backend=backend), batch)
         with contextlib.nullcontext() if self.is_rehearsal else on_side_stream():
-            for _ in range(EAGER_UPDATES):
+            for _ in range(EAGER_CALLS):
                 update()
         return update if self.is_rehearsal else cuda_graph(update)
 

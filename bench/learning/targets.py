@@ -93,7 +93,7 @@ _CAR = _by_id("data", "dqn", "MountainCar-v0", 20_000, -150)
 TARGETS = [
     *(_by_id("classic", algo, "CartPole-v1", 100_000, 475, 5) for algo in _VALUE_AGENTS),
     *(_by_id("classic", algo, "Acrobot-v1", 100_000, -100, 5) for algo in _VALUE_AGENTS),
-    _by_id("classic", "rainbow", "LunarLander-v3", 300_000, 200, 5),
+    *(_by_id("classic", algo, "LunarLander-v3", 300_000, 200, 5) for algo in _VALUE_AGENTS),
     _by_id("classic", "sac", "Pendulum-v1", 20_000, -200, 5),
     _by_id("classic", "sac", "LunarLanderContinuous-v3", 150_000, 200, 5),
     *(_by_id("mujoco", "sac", f"{task}-v5", 100_000, least) for task, least in _MUJOCO.items()),

@@ -1,6 +1,7 @@
 """`--init-from`: another run's weights, and the network that they fit."""
 
 import contextlib
+import re
 from pathlib import Path
 from typing import Any
 
@@ -44,12 +45,14 @@ def _defaults_of_its_time(policy: StoredPolicy, algo: str) -> dict[str, Any]:
     if not policy.has_checksum and algo in ADDED_SETTINGS:  # it is from before those were added
         settings = dict(ADDED_SETTINGS[algo])
         if algo != "muzero" and not has_image:
-            settings |= {"hidden": (128, 128), "layer_norm": algo in ("qrdqn", "sac")}
+            settings |= {"hidden": (128, 128), "layer_norm": algo == "sac"}
     elif algo == "sac" and "variance" in parts:
         settings = {"damp_spikes": "deviation" in parts}
-    if algo in ("dqn", "qrdqn", "rainbow") and not parts & {"background", "pooled"}:
-        settings |= {"subtract_background": False, "global_pool": False}
-        settings |= {"layer_norm": False} if has_image else {}
+    if algo in ("dqn", "qrdqn", "rainbow"):
+        dense = [x for name, x in policy.weights.items() if re.search(r"dense\.\d+\.weight$", name)]
+        settings["layer_norm"] = any(weight.ndim == 1 for weight in dense)
+        if not parts & {"background", "pooled"}:
+            settings |= {"subtract_background": False, "global_pool": False}
     if algo == "muzero":
         settings |= {
             "latent_map": True,

@@ -89,7 +89,7 @@ def test_units_need_no_flag(algo, env):
 
 @pytest.mark.parametrize("algo", ["dqn", "qrdqn", "rainbow"])
 def test_a_policys_network_gives_values_in_the_rewards_own_units(algo):
-    agent = find_algorithm(algo, {"noisy": False}, VECTORS)
+    agent = find_algorithm(algo, {"noisy": False, "advantage_learning": 0}, VECTORS)
     learnt = agent.make_trainer(VECTORS, CPU, torch.float32).acting_network
     learnt.normalizer.reward_scale.observe(torch.tensor([50.0]))
     network, inputs = agent.make_policy(VECTORS, 0).network, torch.randn(3, 4)

@@ -32,6 +32,8 @@ def learn(ringrl, flags):
     for state, value in VALUES.items():
         assert q[state].max() == pytest.approx(value, abs=0.15)
     assert q[CHOICE, 1] == pytest.approx(2, abs=0.15)
+    np.testing.assert_allclose(policy.values(CHOICE), q[CHOICE], atol=1e-5)
+    assert policy.values(CHOICE) == pytest.approx([0, 2], abs=0.25)  # whatever advantage learning
     assert policy(CHOICE) == 1
     return policy.network, int(q[LOTTERY].argmax())
 
@@ -81,6 +83,7 @@ def test_normalisation_and_a_schedule_hold_across_processes_and_a_resume(ringrl,
         policy.reset()
         found = policy.values(FarFromZero.observe(state)).max()
         assert found / unit == pytest.approx(value, abs=0.15)
+    assert policy.values(FarFromZero.observe(CHOICE))[0] / unit == pytest.approx(0, abs=0.25)
 
 
 @pytest.mark.training

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from types import SimpleNamespace
 
 import gymnasium
 import numpy as np
@@ -18,9 +19,11 @@ from torch import distributions, tensor
 
 from ringrl.agents import losses
 from ringrl.agents.dqn import DQN
+from ringrl.agents.networks.factories import example_inputs
 from ringrl.agents.qrdqn import QRDQN
 from ringrl.agents.rainbow import Rainbow
 from ringrl.agents.sac import SAC
+from ringrl.core.gym_spaces import read_action_space
 from ringrl.storage.config_file import read_config
 
 from rigs import CPU, VECTORS, make_environments, random_batch
@@ -130,6 +133,27 @@ def test_advantage_learning_lowers_a_reward_by_its_actions_gap_to_the_best_allow
         widening.loss(online, target, replace(step, action_masks=masks)).losses,
         plain.loss(online, target, replace(step, rewards=lowered)).losses,
     )
+
+
+@pytest.mark.parametrize("sizes", [(5,), (5,) * 6], ids=["one choice", "too many to combine"])
+def test_a_policys_values_get_back_what_advantage_learning_took(sizes):
+    torch.manual_seed(0)
+    action = read_action_space(gymnasium.spaces.MultiDiscrete(sizes))
+    env, agent = replace(VECTORS, action=action, has_action_masks=True), DQN(advantage_learning=0.7)
+    policy, inputs = agent.make_policy(env, 0), example_inputs(env, 64)
+    network, masks = policy.network, inputs.action_masks
+    network.head.weight.data *= 30 * len(sizes)
+    inputs.observations.normal_()
+    masks[:, 0] = False
+    outputs = network.outputs(inputs.observations)
+    actions = network.best(outputs[..., 0], masks)
+    actions.view(64, -1)[:, 0] = 1
+    step = SimpleNamespace(rewards=0, actions=actions, action_masks=masks)
+    taken_off = -agent._rewards(network, outputs, step)
+    assert (taken_off.min(), taken_off.max()) == (0, 0.7)
+    values = policy.values(inputs).nan_to_num(neginf=0)[..., None]
+    given_back = network.taken(values, actions) - network.taken(outputs, actions)
+    torch.testing.assert_close(given_back[:, 0], taken_off)
 
 
 def beside_peer(agent, kind, env_id, **options):

@@ -57,7 +57,9 @@ def test_each_batch_has_its_share_of_all_the_demonstrations(tmp_path):
 def test_demonstrations_outlive_their_file_and_the_learner(ringrl):
     path = save_data(ringrl.folder / "demos.npz", 300)
     flags = "--no-accelerate --learning-starts 50 --set hidden=8 --set n_step=1 --set gamma=0"
-    plain = "--set normalize_rewards=false --set demonstration_share=0.75"
+    plain = (
+        "--set normalize_rewards=false --set advantage_learning=0 --set demonstration_share=0.75"
+    )
     run = ringrl(f"train --demonstrations demos.npz --time 1h {flags} {plain}")
     run.wait_for_updates()
     path.unlink()

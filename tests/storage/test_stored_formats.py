@@ -88,9 +88,9 @@ def test_a_policy_on_its_own_shows_whether_its_spikes_were_damped(is_damped, tmp
     assert specs_of(weights_of(network)) == specs_of(weights)
 
 
-@pytest.mark.parametrize("shape", [(40, 40), (10, 10, 4)])
+@pytest.mark.parametrize("shape", [(40, 40), (10, 10, 4), (8,)])
 @pytest.mark.parametrize("is_older", [False, True])
-def test_a_policy_on_its_own_shows_which_default_cnn_it_had(shape, is_older, tmp_path):
+def test_a_policy_on_its_own_shows_which_default_network_it_had(shape, is_older, tmp_path):
     env = replace(VECTORS, observation=Space(shape, "uint8"))
     older = {"subtract_background": False, "global_pool": False, "layer_norm": len(shape) == 3}
 
