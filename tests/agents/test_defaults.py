@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from ringrl import DQN, SAC
+from ringrl import DQN, QRDQN, SAC
 from ringrl.agents.networks.action_parts import ActionParts
 from ringrl.agents.networks.cnn import SmallCnn
 from ringrl.agents.networks.critics import Critics
@@ -184,3 +184,19 @@ def test_a_body_with_more_joints_gets_more_random_steps_and_longer_returns(numbe
     env = replace(TORQUES, action=Space((numbers,), "float32", "Box", (-1,), (1,)))
     sac = find_algorithm("sac", {}, env)
     assert (sac.random_steps, sac.n_step) == expected
+
+
+class OwnLoss(DQN):
+    def loss(self, online, target, step):
+        return online(step.observations).sum(1)
+
+
+@pytest.mark.parametrize(("kind", "share"), [(DQN, 0.7), (QRDQN, 0), (OwnLoss, 0)])
+def test_on_vectors_only_dqns_own_loss_has_advantage_learning(kind, share):
+    assert kind.defaults_for(VECTORS).advantage_learning == share
+
+
+def test_the_values_of_a_users_loss_are_not_corrected_for_advantage_learning():
+    network = OwnLoss(advantage_learning=0.7).make_policy(VECTORS, 0).network
+    inputs = torch.randn(3, 4)
+    assert torch.equal(network(inputs), network.outputs(inputs)[..., 0])
