@@ -139,11 +139,11 @@ class Workers:
         for key, _ in self.selector.select(timeout_s):
             if self.selector.get_map().get(key.fd) is key:  # an earlier call may have closed it
                 key.data()
-        if self._server.poll() is not None:
-            raise self._server_died()
-        # As a container's first process, this one is handed every orphan in the container.
-        while (orphan := peek_at_ended_child()) not in (None, self._server.pid):
-            os.waitpid(orphan or 0, 0)
+        # Not `Popen.poll`: an interrupt in that can leave its lock held, and `wait` then hangs.
+        while (child := peek_at_ended_child()) is not None:
+            if child == self._server.pid:
+                raise self._server_died()
+            os.waitpid(child, 0)  # a container's first process is handed all of its orphans
         self._end_the_silent()
 
     def _end_the_silent(self) -> None:

@@ -5,6 +5,7 @@ import fcntl
 import os
 import shutil
 import signal
+import subprocess
 import sys
 import time
 
@@ -226,3 +227,34 @@ def test_without_file_locks_a_run_goes_on_with_a_warning(tmp_path, monkeypatch):
         assert RunFolder(tmp_path).is_live()
     os.utime(tmp_path / "status.json", (0, 0))
     assert not RunFolder(tmp_path).is_live()
+
+
+INTERRUPTED_ANYWHERE = """
+import itertools, sys
+from ringrl.reporting.console import Console
+from ringrl.supervisor.processes.workers import Workers
+
+def interrupt_after(lines):
+    def trace(frame, event, _):
+        if event == "line" and next(lines, None) is None:
+            raise KeyboardInterrupt
+        return trace
+    sys.settrace(trace)
+
+with Workers(Console(sys.stdout)) as workers:
+    for count in itertools.count():
+        interrupt_after(iter(range(count)))
+        try:
+            workers.poll(0)
+            break
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.settrace(None)
+print(count)
+"""
+
+
+def test_the_supervisor_ends_after_an_interrupt_at_any_line_of_its_polling():
+    command = [sys.executable, "-c", INTERRUPTED_ANYWHERE]
+    assert int(subprocess.run(command, capture_output=True, timeout=30, check=True).stdout) > 10
