@@ -24,7 +24,7 @@ _COMMANDS = {
     "export": "write a run's replay as a data set, or its policy as a program",
     "bench": "measure throughput on this machine",
 }
-_QUICK_PARTS = "transport,replay,sb3_buffer,training,actors"
+_QUICK_PARTS = "transport,replay,sb3_buffer,training"
 _BENCH_PARTS = f"{_QUICK_PARTS},remote,variants,compiler,planning,scaling"
 BENCH_RUN_FLAGS = ("env", "env_kwargs", "algo", "set")
 _UNITS = (

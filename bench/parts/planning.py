@@ -25,9 +25,9 @@ class _Stopwatch:
         self.spent_s = 0.0
 
     def timing(self, method: Callable[..., Any]) -> Callable[..., Any]:
-        def timed(*arguments: Any) -> Any:
+        def timed(*arguments: Any, **keywords: Any) -> Any:
             began_s = time.perf_counter()
-            result = method(*arguments)
+            result = method(*arguments, **keywords)
             self.spent_s += time.perf_counter() - began_s
             return result
 

@@ -12,6 +12,7 @@ from ringrl.bench.figures import Curve
 from ringrl.bench.learning.__main__ import _scored, format_table
 from ringrl.bench.learning.race import Finish, Race, format_races
 from ringrl.bench.learning.targets import TARGETS
+from ringrl.bench.parts import planning
 from ringrl.bench.parts.own_env import fewest_that_suffice
 from ringrl.bench.parts.replay import UNIFORM
 from ringrl.bench.recording import random_play
@@ -88,10 +89,18 @@ def test_bad_flags_are_refused_before_anything_is_measured(ringrl, flags):
     assert "Measuring" not in ringrl(f"bench {flags}").exits(2).error
 
 
+def test_the_planning_part_times_both_searches():
+    bench = Bench(0.03, 1, Console(io.StringIO()))
+    planning.measure(bench)
+    assert {cell[1] for cell in bench.values} == {"puct", "gumbel"}
+    assert min(value for values in bench.values.values() for value in values) > 0
+
+
 @pytest.mark.slow
 def test_every_part_runs_and_gives_one_json_document(ringrl):
     slow = "ringrl.bench.slow_env:Waiting"
-    command = ringrl(f"bench --json --time 0.2 --repeats 1 --env {slow}").exits(patience_s=900)
+    line = f"bench --json --parts all --time 0.2 --repeats 1 --env {slow}"
+    command = ringrl(line).exits(patience_s=900)
     report = strict_loads(command.out)
     parts = {result["part"].split(":")[0] for result in report["results"]}
     assert {"Transport", "Remote", "Replay", "Training", "Scaling"} <= parts
