@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from ringrl.accel.capture import Captured, Inference
+from ringrl.accel.compiler.schedule import Target
 from ringrl.accel.torch_internals import what_is_missing
 from ringrl.agents.agent import Agent
 from ringrl.agents.optimizers import TorchOptimizer
@@ -25,8 +26,8 @@ def accelerate(trainer: Trainer) -> Captured | None:
         )
         warnings.warn(text, RingrlWarning, stacklevel=1)
         return None
-    is_cuda = trainer.gamma.is_cuda
-    trainer.learn = captured = Captured(trainer.learn, is_cuda, _warn)  # type: ignore[method-assign, assignment]
+    is_cuda, target = trainer.gamma.is_cuda, Target.host(trainer.agent.bf16_products)
+    trainer.learn = captured = Captured(trainer.learn, is_cuda, _warn, target)  # type: ignore[method-assign, assignment]
     if not is_cuda:
         _capture_inference(trainer, trainer.acting_network)
     tune = trainer.tune

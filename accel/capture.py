@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ringrl.accel.compiler.loops import map_nested
 from ringrl.accel.compiler.program import Program
+from ringrl.accel.compiler.schedule import Target
 from ringrl.accel.python_state import watching_python
 from ringrl.accel.trace import Trace
 
@@ -26,7 +27,9 @@ class Captured:
         function: Callable[[Any], Any],
         is_cuda: bool = False,
         on_obstacle: Callable[[str], object] = lambda obstacle: None,
+        target: Target | None = None,
     ) -> None:
+        self.target = target
         self._function, self._is_cuda, self._on_obstacle = function, is_cuda, on_obstacle
         self.reset()
 
@@ -62,7 +65,9 @@ class Captured:
         return trace.value
 
     def _compile(self, call: Callable[[], Any], trace: Trace) -> Callable[[], Any]:
-        return cuda_graph(call) if self._is_cuda else Program(trace.calls, trace.result)
+        return (
+            cuda_graph(call) if self._is_cuda else Program(trace.calls, trace.result, self.target)
+        )
 
     def _obstacle(self) -> str | None:
         (first, first_state), (second, second_state) = self._traces

@@ -88,6 +88,8 @@ class Agent(Algorithm):
 
     graph: str = "auto"
     """Whether to capture the update and replay it: "auto", "true" or "false"."""
+    bf16_products: bool = False
+    """Whether a compiled update may round the factors of its wide matrix products to bf16."""
     publish_every: int = 16
 
     def __post_init__(self) -> None:

@@ -47,7 +47,7 @@ _LARGEST_REWARD, _LONGEST_HORIZON = 4.0, 1_000
 _MANY_NUMBERS = 12
 """In an action. One step of so many says too little about each, so returns span several."""
 _PLAIN: dict[str, Any] = {"batch_norm": False, "layer_norm": True, "unit_weights": False}
-_PLAIN |= {"atoms": 0, "tau": 0.01, "recency": 1, "random_steps": 1_000}
+_PLAIN |= {"atoms": 0, "tau": 0.01, "recency": 1, "random_steps": 1_000, "bf16_products": False}
 _WITH_PLAIN_CRITICS = {"loss", "make_head", "recurrent", "her", "dataset", "demonstrations"}
 
 
@@ -65,6 +65,7 @@ class SAC(Agent):
     recency: int = 4
     recent_share: float = 0.5
     normalize_rewards: bool = True
+    bf16_products: bool = True
     damp_spikes: bool = True
     """Whether `normalize_observations` keeps a rare spike near the size of the other inputs."""
     batch_norm: bool = True
@@ -120,6 +121,7 @@ class SAC(Agent):
     def implied_settings(cls, chosen: Collection[str]) -> dict[str, Any]:
         is_plain = _WITH_PLAIN_CRITICS.intersection(chosen)
         implied = super().implied_settings(chosen) | (_PLAIN if is_plain else {})
+        implied |= {"bf16_products": False} if "encoder" in chosen else {}
         # What helps a body to find its gait makes reaching a goal less precise.
         implied |= {"noise_repeat": 0.0, "damp_spikes": False} if "her" in chosen else {}
         # A batch has its demonstrations at its end.

@@ -15,7 +15,7 @@ _ROWS, _TERMS, _COLUMNS = 1024, 256, 256
 
 @functools.cache
 def _products(precision: str) -> list[Callable[[], object]]:
-    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+    dtype = torch.float32 if precision == "fp32" else torch.bfloat16
     left, right = (
         torch.randn(_ROWS, _TERMS, dtype=dtype),
         torch.randn(_TERMS, _COLUMNS, dtype=dtype),

@@ -19,6 +19,7 @@ import numpy as np
 import torch
 
 from ringrl.accel.capture import EAGER_CALLS
+from ringrl.accel.compiler.schedule import Target
 from ringrl.actors.actor import Actor
 from ringrl.actors.playing import Player
 from ringrl.agents.registry import find_algorithm
@@ -78,6 +79,12 @@ class LearnerTurns:
     @property
     def steps_per_update(self) -> float:
         return self.config.batch_size / self.config.samples_per_insert
+
+    @property
+    def precision(self) -> str:
+        target = Target.host(self.config.set.get("bf16_products", False))
+        is_rounded = target.rounds_factors and self.config.device == "cpu"
+        return "bf16 products" if is_rounded else self.config.precision
 
     def wait_for_actors(self, count: int) -> None:
         while self._learner.actors_heard < count:

@@ -52,6 +52,7 @@ _ANY_AGENT = {
     "demonstration_share": 0.5,
     "recency": 1,
     "recent_share": 1.0,
+    "bf16_products": False,
 }
 _VALUE_AGENT = _ANY_AGENT | {"epsilon": "auto", "tau": 1.0, "conservative": 0.0}
 _VALUE_AGENT |= {"advantage_learning": 0.0}

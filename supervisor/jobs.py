@@ -75,6 +75,7 @@ class Device:
     remark: str = ""
     """Which GPU it is, or why it is none."""
     warning: str | None = None
+    has_bf16_products: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

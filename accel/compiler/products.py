@@ -17,6 +17,8 @@ from ringrl.accel.compiler.schedule import Target, schedule
 
 _RELAYOUT_FACTOR = 2
 """For the misses that a second copy brings."""
+_LEAST_ROUNDED_SIDE = 32
+"""In a thinner product, rounding the factors would cost what it saves."""
 
 
 class Operand(NamedTuple):
@@ -42,7 +44,8 @@ def product(
     """A float32 temporary of the shape of `like`, and the loops that fill it."""
     loops: list[Loop] = []
     op, operands = "dot", [left, right]
-    if left.view.dtype == torch.bfloat16:
+    is_wide = min(left.view.shape + right.view.shape) >= _LEAST_ROUNDED_SIDE
+    if left.view.dtype == torch.bfloat16 or (target.rounds_factors and is_wide and not steps):
         op, operands = "dot_pairs", _in_pairs(like, operands, target, loops)
     plain = like._replace(view=View.new(like.view.shape, torch.float32, like.view.order))
     sizes = {
@@ -100,17 +103,22 @@ def _in_pairs(
 ) -> list[Operand]:
     """The CPU multiplies bf16 two terms at a time, from the halves of what looks like a float32."""
     left, right = operands
-    summed = [
-        dim
-        for dim, size in zip(left.dims, left.view.shape, strict=True)
-        if dim in right.dims and dim not in "".join(like.dims) and size % 2 == 0
-    ]
-    if not summed or not target.has("avx512bf16") or target.has("amx-bf16"):
-        raise NotImplementedError  # torch uses AMX's tiles, which are quicker
-    letter = max(summed, key=lambda dim: sum(o.view.size for o in operands if o.stride(dim) == 1))
+    sizes = dict(zip(left.dims, left.view.shape, strict=True))
+    summed = [dim for dim in sizes if dim in right.dims and dim not in "".join(like.dims)]
+    if not target.multiplies_pairs:
+        raise NotImplementedError
+    letter = max(
+        summed,
+        key=lambda dim: (
+            sizes[dim] % 2 == 0,
+            sum(o.view.size for o in operands if o.stride(dim) == 1),
+        ),
+    )
     paired = []
     for view, dims, _ in operands:
         dim = dims.index(letter)
+        if sizes[letter] % 2 or (view.strides[dim] == 1 and view.dtype == torch.float32):
+            view = _evened(view, dim, loops)
         even, odd = (view.slice(dim, start, view.shape[dim] // 2, step=2) for start in (0, 1))
         if view.strides[dim] == 1 and not any(stride % 2 for stride in even.strides):
             pairs = replace(even, strides=tuple(s // 2 for s in even.strides), dtype=torch.float32)
@@ -119,3 +127,12 @@ def _in_pairs(
             loops.append(Loop([pairs], [Node("pair", (even, odd))]))
         paired.append(Operand(pairs, dims))
     return paired
+
+
+def _evened(view: View, dim: int, loops: list[Loop]) -> View:
+    """A copy in bf16, with a 0 more along the dimension if it has an odd size."""
+    size = view.shape[dim]
+    copy = View.new(view.slice(dim, 0, size + size % 2).shape, torch.bfloat16, view.order)
+    loops.append(Loop([copy.slice(dim, 0, size)], [view]))
+    loops += [Loop([copy.slice(dim, size, 1)], [0.0])] * (size % 2)
+    return copy

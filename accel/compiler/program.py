@@ -170,7 +170,8 @@ def _load(source: str, target: Target, symbols: dict[str, int]) -> Any:
     llvm.initialize_native_asmprinter()
     for name, address in symbols.items():
         llvm.add_symbol(name, address)
-    machine = llvm.Target.from_default_triple().create_target_machine(*target, opt=2, jit=True)
+    triple = llvm.Target.from_default_triple()
+    machine = triple.create_target_machine(target.cpu, target.features, opt=2, jit=True)
     key = hashlib.sha256(repr((source, target, llvm.llvm_version_info)).encode()).hexdigest()
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
     folder = Path(home, "ringrl/updates")

@@ -29,13 +29,21 @@ MOST_SKIPPED = 128
 class Target(NamedTuple):
     cpu: str
     features: str
+    rounds_factors: bool = False
+    """Whether a wide product of float32 has its factors rounded to bf16. Its sums never are."""
 
     @classmethod
-    def host(cls) -> "Target":
-        return cls(llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten())
+    def host(cls, may_round: bool = False) -> "Target":
+        own = cls(llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten())
+        return own._replace(rounds_factors=may_round and own.multiplies_pairs)
 
     def has(self, feature: str) -> bool:
         return f"+{feature}" in self.features.split(",")
+
+    @property
+    def multiplies_pairs(self) -> bool:
+        """Of bf16. Where there is AMX, torch uses its tiles, which are quicker."""
+        return self.has("avx512bf16") and not self.has("amx-bf16")
 
     @functools.cache  # noqa: B019 (there is one)
     def lanes_and_registers(self) -> tuple[int, int]:

@@ -11,7 +11,7 @@ import torch
 
 from ringrl.accel.apply import accelerate_policy
 from ringrl.accel.capture import EAGER_CALLS
-from ringrl.accel.compiler import blocks, products, program, schedule
+from ringrl.accel.compiler import blocks, program, schedule
 from ringrl.actors.playing import ActionSelector
 from ringrl.agents.registry import find_algorithm
 from ringrl.bench.cases import CARTPOLE, CASES
@@ -29,7 +29,7 @@ _WITHOUT: dict[str, AbstractContextManager[object]] = {
     "no trimming": patch.multiple(
         program, narrowed=lambda steps, _: steps, peeled=lambda step, _: [step]
     ),
-    "torch's bf16": patch.object(products, "_in_pairs", side_effect=NotImplementedError),
+    "no bf16 pairs": patch.object(schedule.Target, "multiplies_pairs", False),
 }
 _WITHOUT_FORKS = patch.object(program, "with_forks", lambda steps, _: steps)
 _STREAMS, _LATE_STEP = 8, 10**7
@@ -43,7 +43,7 @@ def measure(bench: Bench) -> None:
     for name, flags in _rows(bench):
         bench.say(f"Measuring the compiler: {name}")
         with as_learner(**flags, device="cpu") as run:
-            row, whole = f"{name}, {run.config.precision}", run.copy_of_trainer(accelerate=True)
+            row, whole = f"{name}, {run.precision}", run.copy_of_trainer(accelerate=True)
             others = {column: _compiled(run, taken_out) for column, taken_out in _WITHOUT.items()}
             others["plain torch"] = run.copy_of_trainer(accelerate=False)
             _compare(bench, run, row, whole, others, threads=1)

@@ -57,7 +57,7 @@ def _measure_case(bench: Bench, case: Case) -> None:
     with contextlib.ExitStack() as stack:
         run = stack.enter_context(as_learner(**case.flags()))
         config, peers, cores = run.config, {}, machine.available_cores()
-        ours = Cell(_TITLE, f"{case.name}: ringrl, {config.device}, {config.precision}", "steps/s")
+        ours = Cell(_TITLE, f"{case.name}: ringrl, {config.device}, {run.precision}", "steps/s")
         for peer in peer_training.peers_for(case):
             turns = peer_training.PeerTurns(peer, case, config.device)
             stack.callback(turns.close)
@@ -83,7 +83,7 @@ def _measure_case(bench: Bench, case: Case) -> None:
 
 def _measure_arithmetic(bench: Bench, case: Case, run: LearnerTurns, cores: int) -> None:
     """How close the bare update comes to doing nothing but matrix products."""
-    flop, precision = run.update_flop(), run.config.precision
+    flop, precision = run.update_flop(), run.precision
     for threads in sorted({1, cores}):
         row = f"{case.name}, {precision}, threads {threads}"
         update, peak = (Cell(_ARITHMETIC, row, unit) for unit in ("the update", "one product"))

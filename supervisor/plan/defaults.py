@@ -154,6 +154,8 @@ def after_probe(
         )
     values["set"] = over_steps(values["set"], values["updates" if values["dataset"] else "steps"])
 
+    if values["precision"] == "fp32" and values["set"].get("bf16_products"):
+        values["set"] |= {"bf16_products": False}
     if values["precision"] == "auto":
         values["precision"] = "bf16" if defaults.heavy_update and facts.device.has_bf16 else "fp32"
     # The count affects rounding, and a user's own loop is not ours to time.

@@ -61,12 +61,14 @@ class Plan:
         remote = f" and up to {config.remote_actors} remote" if config.remote_actors else ""
         agents = f" of {config.agents} agents" if config.agents > 1 else ""
         remark = f" ({device.remark})" if device.remark else ""
+        rounds = device.has_bf16_products and config.accelerate and config.set.get("bf16_products")
+        precision = f"{config.precision} with bf16 products" if rounds else config.precision
         lines = [
             f"{config.algo} on {config.env}: actors {config.actors}{remote}, environments each "
             f"{config.envs_per_actor}{agents}, batch {config.batch_size}, "
             f"samples per insert {ratio}",
             f"Network: {self.facts.network}",
-            f"Learner on {device.name}{remark}: {config.precision}, threads {threads}",
+            f"Learner on {device.name}{remark}: {precision}, threads {threads}",
             f"Stops at {_stop_criteria(config)}",
         ]
         data = f"{self.facts.data_transitions:,} transitions of"

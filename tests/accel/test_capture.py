@@ -17,6 +17,7 @@ from torch import nn
 from ringrl import DQN, QRDQN, SAC, MuZero, Rainbow, RingrlWarning
 from ringrl.accel import torch_internals
 from ringrl.accel.apply import accelerate
+from ringrl.accel.compiler.schedule import Target
 from ringrl.accel.trace import Trace
 
 from rigs import CPU, FRAMES, TORQUES, VECTORS, random_batch
@@ -74,13 +75,13 @@ AGENTS = {
 }
 
 
-def history(agent, env, is_accelerated, dtype=torch.float32, tune=None, updates=8):
+def history(agent, env, is_accelerated, dtype=torch.float32, tune=None, updates=8, rows=8):
     """Whether it ended up captured, and all that it gave, on batches in the same buffers."""
     torch.manual_seed(0), random.seed(0), np.random.seed(0)
-    trainer, batch = agent.make_trainer(env, CPU, dtype), random_batch(agent, env, 8)
+    trainer, batch = agent.make_trainer(env, CPU, dtype), random_batch(agent, env, rows)
     captured, results = is_accelerated and accelerate(trainer), []
     for seed in range(updates):
-        for name, values in vars(random_batch(agent, env, 8, seed)).items():
+        for name, values in vars(random_batch(agent, env, rows, seed)).items():
             if isinstance(values, torch.Tensor):
                 getattr(batch, name).copy_(values)
         if tune and seed == 4:
@@ -101,6 +102,18 @@ def test_bf16_differs_only_by_its_rounding():
     found, expected = (history(*AGENTS["dqn"], each, torch.bfloat16) for each in (True, False))
     assert found[0]
     torch.testing.assert_close(found[1][0], expected[1][0], atol=0.02, rtol=0.02)
+
+
+@pytest.mark.parametrize("may_round", [False, True])
+def test_wide_products_are_rounded_only_where_the_agent_and_the_cpu_allow(may_round):
+    sac = SAC(hidden=(64, 64), adam_eps=1e-3, normalize_rewards=True, bf16_products=may_round)
+    found, expected = (
+        torch.stack([metrics["loss"] for _, metrics in history(sac, TORQUES, each, rows=64)[1][0]])
+        for each in (True, False)
+    )
+    torch.testing.assert_close(found, expected, atol=0, rtol=5e-3)
+    is_exact = torch.allclose(found, expected, atol=0, rtol=5e-6)
+    assert is_exact != (may_round and Target.host().multiplies_pairs)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -435,3 +435,20 @@ def test_the_cache_is_used_and_a_damaged_one_is_not(tmp_path, monkeypatch):
     path.write_bytes(whole[:-100])
     check(torch.neg, [torch.randn(3)], HOST)
     assert path.read_bytes() == whole
+
+
+@pytest.mark.skipif(not HOST.multiplies_pairs, reason="this CPU has no products of bf16 pairs")
+@pytest.mark.parametrize(
+    "shape",
+    [(32, 32, 32), (100, 64, 64), (33, 365, 47), (256, 256, 256), (31, 64, 64), (64, 31, 64)],
+)
+def test_a_wide_product_may_round_its_factors_but_never_its_sums(target, shape):
+    rows, terms, columns = shape
+    for _ in range(3):
+        factors = awkward(rows, terms), awkward(terms, columns)
+        trace = Trace(lambda factors=factors: torch.mm(*factors))
+        program = Program(trace.calls, trace.result, target._replace(rounds_factors=True))
+        assert not any(isinstance(step, Call) for step in program.steps)
+        left, right = (each.normal_().bfloat16().float() for each in factors)
+        expected = left @ right if min(shape) >= 32 else torch.mm(*factors)
+        torch.testing.assert_close(program(), expected, atol=1e-4, rtol=1e-4)

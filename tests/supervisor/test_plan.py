@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 import torch
 
+from ringrl.accel.compiler.schedule import Target
 from ringrl.core.config import parse_flags
 from ringrl.core.errors import RefusedError
 from ringrl.supervisor.plan import defaults, device
@@ -174,3 +175,19 @@ def test_a_cpu_build_of_torch_is_warned_of_only_beside_a_gpu(has_driver, monkeyp
     monkeypatch.setattr(device, "_NVIDIA_DRIVER", tmp_path if has_driver else tmp_path / "none")
     chosen = device.choose_device("auto")
     assert ("has no CUDA" in chosen.remark, bool(chosen.warning)) == (True, has_driver)
+
+
+@pytest.mark.parametrize(
+    ("flags", "may_round"),
+    [
+        ({}, True),
+        ({"precision": "fp32"}, False),
+        ({"set": ["recurrent=gru"]}, False),
+        ({"env": "CartPole-v1"}, False),
+        ({"env": "CartPole-v1", "set": ["bf16_products=true"]}, True),
+    ],
+)
+def test_sac_may_round_its_products_unless_fp32_is_asked_for_and_says_so(flags, may_round):
+    plan = plan_of(**{"env": "Pendulum-v1", "device": "cpu", "accelerate": True} | flags)
+    assert plan.run.config.set["bf16_products"] == may_round
+    assert ("bf16 products" in plan.describe()) == (may_round and Target.host().multiplies_pairs)
