@@ -114,6 +114,8 @@ def _in_pairs(
             sum(o.view.size for o in operands if o.stride(dim) == 1),
         ),
     )
+    if sizes[letter] % 2 and left.view.dtype == torch.bfloat16:
+        raise NotImplementedError  # over a few odd channels, torch can be twice as quick
     paired = []
     for view, dims, _ in operands:
         dim = dims.index(letter)

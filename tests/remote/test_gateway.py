@@ -85,7 +85,7 @@ def slow_unpack(words, previous, is_open):
         data, words = words[1 : 1 + size], words[1 + size :]
         if len(data) < size or size > WORDS or stream >= STREAMS:
             return None
-        if flags not in ((0, 2, 4, 6) if is_open[stream] else (FIRST,)):
+        if flags not in ((0, 2, 4, 6, 32, 34, 36, 38) if is_open[stream] else (FIRST,)):
             return None
         is_open[stream], place = not flags & ENDED, -1
         if size == WORDS:

@@ -298,8 +298,7 @@ def test_ray_ships_the_code_places_actors_and_outlives_a_node(ringrl):
     start_ray(far, token, f"--address={near.address}:6379")
     flags = f"--env code/own.py:make --ray-address {near.address}:6379 --remote-actors 2"
     assert "No Ray cluster" in near(f"train {flags.replace(':6379', ':1')}").exits(2).error
-    slowly = "--samples-per-insert 128 --set target_every=400"  # so that the node dies midway
-    run = near(f"train {flags} --stop-return 475 --eval-every 5k --learning-starts 2k {slowly}")
+    run = near(f"train {flags} --time 1h --eval-every 5k --learning-starts 2k")
 
     def hosts():
         return sorted(a["host"] for a in status_of(run)["remote_actors"] if a["steps"])
@@ -309,8 +308,11 @@ def test_ray_ships_the_code_places_actors_and_outlives_a_node(ringrl):
     tries = far.tries_to_leave()
     far.power_off()
     run.wait_until(lambda: hosts() == ["near", "near"])
-    summary = run.exits(patience_s=900).summary
-    assert (summary["reached"], summary["actor_restarts"]) == ("stop_return", 1)
+    run.wait_until(lambda: (status_of(run)["best_eval_return"] or 0) >= 475, patience_s=900)
+    (pid,) = (each["pid"] for each in status_of(run)["processes"] if each["role"] == "supervisor")
+    near.run(f"sh -c 'kill -INT {pid}'")  # that id holds only on its host
+    summary = run.exits(128 + signal.SIGINT).summary
+    assert (summary["status"], summary["actor_restarts"]) == ("interrupted", 1)
     assert summary["memory"]["peak_bytes"] <= summary["memory"]["planned_bytes"]
     assert (tries, near.tries_to_leave()) == (0, 0)
     # The counter does count. This address is one of those reserved for documentation.
