@@ -103,6 +103,12 @@ class Rendezvous:
             if version < adjustments.version and link.send(adjustments.after(version), wait=False):
                 self._adjusted[link] = adjustments.version
 
+    def hear_out(self, pid: int | None) -> None:
+        """Takes all that a process said before it ended. Otherwise it is heard a message a poll."""
+        for link, member in list(self._links.items()):
+            while member and member.pid == pid and link in self._links and link.readable():
+                self._hear(link)
+
     def close(self) -> None:
         """Every member takes this as the end of the run."""
         for link in list(self._links):

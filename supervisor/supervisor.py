@@ -91,6 +91,8 @@ class Supervisor:
                 while not self._run.should_stop():
                     self._step()
                     self._workers.poll(_POLL_S)
+                    for worker in self._workers.ended:  # a learner may have ended with the run
+                        self._rendezvous.hear_out(worker.pid)
             except RingrlError:
                 with contextlib.suppress(RingrlError):  # the first failure is the one to report
                     self._stop_learner()

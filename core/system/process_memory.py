@@ -45,8 +45,8 @@ def process_memory(pid: int, *, exact: bool) -> ProcessMemory:
         anonymous += anon
         share += min(pss, anon)
         unshared += min(dirty, anon)
-    if not anonymous:  # its mappings are not ours to read
-        anonymous = share = unshared = resident or 0
+    if not anonymous:  # its mappings are not ours to read, or it has just ended
+        anonymous = share = unshared = parse_numbers(proc_text(pid, "status")).get("RssAnon", 0)
     return ProcessMemory(anonymous, share, unshared, page_tables)
 
 

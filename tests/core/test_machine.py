@@ -117,3 +117,9 @@ def test_actors_are_counted_from_the_cores(cores, actors):
 def test_bf16_is_used_only_where_the_processor_has_it(flags, expected, tmp_path):
     (tmp_path / "cpuinfo").write_text(f"flags\t: {flags}\n")
     assert machine.has_bf16(tmp_path) == expected
+
+
+def test_a_process_that_ends_while_it_is_measured_has_no_size(forks, monkeypatch):
+    texts = [proc_text(forks, "status")]
+    monkeypatch.setattr(process_memory, "proc_text", lambda *_: texts.pop() if texts else "")
+    assert process_memory.process_memory(forks, exact=True).share == 0

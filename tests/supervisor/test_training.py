@@ -194,3 +194,18 @@ def test_what_cannot_work_is_refused_before_anything_is_written(ringrl, flags, w
     assert words in run.error
     assert "Traceback" not in run.error
     assert not run.run_dir.exists()
+
+
+def test_a_learner_that_finishes_while_its_supervisor_lags_is_not_restarted(ringrl):
+    run = ringrl(
+        f"train {COUNTING} {CHECKER} --env-kwargs '{{\"step_s\": 0.002}}' --actors 1 "
+        "--envs-per-actor 2 --steps 1500"
+    )
+    learner = ringrl.pid_of("learner")
+    run.wait_until(lambda: "Learning has begun" in run.log)
+    run.process.send_signal(signal.SIGSTOP)
+    try:
+        wait_for(lambda: learner not in ringrl.processes())
+    finally:
+        run.process.send_signal(signal.SIGCONT)
+    assert (run.exits().summary["status"], run.summary["learner_restarts"]) == ("finished", 0)
