@@ -25,7 +25,7 @@ _COMMANDS = {
     "bench": "measure throughput on this machine",
 }
 _QUICK_PARTS = "transport,replay,sb3_buffer,training"
-_BENCH_PARTS = f"{_QUICK_PARTS},remote,variants,compiler,planning,scaling"
+_BENCH_PARTS = f"{_QUICK_PARTS},actors,remote,variants,compiler,planning,scaling"
 BENCH_RUN_FLAGS = ("env", "env_kwargs", "algo", "set")
 _UNITS = (
     "Counts take 1000000, 1_000_000, 1e6 and 1M; sizes 512MiB, 2GB and 2g; durations 90, 90s, 30m "

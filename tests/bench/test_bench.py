@@ -16,9 +16,10 @@ from ringrl.bench.parts import planning
 from ringrl.bench.parts.own_env import fewest_that_suffice
 from ringrl.bench.parts.replay import UNIFORM
 from ringrl.bench.recording import random_play
-from ringrl.bench.report import format_report
+from ringrl.bench.report import _PARTS, format_report
 from ringrl.bench.results import Bench, Cell
 from ringrl.bench.rings import RecordedRing
+from ringrl.cli.arguments import _BENCH_PARTS
 from ringrl.reporting.console import Console
 
 from rigs import read_everything
@@ -87,6 +88,10 @@ def test_a_race_is_won_only_with_the_score_and_in_a_third_of_the_time(ours, verd
 @pytest.mark.parametrize("flags", ["--parts replay,nothing", "--set lr=1", "--env CartPol-v1"])
 def test_bad_flags_are_refused_before_anything_is_measured(ringrl, flags):
     assert "Measuring" not in ringrl(f"bench {flags}").exits(2).error
+
+
+def test_the_command_offers_every_part():
+    assert sorted(_BENCH_PARTS.split(",")) == sorted(_PARTS)
 
 
 def test_the_planning_part_times_both_searches():
