@@ -112,8 +112,9 @@ def test_the_learning_target_plays_the_real_parking(monkeypatch):
     from highway_env.envs.common.observation import KinematicsGoalObservation as Observer
 
     def play(env):
-        first, _ = env.reset(seed=0)  # its info has an unseeded action
-        return [first, *(env.step(np.float32([1, 0.3])) for _ in range(20))]
+        first, info = env.reset(seed=0)
+        del info["action"]  # it is drawn with no seed
+        return [(first, info), *(env.step(np.float32([1, 0.3])) for _ in range(20))]
 
     monkeypatch.setattr(Observer, "observe", Observer.observe)
     np.testing.assert_equal(play(gymnasium.make("parking-v0")), play(parking()))
