@@ -29,8 +29,8 @@ class Captured:
         on_obstacle: Callable[[str], object] = lambda obstacle: None,
         target: Target | None = None,
     ) -> None:
-        self.target = target
         self._function, self._is_cuda, self._on_obstacle = function, is_cuda, on_obstacle
+        self._target = target
         self.reset()
 
     def reset(self) -> None:
@@ -65,9 +65,9 @@ class Captured:
         return trace.value
 
     def _compile(self, call: Callable[[], Any], trace: Trace) -> Callable[[], Any]:
-        return (
-            cuda_graph(call) if self._is_cuda else Program(trace.calls, trace.result, self.target)
-        )
+        if self._is_cuda:
+            return cuda_graph(call)
+        return Program(trace.calls, trace.result, self._target)
 
     def _obstacle(self) -> str | None:
         (first, first_state), (second, second_state) = self._traces

@@ -136,5 +136,6 @@ def _evened(view: View, dim: int, loops: list[Loop]) -> View:
     size = view.shape[dim]
     copy = View.new(view.slice(dim, 0, size + size % 2).shape, torch.bfloat16, view.order)
     loops.append(Loop([copy.slice(dim, 0, size)], [view]))
-    loops += [Loop([copy.slice(dim, size, 1)], [0.0])] * (size % 2)
+    if size % 2:
+        loops.append(Loop([copy.slice(dim, size, 1)], [0.0]))
     return copy
