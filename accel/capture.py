@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ringrl.accel.compiler.loops import map_nested
-from ringrl.accel.compiler.program import Program
+from ringrl.accel.compiler.program import compiled
 from ringrl.accel.compiler.schedule import Target
 from ringrl.accel.python_state import watching_python
 from ringrl.accel.trace import Trace
@@ -67,7 +67,7 @@ class Captured:
     def _compile(self, call: Callable[[], Any], trace: Trace) -> Callable[[], Any]:
         if self._is_cuda:
             return cuda_graph(call)
-        return Program(trace.calls, trace.result, self._target)
+        return compiled(trace.calls, trace.result, self._target)
 
     def _obstacle(self) -> str | None:
         (first, first_state), (second, second_state) = self._traces

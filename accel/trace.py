@@ -59,9 +59,8 @@ class Trace(TorchFunctionMode):
             return op(*arguments, **keywords)
         if op is _ATEN.lift_fresh.default:  # torch.tensor(...), which later operators may change
             literal = inputs[0].clone()
-            self._note(
-                literal, Buffer(str(literal.tolist()), literal.nbytes, literal.untyped_storage())
-            )
+            content = f"{literal.dtype} {literal.tolist()}"
+            self._note(literal, Buffer(content, literal.nbytes, literal.untyped_storage()))
             op, arguments = _ATEN.clone.default, (literal,)
         given: tuple[Any, Any] = map_nested(self._view, Tensor, (arguments, keywords))
         result = op(*arguments, **keywords)
@@ -70,7 +69,8 @@ class Trace(TorchFunctionMode):
         changed = find_nested(View, changed_arguments(op, *given))
         is_view = torch.Tag.inplace_view in op.tags or not (changed or any(made) or result is None)
         if not is_view:
-            self.calls.append(Call(op, *given, find_nested(View, given), changed, made))
+            loads = find_nested(View, given)
+            self.calls.append(Call(op, *given, loads, changed, made, len(self.calls)))
         return result
 
     def _made(self, result: Any, index: int) -> View | None:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-from ringrl.accel.compiler.program import Program
+from ringrl.accel.compiler.program import compiled
 from ringrl.accel.trace import Trace
 from ringrl.bench.timing import calls_per_s
 
@@ -21,7 +21,7 @@ def _products(precision: str) -> list[Callable[[], object]]:
         torch.randn(_TERMS, _COLUMNS, dtype=dtype),
     )
     trace = Trace(by_torch := functools.partial(torch.mm, left, right))
-    return [by_torch, Program(trace.calls, trace.result)]
+    return [by_torch, compiled(trace.calls, trace.result)]
 
 
 def product_gflop_per_s(precision: str, threads: int, time_s: float) -> float:

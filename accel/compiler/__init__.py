@@ -8,7 +8,9 @@
     codegen, skipping    a loop in LLVM IR, which `ir` writes
     forks, stretch       which thread runs which loops
     arena                where the temporaries lie
-    program              linking, the cache, and running it
+    plan                 all of those in turn, down to the loops and the arena
+    linking, cache       a plan as object code and plain data, kept on disk
+    program              loading that, and running it
 
 An operator that `lowering` does not know stays a call to torch, so any traced update compiles.
 """

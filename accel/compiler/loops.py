@@ -11,6 +11,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from types import UnionType
 from typing import Any
 
 import torch
@@ -220,6 +221,12 @@ class Call:
     """The arguments that it changes in place."""
     results: list[View | None]
     """None for one that is no new tensor."""
+    position: int
+    """In its trace."""
+
+    @property
+    def operands(self) -> tuple[Any, ...]:
+        return self.arguments, self.keywords, self.results
 
     @property
     def stores(self) -> list[View]:
@@ -233,7 +240,13 @@ class Call:
 Step = Loop | Call
 
 
-def map_nested(change: Callable[[Any], Any], kind: type, value: Any) -> Any:
+def lasting_buffers(calls: list[Call], result: Any) -> list[Buffer]:
+    """Those of a trace that are no temporaries, in the order of their first use."""
+    views = [view for call in calls for view in call.loads] + find_nested(View, result)
+    return list({view.buffer: None for view in views if view.buffer.storage is not None})
+
+
+def map_nested(change: Callable[[Any], Any], kind: type | UnionType, value: Any) -> Any:
     """Changes each `kind` in lists, tuples and dicts."""
     if isinstance(value, dict):
         return {key: map_nested(change, kind, item) for key, item in value.items()}

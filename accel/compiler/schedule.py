@@ -37,6 +37,12 @@ class Target(NamedTuple):
         own = cls(llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten())
         return own._replace(rounds_factors=may_round and own.multiplies_pairs)
 
+    def machine(self) -> llvm.TargetMachine:
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        triple = llvm.Target.from_default_triple()
+        return triple.create_target_machine(self.cpu, self.features, opt=2, jit=True)
+
     def has(self, feature: str) -> bool:
         return f"+{feature}" in self.features.split(",")
 

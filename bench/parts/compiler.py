@@ -11,7 +11,7 @@ import torch
 
 from ringrl.accel.apply import accelerate_policy
 from ringrl.accel.capture import EAGER_CALLS
-from ringrl.accel.compiler import blocks, program, schedule
+from ringrl.accel.compiler import blocks, linking, plan, program, schedule
 from ringrl.actors.playing import ActionSelector
 from ringrl.agents.registry import find_algorithm
 from ringrl.bench.cases import CARTPOLE, CASES
@@ -27,11 +27,13 @@ _WITHOUT: dict[str, AbstractContextManager[object]] = {
     "no skipping": patch.object(schedule, "_skipping", return_value=()),
     "nor blocks": patch.object(blocks, "_options", return_value=()),
     "no trimming": patch.multiple(
-        program, narrowed=lambda steps, _: steps, peeled=lambda step, _: [step]
+        plan, narrowed=lambda steps, _: steps, peeled=lambda step, _: [step]
     ),
     "no bf16 pairs": patch.object(schedule.Target, "multiplies_pairs", False),
 }
-_WITHOUT_FORKS = patch.object(program, "with_forks", lambda steps, _: steps)
+_WITHOUT_FORKS = patch.object(plan, "with_forks", lambda steps, _: steps)
+_UNCACHED = patch.object(program, "executable_for", lambda *trace: linking.link(plan.Plan(*trace)))
+"""The cache knows the compiler by its files, and so not what was taken out of it."""
 _STREAMS, _LATE_STEP = 8, 10**7
 _ACTING = f"The compiler: a policy's steps a second on one core, for {_STREAMS} environments"
 _POLICIES = ("dqn", CARTPOLE), ("dqn", PONG), ("sac", "Pendulum-v1"), ("muzero", CARTPOLE)
@@ -81,7 +83,7 @@ def _rows(bench: Bench) -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 def _compiled(run: LearnerTurns, taken_out: AbstractContextManager[object]) -> Trainer:
-    with taken_out:
+    with taken_out, _UNCACHED:
         return run.copy_of_trainer(accelerate=True)
 
 

@@ -266,4 +266,4 @@ def test_no_accelerate_trains_to_the_same_weights(ringrl):
 def test_a_profiler_goes_on_through_the_capture():
     with cProfile.Profile() as profile:
         assert history(Scaled(**SMALL), VECTORS, True)[0]
-    assert "_link" in {name for *_, name in pstats.Stats(profile).stats}
+    assert "executable_for" in {name for *_, name in pstats.Stats(profile).stats}

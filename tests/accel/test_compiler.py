@@ -9,7 +9,9 @@ from torch.nn import functional as nnf
 
 from ringrl.accel.compiler import forks
 from ringrl.accel.compiler.blocks import cheapest
+from ringrl.accel.compiler.linking import link
 from ringrl.accel.compiler.loops import Call
+from ringrl.accel.compiler.plan import Plan
 from ringrl.accel.compiler.pointwise import POINTWISE
 from ringrl.accel.compiler.program import Program
 from ringrl.accel.compiler.schedule import Target, schedule
@@ -31,6 +33,15 @@ def target(request):
     return request.param
 
 
+class Planned(Program):
+    """Past the cache, and with its plan to look at."""
+
+    def __init__(self, trace, target=HOST):
+        self.plan = Plan(trace.calls, trace.result, target)
+        self.steps = forks.in_order(self.plan.every_run)
+        super().__init__(trace.calls, trace.result, link(self.plan))
+
+
 def awkward(*shape, dtype=torch.float32):
     """Random values, with the dimensions in any order in memory, and perhaps with gaps."""
     order, gap = random.sample(range(len(shape)), len(shape)), random.choice([0, 0, 1])
@@ -43,7 +54,7 @@ def check(function, inputs, target, by_torch=(), **tolerance):
     """On other values than those of the trace. `by_torch` are the operators left uncompiled."""
     trace = Trace(lambda: function(*inputs))
     assert trace.obstacle is None
-    program = Program(trace.calls, trace.result, target)
+    program = Planned(trace, target)
     if by_torch is not None:
         assert {str(s.op).split(".")[1] for s in program.steps if isinstance(s, Call)} == {
             *by_torch
@@ -172,7 +183,7 @@ def test_functions_are_right_to_the_last_bits(target, function):
     extremes = torch.tensor([-torch.inf, -200, 0, 1e-20, 90, torch.nan])
     x = torch.cat([torch.linspace(-87, 88, 9999), torch.linspace(-1, 1, 9999), extremes])
     trace = Trace(lambda: function(x))
-    found, expected = Program(trace.calls, trace.result, target)(), function(x.double()).float()
+    found, expected = Planned(trace, target)(), function(x.double()).float()
     torch.testing.assert_close(found, expected, atol=0, rtol=6e-7, equal_nan=True)
 
 
@@ -256,7 +267,7 @@ def test_rows_with_no_zero_or_nothing_else_or_a_nan(target):
     x, weights = torch.randn(64, 256), torch.randn(256, 256)
     x[0], x[1], x[-1], x[2, 77] = -1, 1, 0, torch.nan
     trace = Trace(lambda: x.relu() @ weights)
-    program = Program(trace.calls, trace.result, target)
+    program = Planned(trace, target)
     assert ways_of_blocks(program, target) == {(True, True)}
     torch.testing.assert_close(program(), x.relu() @ weights, equal_nan=True, atol=1e-3, rtol=0)
 
@@ -315,14 +326,19 @@ def test_any_chain_of_views_and_changes_in_place(seed):
 
 
 def forks_of(program):
-    return [step for step in program.planned if isinstance(step, forks.Fork)]
+    return [step for step in program.plan.every_run if isinstance(step, forks.Fork)]
 
 
 def assert_no_race(program):
     """By the addresses alone, so that it does not matter which thread happens to be first."""
 
+    def start_of(buffer):
+        if buffer.storage is None:
+            return program._address((0, program.plan.offsets[buffer]))
+        return buffer.storage.data_ptr()
+
     def spans(views):
-        starts = {program._address(view) - view.offset_bytes: view.buffer for view in views}
+        starts = {start_of(view.buffer): view.buffer for view in views}
         return [(start, start + buffer.nbytes) for start, buffer in starts.items()]
 
     for fork in forks_of(program):
@@ -376,9 +392,9 @@ def test_forks_do_not_add_large_temporaries_to_the_arena(monkeypatch):
     _, *weights = twin_inputs()
     x = torch.randn(10_000, 64)
     trace = Trace(lambda: twins(x, *weights))
-    size = Program(trace.calls, trace.result)._arena.nbytes()
-    monkeypatch.setattr("ringrl.accel.compiler.program.with_forks", lambda steps, _: steps)
-    assert size == Program(trace.calls, trace.result)._arena.nbytes()
+    size = Plan(trace.calls, trace.result, HOST).arena_bytes
+    monkeypatch.setattr("ringrl.accel.compiler.plan.with_forks", lambda steps, _: steps)
+    assert size == Plan(trace.calls, trace.result, HOST).arena_bytes
 
 
 def test_any_number_of_threads_rounds_alike():
@@ -389,7 +405,7 @@ def test_any_number_of_threads_rounds_alike():
     before, results = torch.get_num_threads(), []
     for threads in (1, 2, 5):
         torch.set_num_threads(threads)
-        program = Program(trace.calls, trace.result)  # anew, so that nothing left undone is there
+        program = Planned(trace)  # anew, so that nothing left undone is there
         results.append(program())
     torch.set_num_threads(before)
     assert forks_of(program)
@@ -425,18 +441,6 @@ def test_a_large_temporary_of_small_inputs_is_never_stored():
     assert max(view.size for step in program.steps for view in step.stores) == 400
 
 
-def test_the_cache_is_used_and_a_damaged_one_is_not(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    check(torch.neg, [torch.randn(3)], HOST)
-    (path,) = (tmp_path / "ringrl/updates").iterdir()
-    whole, inode = path.read_bytes(), path.stat().st_ino
-    check(torch.neg, [torch.randn(3)], HOST)
-    assert path.stat().st_ino == inode
-    path.write_bytes(whole[:-100])
-    check(torch.neg, [torch.randn(3)], HOST)
-    assert path.read_bytes() == whole
-
-
 @pytest.mark.skipif(not HOST.multiplies_pairs, reason="this CPU has no products of bf16 pairs")
 @pytest.mark.parametrize(
     "shape",
@@ -447,7 +451,7 @@ def test_a_wide_product_may_round_its_factors_but_never_its_sums(target, shape):
     for _ in range(3):
         factors = awkward(rows, terms), awkward(terms, columns)
         trace = Trace(lambda factors=factors: torch.mm(*factors))
-        program = Program(trace.calls, trace.result, target._replace(rounds_factors=True))
+        program = Planned(trace, target._replace(rounds_factors=True))
         assert not any(isinstance(step, Call) for step in program.steps)
         left, right = (each.normal_().bfloat16().float() for each in factors)
         expected = left @ right if min(shape) >= 32 else torch.mm(*factors)

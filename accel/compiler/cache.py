@@ -1,0 +1,62 @@
+"""Executables on disk, so that the probe compiles for the learner and for its successors."""
+
+import contextlib
+import hashlib
+import os
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import msgpack
+import torch
+from llvmlite import binding as llvm
+
+from ringrl.accel.compiler.linking import Executable, link
+from ringrl.accel.compiler.loops import Buffer, Call, View, map_nested
+from ringrl.accel.compiler.plan import Plan
+from ringrl.accel.compiler.schedule import Target
+from ringrl.accel.torch_internals import openmp_functions
+from ringrl.core.system.files import write_atomically
+
+_MOST_CACHED = 256
+_SOURCES = sorted(
+    hashlib.sha256(file.read_bytes()).digest()
+    for file in resources.files(__package__).iterdir()
+    if file.is_file()
+)
+"""Read at import, since an upgrade may change them under a run."""
+
+
+def executable_for(calls: list[Call], result: Any, target: Target) -> Executable:
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
+    path = Path(home, "ringrl/updates", _key(calls, result, target))
+    stored = b""
+    with contextlib.suppress(OSError):
+        stored = path.read_bytes()
+    checksum, packed = stored[:32], stored[32:]
+    if checksum != hashlib.sha256(packed).digest():
+        packed = msgpack.packb(link(Plan(calls, result, target)))
+        with contextlib.suppress(OSError):  # without a cache, each start compiles
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(path, hashlib.sha256(packed).digest() + packed, durable=False)
+            for old in sorted(path.parent.iterdir(), key=os.path.getmtime)[:-_MOST_CACHED]:
+                old.unlink()
+    return Executable(*msgpack.unpackb(packed))
+
+
+def _key(calls: list[Call], result: Any, target: Target) -> str:
+    """Of all that a plan depends on. A buffer counts by when it is first used, not where it is."""
+    numbers: dict[Buffer, int] = {}
+
+    def described(value: View | torch.Generator) -> object:
+        if isinstance(value, torch.Generator):  # its text is its address
+            return type(value)
+        buffer = value.buffer
+        number, size = numbers.setdefault(buffer, len(numbers)), buffer.nbytes
+        own_size = size if buffer.storage is None else None
+        return number, own_size, value.offset_bytes, value.shape, value.strides, value.dtype
+
+    trace = [(call.op, call.is_random, call.operands, call.changed) for call in calls], result
+    tools = _SOURCES, torch.__version__, llvm.llvm_version_info, bool(openmp_functions())
+    text = repr((map_nested(described, View | torch.Generator, trace), target, tools))
+    return hashlib.sha256(text.encode()).hexdigest()
