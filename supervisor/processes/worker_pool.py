@@ -17,7 +17,7 @@ MOST_FUTILE_FAILURES = 3
 MOST_FUTILE_KILLS = 20
 """In a row, each before any work. Being killed is seldom a process's own fault."""
 _FIRST_DELAY_S, _LONGEST_DELAY_S = 0.1, 5.0
-_SETTLED_AFTER_S = 5.0
+SETTLED_AFTER_S = 5.0
 
 
 @dataclass
@@ -25,7 +25,7 @@ class _RestartPolicy:
     job: RunRole
     due_s: float | None = 0.0
     """When to start its next process. None while it has one."""
-    delay_s: float = _FIRST_DELAY_S
+    delay_s: float = 0.0
     futile_failures: int = 0
     futile_kills: int = 0
 
@@ -68,15 +68,14 @@ class WorkerPool:
         if error := self._reason_to_give_up(policy, worker):
             self.dismiss(worker.name)
             raise error
-        if time.monotonic() - worker.started_s >= _SETTLED_AFTER_S:
-            policy.delay_s = _FIRST_DELAY_S
+        is_settled = time.monotonic() - worker.started_s >= SETTLED_AFTER_S
+        longer_s = min(2 * policy.delay_s, _LONGEST_DELAY_S) or _FIRST_DELAY_S
+        policy.delay_s = 0.0 if is_settled else longer_s
         policy.due_s = time.monotonic() + policy.delay_s
         self._console.log(str(worker.failure()))
-        self._console.say(
-            f"Restarting the {worker.name} process in {policy.delay_s:g} s. It {worker.reason()}"
-        )
+        when = "now" if is_settled else f"in {policy.delay_s:g} s"
+        self._console.say(f"Restarting the {worker.name} process {when}. It {worker.reason()}")
         self._on_restart(worker.name, policy.job.role, worker.reason())
-        policy.delay_s = min(2 * policy.delay_s, _LONGEST_DELAY_S)
 
     def _reason_to_give_up(self, policy: _RestartPolicy, worker: Worker) -> RingrlError | None:
         failure = worker.failure()

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ import pytest
 from ringrl.core.system.process_tree import descendants, stat_fields
 from ringrl.storage.checkpoint_folder import CheckpointFolder
 from ringrl.storage.model_file import read_state
+from ringrl.supervisor.processes.worker_pool import SETTLED_AFTER_S
 
 from runs import COUNTING, CUT_CHECKER, FAULTY, needs_command, wait_for
 from soak import assert_nothing_lost, soak
@@ -106,6 +108,16 @@ def test_a_killed_learner_comes_back_to_the_same_ring_and_actors(ringrl, checkpo
     assert len({identity for identity, _, _ in assert_nothing_lost(run)}) == 2
     # The trainer counts its own updates, so this shows how far back it went.
     assert summary["updates"] - run.policy["updates"] < before["updates"]
+
+
+def test_a_process_that_had_settled_is_replaced_at_once_and_its_successor_is_not(ringrl):
+    run = ringrl(f"train {COUNTING} {CUT_CHECKER} {ONE_ACTOR} --time 1h --set update_s=0.05")
+    run.wait_for_updates()
+    time.sleep(SETTLED_AFTER_S)
+    os.kill(first := ringrl.pid_of("learner"), signal.SIGKILL)
+    run.wait_until(lambda: "Restarting the learner process now." in run.out)
+    os.kill(ringrl.pid_of("learner", other_than=first), signal.SIGKILL)
+    run.wait_until(lambda: "Restarting the learner process in 0.1 s." in run.out)
 
 
 def test_a_killed_evaluator_is_replaced_and_evaluations_go_on(ringrl):
