@@ -55,6 +55,12 @@ def accelerate(trainer: Trainer) -> Captured | None:
     return captured
 
 
+def rounds_products(trainer: Trainer) -> bool:
+    """Whether its update, by now compiled, rounds the factors of wide products to bf16."""
+    captured = getattr(trainer, "learn", None)
+    return isinstance(captured, Captured) and captured.rounds_factors
+
+
 def accelerate_policy(policy: Policy) -> None:
     """Compiles the network of a built-in agent's policy. Its weights may then only be loaded."""
     agent = getattr(policy, "agent", None)

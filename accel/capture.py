@@ -33,6 +33,11 @@ class Captured:
         self._target = target
         self.reset()
 
+    @property
+    def rounds_factors(self) -> bool:
+        is_compiled = self.replay is not None and not self._is_cuda
+        return is_compiled and self._target is not None and self._target.rounds_factors
+
     def reset(self) -> None:
         """Captures anew, as after a change to a setting that is no tensor."""
         self._argument: object = None

@@ -75,7 +75,6 @@ class Device:
     remark: str = ""
     """Which GPU it is, or why it is none."""
     warning: str | None = None
-    has_bf16_products: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,6 +116,7 @@ class ProbeLearner:
 @dataclass(frozen=True)
 class LearnerFacts:
     private_bytes: int
+    rounds_products: bool
 
 
 @dataclass(frozen=True)

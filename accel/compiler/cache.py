@@ -25,6 +25,15 @@ _SOURCES = sorted(
     if file.is_file()
 )
 """Read at import, since an upgrade may change them under a run."""
+_COMPILER_BYTES, _COMPILER_BYTES_PER_BYTE = 4 << 20, 128
+"""Fitted to the built-in agents, whose executables have from 8 to 340 kB."""
+_loaded_sizes: set[int] = set()
+
+
+def spared_bytes() -> int:
+    """About what this process would hold more, had it compiled what it found in the cache."""
+    sizes = (_COMPILER_BYTES + _COMPILER_BYTES_PER_BYTE * size for size in _loaded_sizes)
+    return max(sizes, default=0)
 
 
 def executable_for(calls: list[Call], result: Any, target: Target) -> Executable:
@@ -34,7 +43,9 @@ def executable_for(calls: list[Call], result: Any, target: Target) -> Executable
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
     checksum, packed = stored[:32], stored[32:]
-    if checksum != hashlib.sha256(packed).digest():
+    if checksum == hashlib.sha256(packed).digest():
+        _loaded_sizes.add(len(packed))
+    else:
         packed = msgpack.packb(link(Plan(calls, result, target)))
         with contextlib.suppress(OSError):  # without a cache, each start compiles
             path.parent.mkdir(parents=True, exist_ok=True)

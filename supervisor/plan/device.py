@@ -5,7 +5,6 @@ from pathlib import Path
 
 import torch
 
-from ringrl.accel.compiler.schedule import Target
 from ringrl.core.errors import RefusedError
 from ringrl.core.system import machine
 from ringrl.supervisor.jobs import Device
@@ -35,7 +34,7 @@ def choose_device(wanted: str) -> Device:
 
 
 def _cpu(remark: str = "", warning: str | None = None) -> Device:
-    return Device("cpu", machine.has_bf16(), remark, warning, Target.host().multiplies_pairs)
+    return Device("cpu", machine.has_bf16(), remark, warning)
 
 
 def _obstacle(name: str) -> str | None:

@@ -46,6 +46,7 @@ class Plan:
     """How to make it fit, if it does not."""
     defaulted: list[str]
     """The flags that were worked out from this machine."""
+    rounds_products: bool
 
     def require_fit(self) -> None:
         if self.advice is not None:
@@ -61,8 +62,7 @@ class Plan:
         remote = f" and up to {config.remote_actors} remote" if config.remote_actors else ""
         agents = f" of {config.agents} agents" if config.agents > 1 else ""
         remark = f" ({device.remark})" if device.remark else ""
-        rounds = device.has_bf16_products and config.accelerate and config.set.get("bf16_products")
-        precision = f"{config.precision} with bf16 products" if rounds else config.precision
+        precision = config.precision + (" with bf16 products" if self.rounds_products else "")
         lines = [
             f"{config.algo} on {config.env}: actors {config.actors}{remote}, environments each "
             f"{config.envs_per_actor}{agents}, batch {config.batch_size}, "
@@ -178,7 +178,8 @@ def make_plan(flags: Flags, call: Caller, *, own_actors: bool = True, host_bytes
     advice = None if memory.fits else _advise(config, memory, sizer) + blame(raised)
     defaulted = [key for key in REFITTED if key not in flags]
     warnings = list(_warnings(config, facts))
-    return Plan(run, memory, transitions, facts, warnings, ring_is_cut, advice, defaulted)
+    rounds = learner.rounds_products
+    return Plan(run, memory, transitions, facts, warnings, ring_is_cut, advice, defaulted, rounds)
 
 
 def _raised_flag(key: str, config: RunConfig, facts: ActorFacts) -> Raised:

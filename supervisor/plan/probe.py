@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from ringrl.accel.apply import accelerate_policy
+from ringrl.accel.apply import accelerate_policy, rounds_products
 from ringrl.accel.capture import EAGER_CALLS
+from ringrl.accel.compiler.cache import spared_bytes
 from ringrl.actors.playing import ActionSelector, Decision, seed_process
 from ringrl.agents.registry import find_algorithm
 from ringrl.core.algorithm import Algorithm, Policy
@@ -242,7 +243,7 @@ def _try_updates(
         trainer.update(staging.batch)
     # What a checkpoint would refuse is better found now. Made-up data may well give NaN.
     split_state(trainer.state_dict(), must_be_finite=False)
-    return LearnerFacts(max(_own_bytes() - before, 0) + pinned_bytes)
+    return LearnerFacts(max(_own_bytes() - before, 0) + pinned_bytes, rounds_products(trainer))
 
 
 def _pinned_bytes(sample: Sample, network: torch.nn.Module, streams: Streams) -> int:
@@ -259,7 +260,8 @@ def _pinned_bytes(sample: Sample, network: torch.nn.Module, streams: Streams) ->
 
 
 def _own_bytes() -> int:
-    return unshared_tree_bytes(os.getpid())
+    """With room to compile, as after a callback's change, or once the cache has lost a program."""
+    return unshared_tree_bytes(os.getpid()) + spared_bytes()
 
 
 def _bytes_before(is_serial: bool) -> int:

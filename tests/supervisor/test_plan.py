@@ -1,5 +1,6 @@
 """What the start of a run says, and what it refuses before taking the memory."""
 
+import json
 import re
 import warnings
 from dataclasses import replace
@@ -191,3 +192,15 @@ def test_sac_may_round_its_products_unless_fp32_is_asked_for_and_says_so(flags, 
     plan = plan_of(**{"env": "Pendulum-v1", "device": "cpu", "accelerate": True} | flags)
     assert plan.run.config.set["bf16_products"] == may_round
     assert ("bf16 products" in plan.describe()) == (may_round and Target.host().multiplies_pairs)
+
+
+def test_an_update_that_is_not_compiled_is_not_said_to_round():
+    plan = plan_of(env="Pendulum-v1", device="cpu", accelerate=True, set=["graph=false"])
+    assert plan.run.config.set["bf16_products"]
+    assert "bf16 products" not in plan.describe()
+
+
+def test_the_plan_has_room_for_the_compiler_even_if_the_probe_finds_all_cached(ringrl, tmp_path):
+    line, env = "plan --env Pendulum-v1 --device cpu --json", {"XDG_CACHE_HOME": str(tmp_path)}
+    cold, warm = (json.loads(ringrl(line, env=env).exits().out)["parts"] for _ in range(2))
+    assert warm["learner"] == pytest.approx(cold["learner"], rel=0.2)
