@@ -2,21 +2,11 @@
 
 import contextlib
 from collections.abc import Collection, Mapping
+from importlib import import_module
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
-from ringrl.bench.parts import (
-    actors,
-    compiler,
-    own_env,
-    planning,
-    remote,
-    replay,
-    sb3_buffer,
-    scaling,
-    training,
-    transport,
-)
+from ringrl.bench.parts import PARTS, own_env
 from ringrl.bench.results import Bench
 from ringrl.core.config import Flags
 from ringrl.core.system import machine
@@ -24,19 +14,6 @@ from ringrl.reporting.console import Console
 
 _OWN_PACKAGES = ("ringrl", "torch", "numba", "numpy", "gymnasium", "ale-py")
 _PEERS = ("stable-baselines3", "sb3-contrib", "sbx-rl", "cpprb")
-# The first two fork, so they come before anything that leaves threads in this process.
-_PARTS = {
-    "transport": transport.measure,
-    "remote": remote.measure,
-    "replay": replay.measure,
-    "sb3_buffer": sb3_buffer.measure,
-    "training": training.measure,
-    "variants": training.measure_variants,
-    "compiler": compiler.measure,
-    "actors": actors.measure,
-    "planning": planning.measure,
-    "scaling": scaling.measure,
-}
 
 
 def run_benchmark(
@@ -45,9 +22,9 @@ def run_benchmark(
     """`own_flags` describe a user's environment, if they have given one."""
     bench = Bench(time_s, repeats, console)
     own = own_env.OwnEnv(own_flags) if own_flags else None  # refused now, not minutes from now
-    for name, measure in _PARTS.items():
+    for name in PARTS:
         if name in parts:
-            measure(bench)
+            import_module(f"ringrl.bench.parts.{name}").measure(bench)
     if own:
         own.measure(bench)
     versions = {}

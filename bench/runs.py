@@ -18,8 +18,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from ringrl.accel.apply import rounds_products
 from ringrl.accel.capture import EAGER_CALLS
-from ringrl.accel.compiler.schedule import Target
 from ringrl.actors.actor import Actor
 from ringrl.actors.playing import Player
 from ringrl.agents.registry import find_algorithm
@@ -43,12 +43,12 @@ _RUN_IN_S = 0.05
 
 
 @contextlib.contextmanager
-def _joined(flags: Mapping[str, Any], role: str) -> Iterator[Membership]:
+def joined(flags: Mapping[str, Any], role: str, *, own_actors: bool) -> Iterator[Membership]:
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="ringrl-bench-"))
-        fixed = {"run_dir": folder, "time": "1d", "checkpoint_every": "1d"}
-        given = merge_flags({}, parse_flags({"learning_starts": 100, **flags, **fixed}))
-        run = HostedRun(given, {}, own_loop=role == LEARNER, own_actors=role == LEARNER, quiet=True)
+        usual = {"learning_starts": 100, "checkpoint_every": "1d"}
+        given = merge_flags({}, parse_flags({**usual, **flags, "run_dir": folder, "time": "1d"}))
+        run = HostedRun(given, {}, own_loop=role == LEARNER, own_actors=own_actors, quiet=True)
         stack.callback(run.abandon)
         membership = join(run.address, role)
         stack.callback(membership.close)
@@ -82,9 +82,7 @@ class LearnerTurns:
 
     @property
     def precision(self) -> str:
-        target = Target.host(self.config.set.get("bf16_products", False))
-        is_rounded = target.rounds_factors and self.config.device == "cpu"
-        return "bf16 products" if is_rounded else self.config.precision
+        return "bf16 products" if rounds_products(self._trainer) else self.config.precision
 
     def wait_for_actors(self, count: int) -> None:
         while self._learner.actors_heard < count:
@@ -179,7 +177,7 @@ class LearnerTurns:
 
 @contextlib.contextmanager
 def as_learner(**flags: Any) -> Iterator[LearnerTurns]:
-    with _joined(flags, LEARNER) as membership, contextlib.ExitStack() as stack:
+    with joined(flags, LEARNER, own_actors=True) as membership, contextlib.ExitStack() as stack:
         yield LearnerTurns(membership, stack.enter_context(Learner(membership)), stack)
 
 
@@ -213,7 +211,10 @@ class ActorTurns:
 def as_actor(**flags: Any) -> Iterator[ActorTurns]:
     """Unthrottled, beside a learner that updates all the time on one thread."""
     alone = {"actors": 1, "samples_per_insert": "free", "threads": 1}
-    with _joined(flags | alone, ACTOR) as membership, contextlib.ExitStack() as stack:
+    with (
+        joined(flags | alone, ACTOR, own_actors=False) as membership,
+        contextlib.ExitStack() as stack,
+    ):
         yield ActorTurns(membership, roles.make_actor(membership), stack)
 
 

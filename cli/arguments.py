@@ -7,6 +7,7 @@ from dataclasses import MISSING, fields
 from functools import partial
 from typing import Any, NoReturn
 
+from ringrl.bench.parts import PARTS, QUICK_PARTS
 from ringrl.core.config import RunConfig, flag_name, parse_address, unknown_option
 from ringrl.core.errors import RefusedError, unknown_name
 from ringrl.core.names import SETTINGS
@@ -24,8 +25,6 @@ _COMMANDS = {
     "export": "write a run's replay as a data set, or its policy as a program",
     "bench": "measure throughput on this machine",
 }
-_QUICK_PARTS = "transport,replay,sb3_buffer,training"
-_BENCH_PARTS = f"{_QUICK_PARTS},actors,remote,variants,compiler,planning,scaling"
 BENCH_RUN_FLAGS = ("env", "env_kwargs", "algo", "set")
 _UNITS = (
     "Counts take 1000000, 1_000_000, 1e6 and 1M; sizes 512MiB, 2GB and 2g; durations 90, 90s, 30m "
@@ -143,13 +142,13 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
 
 def _add_bench_flags(parser: _Parser) -> None:
     def parse_parts(value: str) -> list[str]:
-        parts = [part.strip() for part in (_BENCH_PARTS if value == "all" else value).split(",")]
-        if not set(parts) <= {*_BENCH_PARTS.split(","), "none"}:
-            raise ValueError(f"all, none, or some of {_BENCH_PARTS}")
+        parts = PARTS if value == "all" else [part.strip() for part in value.split(",")]
+        if not set(parts) <= {*PARTS, "none"}:
+            raise ValueError(f"all, none, or some of {','.join(PARTS)}")
         return parts
 
     for flag, parse, default, metavar, summary in [
-        ("--parts", parse_parts, _QUICK_PARTS, "A,B", "which to run, or all, or none"),
+        ("--parts", parse_parts, ",".join(QUICK_PARTS), "A,B", "which to run, or all, or none"),
         ("--time", parse_duration, "0.5s", "DURATION", "of a training turn; others are shorter"),
         ("--repeats", parse_count, "3", "N", "rounds of turns"),
     ]:

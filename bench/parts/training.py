@@ -9,7 +9,7 @@ from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
-from ringrl.bench.cases import CASES, VARIANTS, Case
+from ringrl.bench.cases import CASES, Case
 from ringrl.bench.peers import peer_training
 from ringrl.bench.peers.peer_training import SB3, SBX
 from ringrl.bench.product_rate import product_gflop_per_s
@@ -29,14 +29,9 @@ _SOLVING = "Solving CartPole to a greedy 475: seconds, with another seed in each
 
 def measure(bench: Bench) -> None:
     for case in CASES:
-        _measure_case(bench, case)
+        measure_case(bench, case)
     bench.say("Solving CartPole")
     _measure_solving(bench)
-
-
-def measure_variants(bench: Bench) -> None:
-    for case in VARIANTS:
-        _measure_case(bench, case)
 
 
 def _measure_solving(bench: Bench) -> None:
@@ -52,7 +47,7 @@ def _measure_solving(bench: Bench) -> None:
         bench.compare("Solving CartPole, the peer's time over ours", theirs, ours, peer=SB3)
 
 
-def _measure_case(bench: Bench, case: Case) -> None:
+def measure_case(bench: Bench, case: Case) -> None:
     bench.say(f"Measuring training: {case.name}")
     with contextlib.ExitStack() as stack:
         run = stack.enter_context(as_learner(**case.flags()))

@@ -3,23 +3,25 @@
 import io
 import itertools
 import json
+import pkgutil
 from dataclasses import replace
+from importlib import import_module
 
 import numpy as np
 import pytest
 
+from ringrl.bench import parts
 from ringrl.bench.figures import Curve
 from ringrl.bench.learning.__main__ import _scored, format_table
 from ringrl.bench.learning.race import Finish, Race, format_races
 from ringrl.bench.learning.targets import TARGETS
-from ringrl.bench.parts import planning
+from ringrl.bench.parts import PARTS, planning
 from ringrl.bench.parts.own_env import fewest_that_suffice
 from ringrl.bench.parts.replay import UNIFORM
 from ringrl.bench.recording import random_play
-from ringrl.bench.report import _PARTS, format_report
+from ringrl.bench.report import format_report
 from ringrl.bench.results import Bench, Cell
 from ringrl.bench.rings import RecordedRing
-from ringrl.cli.arguments import _BENCH_PARTS
 from ringrl.reporting.console import Console
 
 from rigs import read_everything
@@ -91,7 +93,9 @@ def test_bad_flags_are_refused_before_anything_is_measured(ringrl, flags):
 
 
 def test_the_command_offers_every_part():
-    assert sorted(_BENCH_PARTS.split(",")) == sorted(_PARTS)
+    modules = [each.name for each in pkgutil.iter_modules(parts.__path__)]
+    found = [m for m in modules if hasattr(import_module(f"{parts.__name__}.{m}"), "measure")]
+    assert sorted(PARTS) == found
 
 
 def test_the_planning_part_times_both_searches():
@@ -107,7 +111,7 @@ def test_every_part_runs_and_gives_one_json_document(ringrl):
     line = f"bench --json --parts all --time 0.2 --repeats 1 --env {slow}"
     command = ringrl(line).exits(patience_s=900)
     report = strict_loads(command.out)
-    parts = {result["part"].split(":")[0] for result in report["results"]}
-    assert {"Transport", "Remote", "Replay", "Training", "Scaling"} <= parts
+    titles = {result["part"].split(":")[0] for result in report["results"]}
+    assert {"Transport", "Remote", "Replay", "Training", "Restarts", "Scaling"} <= titles
     assert min(result["median"] for result in report["results"]) > 0
     assert report["recommended"]["actors"] > 2

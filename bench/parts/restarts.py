@@ -1,0 +1,52 @@
+"""The benchmark's restarts part: how long a run stands still when its learner is killed."""
+
+import os
+import signal
+import time
+
+from ringrl.bench.cases import CARTPOLE
+from ringrl.bench.recording import PONG
+from ringrl.bench.results import Bench, Cell
+from ringrl.bench.runs import joined
+from ringrl.core.errors import RingrlError
+from ringrl.core.spaces import Array
+from ringrl.core.system.process_tree import descendants, proc_text, process_title
+from ringrl.protocol.messages import ACTOR, LEARNER
+from ringrl.shm.layout import RingLayout
+from ringrl.supervisor.processes.worker_pool import SETTLED_AFTER_S
+
+_TITLE = "Restarts: ms from a learner's kill until its successor has done so many updates"
+_FLAGS = {"actors": 1, "max_actors": 2, "learning_starts": 1000, "checkpoint_every": "2s"}
+"""This process joins as an actor that never acts, to see the ring's count of updates."""
+_PATIENCE_S = 120
+
+
+def measure(bench: Bench) -> None:
+    for env in (CARTPOLE, "Pendulum-v1", PONG):
+        bench.say(f"Measuring restarts: {env}")
+        with joined(_FLAGS | {"env": env}, ACTOR, own_actors=True) as membership:
+            counters = RingLayout(membership.run.ring).map(membership.ring_fd).counters[0]
+            _wait_for(1, counters)
+            for _ in range(bench.repeats):
+                time.sleep(SETTLED_AFTER_S)  # or the restart would be put off
+                learner, killed_s = _learner_pid(), time.monotonic()
+                os.kill(learner, signal.SIGKILL)
+                begun = int(counters["updates"])
+                for updates in (1, 10, 100):
+                    _wait_for(begun + updates, counters)
+                    cell = Cell(_TITLE, f"{membership.run.config.algo}, {env}", str(updates))
+                    bench.values[cell].append(1000 * (time.monotonic() - killed_s))
+
+
+def _learner_pid() -> int:
+    titles = {proc_text(pid, "comm").rstrip("\n"): pid for pid in descendants(os.getpid())}
+    return titles[process_title(LEARNER)]
+
+
+def _wait_for(updates: int, counters: Array) -> None:
+    """An update is counted as it begins, so this waits for the next."""
+    deadline_s = time.monotonic() + _PATIENCE_S
+    while counters["updates"] <= updates:
+        if time.monotonic() > deadline_s:
+            raise RingrlError(f"The benchmark's run stood still for {_PATIENCE_S} s.")
+        time.sleep(0.002)
