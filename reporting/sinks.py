@@ -12,6 +12,7 @@ from typing import Any
 from ringrl.core.config import RunConfig
 from ringrl.core.errors import RefusedError
 from ringrl.core.events import RunEvent
+from ringrl.core.quantities import format_size
 from ringrl.core.system.files import WriteError, writing
 from ringrl.reporting.console import Console
 from ringrl.reporting.curves import EpisodeMeans, evaluation_scalars, metrics_scalars
@@ -23,6 +24,7 @@ from ringrl.storage.tensorboard import Scalars, append_events, write_events
 
 _FLUSH_EVERY_EPISODES = 10_000
 _TENSORBOARD_GROWTH_BYTES = 8 << 20
+_SLOW_TO_READ_BYTES = 2 << 20
 
 
 class Sinks:
@@ -41,6 +43,9 @@ class Sinks:
         self._most_event_bytes = 0
         self.trackers = [Tracker(name, folder.path, console) for name in sorted(set(config.track))]
 
+        with contextlib.suppress(OSError):
+            if (size := self._episodes.path.stat().st_size) >= _SLOW_TO_READ_BYTES:
+                console.say(f"Reading the run's {format_size(size)} of earlier episodes.")
         with self._surviving(FILES["episodes"]):
             self._episodes.resume(env_steps)
         with self._surviving(FILES["evaluations"]):

@@ -91,6 +91,13 @@ def test_a_resume_drops_the_episodes_that_are_played_again_and_keeps_every_evalu
     assert plotted(tmp_path, "return/episodes") == [(10, 5), (20, 10), (26, 13)]
 
 
+def test_a_resume_says_that_it_reads_a_long_log_of_episodes(tmp_path):
+    first = Session(tmp_path)
+    first.sinks.publish_episodes(1, [(i, {"return": i / 7, "length": 1}) for i in range(90_000)])
+    assert first.close() == ""
+    assert "MiB of earlier episodes" in Session(tmp_path, 90_000).close()
+
+
 def test_a_run_of_the_first_format_has_a_history_and_keeps_its_evaluation_on_a_resume(tmp_path):
     path = shutil.copytree(TESTS / "stored/v1/dqn-vectors", tmp_path / "run")
     assert read_history(path, "evaluations")["return"] == [68]
