@@ -18,6 +18,7 @@ from ringrl.envs.batched import Environments
 from ringrl.protocol.adjustments import Adjustments
 from ringrl.protocol.link import ClosedError
 from ringrl.protocol.membership import Membership
+from ringrl.protocol.messages import NewLearner
 from ringrl.shm.weights import WeightsReader
 
 _LOOK_EVERY_S = 0.01
@@ -67,7 +68,11 @@ class Actor:
             self._next_look_s = now_s + _LOOK_EVERY_S
             try:
                 while self._supervisor.readable():
-                    self.adjust(self._supervisor.receive(Adjustments))
+                    message = self._supervisor.receive(Adjustments, NewLearner)
+                    if isinstance(message, Adjustments):
+                        self.adjust(message)
+                    elif isinstance(self._sink, Sink):
+                        self._sink.commit_again()
             except ClosedError:
                 return False
         if not self.step():

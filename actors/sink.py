@@ -87,6 +87,10 @@ class Sink:
         ):
             self._commit()
 
+    def commit_again(self) -> None:
+        """At the next chance, and until a learner is reached."""
+        self._committed_at_s = None
+
     def wait(self) -> None:
         self._socket.wait(_RETRY_S if self._committed_at_s is None else COMMIT_EVERY_S)
 

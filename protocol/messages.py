@@ -92,6 +92,11 @@ class LiveActors:
 
 
 @dataclass(frozen=True)
+class NewLearner:
+    """Tells an actor that its last commit will get no answer."""
+
+
+@dataclass(frozen=True)
 class Stop:
     """Asks the learner to save a last checkpoint and end the run."""
 

@@ -22,6 +22,7 @@ from ringrl.protocol.messages import (
     Evaluation,
     Join,
     LiveActors,
+    NewLearner,
     Notice,
     Progress,
     Refusal,
@@ -153,6 +154,8 @@ class Rendezvous:
             return
         epoch = self._run.monitor.take_epoch()
         self._links[link] = Member(join.role, slot, epoch, link.peer()[0], join.is_remote)
+        if join.role == LEARNER and LEARNER in self._roles_seen:
+            self._wake_actors()
         self._roles_seen.add(join.role)
         fds, port = self._fds, self._run.listening_fd
         if join.role in (GATEWAY, RAY_DRIVER) and port is not None:
@@ -167,6 +170,12 @@ class Rendezvous:
         link.send(adjustments)
         if join.role in (ACTOR, LEARNER):
             self._adjusted[link] = adjustments.version
+
+    def _wake_actors(self) -> None:
+        """One that is not told, such as a remote one, soon commits again by itself."""
+        for link, member in self._links.items():
+            if member and member.role == ACTOR and not member.is_remote:
+                link.send(NewLearner(), wait=False)
 
     def _slots_for(self, join: Join) -> Sequence[int]:
         config = self._run.spec.config

@@ -6,14 +6,19 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 from ringrl.core.system.process_tree import descendants, stat_fields
+from ringrl.protocol.membership import join
+from ringrl.protocol.messages import ACTOR
 from ringrl.storage.checkpoint_folder import CheckpointFolder
 from ringrl.storage.model_file import read_state
+from ringrl.storage.run_folder import RunFolder
 from ringrl.supervisor.processes.worker_pool import SETTLED_AFTER_S
+from ringrl.supervisor.roles import make_actor
 
 from runs import COUNTING, CUT_CHECKER, FAULTY, needs_command, wait_for
 from soak import assert_nothing_lost, soak
@@ -118,6 +123,21 @@ def test_a_process_that_had_settled_is_replaced_at_once_and_its_successor_is_not
     run.wait_until(lambda: "Restarting the learner process now." in run.out)
     os.kill(ringrl.pid_of("learner", other_than=first), signal.SIGKILL)
     run.wait_until(lambda: "Restarting the learner process in 0.1 s." in run.out)
+
+
+def test_a_waiting_actor_is_told_of_a_new_learner(ringrl):
+    run = ringrl(f"learner {COUNTING} {CUT_CHECKER} --envs-per-actor 2 --time 1h")
+    run.wait_until((run.run_dir / ".address").exists)
+    membership = join(RunFolder(run.run_dir).address(), ACTOR)
+    with closing(membership), closing(make_actor(membership)) as actor:
+        wait_for(lambda: actor.take_turn() and actor.steps)
+        actor._sink._has_timers = False  # or it would ask again anyway
+        os.kill(learner := ringrl.pid_of("learner"), signal.SIGSTOP)
+        while actor.step():
+            pass
+        os.kill(learner, signal.SIGKILL)
+        epoch = actor._sink._grant.learner_epoch
+        wait_for(lambda: actor.take_turn() and actor._sink._grant.learner_epoch > epoch)
 
 
 def test_a_killed_evaluator_is_replaced_and_evaluations_go_on(ringrl):
