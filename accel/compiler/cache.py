@@ -2,12 +2,12 @@
 
 import contextlib
 import hashlib
+import json
 import os
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
-import msgpack
 import torch
 from llvmlite import binding as llvm
 
@@ -26,7 +26,7 @@ _SOURCES = sorted(
 )
 """Read at import, since an upgrade may change them under a run."""
 _COMPILER_BYTES, _COMPILER_BYTES_PER_BYTE = 4 << 20, 128
-"""Fitted to the built-in agents, whose executables have from 8 to 340 kB."""
+"""Fitted to the built-in agents, whose executables have up to about 400 kB."""
 _loaded_sizes: set[int] = set()
 
 
@@ -46,13 +46,15 @@ def executable_for(calls: list[Call], result: Any, target: Target) -> Executable
     if checksum == hashlib.sha256(packed).digest():
         _loaded_sizes.add(len(packed))
     else:
-        packed = msgpack.packb(link(Plan(calls, result, target)))
+        code, *data = link(Plan(calls, result, target))
+        packed = json.dumps(data, separators=(",", ":")).encode() + b"\n" + code
         with contextlib.suppress(OSError):  # without a cache, each start compiles
             path.parent.mkdir(parents=True, exist_ok=True)
             write_atomically(path, hashlib.sha256(packed).digest() + packed, durable=False)
             for old in sorted(path.parent.iterdir(), key=os.path.getmtime)[:-_MOST_CACHED]:
                 old.unlink()
-    return Executable(*msgpack.unpackb(packed))
+    text, _, code = packed.partition(b"\n")
+    return Executable(code, *json.loads(text))
 
 
 def _key(calls: list[Call], result: Any, target: Target) -> str:

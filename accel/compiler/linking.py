@@ -26,7 +26,8 @@ Stage = str | tuple[int, list[Place]]
 class Executable(NamedTuple):
     code: bytes
     arena_bytes: int
-    constants: list[bytes]
+    constants: list[str]
+    """In hexadecimal."""
     table: list[Place]
     """Each function is given the addresses of these."""
     once: list[Stage]
@@ -55,7 +56,7 @@ def link(plan: Plan) -> Executable:
 class _Linker:
     def __init__(self, plan: Plan) -> None:
         self.module: set[str] = set()
-        self.constants: list[bytes] = []
+        self.constants: list[str] = []
         self.table: list[Place] = []
         self._plan, self._has_threads = plan, bool(openmp_functions())
         self._numbers = {buffer: number for number, buffer in enumerate(plan.lasting, 1)}
@@ -83,7 +84,7 @@ class _Linker:
         if buffer not in self._numbers:  # the lowering made it
             self._numbers[buffer] = len(self._numbers) + 1
             content = torch.empty(0, dtype=torch.uint8).set_(buffer.storage)
-            self.constants.append(content.numpy().tobytes())
+            self.constants.append(content.numpy().tobytes().hex())
         return self._numbers[buffer], view.offset_bytes
 
     def _linked(self, loop: Loop) -> Linked:

@@ -78,8 +78,9 @@ def _call_torch(op: Any, arguments: Any, keywords: Any, outputs: list[Any]) -> N
             output.copy_(result)
 
 
-def _storage_of(content: bytes) -> torch.UntypedStorage:
-    return torch.frombuffer(bytearray(content), dtype=torch.uint8).clone().untyped_storage()
+def _storage_of(constant: str) -> torch.UntypedStorage:
+    content = bytearray.fromhex(constant)
+    return torch.frombuffer(content, dtype=torch.uint8).clone().untyped_storage()
 
 
 def _load(code: bytes) -> Any:
