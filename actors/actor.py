@@ -22,7 +22,8 @@ from ringrl.protocol.messages import NewLearner
 from ringrl.shm.weights import WeightsReader
 
 _LOOK_EVERY_S = 0.01
-"""At the supervisor's link. A system call for each step would slow a quick environment."""
+"""At the supervisor's link, and at least so often at grants and weights. A look at each step would
+slow a quick environment."""
 
 
 class Actor:
@@ -81,10 +82,10 @@ class Actor:
         return True
 
     def step(self) -> bool:
-        """One step of every environment, if the learner allows it. Never waits."""
+        """One step of every environment, or a burst, if the learner allows it. Never waits."""
         allowed = self._sink.has_room() and self._has_weights()
         if allowed:
-            self._advance()
+            self._take_burst()
         self._sink.commit_if_due(waiting=not allowed)
         return allowed
 
@@ -115,6 +116,16 @@ class Actor:
         if (arrays := self._weights.read_newer()) is not None:
             self._loader.load(arrays)
         return self._weights.version > 0
+
+    def _take_burst(self) -> None:
+        until_s = time.monotonic() + _LOOK_EVERY_S
+        try:
+            for _ in range(self._sink.burst_steps()):
+                self._advance()
+                if time.monotonic() >= until_s:
+                    break
+        finally:
+            self._rows.flush()
 
     def _advance(self) -> None:
         player, environments, sink = self._player, self._player.environments, self._sink

@@ -49,6 +49,9 @@ class RemoteSink:
             self._take_messages()
         return self._fits()
 
+    def burst_steps(self) -> int:
+        return 1  # any step's episodes may fill a delivery
+
     def count_episode(
         self, episode_return: float, info: Mapping[str, float], length: int = 1
     ) -> None:

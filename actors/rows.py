@@ -7,56 +7,95 @@ from ringrl.core.errors import RingrlError
 from ringrl.core.spaces import Array
 from ringrl.core.specs import STATE, ReplaySpec
 from ringrl.envs.batched import Environments
-from ringrl.shm.codec import FIRST, OFF_STRIDE, TERMINATED, TRUNCATED
-from ringrl.shm.kernel import Bools, Int, Ints, Ints2, kernel
+from ringrl.shm.codec import FIRST, NO_ROW, OFF_STRIDE, TERMINATED, TRUNCATED
+from ringrl.shm.kernel import Bools3, Int, Ints, kernel
 from ringrl.shm.layout import as_words
 from ringrl.shm.packets import PacketWriter
 from ringrl.shm.writer import RingWriter
 
+_MOST_SLOTS, _MOST_WAITING_BYTES = 16, 64 << 10
+_MARKS = _BEGUN, _ACTED, _TERMINATED, _TRUNCATED = range(4)
+
+
+class _Slot:
+    """A record for each stream, and marks that say which of those are rows, and of what kind."""
+
+    def __init__(self, records: Array, marks: Array) -> None:
+        self.words = as_words(records)
+        self.columns = {name: records[name] for name in records.dtype.names or ()}
+        self.begun, self.outcomes = marks[_BEGUN], marks[_ACTED:]
+
 
 class RowMaker:
-    """Makes its views and buffers once: beside a quick environment, each would show."""
+    """Small rows wait for `flush`: a step of the environments pushes the writer's code out of the
+    caches. Views and buffers are made once, since beside a quick environment each would show."""
 
     def __init__(
         self, writer: RingWriter | PacketWriter, environments: Environments, replay: ReplaySpec
     ) -> None:
         self._writer, self._environments, self._replay = writer, environments, replay
-        self._columns = {name: writer.records[name] for name in writer.records.dtype.names or ()}
-        self._extras = self._columns.keys() - {"observation", "action", "reward", "action_mask"}
-        self._words = as_words(writer.records)
-        self._flags = np.zeros(environments.count, np.int64)
-        self._steps = np.zeros(environments.count, np.int64)
-        """Of each stream's episode."""
+        self._extras, count = replay.extras.keys(), environments.count
+        fitting = min(_MOST_WAITING_BYTES // (count * writer.record.itemsize), _MOST_SLOTS)
+        slots = 1 if STATE in self._extras else max(fitting, 1)  # a state needs `_steps` at once
+        records = np.zeros(slots * count, writer.record)
+        self._marks = np.zeros((slots, len(_MARKS), count), bool)
+        self._slots = list(map(_Slot, records.reshape(slots, count), self._marks))
+        self._filled = 0
+        self._words, self._flags = as_words(records), np.zeros(len(records), np.int64)
+        self._streams = np.tile(np.arange(count), slots)
+        self._steps = np.zeros(count, np.int64)
+        """Of each stream's episode, as of the last flush."""
+        self._state = np.zeros_like(records[STATE]) if STATE in self._extras else None
+        """It changes only where a burn-in begins, so that the other rows need not store it."""
 
     def record_reset(self, which: Array) -> None:
-        _begin_rows(which, self._words, self._flags, self._steps)
-        self._columns["observation"][which] = self._environments.observations[which]
-        self._record_masks()
-        self._writer.append(self._flags, which)
+        slot = self._slots[self._filled]
+        slot.words[...] = 0
+        slot.columns["observation"][...] = self._environments.observations
+        if self._state is not None:
+            self._state[which] = 0
+        self._record_masks(slot.columns)
+        slot.begun[...] = which
+        self._next_slot()
 
     def record_step(self, decision: Decision) -> None:
-        columns, environments = self._columns, self._environments
+        slot, environments = self._slots[self._filled], self._environments
+        columns = slot.columns
         columns["observation"][...] = environments.observations
         columns["action"][...] = decision.actions
         columns["reward"][...] = environments.rewards
-        ends = environments.terminated, environments.truncated
-        _count_step(*ends, self._replay.stride, self._flags, self._steps)
         if self._extras or decision.extras:
-            self._record_extras(decision.extras)
-        self._record_masks()
-        self._writer.append(self._flags, environments.acted)
+            self._record_extras(columns, decision.extras)
+        self._record_masks(columns)
+        slot.outcomes[...] = environments.outcomes
+        self._next_slot()
 
-    def _record_extras(self, extras: dict[str, Array]) -> None:
+    def flush(self) -> None:
+        """The writer must have had room for all the steps since the last one."""
+        if self._filled:
+            rows, self._filled = self._filled * len(self._steps), 0
+            flags = self._flags[:rows]
+            _take_marks(self._marks, self._replay.stride, self._steps, flags)
+            written = self._writer.extend(self._words[:rows], flags, 0, self._streams[:rows])
+            assert written == rows
+
+    def _next_slot(self) -> None:
+        self._filled += 1
+        if self._filled == len(self._slots):
+            self.flush()
+
+    def _record_extras(self, columns: dict[str, Array], extras: dict[str, Array]) -> None:
         if extras.keys() != self._extras:
             raise RingrlError(
                 f"The policy gave the extra columns {sorted(extras)}, but the run stores "
                 f"{sorted(self._extras)}. Give each of those at every step of training."
             )
         for name, values in extras.items():
-            column = self._columns[name]
-            if name == STATE:
-                begins_burn_in = (self._steps + self._replay.burn_in) % self._replay.stride == 0
-                values = np.where(begins_burn_in[:, None], values, column)
+            column = columns[name]
+            if name == STATE and self._state is not None:
+                steps = self._steps + 1 + self._replay.burn_in
+                begins_burn_in = steps % self._replay.stride == 0
+                self._state = values = np.where(begins_burn_in[:, None], values, self._state)
             if values.shape == column.shape and values.dtype.kind in "biuf":
                 column[...] = values
                 if not (np.isfinite(values).all() and np.isfinite(column).all()):
@@ -71,9 +110,9 @@ class RowMaker:
                 f"{list(values.shape)}, which does not fit its {column.dtype} {list(column.shape)}."
             )
 
-    def _record_masks(self) -> None:
-        if "action_mask" in self._columns:
-            self._columns["action_mask"][...] = self._environments.action_masks
+    def _record_masks(self, columns: dict[str, Array]) -> None:
+        if "action_mask" in columns:
+            columns["action_mask"][...] = self._environments.action_masks
         elif self._environments.gives_action_masks:
             raise RingrlError(
                 "The environment gave info['action_mask'] only after the run had begun. Give it "
@@ -81,18 +120,18 @@ class RowMaker:
             )
 
 
-@kernel(Bools, Ints2, Ints, Ints)
-def _begin_rows(which: Array, words: Array, flags: Array, steps: Array) -> None:
-    for i in range(len(flags)):
-        if which[i]:
-            words[i], flags[i], steps[i] = 0, FIRST, 0
-
-
-@kernel(Bools, Bools, Int, Ints, Ints)
-def _count_step(
-    terminated: Array, truncated: Array, stride: int, flags: Array, steps: Array
-) -> None:
-    for i in range(len(flags)):
-        steps[i] += 1
-        flags[i] = TERMINATED * terminated[i] + TRUNCATED * truncated[i]
-        flags[i] += OFF_STRIDE * (steps[i] % stride != 0)
+@kernel(Bools3, Int, Ints, Ints)
+def _take_marks(marks: Array, stride: int, steps: Array, flags: Array) -> None:
+    """Fills `flags` from the first slots' marks, and clears those."""
+    for slot in range(len(flags) // len(steps)):
+        own = marks[slot]
+        for i in range(len(steps)):
+            kind = NO_ROW
+            if own[_BEGUN, i]:
+                kind, steps[i] = FIRST, 0
+            elif own[_ACTED, i]:
+                steps[i] += 1
+                kind = TERMINATED * own[_TERMINATED, i] + TRUNCATED * own[_TRUNCATED, i]
+                kind += OFF_STRIDE * (steps[i] % stride != 0)
+            flags[slot * len(steps) + i] = kind
+        own[:] = False

@@ -28,7 +28,7 @@ class Sink:
     ) -> None:
         run = membership.run
         self.writer = RingWriter(membership.ring_fd, run.ring, run.env, run.replay, streams)
-        self.steps = 0
+        self.steps, self._streams = 0, streams
         self._epoch = membership.epoch
         slots = run.config.streams / run.config.streams_per_actor
         self._ask_again_s = min(max(slots / _ASKS_PER_S, COMMIT_EVERY_S), _LONGEST_ASK_S)
@@ -70,6 +70,15 @@ class Sink:
             return self._fits()
         return True
 
+    def burst_steps(self) -> int:
+        """If there is room for one step of every stream, so many may follow each other unasked.
+        They end where a commit would be due."""
+        left, uncommitted = self._grant.limit - self.steps, self.steps - self._committed_steps
+        if not self._awaits_grant:
+            left = min(left, max((left - uncommitted) // 2, _LEAST_EARLY_STEPS - uncommitted))
+        steps = min(left // self._streams, self.writer.steps_that_fit())
+        return max(steps, 1) if self._has_timers else 1
+
     def count_episode(
         self, episode_return: float, info: Mapping[str, float], length: int = 1
     ) -> None:
@@ -102,7 +111,7 @@ class Sink:
         self._socket.close(self._linger_s)
 
     def _fits(self) -> bool:
-        return self.steps < self._grant.limit and self.writer.has_room()
+        return self.steps < self._grant.limit and self.writer.steps_that_fit() > 0
 
     def _is_halfway(self, uncommitted: int) -> bool:
         """A learner that has not answered the last commit has enough to do."""

@@ -38,11 +38,11 @@ class Environments(ABC):
         self.action_masks = np.ones((count, spec.action_coding.options), bool)
         self.gives_action_masks = False
         """Known after the first reset."""
-        self.acted = np.ones(count, bool)
-        """The streams that took part in the last step. The others' results mean nothing."""
+        self.outcomes = np.zeros((3, count), bool)
+        self.acted, self.terminated, self.truncated = self.outcomes
+        """`acted` has the streams that took part in the last step. Only their results count."""
+        self.acted[:] = True
         self.rewards = np.zeros(count)
-        self.terminated = np.zeros(count, bool)
-        self.truncated = np.zeros(count, bool)
         self.infos: list[Mapping[str, float]] = [{}] * envs
         """The numbers in the last `info` of an episode that has just ended."""
         self.episode_returns = np.zeros(envs)

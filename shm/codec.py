@@ -29,6 +29,8 @@ CONTEXT = 16
 OFF_STRIDE = 32
 """No window starts here: the step lies inside those of an earlier row."""
 ENDED = TERMINATED | TRUNCATED
+NO_ROW = -1
+"""In place of flags, for a record that a writer is to skip."""
 
 FLAGS_SHIFT = 48
 KEY_EVERY = 16

@@ -23,6 +23,7 @@ Ints = Int[::1]
 Ints2 = Int[:, ::1]
 Ints3 = Int[:, :, ::1]
 Bools = numba.boolean[::1]
+Bools3 = numba.boolean[:, :, ::1]
 Floats32 = numba.float32[::1]
 Floats64 = Float[::1]
 ReadOnlyInts = Ints.copy(readonly=True)

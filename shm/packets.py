@@ -19,13 +19,14 @@ from ringrl.shm.codec import (
     ENDED,
     FIRST,
     FLAGS_SHIFT,
+    NO_ROW,
     OFF_STRIDE,
     apply_changes,
     copy_words,
     write_changes,
 )
 from ringrl.shm.kernel import Bools, Int, Ints, Ints2, ReadOnlyInts, inline, kernel
-from ringrl.shm.layout import WORD_BYTES, as_words
+from ringrl.shm.layout import WORD_BYTES
 from ringrl.shm.writer import ROWS_PER_STEP
 
 FAULTS = (
@@ -53,23 +54,21 @@ class PacketWriter:
     """Takes rows as a RingWriter does."""
 
     def __init__(self, record: np.dtype[np.void], streams: int) -> None:
-        self.records = np.zeros(streams, record)
-        self._words = as_words(self.records)
-        self._previous = np.zeros_like(self._words)
+        self.record = record
+        self._previous = np.zeros((streams, record.itemsize // WORD_BYTES), np.int64)
         self._packet = np.zeros(most_bytes(record.itemsize, streams) // WORD_BYTES, np.int64)
-        self._picked = np.zeros(streams, bool)
         self._rows_left = self._most_rows = most_rows(record.itemsize, streams)
         self._used = 0
 
     def has_room(self) -> bool:
-        return self._rows_left >= ROWS_PER_STEP * len(self._picked)
+        return self._rows_left >= ROWS_PER_STEP * len(self._previous)
 
-    def append(self, flags: Array, streams: Array | bool = True) -> None:
-        self._picked[:] = streams
-        self._used = _pack(
-            self._packet, self._used, self._words, self._previous, flags, self._picked
-        )
-        self._rows_left -= int(np.count_nonzero(self._picked))
+    def extend(self, records: Array, flags: Array, done: int, streams: Array) -> int:
+        """Takes one step's at most. Ask `has_room` first."""
+        records, flags, streams = records[done:], flags[done:], streams[done:]
+        self._used = _pack(self._packet, self._used, records, self._previous, flags, streams)
+        self._rows_left -= int(np.count_nonzero(flags != NO_ROW))
+        return done + len(records)
 
     def take(self) -> bytes:
         packet = self._packet[: self._used].tobytes()
@@ -77,20 +76,20 @@ class PacketWriter:
         return packet
 
 
-@kernel(Ints, Int, Ints2, Ints2, Ints, Bools)
+@kernel(Ints, Int, Ints2, Ints2, Ints, Ints)
 def _pack(
-    packet: Array, used: int, records: Array, previous: Array, flags: Array, picked: Array
+    packet: Array, used: int, records: Array, previous: Array, flags: Array, streams: Array
 ) -> int:
     words = records.shape[1]
-    for stream in range(len(records)):
-        if picked[stream]:
+    for i, stream in enumerate(streams):
+        if flags[i] != NO_ROW:
             data = packet[used + 1 :]
-            size = write_changes(data[: words * 3 // 4], records[stream], previous[stream])
+            size = write_changes(data[: words * 3 // 4], records[i], previous[stream])
             if size < 0:
                 size = words
-                copy_words(data, records[stream])
-            copy_words(previous[stream], records[stream])
-            packet[used] = size | stream << 32 | flags[stream] << FLAGS_SHIFT
+                copy_words(data, records[i])
+            copy_words(previous[stream], records[i])
+            packet[used] = size | stream << 32 | flags[i] << FLAGS_SHIFT
             used += 1 + size
     return used
 

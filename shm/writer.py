@@ -18,14 +18,15 @@ from ringrl.core.specs import BlockRows, EnvSpec, Lease, ReplaySpec, RingShape
 from ringrl.shm.codec import (
     CONTEXT,
     COPIED,
+    NO_ROW,
     append_row,
     copy_words,
     decode_rows,
     flags_of,
     words_used,
 )
-from ringrl.shm.kernel import Bools, Int, Ints, Ints2, kernel, prefetch
-from ringrl.shm.layout import WORD_BYTES, RingLayout, as_words, record_dtype
+from ringrl.shm.kernel import Int, Ints, Ints2, kernel, prefetch
+from ringrl.shm.layout import WORD_BYTES, RingLayout, record_dtype
 from ringrl.shm.memory import BlockMappings
 from ringrl.shm.windows import frontier_of, oldest_row_of
 
@@ -37,24 +38,22 @@ class RingWriter:
     def __init__(
         self, fd: int, shape: RingShape, env: EnvSpec, replay: ReplaySpec, streams: int
     ) -> None:
-        record = record_dtype(env, replay)
+        self.record = record = record_dtype(env, replay)
         self._layout = RingLayout(shape)
         self._replay = replay
         self._table_rows = shape.rows_per_block
-        least_rows = replay.window - 1 + ROWS_PER_STEP
         data_bytes = shape.block_bytes - self._table_rows * WORD_BYTES
-        if self._table_rows < least_rows or data_bytes < least_rows * record.itemsize:
+        raw_rows = min(self._table_rows, data_bytes // record.itemsize)
+        self._steps_per_block = (raw_rows - (replay.window - 1)) // ROWS_PER_STEP
+        if self._steps_per_block < 1:
+            least_rows = replay.window - 1 + ROWS_PER_STEP
             raise ValueError(f"a block must have room for {least_rows} raw rows")
 
-        self.records = np.zeros(streams, record)
-        """Fill one for each stream, then `append`."""
-        self._words = as_words(self.records)
-        self._previous = np.zeros_like(self._words)
-        self._unfinished = np.zeros((replay.window, self._words.shape[1]), np.int64)
+        self._previous = np.zeros((streams, record.itemsize // WORD_BYTES), np.int64)
+        self._unfinished = np.zeros((replay.window, self._previous.shape[1]), np.int64)
         self._mappings = BlockMappings(fd, streams, shape.block_bytes)
         # A stream with no block yet looks like one whose block is full.
         self._rows = np.full(streams, self._table_rows)
-        self._waiting = np.zeros(streams, bool)
 
         self._open: dict[int, tuple[Lease, int]] = {}
         """Each stream's lease, and its serial."""
@@ -63,7 +62,7 @@ class RingWriter:
         self._closed: list[BlockRows] = []
         self._held: set[Lease] = set()
         self.needs_leases = False
-        """Whether a spare was used up since the last `progress`."""
+        """Whether a spare was used since the last `progress`, and left under half of them."""
 
     def hold(self, leases: Sequence[Lease]) -> None:
         """Takes the learner's list of all that is leased to this writer. New blocks become
@@ -72,24 +71,13 @@ class RingWriter:
         self._held = set(leases)
         self._closed = [closed for closed in self._closed if closed[:2] in self._held]
 
-    def has_room(self) -> bool:
-        """Whether one more step of every stream is sure to fit."""
+    def steps_that_fit(self) -> int:
+        """So many more steps of every stream are sure to."""
         if len(self._spare) >= len(self._rows):
-            return True
-        record_words = self._words.shape[1]
-        nearly_full = _count_nearly_full(
-            self._mappings.words, self._table_rows, self._rows, record_words
-        )
-        return nearly_full <= len(self._spare)
-
-    def append(self, flags: Array, streams: Array | bool = True) -> None:
-        """Appends `records` to the streams that the mask picks. Ask `has_room` first."""
-        self._waiting[:] = streams
-        if not self._append_waiting(flags):
-            for stream in np.flatnonzero(self._waiting).tolist():
-                self._open_next_block(stream)
-            self._append_waiting(flags)
-            self.needs_leases = True
+            return self._steps_per_block
+        blocks, record_words = self._mappings.words, self._previous.shape[1]
+        steps = _steps_left(blocks, self._table_rows, self._rows, record_words, len(self._spare))
+        return min(steps, self._steps_per_block)
 
     def extend(self, records: Array, flags: Array, done: int, streams: Array | None = None) -> int:
         """Appends `records[done:]`, which are words, each to its stream, or else to the first.
@@ -109,7 +97,7 @@ class RingWriter:
             if done == len(records) or not self._spare:
                 return done
             self._open_next_block(int(streams[done]))
-            self.needs_leases = True
+            self.needs_leases = 2 * len(self._spare) < len(self._rows)
 
     def progress(self) -> list[BlockRows]:
         """All that the learner may not have committed yet. Sending it twice does no harm."""
@@ -119,17 +107,6 @@ class RingWriter:
     def _progress_of(self, stream: int, closed: bool) -> BlockRows:
         lease, serial = self._open[stream]
         return BlockRows(*lease, int(self._rows[stream]), closed, stream, serial)
-
-    def _append_waiting(self, flags: Array) -> bool:
-        return _append_to_streams(
-            self._mappings.words,
-            self._table_rows,
-            self._rows,
-            self._words,
-            self._previous,
-            flags,
-            self._waiting,
-        )
 
     def _open_next_block(self, stream: int) -> None:
         lease = self._spare.popleft()
@@ -162,36 +139,6 @@ def _flags_for_copies(block: Array, oldest: int, frontier: int, rows: int) -> Ar
     return flags
 
 
-@kernel(Ints2, Int, Ints, Ints2, Ints2, Ints, Bools)
-def _append_to_streams(
-    blocks: Array,
-    table_rows: int,
-    rows: Array,
-    records: Array,
-    previous: Array,
-    flags: Array,
-    waiting: Array,
-) -> bool:
-    """Clears `waiting` where the row fitted. True if all did."""
-    # Each stream's end has left the caches since the last step. Asked for together, they overlap.
-    for i in range(len(rows)):
-        prefetch(blocks[i], rows[i])
-    for i in range(len(rows)):
-        if waiting[i] and rows[i] < table_rows:
-            prefetch(blocks[i], words_used(blocks[i], table_rows, rows[i]))
-    all_fitted = True
-    for i in range(len(rows)):
-        if not waiting[i]:
-            continue
-        if append_row(blocks[i], table_rows, rows[i], records[i], previous[i], flags[i]):
-            copy_words(previous[i], records[i])
-            rows[i] += 1
-            waiting[i] = False
-        else:
-            all_fitted = False
-    return all_fitted
-
-
 @kernel(Ints2, Int, Ints, Ints2, Ints2, Ints, Ints, Int)
 def _append_in_order(
     blocks: Array,
@@ -204,7 +151,16 @@ def _append_in_order(
     first: int,
 ) -> int:
     """Appends the records from `first` on while they fit, and gives the index of the next."""
+    # Each stream's end has left the caches since the last step. Asked for together, they overlap.
+    soon = streams[first : first + len(rows)]
+    for s in soon:
+        prefetch(blocks[s], rows[s])
+    for s in soon:
+        if rows[s] < table_rows:
+            prefetch(blocks[s], words_used(blocks[s], table_rows, rows[s]))
     for i in range(first, len(records)):
+        if flags[i] == NO_ROW:
+            continue
         s = streams[i]
         if not append_row(blocks[s], table_rows, rows[s], records[i], previous[s], flags[i]):
             return i
@@ -213,14 +169,11 @@ def _append_in_order(
     return len(records)
 
 
-@kernel(Ints2, Int, Ints, Int)
-def _count_nearly_full(blocks: Array, table_rows: int, rows: Array, record_words: int) -> int:
-    """The streams whose block might not hold another step."""
-    nearly_full = 0
-    for i in range(len(rows)):
-        nearly_full += (
-            rows[i] + ROWS_PER_STEP > table_rows
-            or words_used(blocks[i], table_rows, rows[i]) + ROWS_PER_STEP * record_words
-            > blocks.shape[1]
-        )
-    return nearly_full
+@kernel(Ints2, Int, Ints, Int, Int)
+def _steps_left(blocks: Array, table_rows: int, rows: Array, record_words: int, spares: int) -> int:
+    """Of raw rows, in the fullest block that no spare can follow."""
+    left = table_rows - rows
+    for i in np.flatnonzero(left):
+        free_words = blocks.shape[1] - words_used(blocks[i], table_rows, rows[i])
+        left[i] = min(left[i], free_words // record_words)
+    return int(np.partition(left, spares)[spares]) // ROWS_PER_STEP

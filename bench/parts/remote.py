@@ -86,7 +86,8 @@ def _gateway_route(recording: Recording) -> Iterator[Route]:
 
         def send() -> Iterator[None]:
             ask_for_slot(caller := Caller(address, actor_key), _hello("machine"), lifeline=None)
-            yield from transport.send(RemoteSink(caller, slot.run), recording)
+            width = slot.run.config.streams_per_actor
+            yield from transport.send(RemoteSink(caller, slot.run), recording, width)
 
         def receive() -> Iterator[int]:
             own = replace(slot, weights_fd=weights_fd, listening_fd=port.fileno())

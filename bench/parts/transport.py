@@ -6,6 +6,8 @@ import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
 
+import numpy as np
+
 from ringrl.actors.remote_sink import RemoteSink
 from ringrl.actors.sink import Sink
 from ringrl.bench.parts.replay import UNIFORM
@@ -23,6 +25,7 @@ from ringrl.learner.service import ActorService
 from ringrl.protocol.membership import Membership
 from ringrl.protocol.sockets import LearnerSocket
 from ringrl.shm.codec import ENDED, FIRST
+from ringrl.shm.layout import as_words
 from ringrl.shm.memory import reserve
 from ringrl.supervisor.plan.ring_sizing import ring_bytes
 
@@ -54,7 +57,7 @@ def _ring_route(recording: Recording, width: int) -> Iterator[Route]:
     """An actor's own sink, and the learner's own service."""
     with ring_and_service(recording, width) as (membership, serve):
         yield Route(
-            lambda: send(Sink(membership, width), recording),
+            lambda: send(Sink(membership, width), recording, width),
             partial(serve, peer_transport.LOOK_EVERY_S),
         )
 
@@ -95,9 +98,9 @@ def ring_and_service(
         yield Membership(run=run, epoch=2, endpoint=endpoint, ring_fd=fd, weights_fd=-1), serve
 
 
-def send(sink: Sink | RemoteSink, recording: Recording) -> Iterator[None]:
-    width = len(sink.writer.records)
-    records, flags = sink.writer.records, recording.flags.repeat(width).reshape(-1, width)
+def send(sink: Sink | RemoteSink, recording: Recording, width: int) -> Iterator[None]:
+    records, streams = np.zeros(width, sink.writer.record), np.arange(width)
+    words, flags = as_words(records), recording.flags.repeat(width).reshape(-1, width)
     while True:
         for row, record in enumerate(recording.records):
             while not sink.has_room():
@@ -106,7 +109,7 @@ def send(sink: Sink | RemoteSink, recording: Recording) -> Iterator[None]:
                 yield
             for column in ("observation", "action", "reward"):
                 records[column] = record[column]
-            sink.writer.append(flags[row])
+            sink.writer.extend(words, flags[row], 0, streams)
             sink.steps += 0 if flags[row, 0] & FIRST else width
             for _ in range(width if flags[row, 0] & ENDED else 0):
                 sink.count_episode(0.0, {})

@@ -59,17 +59,23 @@ def sink_on(line, ring, config):
     return sink
 
 
+@pytest.mark.parametrize("is_serial", [True, False])
 @pytest.mark.parametrize(("is_answered", "expected"), [(True, [0, 64, 128]), (False, [0, 64])])
-def test_an_actor_commits_early_only_if_its_last_commit_was_answered(is_answered, expected):
-    line, ring = Line(np.random.default_rng(0)), Ring()
-    line.copies, sink = [1], sink_on(line, ring, make_config(serial=True))
+def test_an_actor_commits_early_only_if_its_last_commit_was_answered(
+    is_answered, expected, is_serial, monkeypatch
+):
+    monkeypatch.setattr("ringrl.actors.sink.COMMIT_EVERY_S", np.inf)
+    line, ring, bursts = Line(np.random.default_rng(0)), Ring(), []
+    line.copies, sink = [1], sink_on(line, ring, make_config(serial=is_serial))
     sink.commit_if_due(waiting=True)
     while sink.steps < 128:
         if sink.steps == 0 or (is_answered and sink.steps == 64):
             line.grants.append(Grant(1, 1, sink.steps + 128, ring.ledger.lease_up_to(1, 2), 0))
         assert sink.has_room()
-        sink.steps += 1
+        bursts.append(sink.burst_steps())
+        sink.steps += bursts[-1]
         sink.commit_if_due(waiting=False)
+    assert (max(bursts) == 1) == is_serial
     assert [commit.steps for _, commit in line.commits] == expected
     sink.commit_if_due(waiting=not sink.has_room())
     assert line.commits[-1][1].steps == 128

@@ -50,18 +50,20 @@ def deliveries(count, steps=6):
         packets.PacketWriter(RECORD, STREAMS),
         [],
     )
-    append = writer.append
+    extend = writer.extend
 
-    def noting(flags, streams=True):
-        picked = np.flatnonzero(np.broadcast_to(streams, STREAMS))
-        rows.extend((s, flags[s], as_words(writer.records)[s].tolist()) for s in picked)
-        append(flags, streams)
+    def noting(records, flags, done, streams):
+        rows.extend(
+            row for row in zip(streams, flags, records.tolist(), strict=True) if row[1] >= 0
+        )
+        return extend(records, flags, done, streams)
 
-    writer.append, everything = noting, np.ones(STREAMS, bool)
+    writer.extend, everything = noting, np.ones(STREAMS, bool)
     player = Player(environments, RandomPolicy(0), REPLAY.history)
     player.reset(everything, [1, 2])
     maker = RowMaker(writer, environments, REPLAY)
     maker.record_reset(everything)
+    maker.flush()
     for number in range(1, count + 1):
         episodes = []
         for step in range((number - 1) * steps + 1, number * steps + 1):
@@ -72,6 +74,7 @@ def deliveries(count, steps=6):
                 episodes.append(msgpack.packb((step * STREAMS, *result, {"stream": i})))
             player.reset(ended)
             maker.record_reset(ended)
+            maker.flush()
         yield Delivery(number, episodes), writer.take(), rows.copy()
         rows.clear()
 
@@ -170,13 +173,14 @@ def test_a_value_that_no_local_actor_could_store_is_refused(column, value):
     env = replace(GymEnvironments(lambda: Zoo("Discrete"), 1, None).spec, has_action_masks=True)
     replay = ReplaySpec(extras={"note": ArraySpec((2,), "float32")})
     writer = packets.PacketWriter(record_dtype(env, replay), 1)
-    writer.records["action_mask"] = True
-    writer.append(np.array([FIRST]))
+    records = np.zeros(1, writer.record)
+    records["action_mask"] = True
+    writer.extend(as_words(records), np.array([FIRST]), 0, np.array([0]))
     unpacker = Unpacker(env, replay, 1)
     unpacker.unpack(Delivery(1, []), writer.take())
-    values = writer.records[column]
+    values = records[column]
     (values.view(np.uint8) if values.dtype == bool else values)[...] = value
-    writer.append(np.array([0]))
+    writer.extend(as_words(records), np.array([0]), 0, np.array([0]))
     with pytest.raises(MalformedError, match=column.replace("_", ".")):
         unpacker.unpack(Delivery(2, []), writer.take())
 

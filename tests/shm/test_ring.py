@@ -12,8 +12,8 @@ from ringrl.learner.ledger import Ledger
 from ringrl.shm.layout import LEASED
 from ringrl.shm.memory import PAGE_BYTES
 
-from counting import check_batch, count_gaps, starts_in
-from rigs import SMALL_RING, Ring, Writer
+from counting import Checker, check_batch, count_gaps, starts_in
+from rigs import COUNTING, SMALL_RING, Ring, Writer
 
 
 def all_starts(ring, cuts=False):
@@ -41,6 +41,29 @@ def test_every_window_is_right_and_held_exactly_once(history, lookahead, spare_r
         writers[which].step(steps).commit()
         assert count_gaps(all_starts(ring)) == 0
     assert ring.ledger.env_steps == 2 * sum(steps for _, steps in bursts)
+
+
+@given(
+    streams=st.integers(1, 5),
+    lookahead=st.integers(1, 6),
+    spare_rows=st.integers(0, 60),
+    pages=st.integers(2, 6),
+    stride=st.integers(1, 3),
+)
+def test_rows_written_in_bursts_are_those_written_one_step_at_a_time(
+    streams, lookahead, spare_rows, pages, stride
+):
+    def rows_of(longest_burst):
+        rows_per_block = 2 * lookahead + 4 + spare_rows
+        shape = RingShape(blocks=600, block_bytes=pages * PAGE_BYTES, rows_per_block=rows_per_block)
+        replay = Checker(history=1, lookahead=lookahead).replay_spec(COUNTING)
+        ring = Ring(shape, replay=replace(replay, stride=min(stride, lookahead)))
+        Writer(ring, streams=streams).step(70, longest_burst).commit()
+        check_batch(batch := ring.everything())
+        assert ring.ledger.env_steps == 70 * streams
+        return sorted(starts_in(batch))
+
+    assert rows_of(longest_burst=70) == rows_of(longest_burst=1)
 
 
 @given(steps=st.integers(1, 150), lost=st.integers(0, 3), lookahead=st.integers(1, 6))

@@ -105,15 +105,21 @@ class Writer:
         self.commit()
         seeds = [100 * epoch + i for i in range(self.environments.envs)]
         self.rows.record_reset(self.player.reset_all(seeds))
+        self.rows.flush()
 
-    def step(self, times=1):
-        for _ in range(times):
-            if not self.writer.has_room():
+    def step(self, times=1, longest_burst=1):
+        while times:
+            if not self.writer.steps_that_fit():
                 self.commit()
-            decision, ended = self.player.step(0, evaluation=False)
-            self.rows.record_step(decision)
-            if ended.any() or self.environments.has_stream_episodes:
-                self.rows.record_reset(self.player.reset(ended))
+            burst = min(times, longest_burst, self.writer.steps_that_fit())
+            assert burst
+            for _ in range(burst):
+                decision, ended = self.player.step(0, evaluation=False)
+                self.rows.record_step(decision)
+                if ended.any() or self.environments.has_stream_episodes:
+                    self.rows.record_reset(self.player.reset(ended))
+            self.rows.flush()
+            times -= burst
         return self
 
     def commit(self):
