@@ -61,8 +61,14 @@ class RingWriter:
         self._spare: deque[Lease] = deque()
         self._closed: list[BlockRows] = []
         self._held: set[Lease] = set()
-        self.needs_leases = False
-        """Whether a spare was used since the last `progress`, and left under half of them."""
+        self._has_used_spare = False
+        """Since the last `progress`."""
+
+    @property
+    def needs_leases(self) -> bool:
+        return self._has_used_spare and (
+            2 * len(self._spare) < len(self._rows) or not self.steps_that_fit()
+        )
 
     def hold(self, leases: Sequence[Lease]) -> None:
         """Takes the learner's list of all that is leased to this writer. New blocks become
@@ -97,11 +103,11 @@ class RingWriter:
             if done == len(records) or not self._spare:
                 return done
             self._open_next_block(int(streams[done]))
-            self.needs_leases = 2 * len(self._spare) < len(self._rows)
+            self._has_used_spare = True
 
     def progress(self) -> list[BlockRows]:
         """All that the learner may not have committed yet. Sending it twice does no harm."""
-        self.needs_leases = False
+        self._has_used_spare = False
         return self._closed + [self._progress_of(stream, closed=False) for stream in self._open]
 
     def _progress_of(self, stream: int, closed: bool) -> BlockRows:

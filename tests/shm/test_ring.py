@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from ringrl.core.specs import BlockRows, RingShape
 from ringrl.learner.ledger import Ledger
-from ringrl.shm.layout import LEASED
+from ringrl.shm.layout import LEASED, as_words
 from ringrl.shm.memory import PAGE_BYTES
 
 from counting import Checker, check_batch, count_gaps, starts_in
@@ -64,6 +64,19 @@ def test_rows_written_in_bursts_are_those_written_one_step_at_a_time(
         return sorted(starts_in(batch))
 
     assert rows_of(longest_burst=70) == rows_of(longest_burst=1)
+
+
+@pytest.mark.parametrize(("rows_per_block", "needs_leases"), [(40, False), (3, True)])
+def test_a_writer_with_most_of_its_spares_asks_for_leases_only_if_no_step_fits(
+    rows_per_block, needs_leases
+):
+    ring = Ring(replace(SMALL_RING, rows_per_block=rows_per_block), history=1, lookahead=1)
+    rig = Writer(ring, streams=4).step(1)
+    rig.commit()
+    writer, record = rig.writer, as_words(np.zeros(1, rig.writer.record))
+    while len(writer._spare) == 4:
+        writer.extend(record, np.array([0]), 0)
+    assert (writer.steps_that_fit() == 0) == writer.needs_leases == needs_leases
 
 
 @given(steps=st.integers(1, 150), lost=st.integers(0, 3), lookahead=st.integers(1, 6))
