@@ -10,9 +10,9 @@ from ringrl.bench.results import Bench, Cell
 from ringrl.bench.runs import joined
 from ringrl.core.errors import RingrlError
 from ringrl.core.spaces import Array
-from ringrl.core.system.process_tree import descendants, proc_text, process_title
 from ringrl.protocol.messages import ACTOR, LEARNER
 from ringrl.shm.layout import RingLayout
+from ringrl.storage.run_folder import RunFolder
 from ringrl.supervisor.processes.worker_pool import SETTLED_AFTER_S
 
 _TITLE = "Restarts: ms from a learner's kill until its successor has done so many updates"
@@ -26,10 +26,11 @@ def measure(bench: Bench) -> None:
         bench.say(f"Measuring restarts: {env}")
         with joined(_FLAGS | {"env": env}, ACTOR, own_actors=True) as membership:
             counters = RingLayout(membership.run.ring).map(membership.ring_fd).counters[0]
+            folder = RunFolder(membership.run.config.run_dir or "")
             _wait_for(1, counters)
             for _ in range(bench.repeats):
                 time.sleep(SETTLED_AFTER_S)  # or the restart would be put off
-                learner, killed_s = _learner_pid(), time.monotonic()
+                learner, killed_s = _learner_pid(folder), time.monotonic()
                 os.kill(learner, signal.SIGKILL)
                 begun = int(counters["updates"])
                 for updates in (1, 10, 100):
@@ -38,9 +39,9 @@ def measure(bench: Bench) -> None:
                     bench.values[cell].append(1000 * (time.monotonic() - killed_s))
 
 
-def _learner_pid() -> int:
-    titles = {proc_text(pid, "comm").rstrip("\n"): pid for pid in descendants(os.getpid())}
-    return titles[process_title(LEARNER)]
+def _learner_pid(folder: RunFolder) -> int:
+    (pid,) = (each["pid"] for each in folder.last_status()["processes"] if each["role"] == LEARNER)
+    return int(pid)
 
 
 def _wait_for(updates: int, counters: Array) -> None:
