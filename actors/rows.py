@@ -15,14 +15,16 @@ from ringrl.shm.writer import RingWriter
 
 _MOST_SLOTS, _MOST_WAITING_BYTES = 16, 64 << 10
 _MARKS = _BEGUN, _ACTED, _TERMINATED, _TRUNCATED = range(4)
+_OF_ANY_ROW = {"observation", "action_mask"}
 
 
 class _Slot:
     """A record for each stream, and marks that say which of those are rows, and of what kind."""
 
     def __init__(self, records: Array, marks: Array) -> None:
-        self.words = as_words(records)
         self.columns = {name: records[name] for name in records.dtype.names or ()}
+        self.of_step = [self.columns[name] for name in self.columns.keys() - _OF_ANY_ROW]
+        """The columns that are 0 in an episode's first row."""
         self.begun, self.outcomes = marks[_BEGUN], marks[_ACTED:]
 
 
@@ -49,8 +51,11 @@ class RowMaker:
         """It changes only where a burn-in begins, so that the other rows need not store it."""
 
     def record_reset(self, which: Array) -> None:
+        if not np.count_nonzero(which):  # some environments are asked after every step
+            return
         slot = self._slots[self._filled]
-        slot.words[...] = 0
+        for column in slot.of_step:
+            column[...] = 0
         slot.columns["observation"][...] = self._environments.observations
         if self._state is not None:
             self._state[which] = 0
