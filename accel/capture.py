@@ -30,13 +30,12 @@ class Captured:
         target: Target | None = None,
     ) -> None:
         self._function, self._is_cuda, self._on_obstacle = function, is_cuda, on_obstacle
-        self._target = target
+        self._target = target or Target.host()
         self.reset()
 
     @property
     def rounds_factors(self) -> bool:
-        is_compiled = self.replay is not None and not self._is_cuda
-        return is_compiled and self._target is not None and self._target.rounds_factors
+        return self.replay is not None and not self._is_cuda and self._target.rounds_factors
 
     def reset(self) -> None:
         """Captures anew, as after a change to a setting that is no tensor."""

@@ -73,11 +73,12 @@ class Sink:
     def burst_steps(self) -> int:
         """If there is room for one step of every stream, so many may follow each other unasked.
         They end where a commit would be due."""
+        if not self._has_timers:  # a burst also ends by the clock
+            return 1
         left, uncommitted = self._grant.limit - self.steps, self.steps - self._committed_steps
         if not self._awaits_grant:
             left = min(left, max((left - uncommitted) // 2, _LEAST_EARLY_STEPS - uncommitted))
-        steps = min(left // self._streams, self.writer.steps_that_fit())
-        return max(steps, 1) if self._has_timers else 1
+        return max(min(left // self._streams, self.writer.steps_that_fit()), 1)
 
     def count_episode(
         self, episode_return: float, info: Mapping[str, float], length: int = 1

@@ -15,7 +15,7 @@ _WAY_OUT = "Install a build of torch that suits the GPU and its driver, or pass 
 
 def choose_device(wanted: str) -> Device:
     if wanted == "cpu":
-        return _cpu()
+        return Device("cpu", machine.has_bf16())
     name = "cuda" if wanted == "auto" else wanted
     # torch tells of an old driver, and of a GPU that it has no code for, only by a warning.
     with warnings.catch_warnings(record=True) as told:
@@ -30,11 +30,7 @@ def choose_device(wanted: str) -> Device:
     warning = f"The learner is on the CPU, since {obstacle}.{details} {_WAY_OUT}"
     lacks_cuda = _NVIDIA_DRIVER.exists() and not _is_gpu_build()
     has_gpu = told or lacks_cuda or torch.cuda.device_count()
-    return _cpu(obstacle, warning if has_gpu else None)
-
-
-def _cpu(remark: str = "", warning: str | None = None) -> Device:
-    return Device("cpu", machine.has_bf16(), remark, warning)
+    return Device("cpu", machine.has_bf16(), obstacle, warning if has_gpu else None)
 
 
 def _obstacle(name: str) -> str | None:
