@@ -9,7 +9,8 @@ from ringrl.core.config import BY_SPACE, Flags
 from ringrl.core.errors import RefusedError
 from ringrl.core.spaces import Array
 from ringrl.core.specs import RunSpec, chosen_algo, first_difference, specs_of
-from ringrl.storage.config_file import ADDED_SETTINGS, read_config
+from ringrl.storage.added_settings import ADDED_SETTINGS, with_added_settings
+from ringrl.storage.config_file import read_config
 from ringrl.storage.policy_file import FINAL_POLICY, StoredPolicy, read_policy
 from ringrl.storage.run_folder import CONFIG
 
@@ -28,7 +29,8 @@ def with_inherited_network(flags: Flags) -> Flags:
     path = _policy_path(flags["init_from"])
     policy = read_policy(path)
     algo = chosen_algo(flags.get("algo", BY_SPACE), policy.env)
-    settings = policy.settings if policy.algo == algo else None
+    is_same = policy.settings and policy.algo == algo
+    settings = with_added_settings(algo, policy.settings or {}) if is_same else None
     settings = settings or _defaults_of_its_time(policy, algo)
     with contextlib.suppress(RefusedError):  # a policy file may be on its own
         if (source := read_config(path.parent / CONFIG)).get("algo") == algo:
