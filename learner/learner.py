@@ -33,7 +33,7 @@ from ringrl.learner.ledger import Ledger
 from ringrl.learner.publisher import Publisher, make_publisher
 from ringrl.learner.recorder import Recorder
 from ringrl.learner.service import ActorService
-from ringrl.protocol.adjustments import Adjustments
+from ringrl.protocol.adjustments import Adjustments, Call
 from ringrl.protocol.link import ClosedError
 from ringrl.protocol.membership import Membership
 from ringrl.protocol.messages import LiveActors, Notice, Pause, Progress, Saved, SaveNow, Stop
@@ -94,8 +94,9 @@ class Learner:
         )
         self.on_serving: Callable[[], object] = lambda: None
         """Called between batches, and while waiting for one."""
-        self._settings = membership.adjustments.settings
+        self._adjustments = membership.adjustments
         self._tune: Callable[[dict[str, Any]], object] = lambda settings: None
+        self._on_call: Callable[[Call], object] = lambda call: None
         self._publisher: Publisher | None = None
         self._publish_every = self._published_at_updates = 0
         self._saved_parts: dict[str, Stateful] = {"random state": RandomState(rng, config.device)}
@@ -177,13 +178,22 @@ class Learner:
     def follow_settings(self, tune: Callable[[dict[str, Any]], object]) -> None:
         """Has `tune` told of the settings that callbacks have changed, now and from now on."""
         self._tune = tune
-        if self._settings:
-            tune(self._settings)
+        if self._adjustments.settings:
+            tune(self._adjustments.settings)
+
+    def follow_calls(self, on_call: Callable[[Call], object]) -> None:
+        """Gives `on_call` every call that callbacks have made to the environments, in order: the
+        earlier ones now, and later ones between batches."""
+        self._on_call = on_call
+        for call in self._adjustments.calls:
+            on_call(call)
 
     def adjust(self, adjustments: Adjustments) -> None:
-        if adjustments.settings != self._settings:
-            self._settings = adjustments.settings
-            self._tune(self._settings)
+        before, self._adjustments = self._adjustments, self._adjustments.merged(adjustments)
+        if self._adjustments.settings != before.settings:
+            self._tune(self._adjustments.settings)
+        for call in adjustments.after(before.version).calls:
+            self._on_call(call)
 
     def batches(self) -> Iterator[Batch]:
         """Yields batches at the configured ratio until the run ends, then saves a checkpoint.

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from ringrl.core.errors import RefusedError
+from ringrl.core.user_code import pickled_arguments
 
 MOST_CALL_BYTES = 160 * 1024
 """Of all the calls that are kept, so that they fit one message."""
@@ -17,6 +18,11 @@ class Call(NamedTuple):
     method: str
     arguments: bytes
     """Pickled, as the code that is given from Python is."""
+
+    def values(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The positional and the keyword arguments."""
+        args, kwargs = pickled_arguments.loads(self.arguments)
+        return args, kwargs
 
     @property
     def size(self) -> int:

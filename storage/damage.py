@@ -1,16 +1,34 @@
-"""A stored file that cannot be read is named in one line, whatever is wrong with it."""
+"""A stored file that cannot be read is named in one line, and is never written over."""
 
 import contextlib
+import itertools
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
 from ringrl.core.errors import RefusedError, RingrlError
+from ringrl.core.system.files import writing
 
 
 class DamagedError(RefusedError):
     def __init__(self, path: Path, how: str, way_out: str = "") -> None:
         self.what = f"{path} is damaged: {how}."
         super().__init__(f"{self.what} {way_out}".rstrip())
+
+
+def unused_name(wanted: Path) -> Path:
+    """`wanted`, or if that is taken, the same with -2, -3 and so on before its suffix."""
+    numbered = (wanted.with_stem(f"{wanted.stem}-{number}") for number in itertools.count(2))
+    return next(path for path in itertools.chain([wanted], numbered) if not os.path.lexists(path))
+
+
+def set_aside(path: Path, name: str | None = None) -> Path:
+    """Renames a file that would otherwise be written over, by default to `damaged-` and its own
+    name. No earlier file of that name is lost. Gives the new path."""
+    aside = unused_name(path.with_name(name or f"damaged-{path.name}"))
+    with writing(aside):
+        path.rename(aside)
+    return aside
 
 
 @contextlib.contextmanager
