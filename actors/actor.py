@@ -13,7 +13,6 @@ from ringrl.core.algorithm import Policy
 from ringrl.core.errors import RingrlWarning
 from ringrl.core.networks import WeightsLoader
 from ringrl.core.system import heartbeat
-from ringrl.core.user_code import pickled_arguments
 from ringrl.envs.batched import Environments
 from ringrl.protocol.adjustments import Adjustments
 from ringrl.protocol.link import ClosedError
@@ -105,7 +104,7 @@ class Actor:
                 stacklevel=1,
             )
         for call in adjustments.after(before.version).calls:
-            args, kwargs = pickled_arguments.loads(call.arguments)
+            args, kwargs = call.values()
             self._player.environments.call(call.method, *args, **kwargs)
 
     def close(self) -> None:

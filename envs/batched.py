@@ -38,6 +38,7 @@ class Environments(ABC):
         self.action_masks = np.ones((count, spec.action_coding.options), bool)
         self.gives_action_masks = False
         """Known after the first reset."""
+        self._reads_only_info_masks = False
         self.outcomes = np.zeros((3, count), bool)
         self.acted, self.terminated, self.truncated = self.outcomes
         """`acted` has the streams that took part in the last step. Only their results count."""
@@ -79,6 +80,11 @@ class Environments(ABC):
             actions = np.where(is_random, self.random_actions(self._rng).T, actions.T).T
         self._step(actions)
         return self._count_step()
+
+    def match_masks_of(self, trained: EnvSpec) -> None:
+        """Call it before the first reset. Stored runs exist that read masks only from
+        `info["action_mask"]`. Their replay has no masks, and their policies play without them."""
+        self._reads_only_info_masks = not trained.has_action_masks
 
     def random_actions(self, rng: np.random.Generator) -> Array:
         return self.spec.action_coding.random(rng, self.action_masks)
