@@ -57,6 +57,8 @@ class ProbeActor:
     is_width_given: bool = False
     is_brief: bool = False
     """Play as little as possible: the environment failed partway through a longer try."""
+    resume: bool = False
+    run_dir: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,6 +119,8 @@ class ProbeLearner:
 class LearnerFacts:
     private_bytes: int
     rounds_products: bool
+    state_bytes: int = 0
+    """The size of the trainer's `state_dict`."""
 
 
 @dataclass(frozen=True)
