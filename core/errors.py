@@ -38,7 +38,7 @@ def needing_extra(extra: str, purpose: str) -> Iterator[None]:
     except ImportError as error:
         raise RefusedError(
             f"{purpose} needs a package that is missing ({error}). Install ringrl with its "
-            f"`{extra}` extra: pip install 'ringrl[{extra}]'."
+            f"`{extra}` extra. In ringrl's checkout, that is: pip install '.[{extra}]'."
         ) from None
 
 

@@ -84,6 +84,6 @@ def test_what_cannot_be_exported_is_refused_and_leaves_no_file(tmp_path, monkeyp
     with pytest.raises(RefusedError, match=r"\.pt2 or \.onnx"):
         export(DQN(), "policy.pt")
     monkeypatch.setitem(sys.modules, "onnxscript", None)
-    with pytest.raises(RefusedError, match=r"ringrl\[onnx\]"):
+    with pytest.raises(RefusedError, match=r"\.\[onnx\]"):
         export(DQN(), "policy.onnx")
     assert not list(tmp_path.iterdir())

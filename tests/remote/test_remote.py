@@ -114,7 +114,7 @@ def test_what_cannot_work_is_refused(ringrl, line, words):
 def test_without_ray_the_error_says_what_to_install(ringrl):
     program = "import sys; sys.modules['ray'] = None; import ringrl.__main__"
     flags = ["train", "--ray-address", "127.0.0.1:1", "--remote-actors", "1"]
-    assert "ringrl[ray]" in ringrl.start([sys.executable, "-c", program, *flags]).exits(2).error
+    assert "'.[ray]'" in ringrl.start([sys.executable, "-c", program, *flags]).exits(2).error
 
 
 def test_an_actor_outwaits_a_crash_and_joins_the_resumed_run(ringrl):
