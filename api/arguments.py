@@ -39,6 +39,7 @@ class RunFlags(TypedDict, total=False):
     listen: str | None
     remote_actors: int | None
     ray_address: str | None
+    send_env: str | Sequence[str] | None
     steps: Count | None
     updates: Count | None
     time: Quantity | None
@@ -60,6 +61,7 @@ class RunFlags(TypedDict, total=False):
     step_timeout: Quantity | None
     checkpoint_every: Quantity | None
     track: str | Sequence[str] | None
+    show_kwarg: str | Sequence[str] | None
     quiet: bool
     run_dir: AnyPath | None
     resume: bool

@@ -148,6 +148,7 @@ class Evaluation:
         now = replace(environments.spec, has_action_masks=trained.has_action_masks)
         if difference := first_difference(trained.spaces(), now.spaces()):
             raise RefusedError(f"{self._run.path} was trained with {difference}.")
+        environments.match_masks_of(trained)
         return environments
 
 

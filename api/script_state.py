@@ -2,23 +2,17 @@
 
 import contextlib
 import decimal
+import dis
 import os
 import re
 import sys
-import warnings
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
+from types import CodeType, FrameType
 from typing import Any
 
-import numpy as np
-
-from ringrl.core.errors import RingrlWarning
-from ringrl.core.user_code import script_modules
-
-_STAYS_ON_THIS_MACHINE = re.compile(
-    r"KEY|TOKEN|SECRET|PASSW|CREDENTIAL|AUTH|^(LD_.*|PYTHON|)PATH$|DEVICES|THREADS|^(MPL|QT_|JPY_)"
-)
+from ringrl.core.user_code import library_defaults, privacy, script_modules, variables
 
 
 def _torch() -> Any:
@@ -53,11 +47,29 @@ class ScriptState:
     modules: dict[str, script_modules.Snapshot]
     registry: dict[str, bytes | str]
     settings: dict[str, Any]
-    variables: dict[str, str]
-    """The run's own processes inherit these. Actors that join it would not."""
+    defaults: dict[str, Any]
+    variables: dict[str, bool]
+    """Only the names of those that the script set. The run's own processes inherit the values."""
+    plain_ids: set[str]
+    """The registrations that hold nothing but numbers and the names of code."""
+
+    def only(self, used: Collection[str]) -> "ScriptState":
+        """What another machine gets. `used` has the keys of the run's `script_state`."""
+        from ringrl.envs.registrations import PREFIX
+
+        registry = {
+            name: packed
+            for name, packed in self.registry.items()
+            if name in self.plain_ids or PREFIX + name in used
+        }
+        modules = script_modules.only_changed(self.modules, used)
+        return replace(self, modules=modules, registry=registry, variables={})
 
     def restore(self) -> None:
-        os.environ.update(self.variables | dict(os.environ))
+        variables.set_by_script.update(self.variables)
+        for name in self.variables:
+            privacy.remember(name, os.environ.get(name))
+        script_modules.restore_defaults(self.defaults)
         for name, value in self.settings.items():
             get, put = _SETTINGS[name]
             if get() != value:
@@ -71,48 +83,46 @@ class ScriptState:
 
 def capture(references: Iterable[str]) -> ScriptState:
     """`references` name the run's code. Only what the script has imported can have changed."""
-    _warn_of_settings_left_behind()
-    packages, registry = {"ringrl", *references}, {}
+    packages = {"ringrl", *references, *script_modules.environment_packages()}
+    registry, plain_ids = {}, set()
     if gymnasium := sys.modules.get("gymnasium"):
-        from ringrl.envs.registrations import pack_registry
+        from ringrl.envs import registrations
 
-        registry = pack_registry()
+        registry, plain_ids = registrations.pack_registry(), registrations.plain_ids()
         packages |= {str(spec.entry_point) for spec in gymnasium.registry.values()}
-        kinds = [gymnasium.Env]
-        for kind in kinds:
-            kinds += kind.__subclasses__()
-            packages.add(kind.__module__)
     settings: dict[str, Any] = {}
     for name, (get, _) in _SETTINGS.items():
         # torch refuses to give the precision once it has been set for each back end.
         with contextlib.suppress(RuntimeError):
             settings |= {name: get()} if name.partition(".")[0] in sys.modules else {}
-    modules = script_modules.take_snapshots({re.split("[.:]", name)[0] for name in packages})
-    return ScriptState(modules, registry, settings, _changed_variables())
+    instructions = [each for code in _calling_code() for each in dis.get_instructions(code)]
+    assigned = {each.argval for each in instructions if each.opname == "STORE_ATTR"}
+    spelt = {each.argval for each in instructions if isinstance(each.argval, str)}
+    tops = {re.split("[.:]", name)[0] for name in packages}
+    return ScriptState(
+        modules=script_modules.take_snapshots(tops, assigned),
+        registry=registry,
+        settings=settings,
+        defaults=library_defaults.unusual(),
+        variables={name: name in spelt for name in _changed_variables()},
+        plain_ids=plain_ids,
+    )
 
 
-def _changed_variables() -> dict[str, str]:
+def _changed_variables() -> Iterator[str]:
     at_start = set(Path("/proc/self/environ").read_bytes().split(b"\0"))
-    return {
-        name: value
-        for name, value in os.environ.items()
-        if os.fsencode(f"{name}={value}") not in at_start
-        and not _STAYS_ON_THIS_MACHINE.search(name.upper())
-    }
+    return (name for name, v in os.environ.items() if os.fsencode(f"{name}={v}") not in at_start)
 
 
-def _warn_of_settings_left_behind() -> None:
-    """These would change ringrl's own networks and arithmetic along with the user's."""
-    calls = ["numpy.seterr"] if "raise" in np.geterr().values() else []
-    if torch := sys.modules.get("torch"):
-        if torch.get_default_dtype() != torch.float32:
-            calls.append(f"torch.set_default_dtype({torch.get_default_dtype()})")
-        if torch.empty(0).device.type != "cpu":
-            calls.append("torch.set_default_device")
-    for call in calls:
-        warnings.warn(
-            f"{call} holds only in this script: the run's processes keep the usual default. Where "
-            "an environment or a network depends on it, say so in that code itself.",
-            RingrlWarning,
-            stacklevel=5,
-        )
+def _calling_code() -> list[CodeType]:
+    """The user's code that is on the stack, with the functions that it defines."""
+    users = {"__main__", *script_modules.users_modules()}
+    codes: list[CodeType] = []
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        if frame.f_globals.get("__name__") in users:
+            codes.append(frame.f_code)
+        frame = frame.f_back
+    for code in codes:
+        codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+    return codes

@@ -111,6 +111,14 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     export.add_argument(
         "--recording", action="store_true", help="all that --record kept, not the saved replay"
     )
+    for command in (report, export):
+        command.add_argument(
+            "--show-kwarg",
+            action="append",
+            default=[],
+            metavar="NAME",
+            help="include this one of the run's --env-kwargs; repeatable",
+        )
     for command in (play, export):
         command.add_argument(
             "--policy", choices=["best", "final"], help="default: the best, if any was evaluated"
@@ -170,7 +178,8 @@ def _add_run_flags(parser: _Parser) -> None:
         if flag.type is bool:
             options["action"] = argparse.BooleanOptionalAction
         else:
-            options["action"] = "append" if flag.name in ("set", "wrapper", "track") else "store"
+            is_repeatable = flag.name == "set" or flag.type == list[str]
+            options["action"] = "append" if is_repeatable else "store"
             options["metavar"] = flag.metadata["metavar"]
             if flag.default not in (MISSING, None):
                 options["help"] += f" (default: {flag.default})"

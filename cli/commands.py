@@ -53,7 +53,8 @@ def run(arguments: Namespace, signals: StopSignals) -> None:
             _eval(arguments)
         case "report":
             out = Path(arguments.out) if arguments.out else None
-            page = write_report(list(map(Path, arguments.run_dirs)), out, Console(sys.stderr).warn)
+            paths = list(map(Path, arguments.run_dirs))
+            page = write_report(paths, out, Console(sys.stderr).warn, arguments.show_kwarg)
             print(printable(f"Wrote {page}"))
         case "export":
             _export(arguments)
@@ -123,7 +124,14 @@ def _export(arguments: Namespace) -> None:
     from ringrl.cli.export_command import export
 
     folder, out = RunFolder(arguments.run_dir), Path(arguments.out).expanduser().absolute()
-    export(folder, out, arguments.policy, arguments.recording, Console(sys.stdout))
+    export(
+        folder,
+        out,
+        arguments.policy,
+        arguments.recording,
+        Console(sys.stdout),
+        arguments.show_kwarg,
+    )
 
 
 def _eval(arguments: Namespace) -> None:

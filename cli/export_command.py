@@ -1,10 +1,11 @@
 """`ringrl export`: a run's replay, recording or policy, in a form that needs no ringrl."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from ringrl.cli.gymnasium_spec import gymnasium_spec
+from ringrl.cli.gymnasium_spec import gymnasium_spec, private_kwargs
 from ringrl.core.errors import RefusedError
 from ringrl.core.system.files import writing
 from ringrl.reporting.console import Console
@@ -19,7 +20,12 @@ _POLICY_SUFFIXES = (".pt2", ".onnx")
 
 
 def export(
-    folder: RunFolder, out: Path, which: str | None, recording: bool, console: Console
+    folder: RunFolder,
+    out: Path,
+    which: str | None,
+    recording: bool,
+    console: Console,
+    show_kwargs: Sequence[str] = (),
 ) -> None:
     folder.require_started()
     if out.suffix not in _POLICY_SUFFIXES and not is_dataset_name(out):
@@ -32,7 +38,7 @@ def export(
     if not (place := nearest_existing(out)).is_dir() or not os.access(place, os.W_OK):
         raise RefusedError(f"Cannot write {out}: {place} is not a writable folder.")
     if out.suffix not in _POLICY_SUFFIXES:
-        _export_transitions(folder, out, recording, console)
+        _export_transitions(folder, out, recording, console, show_kwargs)
     elif recording:
         raise RefusedError(f"--recording exports transitions, but {out} would be a policy.")
     else:
@@ -46,9 +52,15 @@ def export(
         console.say(f"Wrote the {run.which} policy to {out}")
 
 
-def _export_transitions(folder: RunFolder, out: Path, recording: bool, console: Console) -> None:
+def _export_transitions(
+    folder: RunFolder, out: Path, recording: bool, console: Console, show_kwargs: Sequence[str]
+) -> None:
     is_minari, damage = out.suffix != ".npz", None
-    spec = gymnasium_spec(folder.config()) if is_minari else None
+    spec, private = None, []
+    if is_minari:
+        config = folder.config()
+        config = replace(config, show_kwarg=[*config.show_kwarg, *show_kwargs])
+        spec, private = gymnasium_spec(config), private_kwargs(config)
     for path in _sources(folder, recording):
         if damage:
             console.warn(f"{damage} Falling back to the one before.")
@@ -61,7 +73,12 @@ def _export_transitions(folder: RunFolder, out: Path, recording: bool, console: 
         console.say(f"Wrote {count:,} transitions to {out}")
         if is_minari and (minari_id := dataset_id_of(out)):
             console.say(f"Open it with minari.load_dataset({minari_id!r})")
-        if is_minari and spec is None:
+        if private:
+            console.warn(
+                "Minari's recover_environment() will not work: the text in --env-kwargs is left "
+                f"out. Pass --show-kwarg for each of {', '.join(private)} that is no secret."
+            )
+        elif is_minari and spec is None:
             console.warn(
                 "Minari's recover_environment() will not work: the run's environment was given "
                 "as Python objects, or cannot be imported here."

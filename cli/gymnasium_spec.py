@@ -11,15 +11,26 @@ from gymnasium.envs.registration import EnvSpec, WrapperSpec
 from ringrl.core.config import RunConfig
 from ringrl.core.errors import RingrlError
 from ringrl.core.settings import ATARI_PREFIX
-from ringrl.core.user_code import pickled_arguments
+from ringrl.core.user_code import pickled_arguments, privacy
 from ringrl.core.user_code.loading import import_source
 from ringrl.envs.atari import is_atari
+from ringrl.reporting.sharing import hidden_kwargs
+
+
+def private_kwargs(config: RunConfig) -> list[str]:
+    """The arguments that hold text, which may be a key. A data set is made to be shared."""
+    hidden = hidden_kwargs(config.env_kwargs, config.show_kwarg)
+    return [
+        name
+        for name, value in hidden.items()
+        if any(privacy.texts_in(value)) and not pickled_arguments.is_reference(value)
+    ]
 
 
 def gymnasium_spec(config: RunConfig) -> EnvSpec | None:
-    """None where JSON cannot describe it: it was given as Python objects, or cannot be found."""
+    """None where JSON cannot describe it, or where it has private arguments."""
     given = [config.env, *config.wrapper, *config.env_kwargs.values()]
-    if any(map(pickled_arguments.is_reference, given)):
+    if any(map(pickled_arguments.is_reference, given)) or private_kwargs(config):
         return None
     source, _, name = config.env.rpartition(":")
     try:

@@ -52,6 +52,13 @@ def _parse_texts(value: object) -> list[str]:
     return list(map(_parse_text, value if isinstance(value, list | tuple) else [value]))
 
 
+def _parse_variables(value: object) -> list[str]:
+    names = _parse_texts(value)
+    if not all(re.fullmatch(r"[^=\s\0,]+", name) for name in names):
+        raise ValueError("the name of one environment variable, without its value")
+    return names
+
+
 def _parse_matching(pattern: str, allowed: str) -> Callable[[object], str]:
     def parse(value: object) -> str:
         if not re.fullmatch(pattern, str(value)):
@@ -187,6 +194,12 @@ class RunConfig:
     ray_address: str | None = _flag(
         _parse_text, "ADDRESS", "a Ray cluster, on which to place --remote-actors", default=None
     )
+    send_env: list[str] = _flag(
+        _parse_variables,
+        "NAME",
+        "send this environment variable to actors that join or are remote; repeatable",
+        default_factory=list,
+    )
     serial: bool = _flag(
         parse_switch, "", "everything in one process, reproducible from the seed", default=False
     )
@@ -267,6 +280,12 @@ class RunConfig:
     track: list[str] = _flag(
         _parse_texts, "TRACKER", "log live to wandb or mlflow; repeatable", default_factory=list
     )
+    show_kwarg: list[str] = _flag(
+        _parse_texts,
+        "NAME",
+        "show this one of --env-kwargs in reports, trackers and exports; repeatable",
+        default_factory=list,
+    )
     quiet: bool = _flag(parse_switch, "", "print only warnings and errors", default=False)
     run_dir: str | None = _flag(
         _parse_text, "DIR", "where the run lives (default: a new folder in runs/)", default=None
@@ -296,6 +315,8 @@ class RunConfig:
     """What the calling program had set up, such as a registered id. With no help, it is no flag."""
     agents: int = _flag(parse_count, "", "", default=1)
     """In each environment, as the probe found."""
+    versions: dict[str, str] = _flag(parse_keywords, "", "", default_factory=dict)
+    """The packages that trained the run. One that changed at a resume reads "1.0, then 1.1"."""
 
     @property
     def streams_per_actor(self) -> int:

@@ -14,13 +14,14 @@ from gymnasium.envs.registration import EnvSpec as Registration
 from gymnasium.envs.registration import WrapperSpec, parse_env_id
 
 from ringrl.core.errors import RefusedError
-from ringrl.core.user_code import pickled_arguments, script_modules
+from ringrl.core.user_code import pickled_arguments, privacy, script_modules
 from ringrl.core.user_code.loading import importable_name
 
 PREFIX = "the id "
 """Of an id's key in a run's `script_state`."""
 
 _LONGEST_STORED = 4096
+_NOT_STORED = "given from Python"
 
 _scripts: dict[str, Registration] = {}
 _own: dict[str, Registration] = {}
@@ -42,6 +43,15 @@ def pack_registry() -> dict[str, bytes | str]:
     return packed
 
 
+def plain_ids() -> set[str]:
+    """The ids whose registrations hold no text and no object, so no secret either."""
+    return {
+        name
+        for name, spec in gymnasium.registry.items()
+        if (text := _as_json(_values_of(spec))) and is_stored_whole(without_text(text))
+    }
+
+
 def restore_registry(packed: Mapping[str, bytes | str]) -> None:
     importlib.import_module("ale_py")  # so that its ids count as this process's own
     _scripts.update({name: _Unloaded(name, pickled) for name, pickled in packed.items()})
@@ -59,7 +69,7 @@ def own_registry() -> dict[str, Registration]:
 def used_ids(own: Mapping[str, Registration]) -> dict[str, str]:
     """What a run stores of the script's ids that were used, and that `own` does not have."""
     return {
-        PREFIX + name: _stored_form(_scripts[name])
+        PREFIX + name: without_text(_stored_form(_scripts[name]))
         for name in _used
         if name in _scripts
         and (name not in own or _stored_form(own[name]) != _stored_form(_scripts[name]))
@@ -94,6 +104,17 @@ def is_stored_whole(text: str) -> bool:
     return text.startswith("{")
 
 
+def without_text(stored: str) -> str:
+    """Gives a checksum in the place of a registration with text among its arguments. That text
+    may be a key that the script read from its variables."""
+    with contextlib.suppress(ValueError, TypeError, KeyError):
+        values = json.loads(stored)
+        arguments = [each["kwargs"] for each in (values, *values["additional_wrappers"])]
+        if any(privacy.texts_in(arguments, depth=_LONGEST_STORED)):
+            return _NOT_STORED + privacy.checksum("", stored)
+    return stored
+
+
 class _Unloaded(Registration):
     """Becomes the registration when more than its name is asked for. So a process loads the
     classes and the data of only those ids that it uses."""
@@ -108,6 +129,7 @@ class _Unloaded(Registration):
             if isinstance(state["_pickled"], str):
                 raise RefusedError(state["_pickled"])
             spec, in_main = pickled_arguments.loads(state["_pickled"])
+            pickled_arguments.loaded.append((spec, in_main))
             vars(sys.modules["__main__"]).update(in_main)
             state.clear()
             state.update(vars(spec))
@@ -128,24 +150,36 @@ def _is_own(name: str) -> bool:
 
 
 def _stored_form(spec: Registration) -> str:
-    """JSON, if the command line could make it again, and else a fingerprint."""
+    """JSON, if the command line could make it again, and else a checksum."""
+    values = _values_of(spec)
+    return _as_json(values) or pickled_arguments.shortened(
+        _NOT_STORED + pickled_arguments.fingerprint(values)[0]
+    )
+
+
+def _values_of(spec: Registration) -> dict[str, Any]:
     values = {f.name: getattr(spec, f.name) for f in dataclasses.fields(spec) if f.init}
     del values["id"], values["vector_entry_point"]
     if callable(spec.entry_point):
         values["entry_point"] = importable_name(spec.entry_point) or spec.entry_point
     values["additional_wrappers"] = [vars(wrapper) for wrapper in spec.additional_wrappers]
+    return values
+
+
+def _as_json(values: dict[str, Any]) -> str | None:
     if pickled_arguments.survives_json(values, _LONGEST_STORED) and "__main__:" not in str(values):
         return json.dumps(values)
-    return f"given from Python{pickled_arguments.fingerprint(values)[0]}"
+    return None
 
 
 def _from_stored_form(name: str, text: str) -> Registration:
     def refuse(**_: object) -> NoReturn:
         raise RefusedError(
-            f"The script that trained this run registered {name} with code or data of its own, "
-            "which a run's folder does not store. From Python, register it again before calling "
-            "ringrl.train or ringrl.evaluate. On the command line, pass --env FILE.py:NAME, with "
-            "a class or a function in that file, or an id that it registers."
+            f"The script that trained this run registered {name} with code, text or data of its "
+            "own, which a run's folder does not store. From Python, register it again before "
+            "calling ringrl.train or ringrl.evaluate. On the command line, pass --env "
+            "FILE.py:NAME, with an id that the file registers, or with a class or a function in "
+            "it and its --env-kwargs."
         )
 
     if not is_stored_whole(text):

@@ -18,25 +18,20 @@ from ringrl.protocol.adjustments import Adjustments
 
 SILENCE_S = 10.0
 """After this long with no word of an actor, its session ends."""
-_ACTING_FLAGS = (
-    *("env", "env_kwargs", "wrapper", "script_state", "max_episode_steps"),
-    *("algo", "set", "envs_per_actor", "agents"),
-)
+_TASK_FLAGS = ("env", "env_kwargs", "wrapper", "max_episode_steps")
 
 
-def acting_checksum(run: RunSpec) -> str:
-    """Of all that an actor's rows depend on. A resumed run may differ from the one it joined."""
-    values = asdict(run)
-    flags = [values["config"][key] for key in _ACTING_FLAGS]
-    text = json.dumps([flags, values["env"], values["replay"], values["weights"]], sort_keys=True)
-    return f"{zlib.crc32(text.encode()):08x}"
+def task_checksum(run: RunSpec) -> str:
+    """Covers the environment that a relay was started for. A resumed run may have another."""
+    flags = [getattr(run.config, key) for key in _TASK_FLAGS]
+    return f"{zlib.crc32(json.dumps([flags, asdict(run.env)], sort_keys=True).encode()):08x}"
 
 
 @dataclass(frozen=True)
 class Poll:
     version: str
     machine: str
-    """Unique to one relay. Once that has the run, a slash and its `acting_checksum` follow."""
+    """Unique to one relay. Once that has the run, the `Answer.edition` follows after a slash."""
     number: int
     private_bytes: dict[str, int]
     """Of each live actor, by its name."""
@@ -52,6 +47,8 @@ class Answer:
     """Comes with the code that was given from Python, if any was."""
     weights_version: int = 0
     """Above 0, it comes with those weights."""
+    edition: str = ""
+    """Comes with the run: its `task_checksum`, a slash, and a checksum of the run and its code."""
 
 
 @dataclass(frozen=True)

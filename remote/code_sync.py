@@ -10,7 +10,7 @@ from typing import Any
 from ringrl.core.errors import RefusedError
 from ringrl.core.quantities import format_size
 from ringrl.core.specs import RunSpec
-from ringrl.core.user_code import pickled_arguments
+from ringrl.core.user_code import pickled_arguments, variables
 
 LARGEST_FILE_BYTES, MOST_BYTES = 10 << 20, 100 << 20
 _NOT_CODE = ("pyvenv.cfg", "conda-meta", "metrics.jsonl")
@@ -26,7 +26,7 @@ def _references(run: RunSpec) -> list[str]:
 def code_folders(run: RunSpec) -> list[Path]:
     """Those of files that the run names, and the working folder if code comes from it."""
     working, folders = Path(run.working_dir), set()
-    if run.config.script_state:
+    if any(not key.startswith(variables.PREFIX) for key in run.config.script_state):
         folders.add(working)
     for reference in _references(run):
         source = reference.rpartition(":")[0]

@@ -11,7 +11,7 @@ from ringrl.core.system import libc
 from ringrl.core.version import __version__
 from ringrl.protocol.curve import Caller
 from ringrl.protocol.messages import Refusal
-from ringrl.protocol.remote_messages import Answer, Poll, RunEnded, acting_checksum
+from ringrl.protocol.remote_messages import Answer, Poll, RunEnded
 from ringrl.shm.memory import reserve
 from ringrl.shm.weights import WeightsWriter, weights_memory_bytes
 
@@ -22,7 +22,7 @@ _LEAVING_S = 0.5
 
 class Connection:
     def __init__(self, caller: Caller) -> None:
-        self.machine = uuid.uuid4().hex
+        self.machine = self._name = uuid.uuid4().hex
         self.run: RunSpec | None = None
         self.fds: list[int] = []
         """The weights', and that of any code given from Python."""
@@ -61,13 +61,16 @@ class Connection:
     def close(self) -> None:
         self._caller.send(Poll(__version__, self.machine, 0, {}, is_leaving=True))
         self._caller.close(_LEAVING_S)
-        for fd in self.fds:
-            os.close(fd)
+        self._close_fds()
+
+    def _close_fds(self) -> None:
+        while self.fds:
+            os.close(self.fds.pop())
 
     def _take(self, answer: Answer, attached: list[bytes]) -> None:
-        if answer.run and not self.run:
-            self.run = answer.run
-            self.machine += f"/{acting_checksum(self.run)}"
+        if answer.run and self.machine != (machine := f"{self._name}/{answer.edition}"):
+            self.run, self.machine, self._version = answer.run, machine, 0
+            self._close_fds()
             self.fds.append(reserve("ringrl-weights", weights_memory_bytes(self.run.weights)))
             self._weights = WeightsWriter(self.fds[0], self.run.weights)
             for code in attached:

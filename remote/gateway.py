@@ -7,11 +7,13 @@ Whatever fails a check ends its sender's session, and nothing else.
 import contextlib
 import os
 import time
+import zlib
 from collections.abc import Callable
 from dataclasses import replace
 
 from ringrl.core.errors import RefusedError
 from ringrl.core.system import heartbeat
+from ringrl.core.user_code import pickled_arguments
 from ringrl.core.version import __version__
 from ringrl.protocol.curve import GatewaySocket
 from ringrl.protocol.keys import Key
@@ -27,18 +29,23 @@ from ringrl.protocol.remote_messages import (
     Poll,
     RunEnded,
     SessionEnded,
-    acting_checksum,
+    task_checksum,
 )
-from ringrl.protocol.wire import MAX_MESSAGE_BYTES, MalformedError, OtherVersionError, decode
+from ringrl.protocol.wire import (
+    MAX_MESSAGE_BYTES,
+    MalformedError,
+    OtherVersionError,
+    decode,
+    encode,
+)
+from ringrl.remote.listening import keep_port
 from ringrl.remote.session import Session, most_delivery_bytes
 from ringrl.shm.weights import WeightsReader
 
 _TICK_S, _REPORT_EVERY_S, _FAREWELL_S = 0.1, 1.0, 2.0
 _LONGEST_NAME = 64
 _MOST_RELAYS = 4096
-_RESUMED_OTHERWISE = (
-    "The run was resumed with another environment or other settings. Start this command again."
-)
+_RESUMED_OTHERWISE = "The run was resumed with another environment. Start this command again."
 
 
 class Gateway:
@@ -50,7 +57,11 @@ class Gateway:
         run = self._run = membership.run
         self._supervisor, self._code_fd = membership.supervisor, membership.code_fd
         self._take_slot = take_slot
-        self._checksum = acting_checksum(run)
+        fd = membership.code_fd
+        code = b"" if fd is None else os.pread(fd, os.fstat(fd).st_size, 0)
+        self._task = task_checksum(run)
+        self._edition = f"{self._task}/{zlib.crc32(code, zlib.crc32(encode(run))):08x}"
+        keep_port(run.config, membership.listening_fd)
         # zmq discards a longer message unread, with its connection. From an admitted actor, that
         # leaves a gap in its deliveries, which is counted. From anyone else it goes uncounted.
         most_bytes = most_delivery_bytes(run) + MAX_MESSAGE_BYTES
@@ -114,19 +125,24 @@ class Gateway:
                 case Poll(version=version) | Hello(version=version) if version != __version__:
                     theirs = version[:_LONGEST_NAME]
                     self._refuse(sender, f"The run has ringrl {__version__}, and this is {theirs}.")
-                case Poll(machine=name) | Hello(machine=name) if not self._has_this_run(name):
+                case Poll(machine=name) | Hello(machine=name) if not self._has_this_task(name):
                     self._socket.send(sender, Refusal(_RESUMED_OTHERWISE))
                 case Poll() as poll:
                     self._answer(sender, poll)
-                case Hello() as hello:
+                case Hello() as hello if not self._is_outdated(hello.machine):
                     self._admit(sender, hello)
         except OtherVersionError as error:
             self._refuse(sender, f"This actor speaks {str(error)[: 2 * _LONGEST_NAME]}.")
         except MalformedError as error:
             self._reject(sender, error)
 
-    def _has_this_run(self, machine: str) -> bool:
-        return machine.partition("/")[2] in ("", self._checksum)
+    def _has_this_task(self, machine: str) -> bool:
+        return machine.split("/")[1:2] in ([], [self._task])
+
+    def _is_outdated(self, machine: str) -> bool:
+        """Whether the relay has the run as it was before a resume. It is then sent the run anew,
+        and restarts its actors."""
+        return machine.partition("/")[2] not in ("", self._edition)
 
     def _say_farewell(self, ending: RunEnded) -> None:
         """Stays until each relay has left: zmq drops what is unread when a connection ends."""
@@ -167,10 +183,12 @@ class Gateway:
             elif session.hello.name in poll.private_bytes:  # alive, if only inside a long step
                 session.heard_s = time.monotonic()
                 session.private_bytes = max(poll.private_bytes[session.hello.name], 0)
-        if poll.wants_run:
-            self._socket.send(sender, Answer(poll.number, self._run), *self._code())
+        wants_weights = poll.wants_weights_after is not None
+        if poll.wants_run or (wants_weights and self._is_outdated(poll.machine)):
+            answer = Answer(poll.number, self._run, edition=self._edition)
+            self._socket.send(sender, answer, *self._code())
             return
-        if poll.wants_weights_after is not None:
+        if wants_weights:
             if self._weights.read_newer() is not None:
                 self._snapshot = self._weights.as_bytes()
             if self._weights.version not in (0, poll.wants_weights_after):
@@ -180,8 +198,8 @@ class Gateway:
         self._socket.send(sender, Answer(poll.number))
 
     def _code(self) -> list[bytes]:
-        fd = self._code_fd
-        return [] if fd is None else [os.pread(fd, os.fstat(fd).st_size, 0)]
+        fd, used = self._code_fd, self._run.config.script_state
+        return [] if fd is None else [pickled_arguments.for_other_machines(fd, used)]
 
     def _admit(self, sender: bytes, hello: Hello) -> None:
         if sender not in self._sessions:
@@ -196,6 +214,7 @@ class Gateway:
             host = " ".join(hello.host.split())[:_LONGEST_NAME]
             self._sessions[sender] = Session(replace(hello, host=host), membership)
             self._socket.watch(self._sessions[sender].sink.waitable)
+            self._report()  # at once, so that it is counted as lost if this process dies
         membership = self._sessions[sender].membership
         self._socket.send(sender, Admission(membership.epoch, membership.slot))
 
@@ -215,12 +234,16 @@ class Gateway:
             self._socket.send(sender, SessionEnded(reason))
             if self._supervisor:
                 self._supervisor.send(RemoteLoss(session.describe(), reason))
+                self._report()
 
     def _take_stock(self, now_s: float) -> None:
         for sender, session in list(self._sessions.items()):
             if now_s - session.heard_s > SILENCE_S:
                 self._end(sender, f"nothing was heard of it for {SILENCE_S:g} s")
         self._relays = {k: s for k, s in self._relays.items() if now_s - s <= SILENCE_S}
+        self._report()
+
+    def _report(self) -> None:
         if self._supervisor:
             actors = [session.describe() for session in self._sessions.values()]
             self._supervisor.send(RemoteReport(actors, self.rejected), wait=False)

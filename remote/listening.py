@@ -3,14 +3,18 @@
 import contextlib
 import os
 import socket
+from functools import partial
 from importlib.util import find_spec
+from pathlib import Path
 
-from ringrl.core.config import split_address
+from ringrl.core.config import RunConfig, split_address
 from ringrl.core.errors import RefusedError, needing_extra
 from ringrl.core.specs import RunSpec
+from ringrl.core.system.files import write_atomically
 from ringrl.remote.code_sync import files_to_sync
 
 _RAY_PATIENCE_S = 5.0
+_PORT = ".port"
 _EVERYWHERE = ("0.0.0.0", "::")
 
 
@@ -28,9 +32,14 @@ def open_port(run: RunSpec) -> socket.socket:
         files_to_sync(run)
         _require_answer(config.ray_address)
     host, port = split_address(config.listen)
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    listen = partial(socket.create_server, family=family, backlog=socket.SOMAXCONN)
+    listener = None
+    if not port and config.resume:  # actors that outlived a crash are still calling the old port
+        with contextlib.suppress(OSError, ValueError, OverflowError):
+            listener = listen((host, int(_port_file(config).read_text())))
     try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server((host, port), family=family, backlog=socket.SOMAXCONN)
+        listener = listener or listen((host, port))
     except OSError as error:
         cause = str(error.strerror).partition(" (while")[0]
         raise RefusedError(
@@ -39,6 +48,18 @@ def open_port(run: RunSpec) -> socket.socket:
         ) from None
     listener.setblocking(False)
     return listener
+
+
+def keep_port(config: RunConfig, listening_fd: int) -> None:
+    """Notes the port that the run was given, for a resume that may take any."""
+    if config.run_dir:
+        with contextlib.suppress(OSError):
+            port = split_address(address_of(listening_fd, "localhost"))[1]
+            write_atomically(_port_file(config), str(port).encode())
+
+
+def _port_file(config: RunConfig) -> Path:
+    return Path(config.run_dir or "", _PORT).expanduser()
 
 
 def address_of(listening_fd: int, this_machine: str | None = None) -> str:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TextIO
 
 from ringrl.core.quantities import format_duration
+from ringrl.core.user_code import privacy
 
 PLAIN_LINE_EVERY_S = 10.0
 LOG_BYTES = 4 << 20
@@ -67,7 +68,7 @@ class Console:
         self.log(f"Warning: {text}")
 
     def log(self, text: str) -> None:
-        line = f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}"
+        line = f"{time.strftime('%Y-%m-%d %H:%M:%S')} {privacy.hide(text)}"
         if self._run_log is None:
             self._early_log.append(line)
         _append(self._run_log, line)

@@ -1,7 +1,7 @@
 """`ringrl report`: one page about one run or several, with no script and nothing to fetch."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from ringrl.core.errors import RefusedError
@@ -21,9 +21,11 @@ def report_html(paths: Sequence[Path]) -> str:
     return page.fragment(_report(paths, lambda _: None)[1])
 
 
-def write_report(paths: Sequence[Path], out: Path | None, warn: Warn) -> Path:
+def write_report(
+    paths: Sequence[Path], out: Path | None, warn: Warn, show_kwargs: Collection[str] = ()
+) -> Path:
     out = (out or (paths[0] if len(paths) == 1 else Path()) / REPORT).expanduser().absolute()
-    text = page.document(*_report(paths, warn))
+    text = page.document(*_report(paths, warn, show_kwargs))
     try:
         with writing(out):
             if out.exists() and out.suffix.lower() not in (".html", ".htm"):
@@ -34,7 +36,9 @@ def write_report(paths: Sequence[Path], out: Path | None, warn: Warn) -> Path:
     return out
 
 
-def _report(paths: Sequence[Path], warn: Warn) -> tuple[str, str]:
+def _report(
+    paths: Sequence[Path], warn: Warn, show_kwargs: Collection[str] = ()
+) -> tuple[str, str]:
     """Its title and its body, which also says what had to be skipped."""
     notes: list[str] = []
     runs: dict[Path, RunData] = {}
@@ -42,11 +46,11 @@ def _report(paths: Sequence[Path], warn: Warn) -> tuple[str, str]:
         inner = _runs_inside(path)
         for folder in inner:
             try:
-                runs[folder] = RunData(folder, notes.append)
+                runs[folder] = RunData(folder, notes.append, show_kwargs)
             except RefusedError as error:
                 notes.append(f"Left out {folder}: {error}")
         if not inner:
-            runs[path] = RunData(path, notes.append)
+            runs[path] = RunData(path, notes.append, show_kwargs)
     if not runs:
         raise RefusedError("\n".join(notes))
     for note in (notes := list(dict.fromkeys(notes))):

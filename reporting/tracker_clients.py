@@ -2,18 +2,20 @@
 
 import contextlib
 import fcntl
-import json
 import os
 import re
 import time
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
+from ringrl.core.config import FREE
 from ringrl.core.system.files import drafting
 from ringrl.storage.tensorboard import Scalars
 
 _PROJECT = "ringrl"
+_LONGEST_MLFLOW_NAME = 250
 
 
 class Client(Protocol):
@@ -31,6 +33,9 @@ class WandbClient:
     ) -> None:
         name, group = _names(folder)
         os.environ.setdefault("WANDB_PROJECT", _PROJECT)
+        for variable in ("WANDB_RUN_ID", "WANDB_NAME"):
+            if group and os.environ.get(variable):  # every seed has inherited the same one
+                os.environ[variable] += f"-{folder.name}"
         os.environ.setdefault("WANDB_NAME", name)
         os.environ.setdefault("WANDB_DIR", str(folder))
         self._run = wandb.init(
@@ -74,9 +79,9 @@ class MlflowClient:
             with contextlib.suppress(mlflow.MlflowException):  # it may be in another store
                 run = run_id and self._client.get_run(run_id)
             if not run or run.info.lifecycle_stage != "active":
-                run = self._client.create_run(self._experiment(), run_name=_names(folder)[0])
+                run = self._first_run(folder)
         self.run_id: str = run.info.run_id
-        self.description = f"MLflow: run {self.run_id} in {re.sub('//[^/]*@', '//', uri)}"
+        self.description = f"MLflow: run {self.run_id} in {without_credentials(uri)}"
         self._client.update_run(self.run_id, status="RUNNING")
 
         # A parameter can never change, so what a resume changes becomes a tag.
@@ -102,12 +107,30 @@ class MlflowClient:
         status = {"finished": "FINISHED", "interrupted": "KILLED"}.get(values["status"], "FAILED")
         self._client.set_terminated(self.run_id, status)
 
+    def _first_run(self, folder: Path) -> Any:
+        """Takes the run that MLFLOW_RUN_ID names, as `mlflow run` expects. Seeds, and any later
+        training of the same program, become its children so that their curves stay apart."""
+        name, group = _names(folder)
+        if not (given_id := os.environ.get("MLFLOW_RUN_ID")):
+            return self._client.create_run(self._experiment(), run_name=name)
+        given = self._client.get_run(given_id)
+        if not group and "versions.ringrl" not in given.data.params:
+            return given
+        tags = {"mlflow.parentRunId": given_id}
+        return self._client.create_run(given.info.experiment_id, tags=tags, run_name=name)
+
     def _experiment(self) -> str:
         name = os.environ.get("MLFLOW_EXPERIMENT_NAME")
         if not name and (number := os.environ.get("MLFLOW_EXPERIMENT_ID")):
             return number
-        found = self._client.get_experiment_by_name(name := name or _PROJECT)
-        return str(found.experiment_id if found else self._client.create_experiment(name))
+        name = name or _PROJECT
+        if not (found := self._client.get_experiment_by_name(name)):
+            try:
+                return str(self._client.create_experiment(name))
+            except Exception:  # another seed may have been quicker
+                if not (found := self._client.get_experiment_by_name(name)):
+                    raise
+        return str(found.experiment_id)
 
     def _log_tags(self, tags: dict[str, str]) -> None:
         entities = [self._entities.RunTag(_mlflow_name(k), v[:5000]) for k, v in tags.items()]
@@ -124,6 +147,11 @@ CLIENTS: dict[str, Callable[[Any, Path, dict[str, Any], str | None], Client]] = 
 }
 
 
+def without_credentials(text: str) -> str:
+    """Drops the user, the password and the query from each URL in the text."""
+    return re.sub(r"(://[^\s?]*)\?[^\s'\"]*", r"\1", re.sub(r"://\S*@", "://", text))
+
+
 def _names(folder: Path) -> tuple[str, str | None]:
     """Of the run, and of its group if it is one of several seeds."""
     if re.fullmatch(r"seed-\d+", folder.name):
@@ -132,13 +160,11 @@ def _names(folder: Path) -> tuple[str, str | None]:
 
 
 def _settings(config: dict[str, Any]) -> dict[str, Any]:
-    """From `config.toml`, with an algorithm's settings under their plain names, such as `lr`."""
+    """Puts an algorithm's settings under their plain names, such as `lr`."""
     settings: dict[str, Any] = config.get("set", {})
-    flags = {
-        key: json.loads(value) if key.endswith("_kwargs") and isinstance(value, str) else value
-        for key, value in config.items()
-        if key not in ("set", "defaulted", "format_version")
-    }
+    flags = {key: value for key, value in config.items() if key != "set"}
+    if flags.get("samples_per_insert") == FREE:
+        flags["samples_per_insert"] = "free"
     return _dotted(flags | {f"set.{k}" if k in flags else k: v for k, v in settings.items()})
 
 
@@ -153,9 +179,14 @@ def _dotted(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def _mlflow_name(name: str) -> str:
-    """MLflow takes few characters, and its folder store makes a path of a name."""
+    """MLflow takes few characters, and its folder store makes a path of a name. A name that had
+    to change ends in a checksum of the original, so that two names never become one."""
     group, slash, rest = name.partition("/")
-    return slash.join(re.sub(r"[^\w.\- :]|^\.", "_", part) for part in (group, rest) if part)[:250]
+    parts = [re.sub(r"[^\w.\- :]|^\.", "_", part) for part in (group, rest) if part]
+    if (allowed := slash.join(parts)) == name and len(name.encode()) <= _LONGEST_MLFLOW_NAME:
+        return name
+    suffix = f"-{zlib.crc32(name.encode(errors='backslashreplace')):08x}"
+    return allowed.encode()[: _LONGEST_MLFLOW_NAME - len(suffix)].decode(errors="ignore") + suffix
 
 
 @contextlib.contextmanager

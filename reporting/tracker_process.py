@@ -9,15 +9,18 @@ import signal
 import sys
 import threading
 import time
-import tomllib
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from ringrl.core.errors import refuse_newer_format
 from ringrl.core.system.files import write_atomically
-from ringrl.reporting.tracker_clients import CLIENTS
+from ringrl.reporting.sharing import shared_flags, shared_status
+from ringrl.reporting.tracker_clients import CLIENTS, without_credentials
 from ringrl.reporting.trackers import NOTE
+from ringrl.storage.config_file import read_config
+from ringrl.storage.damage import set_aside
 from ringrl.storage.tensorboard import Scalars
 
 FORMAT_VERSION = 1
@@ -40,11 +43,8 @@ def main(name: str, folder: Path) -> None:
 
 def _track(name: str, folder: Path) -> None:
     library = importlib.import_module(name)
-    config = tomllib.loads((folder / "config.toml").read_text("utf-8-sig"))
-    id_file, run_id = folder / f"{name}.json", None
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-        run_id = str(json.loads(id_file.read_bytes())["run_id"])
-    client = CLIENTS[name](library, folder.resolve(), config, run_id)
+    flags, id_file = read_config(folder / "config.toml"), folder / f"{name}.json"
+    client = CLIENTS[name](library, folder.resolve(), shared_flags(flags), _stored_id(id_file))
     with contextlib.suppress(OSError):
         stored = {"format_version": FORMAT_VERSION, "run_id": client.run_id}
         write_atomically(id_file, json.dumps(stored).encode())
@@ -62,7 +62,20 @@ def _track(name: str, folder: Path) -> None:
         if isinstance(messages[-1], dict):
             summary = messages[-1]
             break
-    client.finish(summary)
+    client.finish(shared_status(summary, flags))
+
+
+def _stored_id(path: Path) -> str | None:
+    try:
+        stored = json.loads(path.read_bytes())
+        refuse_newer_format(path, stored["format_version"], FORMAT_VERSION)
+        return str(stored["run_id"])
+    except FileNotFoundError:
+        return None
+    except (OSError, ValueError, KeyError, TypeError):
+        kept = set_aside(path)
+        _note("failed", f"begins a new run, since its id cannot be read from {kept.name}")
+        return None
 
 
 def _batches() -> Iterator[list[Any]]:
@@ -81,8 +94,9 @@ def _note(kind: str, text: str = "") -> None:
 
 def _describe(error: Exception) -> str:
     with contextlib.suppress(BrokenPipeError):
-        traceback.print_exception(error)  # for output.log
-    return " ".join(str(error).split()) or type(error).__name__
+        trace = "".join(traceback.format_exception(error))
+        print(without_credentials(trace), end="", file=sys.stderr)  # for output.log
+    return without_credentials(" ".join(str(error).split())) or type(error).__name__
 
 
 def _end_with_the_supervisor() -> None:

@@ -12,9 +12,12 @@ import tomli_w
 
 from ringrl.core.config import FREE, Flags, RunConfig, parse_flags
 from ringrl.core.errors import RefusedError
+from ringrl.core.user_code import pickled_arguments, privacy
+from ringrl.storage.added_settings import with_added_settings
 from ringrl.storage.damage import DamagedError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 1 held the values that a script had set in its modules, and whole fingerprints."""
 
 REFITTED = (
     *("actors", "max_actors", "envs_per_actor", "device", "precision", "threads", "tune_threads"),
@@ -23,8 +26,8 @@ REFITTED = (
 """Flags whose defaults depend on the machine. A resumed run works those out again."""
 
 
-# What runs did before a flag or a setting existed. A run that did not store one takes it from here
-# and never from its default, which is free to change. Every new flag and setting needs an entry.
+# What runs did before a flag existed. A run that did not store one takes it from here and never
+# from its default, which is free to change. Every new flag needs an entry.
 _ADDED_FLAGS: Flags = {
     "remote_actors": 0,
     "wrapper": [],
@@ -33,43 +36,10 @@ _ADDED_FLAGS: Flags = {
     "quiet": False,
     "script_state": {},
     "agents": 1,
+    "send_env": [],
+    "show_kwarg": [],
+    "versions": {},
 }
-_ANY_AGENT = {
-    "weight_decay": 0.0,
-    "normalize_observations": False,
-    "normalize_rewards": False,
-    "small_cnn": False,
-    "subtract_background": False,
-    "global_pool": False,
-    "shift": 0,
-    "recurrent": "none",
-    "recurrent_size": 64,
-    "sequence_length": 16,
-    "burn_in": 8,
-    "her": "none",
-    "her_goals": 4,
-    "her_horizon": 50,
-    "demonstration_share": 0.5,
-    "recency": 1,
-    "recent_share": 1.0,
-    "bf16_products": False,
-}
-_VALUE_AGENT = _ANY_AGENT | {"epsilon": "auto", "tau": 1.0, "conservative": 0.0}
-_VALUE_AGENT |= {"advantage_learning": 0.0}
-ADDED_SETTINGS: dict[str, dict[str, Any]] = {
-    "dqn": _VALUE_AGENT | {"graph": "auto", "noisy": False},
-    "qrdqn": _VALUE_AGENT,
-    "rainbow": _VALUE_AGENT,
-    "muzero": _ANY_AGENT
-    | {"tau": 1.0, "latent_map": True, "greedy_values": False}
-    | {"epsilon": 0.0, "entropy": 0.0, "noise_repeat": 0.0},
-    "sac": _ANY_AGENT
-    | {"target_every": 1, "batch_norm": False, "unit_weights": False}
-    | {"atoms": 0, "policy_share": 1.0, "choice_entropy": 0.2, "cloning": 0.0}
-    | {"damp_spikes": False, "noise_repeat": 0.0},
-    "atari": {"atari.eval_epsilon": 0.0, "atari.terminal_on_life_loss": False},
-}
-"""By algorithm, and "atari"."""
 
 _FIRST_LINE = "# A ringrl run's flags. To show that it is whole, the file ends with: # end\n"
 _LAST_LINE = "# end\n"
@@ -105,36 +75,62 @@ def _read(path: Path) -> tuple[Flags, list[str]]:
         raise RefusedError(f"Cannot read {path}: {error.strerror}.") from None
     except ValueError as error:
         raise RefusedError(f"{path} is not valid TOML in UTF-8: {error}") from None
-    if (version := written.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+    if (version := written.pop("format_version", FORMAT_VERSION)) not in (1, FORMAT_VERSION):
         raise RefusedError(
-            f"{path} has format_version {version!r}, and this ringrl reads {FORMAT_VERSION}. "
-            "Upgrade ringrl to open it."
+            f"{path} has format_version {version!r}, and this ringrl reads up to "
+            f"{FORMAT_VERSION}. Upgrade ringrl to open it."
         )
     defaulted = written.pop("defaulted", None)
     try:
         flags = parse_flags(written)
     except RefusedError as error:
         raise RefusedError(f"In {path}: {error}") from None
+    if version == 1:
+        flags = _from_version_1(flags)
     if defaulted is None:  # no run wrote it
         return flags, []
     return _with_additions(flags), defaulted if isinstance(defaulted, list) else []
 
 
+def _from_version_1(flags: Flags) -> Flags:
+    """Gives the checksums that the same script would give now, so a resume finds no change."""
+
+    def shortened(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: shortened(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return list(map(shortened, value))
+        is_reference = pickled_arguments.is_reference(value)
+        return pickled_arguments.shortened(value) if is_reference else value
+
+    flags = {key: shortened(value) for key, value in flags.items()}
+    for name, stored in (state := flags.get("script_state", {})).items():
+        if name.startswith("the id "):  # kept, since the run cannot be played without it
+            state[name] = pickled_arguments.shortened(str(stored))
+        else:
+            state[name] = privacy.checksum(name, stored)
+    return flags
+
+
 def _with_additions(flags: Flags) -> Flags:
     flags = copy.deepcopy(_ADDED_FLAGS) | flags
     if (settings := flags.get("set")) is not None:
-        for owner in (flags.get("algo", ""), "atari" if "atari.size" in settings else ""):
-            flags["set"] = ADDED_SETTINGS.get(owner, {}) | flags["set"]
+        flags["set"] = with_added_settings(flags.get("algo", ""), settings)
     return flags
 
 
 def format_config(config: RunConfig, defaulted: Sequence[str] = ()) -> str:
     """Leaves the run's folder out, so that the file can start another run."""
-    values = dataclasses.asdict(config) | {"run_dir": None, "resume": None}
-    for key in ("env_kwargs", "eval_env_kwargs"):  # as JSON, since TOML has no null
-        values[key] = None if values[key] is None else json.dumps(values[key])
-    if config.samples_per_insert == FREE:
-        values["samples_per_insert"] = "free"
-    known = {key: value for key, value in values.items() if value is not None}
-    text = tomli_w.dumps({"format_version": FORMAT_VERSION, "defaulted": defaulted} | known)
+    values = as_written(dataclasses.asdict(config) | {"run_dir": None, "resume": None})
+    text = tomli_w.dumps({"format_version": FORMAT_VERSION, "defaulted": defaulted} | values)
     return _FIRST_LINE + text + _LAST_LINE
+
+
+def as_written(flags: Flags) -> dict[str, Any]:
+    """The flags as TOML can hold them."""
+    values = {key: value for key, value in flags.items() if value is not None}
+    for key in values.keys() & {"env_kwargs", "eval_env_kwargs"}:  # as JSON: TOML has no null
+        values[key] = json.dumps(values[key])
+    if values.get("samples_per_insert") == FREE:
+        values["samples_per_insert"] = "free"
+    return values

@@ -1,19 +1,18 @@
 """A resume on another environment: results from the old one must not count as the new one's."""
 
 import itertools
-import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from ringrl.core.config import RunConfig, flag_name
 from ringrl.core.errors import RefusedError
 from ringrl.core.settings import split_settings
+from ringrl.core.user_code import privacy, variables
 from ringrl.storage.policy_file import BEST_POLICY
 from ringrl.storage.run_folder import RunFolder
 from ringrl.supervisor.resume import Past
 
-_FINGERPRINT = re.compile(r"#[0-9a-f]{8}$")
 _TRAINING_FLAGS = ("env", "env_kwargs", "wrapper", "max_episode_steps", "script_state")
 _EVALUATION_FLAGS = (*_TRAINING_FLAGS, "eval_max_steps")
 
@@ -27,6 +26,10 @@ def set_aside_old_results(
     from ringrl.envs.sources import EnvFlags  # only a resumed run waits for Gymnasium
 
     old, new, notes = EnvFlags.of(folder.config()), EnvFlags.of(config), []
+    old, new = (
+        replace(old, script_state=_comparable(old.script_state, new.script_state)),
+        replace(new, script_state=_comparable(new.script_state, old.script_state)),
+    )
     changed = _changed(old, new, _TRAINING_FLAGS)
     if changed and past.checkpoint and past.checkpoint.recent_returns:
         past = replace(past, checkpoint=replace(past.checkpoint, recent_returns=[]))
@@ -48,6 +51,19 @@ def set_aside_old_results(
     return past, " ".join(notes) or None
 
 
+def _comparable(state: Mapping[str, str], other: Mapping[str, str]) -> dict[str, str]:
+    """A variable counts only if both starts saw it read. An older run noted none."""
+    from ringrl.envs.registrations import without_text
+
+    read, read_by_other = (variables.names_in(each, only_read=True) for each in (state, other))
+    left_out = set(variables.names_in(state)).difference(set(read) & set(read_by_other))
+    return {
+        key: without_text(stored)
+        for key, stored in state.items()
+        if key not in {variables.PREFIX + name for name in left_out}
+    }
+
+
 def _changed(old: Any, new: Any, flags: Sequence[str]) -> str:
     """Names what differs between two EnvFlags."""
     names = [
@@ -63,6 +79,6 @@ def _changed(old: Any, new: Any, flags: Sequence[str]) -> str:
 def _differs(old: Any, new: Any) -> bool:
     if isinstance(old, dict) and isinstance(new, dict) and old.keys() == new.keys():
         return any(_differs(old[key], new[key]) for key in old)
-    if isinstance(old, str) and isinstance(new, str) and not _FINGERPRINT.search(old):
-        new = _FINGERPRINT.sub("", new)  # an older ringrl stored none
+    if isinstance(old, str) and isinstance(new, str) and not privacy.CHECKSUM.search(old):
+        new = privacy.CHECKSUM.sub("", new)  # an older ringrl stored none
     return bool(old != new)

@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from ringrl.core.errors import RefusedError, unknown_name
-from ringrl.core.user_code import pickled_arguments, script_modules
+from ringrl.core.user_code import library_defaults, pickled_arguments, script_modules
 
 
 def with_absolute_path(reference: str) -> str:
@@ -21,6 +21,7 @@ def with_absolute_path(reference: str) -> str:
     return f"{Path(source).expanduser().resolve()}:{name}" if source.endswith(".py") else reference
 
 
+@library_defaults.users()
 def import_source(source: str) -> ModuleType:
     """Imports a module or a file, once."""
     if source.endswith(".py"):

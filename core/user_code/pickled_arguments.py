@@ -13,18 +13,22 @@ import re
 import sys
 import warnings
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import partial
 from types import CodeType, FunctionType
 from typing import Any
 
 from ringrl.core.errors import RefusedError
 from ringrl.core.system import libc
+from ringrl.core.user_code import library_defaults, privacy
 
-_REFERENCE = re.compile(r"<python (.+?)>:(.*?)(?:#[0-9a-f]{8})?", re.DOTALL)
+_REFERENCE = re.compile(r"<python (.+?)>:(.*?)(?:#[0-9a-f]{5,8})?", re.DOTALL)
 
 SCRIPT_STATE = "script state"
 """The key of an object whose `restore` is called in each process, before any other is loaded."""
+
+loaded: list[Any] = []
+"""The code, arguments and registrations that this process has unpickled from the script."""
 
 _objects: dict[str, Any] = {}
 _pickled: dict[str, bytes] = {}
@@ -37,15 +41,21 @@ def _pickler() -> Any:
 
 
 def reference_to(key: str, value: Any) -> str:
-    """Ends in a fingerprint, by which a resumed run tells other data or code of the same name."""
+    """Ends in a checksum, by which a resumed run tells other data or code of the same name."""
     named = value.func if isinstance(value, partial) else value
     name = getattr(named if callable(named) else None, "__name__", type(value).__name__)
-    return f"<python {key}>:{name}{fingerprint(value)[0]}"
+    return shortened(f"<python {key}>:{name}{fingerprint(value)[0]}")
+
+
+def shortened(text: str) -> str:
+    """Replaces the fingerprint that ends a text with a checksum that may be stored. A closure may
+    hold a password, for which its fingerprint could be solved."""
+    return re.sub(r"#[0-9a-f]{8}$", lambda found: privacy.checksum("", found[0]), text)
 
 
 def fingerprint(value: Any) -> tuple[str, int]:
-    """A checksum that is the same for equal values in any process, such as "#1a2b3c4d", and about
-    the size of the value's pickle. The checksum is empty if there is no such pickle."""
+    """A CRC that is the same for equal values in any process, such as "#1a2b3c4d", and about the
+    size of the value's pickle. The CRC is empty if there is no such pickle."""
 
     class Checksum:
         crc = size = 0
@@ -120,7 +130,8 @@ def look_up(reference: str) -> Any:
     assert match is not None
     key, name = match.groups()
     if key in _pickled:  # only now, so that the learner never loads an environment's data
-        _objects[key] = _pickler().loads(_pickled.pop(key))
+        _objects[key] = loads(_pickled.pop(key))
+        loaded.append(_objects[key])
     if key not in _objects:
         raise RefusedError(
             f"This run's {key} ({name}) was given from Python, and code is not stored in a run's "
@@ -140,7 +151,8 @@ def dumps(what: str, value: Any) -> bytes:
 
 
 def loads(data: bytes) -> Any:
-    return _pickler().loads(data)
+    with library_defaults.users():  # it may import their modules
+        return _pickler().loads(data)
 
 
 def pack(objects: Mapping[str, Any]) -> int:
@@ -152,10 +164,22 @@ def pack(objects: Mapping[str, Any]) -> int:
     return fd
 
 
-def unpack(fd: int) -> None:
+def for_other_machines(fd: int, used: Collection[str]) -> bytes:
+    """What `pack` wrote, without the parts of the script's state that the run has not `used`."""
+    folders, pickled = _read(fd)
+    if SCRIPT_STATE in pickled:
+        pickled[SCRIPT_STATE] = dumps(SCRIPT_STATE, loads(pickled[SCRIPT_STATE]).only(used))
+    return dumps("The script's code", (folders, pickled))
+
+
+def _read(fd: int) -> tuple[list[str], dict[str, bytes]]:
     # By name, since the descriptor's offset is shared with every other process.
     with open(f"/proc/self/fd/{fd}", "rb") as file:  # noqa: PTH123
-        folders, pickled = _pickler().load(file)
+        return _pickler().load(file)  # type: ignore[no-any-return]
+
+
+def unpack(fd: int) -> None:
+    folders, pickled = _read(fd)
     # As in the script, its folders go before the installed packages. Not before the standard
     # library, or a user's profile.py would break torch.
     place = next((i for i, folder in enumerate(sys.path) if folder.endswith("-packages")), 0)
@@ -164,7 +188,7 @@ def unpack(fd: int) -> None:
     sys.path += [folder for folder in folders if folder not in sys.path]
     _pickled.update(pickled)
     if SCRIPT_STATE in _pickled:
-        loads(_pickled.pop(SCRIPT_STATE)).restore()
+        _pickler().loads(_pickled.pop(SCRIPT_STATE)).restore()
 
 
 @contextlib.contextmanager

@@ -3,6 +3,8 @@
 A run's processes import those modules afresh. So the script takes a snapshot of their attributes,
 and each process compares a module with it as soon as it has imported that module. What differs is
 set to the script's value, or warned of by name. A process imports no module for this alone.
+
+No value is ever stored or printed, and another machine gets only those that the script changed.
 """
 
 import contextlib
@@ -22,25 +24,24 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ringrl.core.errors import RefusedError, RingrlWarning
-from ringrl.core.user_code import pickled_arguments
+from ringrl.core.user_code import library_defaults, pickled_arguments, privacy, variables
+from ringrl.core.user_code.once_flags import once_flags
 
 _LARGEST_VALUE_BYTES = 16 << 20
 _LONGEST_SUMMARY = 60
 _FRAMEWORKS = ("torch", "numpy")
 _PRELOADED = re.compile(r"(torch|numpy|numba|llvmlite|sympy)(\.|$)")
 _PRIVATE = re.compile(r"(^|\.)_(?!_\w+__(\.|$))")
-_STARTED = re.compile(
-    r"(init|initiali[sz]ed|started|loaded|registered|ready|open(ed)?|connected|running|instances?)$",
-    re.IGNORECASE,
-)
-"""A flag of such a name says what its own process has done, which another has yet to do."""
+_NOT_SENT = "another machine gets only the values that the run's first lines list"
 
 
 class Value(NamedTuple):
-    summary: str
+    checksum: str
     """Equal for equal values, in any process."""
     pickled: bytes | None
     why_not: str = ""
+    is_assigned: bool = False
+    """Whether the script's own code assigns an attribute of this name."""
 
 
 class Snapshot(NamedTuple):
@@ -52,15 +53,16 @@ class Snapshot(NamedTuple):
 
 
 changed: dict[str, str] = {}
-"""The summary of each of the script's values that differed from this process's."""
+"""The checksum of each of the script's values that differed from this process's."""
 after_imports: list[Callable[[], None]] = []
 
 _snapshots: dict[str, Snapshot] = {}
 
 
-def take_snapshots(packages: Collection[str]) -> dict[str, Snapshot]:
-    """Of all that the user's own modules hold; of the constants of the installed `packages`, and
-    of modules that the script names; and anywhere, of the user's functions that were patched in."""
+def take_snapshots(packages: Collection[str], assigned: Collection[str]) -> dict[str, Snapshot]:
+    """Covers all that the user's own modules hold; the constants of the installed `packages`, and
+    of modules that the script names; and anywhere, the user's functions that were patched in.
+    `assigned` has the attributes that the script's own code assigns."""
     modules = {
         name: module
         for name, module in list(sys.modules.items())
@@ -73,13 +75,14 @@ def take_snapshots(packages: Collection[str]) -> dict[str, Snapshot]:
         for name, module in modules.items():
             top = name.partition(".")[0]
             has_constants = top in packages or (id(module) in named and top not in _FRAMEWORKS)
-            values = {
-                path: _value_of(path, value)
-                for path, value in _attributes(module, with_defaults=name in own)
-                if name in own
-                or _home_of(value) in homes
-                or (has_constants and not _PRIVATE.search(path) and _is_plain(value))
-            }
+            values = {}
+            for path, value in _attributes(module, with_defaults=name in own):
+                is_assigned = path.rpartition(".")[2] in assigned
+                # An installed package's private attributes are its caches, unless the script
+                # reaches in.
+                is_constant = has_constants and (is_assigned or not _PRIVATE.search(path))
+                if name in own or _home_of(value) in homes or (is_constant and _is_plain(value)):
+                    values[path] = _value_of(f"{name}.{path}", value, is_assigned)
             if name in own:
                 snapshots[name] = Snapshot(values, own[name], _is_edited(module))
             elif values or top in packages:
@@ -87,11 +90,52 @@ def take_snapshots(packages: Collection[str]) -> dict[str, Snapshot]:
     return snapshots
 
 
+def only_changed(snapshots: Mapping[str, Snapshot], names: Collection[str]) -> dict[str, Snapshot]:
+    """Leaves out every value but those under `names`, which are the run's `changed`. The others
+    are what importing gives, and that may have come from this machine's variables or files."""
+    return {
+        module: snapshot._replace(
+            values={
+                path: value
+                if f"{module}.{path}" in names or value.pickled is None
+                else value._replace(pickled=None, why_not=_NOT_SENT)
+                for path, value in snapshot.values.items()
+            }
+        )
+        for module, snapshot in snapshots.items()
+    }
+
+
+def environment_packages() -> set[str]:
+    """The packages that define the environments and wrappers that this process has imported."""
+    gymnasium = sys.modules.get("gymnasium")
+    kinds = [gymnasium.Env] if gymnasium else []
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    return {kind.__module__.partition(".")[0] for kind in kinds}
+
+
+def users_modules() -> dict[str, ModuleType]:
+    """The user's own modules, and those of installed environments other than Gymnasium's."""
+    packages = environment_packages() - {"gymnasium", "ringrl"}
+    return {
+        name: module
+        for name, module in _outside_modules().items()
+        if _may_matter(name) and (name.partition(".")[0] in packages or _own_file(name, module))
+    }
+
+
 def restore(snapshots: Mapping[str, Snapshot]) -> None:
     _snapshots.update(snapshots)
     sys.meta_path.insert(0, finder := _Finder())
     finder.imported += [name for name in snapshots if name in sys.modules]
     finder.compare_imported()
+
+
+def restore_defaults(values: Mapping[str, Any]) -> None:
+    """Takes the defaults of torch and numpy that the script had changed."""
+    library_defaults.of_users.update(values)
+    changed.update({name: _checksum(name, value)[0] for name, value in values.items()})
 
 
 def name_of_file(path: Path) -> str | None:
@@ -116,14 +160,18 @@ def warn_of_edits(since_s: float) -> None:
 
 def warn_of_differences(stored: Mapping[str, str], *, only_imported: bool = False) -> None:
     """`stored` is what `changed` was in the run's first processes."""
-    for name, summary in stored.items():
-        now = changed.get(name) or _summary_here(name)
-        if now != summary and (now or not only_imported):
+    for name, checksum in stored.items():
+        is_of_the_task = name.startswith(variables.PREFIX) or name in library_defaults.NAMES
+        if name.startswith(variables.PREFIX) or (is_of_the_task and only_imported):
+            continue
+        now = changed.get(name) or _checksum_here(name)
+        if now != checksum and (now or not only_imported):
             _warn(
-                f"The script that trained this run had set {name} to {summary}, but here it is "
-                f"{now or 'not set'}. Set it again in Python before calling ringrl, or pass it in "
-                "env_kwargs, which is stored."
+                f"The script that trained this run had changed {name}, which differs here. Set it "
+                "again in Python before calling ringrl, or pass it in env_kwargs, which is stored."
             )
+    if not only_imported:
+        variables.warn_of_differences(stored, "To keep the task, give {name} the value it had.")
 
 
 class _Finder:
@@ -181,21 +229,25 @@ def _compare(name: str) -> None:
         return
     here = dict(_attributes(module, with_defaults=snapshot.own_file is not None))
     for path, value in snapshot.values.items():
-        if path in here and _summarize(here[path])[0] == value.summary:
+        whole = f"{name}.{path}"
+        if path in here and _checksum(whole, here[path])[0] == value.checksum:
             continue
         why_not = value.why_not
-        if value.pickled is not None:
+        if not value.is_assigned and path.rpartition(".")[2] in once_flags(module):
+            why_not = "the module sets it on first use, which each process does for itself"
+        elif value.pickled is not None:
             try:
                 *owners, attribute = path.split(".")
                 owner = functools.reduce(getattr, owners, module)
-                setattr(owner, attribute, pickled_arguments.loads(value.pickled))
-                changed[f"{name}.{path}"] = value.summary
+                setattr(owner, attribute, loaded := pickled_arguments.loads(value.pickled))
+                privacy.remember(whole, loaded)
+                changed[whole] = value.checksum
                 continue
-            except Exception as error:
-                why_not = f"setting it raised {error!r}"
+            except Exception as error:  # its message may quote the value
+                why_not = f"setting it raised {type(error).__name__}"
         _warn(
-            f"{name}.{path} is {value.summary} in the script, but the run's processes have it as "
-            f"importing {name} leaves it, since {why_not}. If that matters, set it inside the "
+            f"{whole} has another value in the script than in the run's processes, which have it "
+            f"as importing {name} leaves it, since {why_not}. If that matters, set it inside the "
             "factory, or pass it in env_kwargs."
         )
 
@@ -241,18 +293,14 @@ def _home_of(value: Any) -> str | None:
     return function.__globals__.get("__name__") if function else None
 
 
-def _value_of(path: str, value: Any) -> Value:
-    summary, size = _summarize(value)
-    if _PRIVATE.search(path) and not _function_in(value):
-        return Value(summary, None, "it is private")
-    if type(value) in (bool, int) and _STARTED.search(path):
-        return Value(summary, None, "its name suggests that each process has its own")
+def _value_of(name: str, value: Any, is_assigned: bool) -> Value:
+    checksum, size = _checksum(name, value)
     if size > _LARGEST_VALUE_BYTES:
-        return Value(summary, None, f"it is over {_LARGEST_VALUE_BYTES >> 20} MiB")
+        return Value(checksum, None, f"it is over {_LARGEST_VALUE_BYTES >> 20} MiB", is_assigned)
     try:
-        return Value(summary, pickled_arguments.dumps(path, _nameless(value)))
+        return Value(checksum, pickled_arguments.dumps(name, _nameless(value)), "", is_assigned)
     except RefusedError:
-        return Value(summary, None, "it cannot be pickled")
+        return Value(checksum, None, "it cannot be pickled", is_assigned)
 
 
 def _nameless(value: Any) -> Any:
@@ -266,16 +314,19 @@ def _nameless(value: Any) -> Any:
     return copy
 
 
-def _summarize(value: Any) -> tuple[str, int]:
-    """Also gives about the size of its pickle."""
+def _checksum(name: str, value: Any) -> tuple[str, int]:
+    """Also gives about the size of its pickle. The text that is hashed is what the first format
+    of config.toml stored, so those runs' values can still be compared."""
     is_number = type(value) in (bool, int, float, type(None))
     if (is_number or type(value) is str) and sys.getsizeof(value) < 2 * _LONGEST_SUMMARY:
-        return repr(value), 0
-    checksum, size = pickled_arguments.fingerprint(_nameless(value))
-    return f"a {type(value).__name__}{checksum}", size
+        return privacy.checksum(name, repr(value)), 0
+    fingerprint, size = pickled_arguments.fingerprint(_nameless(value))
+    return privacy.checksum(name, f"a {type(value).__name__}{fingerprint}"), size
 
 
-def _summary_here(name: str) -> str | None:
+def _checksum_here(name: str) -> str | None:
+    if name in library_defaults.NAMES:
+        return _checksum(name, library_defaults.as_users_see(name))[0]
     parts = name.split(".")
     for length in range(len(parts) - 1, 0, -1):
         if (module := sys.modules.get(".".join(parts[:length]))) is not None:
@@ -283,7 +334,7 @@ def _summary_here(name: str) -> str | None:
                 owner: Any = functools.reduce(getattr, parts[length:-1], module)
                 is_function = type(owner) is FunctionType
                 value = getattr(owner, parts[-1]) if is_function else vars(owner)[parts[-1]]
-                return _summarize(value)[0]
+                return _checksum(name, value)[0]
             return "not set"
     return None
 

@@ -15,11 +15,12 @@ from ringrl.core.quantities import format_duration
 from ringrl.reporting.html import page
 from ringrl.reporting.html.charts import Series, chart
 from ringrl.reporting.html.run_data import BY_STEPS, Axis, Points, RunData, time_axis
+from ringrl.reporting.sharing import Numbering, shared_flags, task_state
 from ringrl.storage.csv_table import COLUMNS
 
 Settings = dict[str, str]
 
-_NOT_COMPARED = ("seed", "quiet", "track", "checkpoint_every")
+_NOT_COMPARED = ("seed", "quiet", "track", "show_kwarg", "send_env", "checkpoint_every")
 _GRID_POINTS = 300
 _WORTH_A_TAIL = 1.03
 _UNSET = "default"
@@ -82,9 +83,12 @@ def comparison_title(runs: Sequence[RunData]) -> str:
 def group_by_settings(runs: Sequence[RunData]) -> list[Group]:
     """Defaults that came from the machine do not part two seeds: free memory, say, varies."""
     found: dict[frozenset[tuple[str, str]], Group] = {}
+    numbering = Numbering()
     for run in runs:
-        settings = _settings(run.chosen_flags)
-        found.setdefault(frozenset(settings.items()), Group(settings, [])).runs.append(run)
+        flags: Flags = run.chosen_flags | {"versions": {}}
+        flags["script_state"] = task_state(flags["script_state"])
+        shown = _settings(shared_flags(flags, numbering))
+        found.setdefault(frozenset(_settings(flags).items()), Group(shown, [])).runs.append(run)
     groups = list(found.values())
 
     # A label has only the settings that it takes to tell the groups apart.
@@ -184,9 +188,10 @@ def _differences(groups: Sequence[Group]) -> str:
 
 
 def _runs(groups: Sequence[Group]) -> str:
-    """With the machine's defaults and a callback's changes, where those differ within a curve."""
+    """Lists the machine's defaults, versions and a callback's changes that differ in a curve."""
     runs = [(colour, run) for colour, group in enumerate(groups) for run in group.runs]
-    keys = {k: None for g in groups for k in _differing([_settings(run.flags) for run in g.runs])}
+    shown = {run: _settings(shared_flags(run.flags)) for _, run in runs}
+    keys = {k: None for g in groups for k in _differing([shown[run] for run in g.runs])}
     root = Path(os.path.commonpath([run.path.parent for _, run in runs]))
     rows = [
         (
@@ -197,7 +202,7 @@ def _runs(groups: Sequence[Group]) -> str:
             page.number(run.status["best_eval_return"]),
             f"{run.status['env_steps']:,}",
             format_duration(run.status["elapsed_s"]),
-            *(_settings(run.flags).get(key, "") for key in keys),
+            *(shown[run].get(key, "") for key in keys),
         )
         for _, run in runs
     ]

@@ -1,11 +1,13 @@
 """What a report reads of one run."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from ringrl.reporting.html.charts import Numbers
+from ringrl.reporting.sharing import shared_status, without_checksum
 from ringrl.reporting.status import read_status
 from ringrl.storage.config_file import read_run_config
 from ringrl.storage.csv_table import Warn
@@ -38,11 +40,14 @@ class Table:
 
 
 class RunData:
-    def __init__(self, path: Path, warn: Warn) -> None:
+    def __init__(self, path: Path, warn: Warn, show_kwargs: Collection[str] = ()) -> None:
+        """`flags` and `chosen_flags` are as stored. Show them only through `shared_flags`."""
         folder = RunFolder(path)
         self.path = folder.path
-        self.status = read_status(folder)
+        status = read_status(folder)
         self.flags, defaulted = read_run_config(self.path / CONFIG)
+        self.flags["show_kwarg"] += show_kwargs
+        self.status = shared_status(status, self.flags)
         self.chosen_flags = {k: v for k, v in self.flags.items() if k not in defaulted}
         self.flags["changed"] = self.status.get("changed_settings", {})
         self.episodes = Table(self.path, "episodes", warn)
@@ -52,7 +57,8 @@ class RunData:
 
     @property
     def title(self) -> str:
-        return " on ".join(self.flags[key].rpartition(":")[2] for key in ("algo", "env"))
+        references = (without_checksum(self.flags[key]) for key in ("algo", "env"))
+        return " on ".join(reference.rpartition(":")[2] for reference in references)
 
     def training(self, x_name: str, name: str) -> Points:
         """The moving mean of a column of the episodes. For the time before the first one that was

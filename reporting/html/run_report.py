@@ -3,12 +3,15 @@
 from collections.abc import Iterator
 from html import escape
 
+import tomli_w
+
 from ringrl.core.quantities import format_duration, format_size
 from ringrl.reporting.html import page
 from ringrl.reporting.html.charts import Series, chart
 from ringrl.reporting.html.run_data import BY_STEPS, STEPS, TIME, Axis, RunData, time_axis
+from ringrl.reporting.sharing import shared_flags
+from ringrl.storage.config_file import as_written
 from ringrl.storage.csv_table import COLUMNS
-from ringrl.storage.run_folder import CONFIG
 
 _MOST_ACTOR_LINES = 4
 _MIB = 2**20
@@ -33,7 +36,7 @@ def run_report(run: RunData) -> str:
         chart(name, [Series("", *run.metrics.points(STEPS, f"trainer.{name}"))], "steps")
         for name in run.metrics.names("trainer.")
     )
-    config = (run.path / CONFIG).read_text("utf-8-sig")
+    config = tomli_w.dumps(as_written(shared_flags(run.flags)))
     return "".join(
         [
             f'<h1>{escape(run.title)}</h1><div class="note">{escape(run.path.name)}</div>',

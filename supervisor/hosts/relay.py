@@ -69,7 +69,7 @@ class Relay:
         """False once the run has ended."""
         self._caller.wait(WEIGHTS_EVERY_S)
         self._workers.poll(0)
-        had_run = self._connection.run is not None
+        known_run = self._connection.run
         self._connection.step(self._private_bytes)
         if self._connection.has_ended:
             return False
@@ -81,7 +81,9 @@ class Relay:
             )
         self._console.waiting(f"an answer from {self._address}", silent_s)
         if (run := self._connection.run) is not None:
-            if not had_run:
+            if run is not known_run:
+                for link in list(self._links):  # their successors get the resumed run's settings
+                    self._drop(link)
                 self._console.say(f"Joining the run at {self._address}")
                 self._workers.step_timeout_s = run.config.step_timeout
             self._pool.step()

@@ -1,15 +1,20 @@
 """The flags that the user left out, from the machine, the spaces and the algorithm."""
 
+import importlib.metadata
 import math
 import os
+import platform
+import warnings
 from dataclasses import MISSING, fields
 from pathlib import Path
 from typing import Any
 
 from ringrl.core.config import FREE, NO_ENV, OWN_LOOP, STOP_CRITERIA, Flags, RunConfig, flag_name
-from ringrl.core.errors import RefusedError
+from ringrl.core.errors import RefusedError, RingrlWarning
 from ringrl.core.schedules import over_steps
+from ringrl.core.user_code import variables
 from ringrl.core.user_code.loading import with_absolute_path
+from ringrl.core.version import __version__
 from ringrl.supervisor.jobs import ActorFacts
 
 MOST_DEFAULT_ACTORS = 8
@@ -35,6 +40,8 @@ def before_probe(flags: Flags, cores: int, *, own_actors: bool) -> Flags:
         elif flag.default_factory is not MISSING:
             values[flag.name] = flag.default_factory()
     values |= flags
+    values["versions"] = _versions(values["versions"] if values["resume"] else {})
+    variables.to_send(values["send_env"])  # refuses one that is not set
     if values["dataset"]:
         values |= _offline_values(values, flags)
     values["env"], values["algo"] = map(with_absolute_path, (values["env"], values["algo"]))
@@ -71,6 +78,27 @@ def before_probe(flags: Flags, cores: int, *, own_actors: bool) -> Flags:
     )
     values.setdefault("envs_per_actor", width)
     return values
+
+
+def _versions(earlier: dict[str, str]) -> dict[str, str]:
+    versions = {"ringrl": __version__, "python": platform.python_version()}
+    versions |= {name: importlib.metadata.version(name) for name in ("torch", "gymnasium", "numpy")}
+    for name, version in versions.items():
+        history = str(earlier.get(name, version))
+        is_same = history.rpartition(" ")[2] == version
+        versions[name] = history if is_same else f"{history}, then {version}"
+    return versions
+
+
+def _warn_of_unsent_variables(values: Flags) -> None:
+    names = variables.names_in(values["script_state"], only_read=True)
+    if unsent := [name for name in names if name in os.environ and name not in values["send_env"]]:
+        warnings.warn(
+            f"The run's code reads {', '.join(unsent)}, which remote actors are not sent. Pass "
+            "--send-env NAME for each that their own machines do not set.",
+            RingrlWarning,
+            stacklevel=1,
+        )
 
 
 def _offline_values(values: Flags, flags: Flags) -> Flags:
@@ -122,6 +150,8 @@ def after_probe(
     values = values | {"algo": facts.algo, "set": facts.settings, "device": facts.device.name}
     values |= {"envs_per_actor": facts.envs_per_actor, "script_state": facts.script_state}
     values["agents"] = facts.agents
+    if values["listen"]:
+        _warn_of_unsent_variables(values)
     values.setdefault("batch_size", defaults.batch_size)
     values.setdefault("samples_per_insert", defaults.samples_per_insert)
     values.setdefault("learning_starts", defaults.learning_starts)

@@ -31,6 +31,7 @@ class Meter(gym.Env):
             scale=knobs.SCALE, size=self.size, bonus=self.bonus(), lr=knobs.OPTIONS.lr,
             at_import=self.scale_at_import, late=late.VALUE, level=int(os.environ.get("LEVEL", 0)),
             lake=len(frozen_lake.MAPS["4x4"]), started=knobs.started,
+            cached=len(knobs._cache), connected=knobs.link is not None,
         )
         return np.float32([0]), self.prize, True, False, info
 
@@ -43,6 +44,12 @@ KNOBS = """
 import threading, types, numpy as np, torch
 SCALE, OPTIONS, started, _cache = 1, types.SimpleNamespace(lr=1), False, {}
 LOCK, RNG, NAMES, TABLE = threading.Lock(), np.random.default_rng(), {"a", "b", "c"}, torch.ones(9)
+link = None
+
+def connect():
+    global link
+    if link is None:
+        link = 7
 """
 START = """
 import functools, json, os, gymnasium as gym, ringrl
@@ -69,30 +76,34 @@ def played(ringrl, flags=""):
 
 def test_changed_attributes_and_patches_reach_the_actors_and_the_rest_is_named(script, ringrl):
     run = script("""
+        import torch
+        torch.set_default_dtype(torch.float64)
         import knobs
         knobs.SCALE = 2
-        import lab, late, torch
+        import lab, late
         from gymnasium.envs.toy_text import frozen_lake
         knobs.SCALE, knobs.OPTIONS.lr, lab.Meter.size, late.VALUE = 3, 4, 5, 6
         knobs.started, knobs._cache["x"] = True, 1
+        knobs.connect()
         frozen_lake.MAPS["4x4"] = ["SG"]
         os.environ["LEVEL"] = "7"
         lab.Meter.action_space.sample()
         before = lab.Meter.bonus
         lab.Meter.bonus = functools.wraps(before)(lambda self: before(self) + 8)
-        torch.set_default_dtype(torch.float64)
         run = ringrl.train(env="lab.py:Meter", run_dir="run", **SMALL)
         assert ringrl.load_policy("run")([0]) in (0, 1)
         print("IN THE SCRIPT", json.dumps(lab.Meter().step(0)[4]))
     """).exits()
-    expected = json.loads(run.out.partition("IN THE SCRIPT")[2]) | {"started": 0}
+    expected = json.loads(run.out.partition("IN THE SCRIPT")[2]) | {"connected": 0}
     assert run.summary["episode_info"] == expected
     assert [expected[key] for key in ("scale", "at_import", "bonus", "lake")] == [3, 2, 8, 1]
     warned = [line for line in run.out.splitlines() if line.startswith("Warning")]
-    assert [line.split()[1] for line in warned] == ["knobs.started", "knobs._cache"]
-    assert "torch.set_default_dtype(torch.float64) holds only in this script" in run.error
+    assert [line.split()[1] for line in warned] == ["knobs.link"]
+    assert (expected["started"], expected["cached"]) == (1, 1)
     assert not any(name in run.out for name in ("LOCK", "RNG", "NAMES", "TABLE", "action_space"))
-    assert "had set knobs.SCALE to 3, but here it is 1" in ringrl("eval run").exits().error
+    said = ringrl("eval run").exits().error
+    for name in ("knobs.SCALE", "torch.set_default_dtype"):
+        assert f"had changed {name}, which differs here" in said
 
 
 def test_a_module_that_was_edited_after_its_import_is_named(script):
@@ -166,7 +177,7 @@ def test_an_actor_that_joins_an_own_loop_has_the_scripts_id_and_variables(script
         with ringrl.Learner(
             env="Mine-v0", network=lambda: torch.nn.Linear(1, 2), run_dir="run",
             act=lambda network, inputs: network(inputs.observations).argmax(1),
-            **SMALL | dict(actors=1, max_actors=2, steps=None, time="1h"),
+            **SMALL | dict(actors=1, max_actors=2, steps=None, time="1h", send_env="LEVEL"),
         ) as learner:
             for _ in learner.transitions(gamma=1):
                 if os.path.exists("enough"):

@@ -21,7 +21,7 @@ from ringrl.learner.service import ActorService
 from ringrl.protocol.keys import new_keys
 from ringrl.protocol.membership import Membership
 from ringrl.protocol.messages import LiveActors
-from ringrl.protocol.remote_messages import Delivery, Hello, Poll, acting_checksum
+from ringrl.protocol.remote_messages import Delivery, Hello, Poll, task_checksum
 from ringrl.protocol.sockets import LearnerSocket
 from ringrl.protocol.wire import MalformedError, encode
 from ringrl.remote import code_sync
@@ -253,11 +253,12 @@ def test_a_lost_or_repeated_packet_ends_the_session_and_keeps_what_came_before(r
     assert len(set(starts_in(batch))) == len(batch.steps) == 3 * 6 * STREAMS
 
 
-@pytest.mark.parametrize(("flags", "sessions"), [({"steps": 9}, 1), ({"env_kwargs": {"a": 1}}, 0)])
-def test_a_resumed_run_admits_no_actor_of_another_environment(rig, flags, sessions):
-    joined = acting_checksum(replace(rig.run, config=replace(rig.run.config, **flags)))
-    rig.give(encode(replace(HELLO, machine=f"machine/{joined}")))
-    assert len(rig.gateway._sessions) == sessions
+def test_only_actors_that_have_the_run_as_it_is_now_are_admitted(rig):
+    other = task_checksum(replace(rig.run, config=replace(rig.run.config, env_kwargs={"a": 1})))
+    present = rig.gateway._edition
+    for edition, sessions in [(f"{other}/0", 0), (f"{task_checksum(rig.run)}/0", 0), (present, 1)]:
+        rig.give(encode(replace(HELLO, machine=f"machine/{edition}")))
+        assert len(rig.gateway._sessions) == sessions
 
 
 def test_an_actor_that_ignores_its_credit_is_cut_off(rig):

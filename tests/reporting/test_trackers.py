@@ -174,5 +174,5 @@ def test_an_unknown_or_missing_tracker_is_refused(tmp_path, monkeypatch):
     (tmp_path / "wandb").mkdir()  # as wandb leaves behind
     monkeypatch.setattr(sys, "path", [str(tmp_path)])
     monkeypatch.delitem(sys.modules, "wandb", raising=False)
-    with pytest.raises(RefusedError, match=r"pip install 'ringrl\[wandb\]'"):
+    with pytest.raises(RefusedError, match=r"pip install '\.\[wandb\]'"):
         trackers.require_trackers(["wandb"])
