@@ -20,26 +20,40 @@ from ringrl.core.spaces import PartPath, Space, map_parts
 from ringrl.core.specs import STATE, EnvSpec
 from ringrl.core.system.files import write_atomically
 
+_LARGEST_WHOLE_IN_FLOAT32 = 2**16
+"""Whole actions up to this are still rounded rightly after arithmetic in float32."""
+
 
 class _Leaf(nn.Module):
-    """One part of an action, from the policy's numbers for it."""
+    """One part of an action, from the policy's numbers for it. It computes in float64 only where
+    the space needs that, since many runtimes lack the type."""
 
-    bounds: Tensor
+    low: Tensor
+    high: Tensor
+    centre: Tensor
+    radius: Tensor
 
     def __init__(self, space: Space) -> None:
         super().__init__()
         self.size, self._is_box = math.prod(space.shape), space.kind == "Box"
-        self.register_buffer("bounds", torch.from_numpy(np.stack(space.bounds())))
+        bounds = torch.from_numpy(np.stack(space.bounds()))
+        self._dtype = bounds.dtype
+        if not self._is_box:
+            self.register_buffer("low", bounds[0].to(torch.int64, copy=True))
+            return
+        low, high = exact = bounds.double()
+        is_large = not bounds.is_floating_point() and exact.abs().max() > _LARGEST_WHOLE_IN_FLOAT32
+        dtype = torch.float64 if is_large or bounds.dtype == torch.float64 else torch.float32
+        middle = {"centre": low / 2 + high / 2, "radius": high / 2 - low / 2}
+        for name, values in ({"low": low, "high": high} | middle).items():
+            self.register_buffer(name, values.to(dtype, copy=True))
 
     def forward(self, chosen: Tensor) -> Tensor:
-        low, high = self.bounds.double()
-        values: Tensor = chosen.double().reshape(-1, *low.shape)
-        if self._is_box:
-            shares = (values + 1) / 2
-            values = (low * (1 - shares) + high * shares).clamp(low, high)
-        else:
-            values = values + low
-        return (values if self.bounds.is_floating_point() else values.round()).to(self.bounds.dtype)
+        values = chosen.to(self.low.dtype).reshape(-1, *self.low.shape)
+        if not self._is_box:
+            return (values + self.low).to(self._dtype)
+        values = (self.centre + self.radius * values).clamp(self.low, self.high)
+        return (values if self._dtype.is_floating_point else values.round()).to(self._dtype)
 
 
 class _Greedy(nn.Module):
@@ -95,6 +109,7 @@ def export_policy(
     state = torch.zeros(len(example.streams), size) if size else None
     example = replace(example, env_steps=env_steps, evaluation=True, state=state)
     program = _trace(policy, env, example)
+    _forget_sources(program)
     if suffix == ".onnx":
         inputs = [*_names("observations", env.observation), *_further_inputs(example)]
         outputs = _names("actions", env.action) + ["next_state"] * bool(size)
@@ -131,6 +146,14 @@ def _trace(policy: Policy, env: EnvSpec, example: PolicyInputs) -> torch.export.
             "torch.export cannot trace this policy. In evaluation, its act() must use only torch "
             f"operations on the observations and masks. torch says: {error}"
         ) from error
+
+
+def _forget_sources(program: torch.export.ExportedProgram) -> None:
+    """torch notes the path and the source line behind each operation, and would store them."""
+    for module in program.graph_module.modules():
+        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
+            for key in ("stack_trace", "from_node"):
+                node.meta.pop(key, None)
 
 
 def _as_pt2(program: torch.export.ExportedProgram) -> bytes:
@@ -171,4 +194,6 @@ def _as_onnx(program: torch.export.ExportedProgram, inputs: list[str], outputs: 
         assert value.shape is not None
         value.shape = value.shape.copy()  # one that may be changed
         value.shape[0] = "batch"
+    for node in converted.model.graph.all_nodes():  # these describe the exporter's own internals
+        node.metadata_props.clear()
     return bytes(converted.model_proto.SerializeToString())

@@ -1,9 +1,11 @@
 """An ONNX file chooses as its policy does, through onnxruntime."""
 
+import re
 import sys
 from dataclasses import replace
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import torch
@@ -53,6 +55,7 @@ def test_onnx_chooses_as_the_policy_does(agent, observations, actions, history, 
     export_policy(policy, env, example_inputs(env, 2), 0, tmp_path / "policy.onnx")
     assert [path.name for path in tmp_path.iterdir()] == ["policy.onnx"]
     assert capfd.readouterr() == ("", "")
+    assert not re.search(rb"\.py\b", (tmp_path / "policy.onnx").read_bytes())
     session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
     assert {value.shape[0] for value in session.get_inputs()} == {"batch"}
     step = batch.transitions(1)
@@ -72,6 +75,22 @@ def test_onnx_chooses_as_the_policy_does(agent, observations, actions, history, 
         )
         np.testing.assert_allclose(found, expected, atol=1e-4, strict=True)
     assert len(np.unique(expected, axis=0)) > 1
+
+
+@pytest.mark.parametrize(
+    ("agent", "actions"),
+    [(SAC(**SMALL), "Box"), pytest.param(DQN(**SMALL), "MultiDiscrete", marks=slow)],
+)
+def test_a_policy_of_float32_is_exported_without_float64_or_source_files(agent, actions, tmp_path):
+    env = GymEnvironments(lambda: Zoo("Tuple", actions, False), 1, None, 0, 1).spec
+    for name in ("policy.onnx", "policy.pt2"):
+        export_policy(agent.make_policy(env, 0), env, example_inputs(env, 2), 0, tmp_path / name)
+        assert not re.search(rb"\.py\b", (tmp_path / name).read_bytes())
+    graph = onnx.shape_inference.infer_shapes(onnx.load(tmp_path / "policy.onnx")).graph
+    types = {value.type.tensor_type.elem_type for value in (*graph.value_info, *graph.output)}
+    types |= {tensor.data_type for tensor in graph.initializer}
+    assert onnx.TensorProto.FLOAT in types
+    assert onnx.TensorProto.DOUBLE not in types
 
 
 def test_what_cannot_be_exported_is_refused_and_leaves_no_file(tmp_path, monkeypatch):
