@@ -1,6 +1,8 @@
 """Reports of one run and of several, from stored runs with known episodes."""
 
+import json
 import math
+import re
 import shutil
 
 import numpy as np
@@ -73,6 +75,45 @@ def test_seeds_make_one_band_and_the_settings_that_differ_are_listed(tmp_path):
     assert "accelerate" not in page.text  # the older runs had that too
     seeds = [(row[0], row[-1]) for row in page.rows if row[0].startswith("slow/")]
     assert seeds == [("slow/seed-0", "1"), ("slow/seed-2", "3"), ("slow/seed-10", "11")]
+
+
+def test_reports_name_what_may_be_secret_and_show_only_what_is_asked_for(tmp_path):
+    """The runs are of the first format, whose script_state holds the values themselves."""
+    for name, (key, size, scale) in {
+        "a": ("key-one", 1111, 3333),
+        "b": ("key-one", 1111, 3333),
+        "c": ("key-one", 2222, 3333),
+        "d": ("key-one", 1111, 4444),
+    }.items():
+        kwargs = json.dumps(json.dumps({"key": key, "size": size}))
+        state = {
+            "lab.TOKEN": "'token-two'",
+            "lab.SCALE": str(scale),
+            "the id X": '{"k": "id-three"}',
+        }
+        path = stored_run(
+            tmp_path / name,
+            [1],
+            ('env = "CartPole-v1"', 'env = "<python env>:make#0badf00d"'),
+            (
+                'env_kwargs = "{}"',
+                f"env_kwargs = {kwargs}\nscript_state = {json.dumps(json.dumps(state))}",
+            ),
+        )
+        summary = json.loads((path / "summary.json").read_text())
+        (path / "summary.json").write_text(json.dumps(summary | {"error": f"Refused {key}"}))
+    one, several = (Page(report_html([path])) for path in (tmp_path / "a", tmp_path))
+    for page in (one, several):
+        assert not re.search(r"key-one|token-two|id-three|1111|2222|3333|4444|#[0-9a-f]{5}\b", page.text)
+    assert "lab.TOKEN" in one.text
+    assert "Refused <env_kwargs.key>" in one.text
+    assert [row[:2] for row in several.rows[1:4]] == [
+        ["env_kwargs.size=hidden 1, script_state.lab.SCALE=hidden 1", "2"],
+        ["env_kwargs.size=hidden 2", "1"],
+        ["env_kwargs.size=hidden 1, script_state.lab.SCALE=hidden 2", "1"],
+    ]
+    shown = write_report([tmp_path], None, pytest.fail, ["size"]).read_text()
+    assert ("env_kwargs.size=2222" in shown, "key-one" in shown) == (True, False)
 
 
 def test_the_band_is_the_seeds_range_and_ends_with_the_shortest():

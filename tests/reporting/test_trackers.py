@@ -17,10 +17,13 @@ from ringrl.core.system.process_tree import descendants
 from ringrl.reporting import trackers
 from ringrl.reporting.console import Console
 from ringrl.reporting.sinks import Sinks
+from ringrl.reporting.tracker_clients import MlflowClient, without_credentials
 from ringrl.storage.run_folder import RunFolder
 
 from rigs import make_config
-from runs import CHECKER, COUNTING, TESTS, wait_for
+from runs import CHECKER, COUNTING, TESTS, files_in, wait_for
+
+INFO = {"../a?": 1, "../a!": 2, "b/c": 3, "b_c": 4, "é" * 200 + "x": 5, "é" * 200 + "y": 6}
 
 
 @pytest.fixture(autouse=True)
@@ -52,7 +55,7 @@ def start(folder, *names):
 
 
 def publish(sinks, step):
-    metrics = {"mean_return": 3, "trainer": {"loss": 0.5}, "episode_info": {"../a?": 1}}
+    metrics = {"mean_return": 3, "trainer": {"loss": 0.5}, "episode_info": INFO}
     sinks.publish(RunEvent("metrics", step, 1, metrics))
     sinks.publish(RunEvent("evaluation", step - 50, 1, {"return": step / 2, "length": 9}))
 
@@ -86,17 +89,25 @@ def mlflow_run(monkeypatch):
 
 
 def test_both_get_the_config_live_metrics_and_the_summary(folder, tmp_path, monkeypatch):
-    before = descendants(os.getpid())
+    before, config = descendants(os.getpid()), folder.path / "config.toml"
+    kwargs = """env_kwargs = '{"key": "made-up", "size": 8}'\nshow_kwarg = ["size"]"""
+    config.write_text(config.read_text().replace('env_kwargs = "{}"', kwargs))
+    (folder.path / "mlflow.json").write_text("{")
+    monkeypatch.setenv("WANDB_RUN_ID", "given")
     sinks, out = start(folder, "wandb", "mlflow")
     publish(sinks, 200)
     wait_for(lambda: list(tmp_path.glob("mlruns/*/*/metrics/return/greedy")))  # while it runs
-    sinks.close(folder.summary())
-    assert "Warning" not in out.getvalue()
+    sinks.close(folder.summary() | {"error": "The key made-up has expired."})
+    assert out.getvalue().count("Warning") == out.getvalue().count("damaged-mlflow.json") == 1
+    assert (folder.path / "damaged-mlflow.json").read_text() == "{"
     assert descendants(os.getpid()) == before
+    sent = files_in(tmp_path / "mlruns") | files_in(folder.path / "wandb")
+    assert not [path for path, data in sent.items() if b"made-up" in data]
 
     records = list(wandb_records(*folder.path.glob("wandb/offline-run-*/*.wandb")))
     run = next(record.run for record in records if record.HasField("run"))
     assert (run.project, run.run_group, run.display_name) == ("ringrl", "pole", "pole/seed-0")
+    assert run.run_id == "given-seed-0"
     assert as_dict(run.config.update).items() >= {"lr": 0.001, "env": "CartPole-v1"}.items()
     rows = [as_dict(record.history.item) for record in records if record.HasField("history")]
     assert [(row["env_steps"], row.get("return/greedy")) for row in rows] == [
@@ -110,6 +121,44 @@ def test_both_get_the_config_live_metrics_and_the_summary(folder, tmp_path, monk
     assert curve == [(150, 100)]
     assert run.data.metrics.items() >= {"trainer/loss": 0.5, "summary/best_eval_return": 68}.items()
     assert (run.data.params["lr"], run.info.status) == ("0.001", "FINISHED")
+    assert [run.data.params[f"env_kwargs.{name}"] for name in ("key", "size")] == ["hidden", "8"]
+    infos = [value for name, value in run.data.metrics.items() if name.startswith("episode/")]
+    assert sorted(infos) == [*INFO.values()]
+
+
+def test_mlflow_takes_the_run_that_it_is_given_and_makes_seeds_its_children(tmp_path, monkeypatch):
+    import mlflow
+
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    client = mlflow.MlflowClient()
+    given = client.create_run(client.create_experiment("theirs")).info.run_id
+    monkeypatch.setenv("MLFLOW_RUN_ID", given)
+    ids = [
+        MlflowClient(mlflow, tmp_path / name, {"versions": {"ringrl": "1"}}, None).run_id
+        for name in ("seed-0", "seed-1", "first", "second")
+    ]
+    parents = [client.get_run(each).data.tags.get("mlflow.parentRunId") for each in ids]
+    assert (len(set(ids)), ids[2], parents) == (4, given, [given, given, None, given])
+
+
+def test_a_seed_that_loses_the_race_for_the_experiment_is_tracked_in_it(tmp_path, monkeypatch):
+    import mlflow
+
+    create = mlflow.MlflowClient.create_experiment
+
+    def after_another_seed(client, name):
+        create(client, name)
+        return create(client, name)
+
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    monkeypatch.setattr(mlflow.MlflowClient, "create_experiment", after_another_seed)
+    run_id = MlflowClient(mlflow, tmp_path / "seed-1", {}, None).run_id
+    assert mlflow_run(monkeypatch)[0].info.run_id == run_id
+
+
+def test_a_trackers_address_is_shown_without_its_password():
+    said = without_credentials("at 'postgresql://me:p@ss/word@db/x?password=y' now")
+    assert said == "at 'postgresql://db/x' now"
 
 
 @pytest.mark.slow
