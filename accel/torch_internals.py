@@ -1,13 +1,19 @@
 """All that ringrl takes from torch without a promise that it stays."""
 
 import ctypes
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+HIGHER_ORDER_OPERATORS = "torch._higher_order_ops"
+"""Once one of these has been traced, it fails even as plain PyTorch."""
 _OPENMP = ["GOMP_parallel", "GOMP_barrier"]
 _OPENMP += ["omp_get_thread_num", "omp_get_num_threads", "omp_get_max_threads"]
+_MOVING_STATISTICS = ["native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"]
+_MOVING_STATISTICS += ["batch_norm_update_stats"]
+"""Their schemas do not say that they change the running statistics."""
 
 
 def watching_operators(on_call: Callable[[Any, Any, Any], Any]) -> Any:
@@ -17,7 +23,9 @@ def watching_operators(on_call: Callable[[Any, Any, Any], Any]) -> Any:
     class Watching(TorchDispatchMode):  # type: ignore[no-untyped-call]
         @classmethod
         def _should_skip_dynamo(cls) -> bool:
-            return False  # or torch would import its compiler, which takes seconds
+            # Under torch.compile, torch would compile the watcher too. To prevent that it imports
+            # its compiler, which takes seconds, and is needless if nobody has imported it yet.
+            return "torch._dynamo" in sys.modules
 
         def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
             return on_call(op, args, kwargs or {})
@@ -29,18 +37,27 @@ def changed_arguments(op: Any, arguments: Any, keywords: dict[str, Any]) -> list
     declared = op._schema.arguments
     values = dict(zip((argument.name for argument in declared), arguments, strict=False)) | keywords
     names = [a.name for a in declared if a.alias_info and a.alias_info.is_write]
-    if op is torch.ops.aten.native_batch_norm.default:  # its schema does not tell of these
+    if op.__name__.partition(".")[0] in _MOVING_STATISTICS:
         names += ["running_mean", "running_var"]
     return [values.get(name) for name in names]
 
 
+def same_generator(one: Any, other: Any) -> bool:
+    return bool(one._cdata == other._cdata)
+
+
 def openmp_functions() -> dict[str, int]:
     """Their addresses in torch's own thread pool, if it is OpenMP's. Those threads spin between
-    torch's kernels, so the threads of another pool would have to fight them for cores."""
-    library: Any = ctypes.CDLL(torch._C.__file__)
-    if not all(hasattr(library, name) for name in _OPENMP):
+    torch's kernels, so the threads of another pool would have to fight them for cores.
+
+    They are looked up as the loader did for torch: first among the process's global symbols, where
+    a library in LD_PRELOAD is, and then among torch's dependencies."""
+    of_torch: Any = ctypes.CDLL(torch._C.__file__)
+    if not all(hasattr(of_torch, name) for name in _OPENMP):
         return {}
-    return {name: ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in _OPENMP}
+    of_process: Any = ctypes.CDLL(None)
+    found = {name: getattr(of_process, name, of_torch[name]) for name in _OPENMP}
+    return {name: ctypes.cast(each, ctypes.c_void_p).value or 0 for name, each in found.items()}
 
 
 def what_is_missing() -> str | None:
@@ -49,6 +66,7 @@ def what_is_missing() -> str | None:
         with watching_operators(lambda op, *given: changed_arguments(op, *given)[0]):
             torch.Tensor.zero_(_PROBE)
         openmp_functions()
+        same_generator(torch.default_generator, torch.default_generator)
     except (ImportError, AttributeError, TypeError) as error:
         return str(error)
     return None

@@ -1,6 +1,7 @@
 """torch's operators as loops. Each method below the line is the operator of the same name.
 
-One that is not here, or raises NotImplementedError for its arguments, stays a call to torch.
+One that is not here, or raises NotImplementedError for its arguments, stays a call to torch. So
+does one with an argument that its rule does not name, since that may change the result.
 """
 
 import inspect
@@ -35,6 +36,11 @@ _LEAST_REDUCED_IN_ROWS = 1 << 18
 _LIBM = ("log", "pow")
 _IN_FLOAT64 = ("_to_copy", "add", "clone", "copy", "index_select", "sub", "where")
 """Enough to centre an environment's observations, and make them float32."""
+_PLACING = ("layout", "device", "pin_memory", "memory_format", "non_blocking")
+"""These options say where a result lies, which its view already tells."""
+_CONVERTING = ("_to_copy", "scalar_tensor", "empty", "zeros", "ones", "full")
+"""With their `new_` and `_like` forms, these take a `dtype` that only the result has."""
+_ADAM_OPTIONS = {"lr", "beta1", "beta2", "weight_decay", "eps", "amsgrad", "maximize"}
 _MAPS, _FILTERS, _OUTPUTS = ("b", "c", "yi", "xj"), ("o", "c", "i", "j"), ("b", "o", "y", "x")
 
 
@@ -63,7 +69,7 @@ class Lowering:
             self.steps.append(Call(**self.current(vars(call))))
 
     def _lower(self, call: Call) -> None:
-        namespace, name, _ = str(call.op).split(".")
+        namespace, name, overload = str(call.op).split(".")
         arguments, keywords = self.current((call.arguments, call.keywords))
         is_foreach, views = name.startswith("_foreach_"), call.loads + call.stores
         name = name.removeprefix("_foreach_").removesuffix("_")
@@ -73,9 +79,17 @@ class Lowering:
         views = [view for view in views if all(view.shape) or "batch_norm" not in name]
         if not all(view.dtype in TYPES and all(view.shape) for view in views):
             raise NotImplementedError
-        if name not in _IN_FLOAT64 and any(view.dtype == torch.float64 for view in views):
+        is_exact = name in _IN_FLOAT64 and "alpha" not in keywords
+        if not is_exact and any(view.dtype == torch.float64 for view in views):
             raise NotImplementedError
+        if is_foreach and name in ("addcmul", "addcdiv") and overload == "Tensor":
+            raise NotImplementedError  # its tensor holds one factor for each of the lists' items
         self._results = call.results if any(call.results) else call.changed
+        if name in ("pow", "floor") and not all(v.dtype.is_floating_point for v in call.stores):
+            raise NotImplementedError  # they are worked out in float32
+        family = name.removeprefix("new_").removesuffix("_like").removesuffix("_strided")
+        ignored = (*_PLACING, "dtype") if family in _CONVERTING else _PLACING
+        keywords = {key: value for key, value in keywords.items() if key not in ignored}
         for i in range(len(arguments[0]) if is_foreach else 1):
             own = [a[i] if is_foreach and isinstance(a, list) else a for a in arguments]
             try:
@@ -152,7 +166,7 @@ class Lowering:
 
     # ----------------------------------------------------------------------------------------------
 
-    def aten_empty(self, *_: Any, **__: Any) -> None:
+    def aten_empty(self, like: Any, shape: Any = None, strides: Any = None) -> None:
         pass
 
     aten_empty_like = aten_new_empty = aten_empty_strided = aten_new_empty_strided = aten_empty
@@ -164,7 +178,7 @@ class Lowering:
         return self._mean(x, dim, keepdim)
 
     def aten_norm(self, x: View, ord: float = 2, dim: Any = None, keepdim: bool = False) -> Any:
-        if ord != 2:
+        if ord != 2 or isinstance(dim, torch.dtype):  # the foreach form has its dtype there
             raise NotImplementedError
         return self._reduce("sum", x * x, dim, keepdim).sqrt()
 
@@ -173,7 +187,7 @@ class Lowering:
     def aten_amax(self, x: View, dim: Any = None, keepdim: bool = False) -> Any:
         return self._reduce("max", _floating(x), dim, keepdim)
 
-    def aten_max(self, x: View, dim: int, keepdim: bool = False, op: str = "max") -> Any:
+    def aten_max(self, x: View, dim: int, keepdim: bool = False, *, op: str = "max") -> Any:
         if not isinstance(dim, int) or not x.shape:
             raise NotImplementedError
         best = self._reduce(op, _floating(x), dim)
@@ -182,7 +196,7 @@ class Lowering:
         return best.pick(kept), self._reduce("min", places, dim).pick(kept)
 
     def aten_min(self, x: View, dim: int, keepdim: bool = False) -> Any:
-        return self.aten_max(x, dim, keepdim, "min")
+        return self.aten_max(x, dim, keepdim, op="min")
 
     def aten_argmax(self, x: View, dim: int, keepdim: bool = False) -> Any:
         return self.aten_max(x, dim, keepdim)[1]
@@ -201,9 +215,11 @@ class Lowering:
     def aten_log_softmax_backward_data(self, gradient: View, y: View, dim: int, _: Any) -> Any:
         return gradient - exp(y) * self._reduce("sum", gradient, dim)
 
-    def aten_slice_backward(self, gradient: View, _: Any, dim: int, *bounds: int) -> None:
+    def aten_slice_backward(
+        self, gradient: View, _: Any, dim: int, start: int, end: int, step: int
+    ) -> None:
         whole = self._results[0]
-        start, _, step = slice(*bounds).indices(whole.shape[dim])
+        start, _, step = slice(start, end, step).indices(whole.shape[dim])
         self._assign(whole, 0)
         self._assign(whole.slice(dim, start, gradient.shape[dim], step), gradient)
 
@@ -227,7 +243,15 @@ class Lowering:
     def aten_index_select(self, x: View, dim: int, index: View) -> Node:
         return self.aten_gather(x, dim, _along(index, dim, x).expand(self._results[0].shape))
 
-    def aten_embedding(self, table: View, index: View, *_: Any) -> Node:
+    def aten_embedding(
+        self,
+        table: View,
+        index: View,
+        padding_idx: int = -1,
+        scale_grad_by_freq: bool = False,
+        sparse: bool = False,
+    ) -> Node:
+        """The options matter only to its gradient."""
         rows = table.pick([*[None] * len(index.shape), 1])
         places = index.pick([*range(len(index.shape)), None])
         return Node("gather", (rows, places, table.strides[0], table.shape[0]))
@@ -287,9 +311,9 @@ class Lowering:
             of_filters = self._product(filters, equation, padded, gradient, **steps)
         return of_maps, of_filters, self._reduce("sum", gradient, (0, 2, 3), keepdim=False)
 
-    def _padded(self, maps: View, stride: Any, padding: Any, dilation: Any, *others: Any) -> Any:
+    def _padded(self, maps: View, *options: Any) -> Any:
         """Also gives a function that cuts the padding off again, and the strides."""
-        is_transposed, _, groups = others
+        stride, padding, dilation, is_transposed, _, groups = _exactly(6, options)
         if (len(_floating(maps).shape), set(dilation), is_transposed, groups) != (4, {1}, False, 1):
             raise NotImplementedError
         (count, channels, height, width), top, left = maps.shape, padding[0], padding[-1]
@@ -310,7 +334,15 @@ class Lowering:
         return _affine((x - mean) * scale, weight, bias), mean, scale
 
     def aten_native_layer_norm_backward(
-        self, gradient: View, x: View, shape: Any, mean: View, scale: View, weight: Any, *_: Any
+        self,
+        gradient: View,
+        x: View,
+        shape: Any,
+        mean: View,
+        scale: View,
+        weight: Any,
+        bias: Any,
+        wanted: Any,
     ) -> Any:
         if not (others := range(len(x.shape) - len(shape))):
             raise NotImplementedError
@@ -318,8 +350,8 @@ class Lowering:
         return self._norm_backward(gradient, (x - mean) * scale, scale, weight, dims, others)
 
     def aten_native_batch_norm(self, x: View, *arguments: Any) -> Any:
-        weight, bias, mean, variance = (a and _along(a, 1, x) for a in arguments[:4])
-        is_training, momentum, eps = arguments[4:]
+        *vectors, is_training, momentum, eps = _exactly(7, arguments)
+        weight, bias, mean, variance = (a and _along(a, 1, x) for a in vectors)
         if is_training:
             running, count = [mean, variance], math.prod(x.shape) // x.shape[1]
             mean, variance = self._moments(x, [dim for dim in range(len(x.shape)) if dim != 1])
@@ -330,8 +362,9 @@ class Lowering:
         return _affine((x - mean) * scale, weight, bias), mean.pick([1]), scale.pick([1])
 
     def aten_native_batch_norm_backward(self, gradient: View, x: View, *arguments: Any) -> Any:
-        weight, running_mean, variance, mean, scale = (a and _along(a, 1, x) for a in arguments[:5])
-        (is_training, eps), dims = arguments[5:7], [d for d in range(len(x.shape)) if d != 1]
+        *vectors, is_training, eps, _ = _exactly(8, arguments)
+        weight, running_mean, variance, mean, scale = (a and _along(a, 1, x) for a in vectors)
+        dims = [dim for dim in range(len(x.shape)) if dim != 1]
         if not is_training:
             mean, scale = running_mean, self._kept(1 / (variance + eps).sqrt())
         of_x, *others = self._norm_backward(gradient, (x - mean) * scale, scale, weight, dims, dims)
@@ -350,10 +383,13 @@ class Lowering:
         return of_x, *(self._reduce("sum", g, others, False) for g in (gradient * normal, gradient))
 
     def aten_fused_adam(self, *lists: Any, decouples: bool = False, **options: Any) -> None:
-        if options["amsgrad"] or options["maximize"] or options.get("grad_scale"):
+        if options.keys() != _ADAM_OPTIONS or options["amsgrad"] or options["maximize"]:
             raise NotImplementedError
+        weights, gradients, means, squares, _, steps = _exactly(6, lists)
         lr, beta1, beta2, decay = (options[k] for k in ("lr", "beta1", "beta2", "weight_decay"))
-        for weight, gradient, mean, square, step in zip(*lists[:4], lists[5], strict=True):
+        for weight, gradient, mean, square, step in zip(
+            weights, gradients, means, squares, steps, strict=True
+        ):
             size = self._kept(lr / (1 - Node("pow", (beta1, step))))
             correction = self._kept(1 / (1 - Node("pow", (beta2, step))).sqrt())
             gradient = gradient + weight * decay if decay and not decouples else gradient
@@ -365,6 +401,12 @@ class Lowering:
 
     def aten_fused_adamw(self, *lists: Any, **options: Any) -> None:
         self.aten_fused_adam(*lists, decouples=True, **options)
+
+
+def _exactly(count: int, arguments: Sequence[Any]) -> Sequence[Any]:
+    if len(arguments) != count:
+        raise NotImplementedError
+    return arguments
 
 
 def _shape_of(value: Any) -> tuple[int, ...]:

@@ -4,7 +4,9 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from ringrl.accel.compiler.loops import COMPARISONS, FUNCTIONS, Node
+import torch
+
+from ringrl.accel.compiler.loops import COMPARISONS, FUNCTIONS, Node, kind_of
 
 _ROUNDS_TO_WHOLE = 1.5 * 2**23
 _LN2_SHORT = 355 / 512
@@ -25,13 +27,16 @@ def clamp(x: Any, min: Any = None, max: Any = None) -> Any:
 
 def exp(x: Any) -> Any:
     """2 ** n times a Taylor series in what is left, to about a float32's last bit."""
-    x = where(x < -88.0, -88.0, where(x > 89.0, 89.0, x))  # which give 0 and infinity
-    rounded = x * math.log2(math.e) + _ROUNDS_TO_WHOLE
-    n = rounded - _ROUNDS_TO_WHOLE
+    x = where(x < -104.0, -104.0, where(x > 89.0, 89.0, x))  # which give 0 and infinity
+    # At either end 2 ** n is no normal float32, so a part of it is kept for a last factor.
+    is_large = x > 0.0
+    offset = where(is_large, _ROUNDS_TO_WHOLE - 1, _ROUNDS_TO_WHOLE + 25)
+    rounded = x * math.log2(math.e) + offset
+    n = rounded - offset
     rest, series = x - n * _LN2_SHORT - n * (math.log(2) - _LN2_SHORT), 1 / math.factorial(6)
     for power in reversed(range(6)):
         series = rest * series + 1 / math.factorial(power)
-    return series * Node("power_of_two", (rounded,))
+    return series * Node("power_of_two", (rounded,)) * where(is_large, 2.0, 2.0**-25)
 
 
 def _tanh(x: Any) -> Any:
@@ -47,7 +52,30 @@ def _scaled(x: Any, factor: Any) -> Any:
 
 
 def _abs(x: Any) -> Any:
-    return where(x < 0, x * -1, x)
+    return x.copysign(1.0) if kind_of(x) == torch.float32 else where(x <= 0, 0 - x, x)
+
+
+def _log1p(x: Any) -> Any:
+    """The last factor undoes the rounding of 1 + x (Goldberg 1991, theorem 4)."""
+    rounded = 1 + x
+    return where(rounded.eq(1) | x.eq(math.inf), x, rounded.log() * (x / (rounded - 1)))
+
+
+def _pow(x: Any, y: Any) -> Any:
+    """torch has these special cases too, and they differ from `pow` at minus infinity."""
+    if y in (1, 2, 3):
+        return math.prod([x] * (int(y) - 1), start=x)
+    if y in (0.5, -0.5):
+        return x.sqrt() if y > 0 else 1 / x.sqrt()
+    return Node("pow", (x, y))
+
+
+def _lerp(x: Any, y: Any, weight: Any) -> Any:
+    """From the nearer end, so that a weight of 1 gives y however large x is."""
+    from_x, from_y = x + (y - x) * weight, y - (y - x) * (1 - weight)
+    if isinstance(weight, int | float):
+        return from_x if abs(weight) < 0.5 else from_y
+    return where(_abs(weight) < 0.5, from_x, from_y)
 
 
 def _huber(x: Any, target: Any, reduction: int = 1, delta: float = 1.0) -> Any:
@@ -64,15 +92,19 @@ def _huber_backward(gradient: Any, x: Any, target: Any, reduction: int, delta: f
 
 
 def _named(op: str) -> Callable[..., Any]:
-    return lambda *arguments: Node(op, arguments)
+    if op in ("sqrt", "floor", "log"):
+        return lambda x: Node(op, (x,))
+    return lambda x, y: Node(op, (x, y))
 
 
 POINTWISE: dict[str, Callable[..., Any]] = {op: _named(op) for op in COMPARISONS + FUNCTIONS} | {
-    **dict.fromkeys(("clone", "_to_copy"), lambda x, **_: x),
-    **dict.fromkeys(("zero", "zeros", "zeros_like", "new_zeros"), lambda *_, **__: 0),
-    **dict.fromkeys(("ones", "ones_like", "new_ones"), lambda *_, **__: 1),
-    **dict.fromkeys(("copy", "fill", "full", "full_like"), lambda _, value, *__, **___: value),
-    "scalar_tensor": lambda value, **_: value,
+    **dict.fromkeys(("clone", "_to_copy", "scalar_tensor"), lambda x: x),
+    **dict.fromkeys(("zero", "zeros", "zeros_like"), lambda like: 0),
+    **dict.fromkeys(("ones", "ones_like"), lambda like: 1),
+    **dict.fromkeys(("fill", "full", "full_like"), lambda like, value: value),
+    "new_zeros": lambda like, shape: 0,
+    "new_ones": lambda like, shape: 1,
+    "copy": lambda like, source, non_blocking=False: source,
     "add": lambda x, y, alpha=1: x + _scaled(y, alpha),
     "sub": lambda x, y, alpha=1: x - _scaled(y, alpha),
     "rsub": lambda x, y, alpha=1: y - _scaled(x, alpha),
@@ -81,15 +113,16 @@ POINTWISE: dict[str, Callable[..., Any]] = {op: _named(op) for op in COMPARISONS
     "neg": lambda x: x * -1,
     "abs": _abs,
     "sgn": lambda x: (x > 0) - (x < 0),
-    "pow": lambda x, y: x * x if y == 2 else x if y == 1 else Node("pow", (x, y)),
+    "pow": _pow,
     "exp": exp,
+    "log1p": _log1p,
     "tanh": _tanh,
     "sigmoid": lambda x: 1 / (1 + exp(x * -1)),
     "reciprocal": lambda x: 1 / x,
     "rsqrt": lambda x: 1 / x.sqrt(),
     "addcmul": lambda x, y, z, value=1: x + _scaled(y, value) * z,
     "addcdiv": lambda x, y, z, value=1: x + _scaled(y, value) / z,
-    "lerp": lambda x, y, weight: x + (y - x) * weight,
+    "lerp": _lerp,
     "bitwise_and": lambda x, y: x & y,
     "bitwise_or": lambda x, y: x | y,
     "logical_and": lambda x, y: x.ne(0) & y.ne(0),
@@ -104,7 +137,7 @@ POINTWISE: dict[str, Callable[..., Any]] = {op: _named(op) for op in COMPARISONS
     "tanh_backward": lambda gradient, y: gradient * (1 - y * y),
     "sigmoid_backward": lambda gradient, y: gradient * y * (1 - y),
     "softplus": lambda x, beta=1, threshold=20: where(
-        x * beta > threshold, x, (1 + exp(x * beta)).log() / beta
+        x * beta > threshold, x, _log1p(exp(x * beta)) / beta
     ),
     "softplus_backward": lambda gradient, x, beta, threshold: where(
         x * beta > threshold, gradient, gradient * (rise := exp(x * beta)) / (1 + rise)

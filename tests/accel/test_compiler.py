@@ -1,7 +1,12 @@
 """Compiled code against torch: every operator, on awkward shapes and layouts, for both widths."""
 
 import copy
+import os
 import random
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,11 +16,14 @@ from ringrl.accel.compiler import forks
 from ringrl.accel.compiler.blocks import cheapest
 from ringrl.accel.compiler.linking import link
 from ringrl.accel.compiler.loops import Call
+from ringrl.accel.compiler.lowering import Lowering
 from ringrl.accel.compiler.plan import Plan
 from ringrl.accel.compiler.pointwise import POINTWISE
 from ringrl.accel.compiler.program import Program
 from ringrl.accel.compiler.schedule import Target, schedule
+from ringrl.accel.torch_internals import openmp_functions
 from ringrl.accel.trace import Trace
+from ringrl.agents.optimizers import AdamW
 
 HOST = Target.host()
 
@@ -93,6 +101,7 @@ def test_every_pointwise_operator(target):
                 (x * 10).exp(),
                 x.sigmoid(),
                 positive.log(),
+                positive.log1p(),
                 x.tanh(),
                 x.copysign(y),
                 x.lerp(y, 0.3),
@@ -185,6 +194,67 @@ def test_functions_are_right_to_the_last_bits(target, function):
     trace = Trace(lambda: function(x))
     found, expected = Planned(trace, target)(), function(x.double()).float()
     torch.testing.assert_close(found, expected, atol=0, rtol=6e-7, equal_nan=True)
+
+
+EDGES = [0.0, 1e-30, 1e-8, 0.5, 1, 15, 17, 20, 21, 87.5, 88.5, 89, 100, 103, 105, 1e30, torch.inf]
+AT_THE_EDGES = {
+    "exp": torch.exp,
+    "softplus": nnf.softplus,
+    "softplus' gradient": lambda x: torch.ops.aten.softplus_backward(x * 0 + 1, x, 1, 20),
+    "log1p": torch.log1p,
+    "sigmoid": torch.sigmoid,
+    "the sign of abs": lambda x: 1 / x.abs(),
+    "lerp": lambda x: x.lerp(torch.ones_like(x), 1.0),
+    "lerp by a tensor": lambda x: x.lerp(torch.ones_like(x), torch.ones_like(x)),
+    **{f"pow {y}": lambda x, y=y: x**y for y in (0, 0.5, -0.5, 3, -1, -2, 1.5)},
+}
+
+
+@pytest.mark.parametrize("name", AT_THE_EDGES)
+def test_functions_are_as_torchs_at_the_edges(name):
+    x, function = torch.tensor([*EDGES, *(-edge for edge in EDGES), torch.nan]), AT_THE_EDGES[name]
+    program = Planned(Trace(lambda: function(x)))
+    assert not any(isinstance(step, Call) for step in program.steps)
+    torch.testing.assert_close(program(), function(x), atol=3e-45, rtol=2e-6, equal_nan=True)
+
+
+def test_large_whole_numbers_stay_exact():
+    x = torch.tensor([2**24 + 1, 1001])
+    check(lambda x: (x.floor(), x[1] ** 5, x.abs()), [x], HOST, by_torch=["floor", "pow"], rtol=0)
+
+
+def test_an_operator_with_an_argument_that_its_rule_does_not_know_is_left_to_torch():
+    def layers(x, filters, weight, index):
+        maps = nnf.batch_norm(nnf.conv2d(x, filters), None, None, weight, training=True)
+        return nnf.layer_norm(maps, [3], weight).clone() + torch.embedding(x[0, 0], index).sum()
+
+    inputs = torch.randn(2, 3, 3, 3), torch.randn(3, 3, 1, 1), torch.randn(3)
+    learn = with_gradients(lambda *given: layers(*given, torch.zeros(1, dtype=torch.int64)))
+    adam = AdamW([inputs[0]], lr=0.1, eps=1e-3)
+    inputs[0].grad = torch.ones_like(inputs[0])
+    for call in Trace(lambda: (learn(*inputs), adam.step(), torch.ones_like(inputs[2]))).calls:
+        longer = replace(call, arguments=(*call.arguments, *[True] * 9))
+        for newer in (longer, replace(call, keywords=call.keywords | {"new_option": True})):
+            lowering = Lowering(HOST)
+            lowering.add(newer)
+            assert [type(step) for step in lowering.steps] == [Call], call.op
+
+
+def test_compiled_code_uses_the_thread_pool_that_is_preloaded(tmp_path):
+    if not (shutil.which("cc") and (names := list(openmp_functions()))):
+        pytest.skip("needs a C compiler, and a torch with OpenMP")
+    library, source = tmp_path / "libpool.so", "".join(f"int {n}() {{return 1;}}" for n in names)
+    subprocess.run(["cc", "-xc", "-shared", "-o", library, "-"], input=source.encode(), check=True)
+    script = f"""
+import ctypes
+from ringrl.accel.torch_internals import openmp_functions
+pool = ctypes.CDLL({str(library)!r})
+own = {{name: ctypes.cast(pool[name], ctypes.c_void_p).value for name in {names}}}
+assert openmp_functions() == own
+"""
+    subprocess.run(
+        [sys.executable, "-c", script], env=os.environ | {"LD_PRELOAD": library}, check=True
+    )
 
 
 def test_float64_is_centred_before_it_is_rounded(target):
