@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
+from collections.abc import Iterator
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from ringrl.accel.compiler.loops import Buffer, Call, View, map_nested
 from ringrl.accel.compiler.plan import Plan
 from ringrl.accel.compiler.schedule import Target
 from ringrl.accel.torch_internals import openmp_functions
-from ringrl.core.system.files import write_atomically
+from ringrl.core.system.files import held_path, write_atomically
 
 _MOST_CACHED = 256
 _SOURCES = sorted(
@@ -37,24 +38,60 @@ def spared_bytes() -> int:
 
 
 def executable_for(calls: list[Call], result: Any, target: Target) -> Executable:
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
-    path = Path(home, "ringrl/updates", _key(calls, result, target))
-    stored = b""
-    with contextlib.suppress(OSError):
-        stored = path.read_bytes()
-    checksum, packed = stored[:32], stored[32:]
-    if checksum == hashlib.sha256(packed).digest():
-        _loaded_sizes.add(len(packed))
-    else:
-        code, *data = link(Plan(calls, result, target))
-        packed = json.dumps(data, separators=(",", ":")).encode() + b"\n" + code
-        with contextlib.suppress(OSError):  # without a cache, each start compiles
-            path.parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(path, hashlib.sha256(packed).digest() + packed, durable=False)
-            for old in sorted(path.parent.iterdir(), key=os.path.getmtime)[:-_MOST_CACHED]:
-                old.unlink()
+    key = _key(calls, result, target)
+    with _private_folder() as folder:  # without one, each start compiles
+        if folder and (packed := _read(folder / key)):
+            _loaded_sizes.add(len(packed))
+        else:
+            code, *data = link(Plan(calls, result, target))
+            packed = json.dumps(data, separators=(",", ":")).encode() + b"\n" + code
+            if folder:
+                _write(folder / key, packed)
     text, _, code = packed.partition(b"\n")
     return Executable(code, *json.loads(text))
+
+
+@contextlib.contextmanager
+def _private_folder() -> Iterator[Path | None]:
+    """The cache holds machine code, so no other user may be able to write to it. The folder is
+    held open from the check on, so that nobody can put another in its place."""
+    with contextlib.ExitStack() as stack:
+        folder = None
+        with contextlib.suppress(OSError, RuntimeError):  # the second is for a user with no home
+            given = Path(os.environ.get("XDG_CACHE_HOME", ""))
+            home = given if given.is_absolute() else Path.home() / ".cache"
+            for path in (home, home / "ringrl", home / "ringrl/updates"):
+                path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+            stack.callback(os.close, fd)
+            if os.fstat(fd).st_uid == os.geteuid():
+                os.fchmod(fd, 0o700)
+                folder = held_path(fd)
+        yield folder
+
+
+def _read(path: Path) -> bytes | None:
+    """None if the file is missing, damaged or another user's."""
+    try:
+        if path.lstat().st_uid != os.geteuid():
+            return None
+        stored = path.read_bytes()
+    except OSError:
+        return None
+    checksum, packed = stored[:32], stored[32:]
+    return packed if checksum == _checksum(path, packed) else None
+
+
+def _write(path: Path, packed: bytes) -> None:
+    with contextlib.suppress(OSError):
+        write_atomically(path, _checksum(path, packed) + packed, durable=False)
+        for old in sorted(path.parent.iterdir(), key=os.path.getmtime)[:-_MOST_CACHED]:
+            old.unlink()
+
+
+def _checksum(path: Path, packed: bytes) -> bytes:
+    """It covers the name too, since another trace's code would write outside its tensors."""
+    return hashlib.sha256(path.name.encode() + packed).digest()
 
 
 def _key(calls: list[Call], result: Any, target: Target) -> str:

@@ -1,9 +1,11 @@
 """A cached executable serves every trace that does the same, and none that does anything else."""
 
+import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -96,13 +98,49 @@ def test_each_target_has_its_own_executable(folder):
     assert len(list(folder.iterdir())) == 2
 
 
-def test_a_damaged_executable_is_made_again(folder):
+@pytest.mark.parametrize("kept", [0, 20, -100])
+def test_a_damaged_executable_is_made_again(folder, kept):
     check(mixed)
     (path,) = folder.iterdir()
     whole = path.read_bytes()
-    path.write_bytes(whole[:-100])
+    path.write_bytes(whole[:kept])
     check(mixed)
     assert path.read_bytes() == whole
+
+
+def test_an_executable_under_the_name_of_another_is_made_again(folder):
+    for function in NEAR_TWINS["operator"]:
+        check(function)
+    shutil.copy(*folder.iterdir())
+    for function in NEAR_TWINS["operator"]:
+        check(function)
+
+
+def test_only_its_owner_can_write_to_the_cache(folder):
+    folder.mkdir(parents=True)
+    folder.chmod(0o777)
+    check(mixed)
+    assert folder.stat().st_mode & 0o777 == 0o700
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs a second user")
+@pytest.mark.parametrize("what", ["folder", "file"])
+def test_no_code_is_loaded_that_another_user_owns(folder, monkeypatch, what):
+    check(mixed)
+    os.chown(folder if what == "folder" else next(folder.iterdir()), 12345, -1)
+    monkeypatch.setattr(cache, "link", link := mock.Mock(wraps=cache.link))
+    check(mixed)
+    link.assert_called_once()
+
+
+@pytest.mark.parametrize("setting", ["", "relative"])
+def test_with_no_home_nothing_is_cached(tmp_path, monkeypatch, setting):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", setting)
+    monkeypatch.delenv("HOME", raising=False)
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
+    check(mixed)
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_changed_compiler_does_not_use_what_the_one_before_made(tmp_path):
