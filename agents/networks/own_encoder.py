@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -24,8 +24,9 @@ class OwnEncoder(nn.Module):
     def __init__(self, env: EnvSpec, reference: str, shift: int = 0) -> None:
         super().__init__()
         # A copy, since a factory may hand the same pretrained part to every network.
-        self.own = copy.deepcopy(build_module(reference, env))
-        self._in_eval_mode = [name for name, part in self.own.named_modules() if not part.training]
+        self.own = _copied(build_module(reference, env))
+        parts = self.own.named_modules()  # a frozen TorchScript module has no mode
+        self._in_eval_mode = [name for name, part in parts if not getattr(part, "training", True)]
         self._space, self._shift = env.observation, shift
         dtypes = {part.dtype for part in self.own.parameters() if part.is_floating_point()}
         self._dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
@@ -51,9 +52,15 @@ class OwnEncoder(nn.Module):
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
-        for name in self._in_eval_mode:
-            self.own.get_submodule(name).training = False
+        for name, part in self.own.named_modules():
+            if name in self._in_eval_mode:
+                part.training = False
         return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Target networks are deep copies of this module."""
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        _make_parameters_leaves(self)
 
     def _prepare(self, observations: Observations) -> Observations:
         def prepare(_: PartPath, leaf: Space, part: Tensor) -> Tensor:
@@ -96,6 +103,26 @@ class OwnEncoder(nn.Module):
                     stacklevel=1,
                 )
                 return
+
+
+def _copied(module: nn.Module) -> nn.Module:
+    """torch cannot copy a tensor that is computed from parameters, as `weight_norm` keeps one."""
+    computed = {
+        id(value): value.detach().clone()
+        for part in module.modules()
+        for value in vars(part).values()
+        if isinstance(value, Tensor) and not value.is_leaf
+    }
+    _make_parameters_leaves(own := copy.deepcopy(module, computed))
+    return own
+
+
+def _make_parameters_leaves(module: nn.Module) -> None:
+    """A copy of a TorchScript module has clones of the parameters, which pass their gradients on
+    to the originals and keep none."""
+    for parameter in module.parameters():
+        if not parameter.is_leaf:
+            parameter.detach_().requires_grad_()
 
 
 def _varied(part: Tensor) -> Tensor:

@@ -70,6 +70,21 @@ def test_a_frozen_part_stays_frozen_and_its_makers_object_is_untouched(kind, env
     assert whole[1].weight.requires_grad
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+@pytest.mark.parametrize(("kind", "env"), AGENTS)
+def test_a_torchscript_module_trains_as_the_module_that_it_was_made_from(kind, env, refer):
+    def plain():
+        frozen = nn.Sequential(nn.Linear(4, 6), nn.Dropout(0.5)).requires_grad_(False).eval()
+        return nn.Sequential(frozen, nn.Linear(6, 6), nn.BatchNorm1d(6))
+
+    expected, found = (
+        [each.state_dict() for each in (trainer, policy.network)]
+        for factory in (plain, lambda: torch.jit.script(plain()))
+        for trainer, policy in [trained(kind(encoder=refer(factory), tau=0.5), env)]
+    )
+    torch.testing.assert_close(found, expected)
+
+
 class Projection(nn.Module):
     def __init__(self):
         super().__init__()
@@ -147,12 +162,16 @@ def test_what_cannot_be_the_same_everywhere_is_named(factory, words, refer):
         Cached,
         lambda: RunningMean(persistent=True),
         lambda: nn.utils.spectral_norm(nn.Linear(4, 4)),
+        lambda: nn.utils.weight_norm(nn.Linear(4, 4)),
+        lambda: torch.jit.trace(nn.Linear(4, 4), INPUTS),
+        lambda: torch.jit.freeze(torch.jit.script(nn.Flatten().eval())),
         lambda: nn.utils.parametrizations.weight_norm(nn.Linear(4, 4)),
         lambda: nn.Linear(4, 4).double(),
         lambda: nn.Linear(4, 4).bfloat16().requires_grad_(False),
         lambda: nn.Linear(4, 4).half().requires_grad_(False),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*deprecated")
 def test_state_that_travels_gives_no_warning(factory, refer):
     trainer, policy = trained(DQN(encoder=refer(factory), tau=0.5))
     assert torch.equal(policy.network(INPUTS), trainer.acting_network.eval()(INPUTS))
