@@ -33,8 +33,8 @@ def _bindings() -> tuple[Any, Any]:
 def _how_to_install() -> str:
     """The bindings look for NVRTC by its major version, so theirs should be torch's."""
     major = (torch.version.cuda or "").partition(".")[0]
-    matching = f" 'cuda-bindings=={major}.*'" if major else ""
-    return f"Install ringrl with its `cuda` extra: pip install 'ringrl[cuda]'{matching}."
+    matching = f"=={major}.*" if major else ""
+    return f"Install ringrl's `cuda` extra: pip install 'cuda-bindings{matching}'."
 
 
 def _checked(function: Any, *arguments: Any) -> Any:
@@ -95,6 +95,8 @@ class Driver:
     def pin(self, memory: Array) -> int:
         """Gives the address at which kernels can read it."""
         cuda = self._cuda
+        # The learner maps the ring read-only, which needs the second flag. On a device that
+        # refuses it, the CPU decodes.
         flags = cuda.CU_MEMHOSTREGISTER_DEVICEMAP | cuda.CU_MEMHOSTREGISTER_READ_ONLY
         self._call(cuda.cuMemHostRegister, memory.ctypes.data, memory.nbytes, flags)
         return int(self._call(cuda.cuMemHostGetDevicePointer, memory.ctypes.data, 0))

@@ -3,7 +3,7 @@
 No call here waits for the GPU. Only an event's `synchronize` does.
 """
 
-from typing import Protocol, cast
+from typing import NamedTuple, Protocol, cast
 
 import torch
 from torch import Tensor
@@ -40,7 +40,18 @@ class Streams(Protocol):
     def launch_in(self, kernel: Kernel, *arguments: int) -> Event: ...
 
     def copy_out(self, target: Tensor, source: Tensor) -> Event:
-        """After all that the main stream has been given so far."""
+        """After all that the main stream has been given so far. Any thread may wait for it."""
+
+
+class _EventForAnyThread(NamedTuple):
+    """A new thread's device is GPU 0, where its first call to CUDA could open a context."""
+
+    event: Event
+    device_index: int
+
+    def synchronize(self) -> None:
+        torch.cuda.set_device(self.device_index)
+        self.event.synchronize()
 
 
 class CudaStreams:
@@ -74,7 +85,7 @@ class CudaStreams:
 
     def copy_out(self, target: Tensor, source: Tensor) -> Event:
         self._outward.wait_event(self.record_event())  # type: ignore[arg-type]
-        return self._copy_on(self._outward, target, source)
+        return _EventForAnyThread(self._copy_on(self._outward, target, source), self._index)
 
     def _copy_on(self, stream: torch.cuda.Stream, target: Tensor, source: Tensor) -> Event:
         with torch.cuda.stream(stream):

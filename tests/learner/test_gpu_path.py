@@ -139,7 +139,7 @@ def test_without_the_bindings_the_cpu_decodes_and_the_notice_names_the_extra(mon
     streams.driver = lambda: Driver(0)
     Writer(ring).step(100).commit()
     check_batch(feed_of(ring, 7, streams, said.append).next_batch())
-    assert "ringrl[cuda]" in said[0]
+    assert "pip install 'cuda-bindings" in said[0]
 
 
 @pytest.mark.slow
