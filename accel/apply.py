@@ -1,6 +1,7 @@
 """The one place where acceleration meets an agent. Without it, every agent trains the same."""
 
 import warnings
+from functools import partial
 from typing import Any
 
 import torch
@@ -26,9 +27,10 @@ def accelerate(trainer: Trainer) -> Captured | None:
         )
         warnings.warn(text, RingrlWarning, stacklevel=1)
         return None
-    is_cuda, target = trainer.gamma.is_cuda, Target.host(trainer.agent.bf16_products)
-    trainer.learn = captured = Captured(trainer.learn, is_cuda, _warn, target)  # type: ignore[method-assign, assignment]
-    if not is_cuda:
+    device, target = trainer.gamma.device, Target.host(trainer.agent.bf16_products)
+    captured = Captured(trainer.learn, device, partial(_warn, "The update"), target)
+    trainer.learn = captured  # type: ignore[method-assign, assignment]
+    if device.type == "cpu":
         _capture_inference(trainer, trainer.acting_network)
     tune = trainer.tune
     # These optimizers read the learning rate from Python, so they are captured only if it is fixed.
@@ -47,7 +49,7 @@ def accelerate(trainer: Trainer) -> Captured | None:
             if schedules["lr"].is_constant:
                 optimizer.set_lr(schedules["lr"].start)
             group["lr"] = float(rate) if schedules["lr"].is_constant else rate
-        if unfused or settings.keys() - schedules.keys():
+        if unfused or settings.keys() - schedules.keys() or captured.may_read({"agent", *settings}):
             captured.reset()
 
     trainer.tune = tune_and_capture  # type: ignore[method-assign]
@@ -71,13 +73,13 @@ def accelerate_policy(policy: Policy) -> None:
 def _capture_inference(owner: Policy | Trainer, network: torch.nn.Module) -> None:
     """A replay would not see what a user's own way of loading does, such as replacing a tensor."""
     for name in getattr(owner, "_inference_methods", ()) if loads_by_copying(network) else ():
-        setattr(owner, name, Inference(getattr(owner, name)))
+        setattr(owner, name, Inference(getattr(owner, name), partial(_warn, "The policy")))
 
 
-def _warn(obstacle: str) -> None:
+def _warn(what: str, obstacle: str) -> None:
     warnings.warn(
-        f"The update runs as plain PyTorch, which is slower, because it {obstacle}. "
-        "Keep its state in tensors that change in place, or pass --set graph=false.",
+        f"{what} runs as plain PyTorch, which is slower, because it {obstacle}. docs/speed.md "
+        "says what can be accelerated. To run it so without this warning, pass --set graph=false.",
         RingrlWarning,
         stacklevel=1,
     )

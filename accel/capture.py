@@ -1,96 +1,195 @@
-"""Tensor work that is captured once and then replayed: a CUDA graph, or compiled code on a CPU."""
+"""Tensor work that is captured once and then replayed: a CUDA graph, or compiled code on a CPU.
+
+Invariants:
+1. Each call leaves the result and the state that one eager call would, but for rounding. Whatever
+   goes wrong in tracing, compiling or checking is taken back, and the call is made eagerly.
+2. A replay's result is given only after a check has held that replay to the eager function.
+3. A check that passes leaves exactly what the replay alone would. Checks fall on fixed call
+   numbers, so they keep a run reproducible.
+"""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ringrl.accel.comparison import compare
 from ringrl.accel.compiler.loops import map_nested
 from ringrl.accel.compiler.program import compiled
 from ringrl.accel.compiler.schedule import Target
-from ringrl.accel.python_state import watching_python
+from ringrl.accel.journal import Journal, cuda_generator
+from ringrl.accel.python_code import CodeRun
+from ringrl.accel.python_state import PythonState
+from ringrl.accel.torch_internals import HIGHER_ORDER_OPERATORS
 from ringrl.accel.trace import Trace
 
 EAGER_CALLS = 3
-"""The first makes what is made lazily. The next two are traced, and must do the same."""
+"""The first makes what is made lazily. The second is traced and compiled, and the third is the
+first check."""
+_CHECK_SPACING, _MOST_CALLS_BETWEEN_CHECKS = 16, 1 << 16
+"""Checks come at calls 3, 48, 768 and so on, since one costs as much as hundreds of replays."""
+_CHECKS_AFTER_A_DIFFERENCE = 4
+"""One difference may be a tie that rounding has decided. A second so soon is a fault."""
+_CALLS_WORTH_A_CAPTURE = 1000
+"""Python state that stayed the same for this many calls is captured again when it changes."""
+_CPU = torch.device("cpu")
 
 
 class Captured:
     """A replay is tied to its argument's buffers, which the caller fills again for each call. Its
-    result is valid until the next call."""
+    result is valid until the next call. `on_obstacle` hears why the function stays eager, in words
+    that complete the sentence "It ..."."""
 
     def __init__(
         self,
         function: Callable[[Any], Any],
-        is_cuda: bool = False,
+        device: torch.device = _CPU,
         on_obstacle: Callable[[str], object] = lambda obstacle: None,
         target: Target | None = None,
     ) -> None:
-        self._function, self._is_cuda, self._on_obstacle = function, is_cuda, on_obstacle
+        self._function, self._device, self._on_obstacle = function, device, on_obstacle
         self._target = target or Target.host()
         self.reset()
 
     @property
     def rounds_factors(self) -> bool:
-        return self.replay is not None and not self._is_cuda and self._target.rounds_factors
+        return self.replay is not None and self._device == _CPU and self._target.rounds_factors
 
-    def reset(self) -> None:
+    def reset(self, argument: object = None) -> None:
         """Captures anew, as after a change to a setting that is no tensor."""
-        self._argument: object = None
-        self._calls = 0
-        self._traces: list[tuple[Trace, dict[str, list[object]]]] = []
+        self._argument, self._call = argument, partial(self._function, argument)
+        self._calls, self._next_check, self._doubted_until = 0, EAGER_CALLS, 0
+        self._is_eager = False
+        self._code = CodeRun()
+        self._python_state: PythonState | None = None
+        self._trace: Trace | None = None
+        self._generators: Collection[torch.Generator] = ()
         self.replay: Callable[[], Any] | None = None
+
+    def may_read(self, names: Collection[str]) -> bool:
+        """Whether the user's part of the function may read an attribute of one of these names."""
+        return self._code.computes_names() or not self._code.users_names().isdisjoint(names)
 
     def __call__(self, argument: Any) -> Any:
         if argument is not self._argument:
-            self.reset()
-            self._argument = argument
-        if self.replay is not None:
-            return self.replay()
-        self._calls += 1
-        call = partial(self._function, argument)
-        if self._calls > EAGER_CALLS:
-            return call()
-        with on_side_stream() if self._is_cuda else contextlib.nullcontext():
-            if self._calls == 1:
-                return call()
-            with watching_python() as python_state:
-                trace = Trace(call)
-        self._traces.append((trace, python_state))
-        if self._calls == EAGER_CALLS:
-            if obstacle := self._obstacle():
-                self._on_obstacle(obstacle)
+            self.reset(argument)
+        if self._python_state and (path := self._python_state.changed()):
+            if self._calls < _CALLS_WORTH_A_CAPTURE:
+                self._stay_eager(_changing(path))
             else:
-                self.replay = self._compile(call, trace)
-            self._traces.clear()
-        return trace.value
+                self.reset(argument)
+        self._calls += 1
+        if self.replay is not None and self._calls < self._next_check:
+            return self.replay()
+        if self._is_eager:
+            return self._call()
+        return self._first_call() if self._calls == 1 else self._traced_call()
+
+    def _first_call(self) -> Any:
+        with self._as_before_a_capture(), self._code.watching():
+            result = self._call()
+        if self._code.ran_in(HIGHER_ORDER_OPERATORS):
+            self._stay_eager("uses an operator that runs functions of its own, such as torch.cond")
+        return result
+
+    def _traced_call(self) -> Any:
+        journal, doing = Journal(self._device, self._generators), "traced"
+        try:
+            with self._as_before_a_capture():
+                trace, obstacle = self._trace_and_watch(journal)
+            if obstacle:
+                result = trace.value
+            elif self.replay is None:
+                doing = "compiled" if self._device == _CPU else "captured"
+                self.replay = self._compile(self._call, trace)
+                self._trace, self._generators = trace, list(journal.generators)
+                result, trace.value = trace.value, None
+            else:
+                doing = "replayed"
+                result, obstacle = self._check(trace.value, journal, self.replay)
+        except Exception as error:
+            summary = str(error).strip().partition("\n")[0].rstrip(".")
+            obstacle = f"could not be {doing} ({type(error).__name__}: {summary})"
+        else:
+            if obstacle:
+                self._stay_eager(obstacle)
+            return result
+        self.replay = None  # which frees its memory, in case that has run out
+        journal.undo()
+        result = self._call()  # an error of the function's own is raised here, and no warning
+        self._stay_eager(obstacle)
+        return result
+
+    def _trace_and_watch(self, journal: Journal) -> tuple[Trace, str | None]:
+        """One eager call. Also gives the reason why no replay can stand for it, if there is one."""
+        roots = {"self": self._function, "the argument": self._argument}
+        before, self._code = PythonState(roots, self._code), CodeRun()
+        with self._code.watching():
+            trace = Trace(self._call, journal)
+        path, outputs = before.changed_by_call()
+        self._python_state = state = PythonState(roots, self._code, outputs)
+        if trace.obstacle:
+            return trace, trace.obstacle
+        if path:
+            return trace, _changing(path)
+        if self._code.impure_call:
+            return trace, f"calls {self._code.impure_call}, which may give another value each time"
+        if state.hidden:
+            return trace, f"uses state that cannot be shown to stay the same ({state.hidden})"
+        if self._trace and (self._trace.calls, self._trace.result) != (trace.calls, trace.result):
+            return trace, "does not do the same from one call to the next"
+        return trace, None
 
     def _compile(self, call: Callable[[], Any], trace: Trace) -> Callable[[], Any]:
-        if self._is_cuda:
+        if self._device.type == "cuda":
             return cuda_graph(call)
         return compiled(trace.calls, trace.result, self._target)
 
-    def _obstacle(self) -> str | None:
-        (first, first_state), (second, second_state) = self._traces
-        if first.obstacle or second.obstacle:
-            return first.obstacle or second.obstacle
-        for name, states in first_state.items():
-            if second_state.get(name, states) != states:  # one that ran once was such as an import
-                return f"uses Python state that changes ({name})"
-        if (first.calls, first.result) != (second.calls, second.result):
-            return "does not do the same from one call to the next"
-        return None
+    def _check(
+        self, expected: Any, journal: Journal, replay: Callable[[], Any]
+    ) -> tuple[Any, str | None]:
+        result, difference = compare(expected, journal, self._call, replay, self.rounds_factors)
+        if difference:
+            journal.undo()
+            result = self._call()
+            if self._calls <= self._doubted_until:
+                return result, f"gives other values when it is replayed: {difference}"
+            self._doubted_until = self._calls + _CHECKS_AFTER_A_DIFFERENCE
+        gap = min(self._calls * (_CHECK_SPACING - 1), _MOST_CALLS_BETWEEN_CHECKS)
+        self._next_check = self._calls + (1 if self._calls < self._doubted_until else gap)
+        return result, None
+
+    def _stay_eager(self, obstacle: str) -> None:
+        self._is_eager, self.replay, self._trace, self._python_state = True, None, None, None
+        self._on_obstacle(obstacle)
+
+    @contextlib.contextmanager
+    def _as_before_a_capture(self) -> Iterator[None]:
+        """A GPU's backward pass would otherwise run in a thread that nobody watches."""
+        is_warm_up = self._device.type == "cuda" and self.replay is None
+        with (
+            on_side_stream() if is_warm_up else contextlib.nullcontext(),
+            torch.autograd.set_multithreading_enabled(False),
+        ):
+            yield
+
+
+def _changing(path: str) -> str:
+    return f"uses Python state that changes (`{path}`)"
 
 
 class Inference:
     """A network's pass with no gradients, captured for each form of its arguments. Those are
     copied to buffers of its own. Its result is valid until the next call."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function
+    def __init__(
+        self, function: Callable[..., Any], on_obstacle: Callable[[str], object] = lambda _: None
+    ) -> None:
+        self._function, self._on_obstacle = function, on_obstacle
         self.forms: dict[object, tuple[Captured, Any, list[Any]]] = {}
 
     def __call__(self, *arguments: Any) -> Any:
@@ -98,12 +197,17 @@ class Inference:
         form = tuple((x.shape, x.dtype) if isinstance(x, Tensor) else x for x in given)
         if form not in self.forms:
             own = map_nested(Tensor.clone, Tensor, arguments)
-            self.forms[form] = Captured(lambda own: self._function(*own)), own, _leaves(own)
+            unpacking = partial(_with_unpacked, self._function)
+            self.forms[form] = Captured(unpacking, _CPU, self._on_obstacle), own, _leaves(own)
         captured, own, buffers = self.forms[form]
         for buffer, value in zip(buffers, given, strict=True):
             if isinstance(buffer, Tensor):
                 buffer.copy_(value)
         return captured(own)
+
+
+def _with_unpacked(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    return function(*arguments)
 
 
 def _leaves(arguments: Any) -> list[Any]:
@@ -114,10 +218,20 @@ def _leaves(arguments: Any) -> list[Any]:
 
 
 def cuda_graph(learn: Callable[[], Any]) -> Callable[[], Any]:
-    graph = torch.cuda.CUDAGraph()
-    # The thread that publishes weights may wait for an event meanwhile.
-    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-        result = learn()  # capturing runs nothing
+    """If the capture fails, eager work can go on afterwards."""
+    graph, generator = torch.cuda.CUDAGraph(), cuda_generator(torch.device("cuda"))
+    uncaptured = generator.clone_state()
+    try:
+        with (
+            torch.cuda.stream(torch.cuda.current_stream()),  # torch leaves its own after a failure
+            # The thread that publishes weights may wait for an event meanwhile.
+            torch.cuda.graph(graph, capture_error_mode="thread_local"),
+            _refusing_to_wait(),
+        ):
+            result = learn()  # capturing runs nothing
+    except Exception:
+        generator.graphsafe_set_state(uncaptured)  # or it would refuse to draw outside a capture
+        raise
 
     def replay() -> Any:
         graph.replay()
@@ -127,9 +241,23 @@ def cuda_graph(learn: Callable[[], Any]) -> Callable[[], Any]:
 
 
 @contextlib.contextmanager
+def _refusing_to_wait() -> Iterator[None]:
+    """A wait for the device then fails in torch, before it can break the capture inside CUDA."""
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # torch says that this mode is a prototype
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
+
+
+@contextlib.contextmanager
 def on_side_stream() -> Iterator[None]:
     """As torch asks of the calls before a capture."""
     torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):  # type: ignore[no-untyped-call]
-        yield
-    torch.cuda.synchronize()
+    try:
+        with torch.cuda.stream(torch.cuda.Stream()):  # type: ignore[no-untyped-call]
+            yield
+    finally:
+        torch.cuda.synchronize()

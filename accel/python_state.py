@@ -1,89 +1,304 @@
-"""What users' Python code can see during an update. A replay runs none of that code, so it is right
-only if the code sees the same each time: no counter, no generator of its own, and no clock."""
+"""The Python state that a function can read. A replay runs none of the function's Python, so it is
+right only for as long as that state stays as it was when the function was traced.
 
-import contextlib
-import cProfile
-import gc
-import inspect
-import itertools
-import random
-import sys
-import time
+The state is all that can be reached from the function, its argument and its global variables,
+through containers, closures and the attributes that its code names. Tensors' values are no part of
+it, since a replay reads those.
+"""
+
+import operator
+import pickle
+import weakref
 import zlib
 from collections import deque
-from collections.abc import Iterator, Mapping
-from types import FrameType
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from enum import Enum
+from functools import partial
+from types import (
+    BuiltinFunctionType,
+    FunctionType,
+    MappingProxyType,
+    MemberDescriptorType,
+    MethodType,
+    MethodWrapperType,
+    ModuleType,
+    SimpleNamespace,
+)
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 
-_LIBRARIES = {"torch", "numpy", "ringrl", *sys.stdlib_module_names} - {"__main__"}
-_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, itertools.cycle)
-_CLOCKS = (time.time, time.monotonic, time.perf_counter, time.time_ns)
-_PROGRESS = ("env_steps", "updates")
-"""A trainer's properties. Two updates in a row may well see the same step."""
-_DEEPEST = 5
+from ringrl.accel.python_code import CodeRun, Concern, is_impure, is_library, is_machinery, name_of
 
-
-@contextlib.contextmanager
-def watching_python() -> Iterator[dict[str, list[Any]]]:
-    """Gives the values that each variable of users' functions had, whenever one was entered."""
-    seen: dict[str, list[Any]] = {}
-
-    def on_event(frame: FrameType, event: str, _: object) -> None:
-        if event == "call" and frame.f_globals.get("__name__", "").split(".")[0] not in _LIBRARIES:
-            code, names = frame.f_code, frame.f_code.co_names
-            shared = {name: frame.f_globals[name] for name in names if name in frame.f_globals}
-            for name, value in (shared | dict(frame.f_locals)).items():
-                for path, state in _states(value, name, names, _DEEPEST):
-                    seen.setdefault(f"`{path}` in {code.co_qualname}", []).append(state)
-
-    was_collecting = gc.isenabled()
-    gc.disable()  # or any library's finalizers would run in between
-    try:
-        with _profiling(on_event):
-            yield seen
-    finally:
-        if was_collecting:
-            gc.enable()
+_VALUES = (type(None), int, float, complex, str, bytes, range, slice, Enum, np.generic, np.dtype)
+_COLLECTIONS = (list, tuple, deque, set, frozenset)
+_WRAPPERS: dict[type, tuple[str, ...]] = {
+    MethodType: ("__self__", "__func__"),
+    MethodWrapperType: ("__self__",),
+    BuiltinFunctionType: ("__self__",),
+    partial: ("func", "args", "keywords"),
+    property: ("fget",),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+}
+"""What these hold is read by C code, so no Python code names it."""
+_DEFINITIONS = (FunctionType, BuiltinFunctionType, ModuleType, type, property)
+_TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+_MODULE_TABLES = ("_modules", "_parameters", "_buffers")
+_DEEPEST_COMPARED = 4
+_MISSING = object()
 
 
-def not_watching_python() -> contextlib.AbstractContextManager[None]:
-    return _profiling(None)
+class _Entry(NamedTuple):
+    path: str
+    place: tuple[int, object]
+    """The id of the object that holds the value, and the value's key in it."""
+    read: Callable[[], Any]
+    value: Any
+    concern: Concern
+    may_be_replaced: bool = True
+    """False for a module's parameters and buffers, which are saved and sent to the actors."""
 
 
-@contextlib.contextmanager
-def _profiling(on_event: Any) -> Iterator[None]:
-    before: Any = sys.getprofile()
-    sys.setprofile(on_event)
-    try:
-        yield
-    finally:
-        if isinstance(before, cProfile.Profile):  # it is no function that could be set again
-            before.enable()
+class PythonState:
+    def __init__(
+        self, roots: Mapping[str, Any], code: CodeRun, outputs: frozenset[object] = frozenset()
+    ) -> None:
+        """`outputs` are the places that the function overwrites before it reads them."""
+        walk = _Walk(code)
+        for name, root in roots.items():
+            walk.add(name, root, Concern.NONE)
+        for scope, name, concern in code.globals_read():
+            walk.follow(name, scope, name, partial(scope.get, name, _MISSING), concern)
+        walk.run()
+        self.hidden = walk.hidden
+        """The path to an object whose state cannot be read, such as a generator."""
+        self._entries = walk.entries
+        self._numpy_state = _numpy_state()
+        self._guards = [
+            entry
+            for entry in walk.entries
+            if entry.concern is Concern.CONSTANT and entry.place not in outputs
+        ]
+        self._reads = [entry.read for entry in self._guards]
+        self._values = [entry.value for entry in self._guards]
+
+    def changed(self) -> str | None:
+        """The path to a value that has changed between calls. This runs before each replay."""
+        if not self._reads or all(map(operator.is_, map(_read, self._reads), self._values)):
+            return None
+        return next((e.path for e in self._guards if not _is_equal(e.value, _read(e.read))), None)
+
+    def changed_by_call(self) -> tuple[str | None, frozenset[object]]:
+        """The path to a value that the call since has changed, and the places where it has only
+        left a result. If it reads such a result in its next call, its trace shows that."""
+        outputs = set[object]()
+        for entry in self._entries:
+            if not _is_equal(entry.value, value := _read(entry.read)):
+                if not (entry.may_be_replaced and _is_alike(entry.value, value)):
+                    return entry.path, frozenset()
+                outputs.add(entry.place)
+        return "np.random" if _numpy_state() != self._numpy_state else None, frozenset(outputs)
+
+
+class _Walk:
+    """Breadth first, so that each value is named by its shortest path."""
+
+    def __init__(self, code: CodeRun) -> None:
+        self.entries: list[_Entry] = []
+        self.hidden: str | None = None
+        self._code, self._names, self._reads_any_name = code, code.names(), code.computes_names()
+        self._constant_names = {n for n, each in self._names.items() if each is Concern.CONSTANT}
+        self._waiting = deque[tuple[str, Any, Concern]]()
+        self._seen: dict[tuple[int, Concern], Any] = {}
+
+    def add(self, path: str, value: Any, concern: Concern) -> None:
+        if not isinstance(value, _VALUES) and (id(value), concern) not in self._seen:
+            self._seen[id(value), concern] = value
+            self._waiting.append((path, value, concern))
+
+    def follow(
+        self,
+        path: str,
+        owner: object,
+        key: object,
+        read: Callable[[], Any],
+        concern: Concern,
+        may_be_replaced: bool = True,
+    ) -> None:
+        value = _read(read)
+        # Methods and imports are too many to look at before each replay. A later check sees them.
+        is_definition = isinstance(owner, type) or key == path
+        if concern and not (is_definition and isinstance(value, _DEFINITIONS)):
+            entry = _Entry(path, (id(owner), key), read, value, concern, may_be_replaced)
+            self.entries.append(entry)
+        self.add(path, value, concern)
+
+    def run(self) -> None:
+        while self._waiting:
+            self._visit(*self._waiting.popleft())
+
+    def _visit(self, path: str, value: Any, concern: Concern) -> None:
+        kind = type(value)
+        home = value.__name__ if isinstance(value, ModuleType) else str(kind.__module__)
+        if is_machinery(home) or (isinstance(value, ModuleType) and is_library(home)):
+            return
+        if isinstance(value, torch.jit.ScriptModule):
+            self.hidden = self.hidden or f"`{path}`, a TorchScript module"
+            return
+        if isinstance(value, type):
+            for base in value.__mro__:
+                if not is_library(str(base.__module__)):
+                    self._attributes(path, base)
+            return
+        if not is_library(home) and not isinstance(value, ModuleType):
+            path = kind.__name__  # which says more than a path through ringrl's own objects
+            self.add(path, kind, Concern.NONE)
+            own = _own_attributes(value)
+            unset = frozenset(self._constant_names - own.keys())
+            self._holds(
+                f"{path}'s attributes", own, partial(unset.isdisjoint, own), Concern.CONSTANT
+            )
+        self._attributes(path, value)
+        if isinstance(value, FunctionType):
+            self._closure(value)
+        elif isinstance(value, Tensor):
+            for name in _TENSOR_HOOKS:
+                self.add(f"{path}.{name}", getattr(value, name), Concern.NONE)
+        elif isinstance(value, (dict, MappingProxyType, *_COLLECTIONS)):
+            self._items(path, value, concern)
+        elif isinstance(value, weakref.ref):
+            self.add(path, value(), concern)
+        elif kind in _WRAPPERS:
+            if kind is BuiltinFunctionType and concern is Concern.CONSTANT and is_impure(value):
+                self.hidden = self.hidden or f"`{path}`, which is {name_of(value)}"
+            for name in _WRAPPERS[kind]:
+                self.add(path, getattr(value, name), concern)
+        elif concern is Concern.CONSTANT and _has_state_in_c(value):
+            self._opaque(path, value)
+
+    def _attributes(self, path: str, owner: Any) -> None:
+        kind = type(owner)
+        is_users = not is_library(str((owner if isinstance(owner, type) else kind).__module__))
+        tables = [(_own_attributes(owner), True)]
+        if isinstance(owner, nn.Module):
+            tables += [(vars(owner).get(name, {}), False) for name in _MODULE_TABLES]
+        reads = {
+            name: (partial(table.get, name, _MISSING), may_be_replaced)
+            for table, may_be_replaced in tables
+            for name in table
+            if name not in _MODULE_TABLES
+        }
+        for base in kind.__mro__:
+            for name, slot in vars(base).items() if "__slots__" in vars(base) else ():
+                if isinstance(slot, MemberDescriptorType):
+                    reads[name] = partial(slot.__get__, owner), True
+        for name, (read, may_be_replaced) in reads.items():
+            concern = self._names.get(name)
+            if is_users and self._reads_any_name and not str(name).startswith("__"):
+                concern = Concern.CONSTANT
+            elif concern is None and not may_be_replaced:  # as an nn.Sequential reads its layers
+                concern = Concern.NONE
+            if concern is not None:
+                self.follow(f"{path}.{name}", owner, name, read, concern, may_be_replaced)
+
+    def _closure(self, function: FunctionType) -> None:
+        if id(function.__code__) not in self._code.codes:
+            return
+        code, _, concern = self._code.codes[id(function.__code__)]
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            self.follow(name, cell, name, partial(getattr, cell, "cell_contents"), concern)
+        for defaults in (function.__defaults__, function.__kwdefaults__):
+            self.add(f"the defaults of {code.co_qualname}", defaults, concern)
+
+    def _items(self, path: str, items: Any, concern: Concern) -> None:
+        is_mapping = isinstance(items, Mapping)
+        values = list(items.values() if is_mapping else items)
+        if isinstance(items, tuple | frozenset):
+            for value in values:
+                self.add(path, value, concern)
+        elif isinstance(items, set) or all(isinstance(value, _VALUES) for value in values):
+            self._holds(path, items, partial(operator.eq, items, items.copy()), concern)
         else:
-            sys.setprofile(before)
+            self._holds(path, items, lambda: len(items) == len(values), concern)
+            for index, key in enumerate(list(items) if is_mapping else range(len(values))):
+                name = f"{path}[{key if isinstance(key, str) else index!r}]"
+                read = partial(items.get if is_mapping else items.__getitem__, key)
+                self.follow(name, items, key, read, concern)
+
+    def _opaque(self, path: str, value: Any) -> None:
+        """An object of C's shows its state only by how it pickles."""
+        if isinstance(value, Iterator) or (checksum := _checksum(value)) is None:
+            self.hidden = self.hidden or f"`{path}`, of the type {type(value).__name__}"
+        else:
+            self._holds(path, value, lambda: _checksum(value) == checksum, Concern.CONSTANT)
+
+    def _holds(self, path: str, owner: object, test: Callable[[], bool], concern: Concern) -> None:
+        if concern:
+            self.entries.append(_Entry(path, (id(owner), None), test, True, concern))
 
 
-def _states(value: Any, path: str, names: tuple[str, ...], depth: int) -> Iterator[tuple[str, Any]]:
-    """Follows only the attributes that the code names. The trace looks after tensors."""
-    owner = getattr(value, "__self__", None) if inspect.isroutine(value) else value
-    if isinstance(owner, _GENERATORS) or any(value is clock for clock in _CLOCKS):
-        yield path, object()  # equal to no other
-    elif value is None or isinstance(value, int | float | str | np.generic | itertools.count):
-        yield path, repr(value)
-    elif isinstance(value, np.ndarray):
-        yield path, zlib.crc32(value.tobytes())
-    elif depth and isinstance(value, list | tuple | set | deque | Mapping):
-        yield path, len(value)
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _states(item, path, names, depth - 1)
-    elif depth and not isinstance(value, torch.Tensor):
-        children = dict(value.named_children()) if isinstance(value, torch.nn.Module) else {}
-        for name in names:
-            part = children.get(name, inspect.getattr_static(value, name, ...))
-            if name in _PROGRESS and isinstance(part, property):
-                yield f"{path}.{name}", object()
-            elif part is not ...:
-                yield from _states(part, f"{path}.{name}", names, depth - 1)
+def _read(read: Callable[[], Any]) -> Any:
+    try:
+        return read()
+    except (AttributeError, LookupError, ValueError, RuntimeError):  # it is gone, or has no value
+        return _MISSING
+
+
+def _own_attributes(owner: Any) -> Mapping[str, Any]:
+    """Without calling a `__getattr__` of the user's."""
+    try:
+        return object.__getattribute__(owner, "__dict__")  # type: ignore[no-any-return]
+    except AttributeError:
+        return {}
+
+
+def _has_state_in_c(value: Any) -> bool:
+    """torch's own objects, such as a dtype, have none that a trace does not see."""
+    if isinstance(value, Iterator) and not hasattr(type(value).__next__, "__code__"):
+        return True
+    if callable(value) and type(value).__module__ in ("functools", "operator", "numpy"):
+        return False  # such as a ufunc, or a function under lru_cache
+    makers = [
+        base
+        for base in type(value).__mro__[:-1]
+        if isinstance(vars(base).get("__new__"), BuiltinFunctionType)
+    ]
+    is_stateless = all(
+        base in (SimpleNamespace, ModuleType) or base.__module__.startswith(("torch", "pybind11"))
+        for base in makers
+    )
+    return not is_stateless or type(value).__module__.startswith("_thread")
+
+
+def _checksum(value: Any) -> int | None:
+    try:
+        return zlib.crc32(pickle.dumps(value))
+    except Exception:  # each class has its own way to refuse
+        return None
+
+
+def _numpy_state() -> bytes:
+    """numpy's functions are compiled with Cython, whose calls no profiler sees."""
+    return pickle.dumps(np.random.get_state())
+
+
+def _is_equal(old: Any, new: Any) -> bool:
+    return old is new or (type(old) is type(new) and isinstance(old, _VALUES) and bool(old == new))
+
+
+def _is_alike(old: Any, new: Any, depth: int = _DEEPEST_COMPARED) -> bool:
+    """Whether they are equal but for their tensors."""
+    if _is_equal(old, new) or (isinstance(old, Tensor) and isinstance(new, Tensor)):
+        return True
+    if type(old) is not type(new) or isinstance(old, _VALUES) or not depth:
+        return False
+    if isinstance(old, dict):
+        old, new = [*old, *old.values()], [*new, *new.values()]
+    elif not isinstance(old, list | tuple):
+        before, after = dict(_own_attributes(old)), dict(_own_attributes(new))
+        return bool(before) and not _has_state_in_c(old) and _is_alike(before, after, depth)
+    pairs = zip(old, new, strict=False)
+    return len(old) == len(new) and all(_is_alike(*pair, depth - 1) for pair in pairs)

@@ -8,73 +8,108 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ringrl.accel import obstacles
 from ringrl.accel.compiler.loops import Buffer, Call, View, find_nested, map_nested
-from ringrl.accel.python_state import not_watching_python
-from ringrl.accel.torch_internals import changed_arguments, watching_operators
+from ringrl.accel.journal import Journal
+from ringrl.accel.obstacles import is_plain
+from ringrl.accel.python_code import not_watching_python
+from ringrl.accel.torch_internals import changed_arguments, same_generator, watching_operators
 
 _ATEN = torch.ops.aten
-_DEPENDS_ON_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-_LEAVING_TORCH = ("tolist", "numpy", "__array__", "__dlpack__", "__repr__", "__format__")
-"""These read a tensor's values without calling an operator."""
 
 
 class Trace(TorchFunctionMode):
-    """Two traces have equal `calls` if they did the same to the same lasting tensors."""
+    """Two traces have equal `calls` if they did the same to the same persistent tensors."""
 
-    def __init__(self, function: Callable[[], Any]) -> None:
+    def __init__(self, function: Callable[[], Any], journal: Journal | None = None) -> None:
+        """The journal learns of all that the function changes, even if that then raises."""
         super().__init__()
         self.calls: list[Call] = []
         self.obstacle: str | None = None
         """Why a replay might not do what the function would. Completes "It ..."."""
+        self._journal = journal or Journal(torch.device("cpu"))
+        self._generator_states = dict(self._journal.generators)
         self._buffers = weakref.WeakKeyDictionary[torch.UntypedStorage, Buffer]()
-        with self, watching_operators(self._on_call):
-            self.value = function()
-        self.result = map_nested(self._view, Tensor, self.value)
+        try:
+            with self, watching_operators(self._on_call):
+                self.value = function()
+            self._check_generators()
+            if all(map(is_plain, find_nested(Tensor, self.value))):
+                self.result = map_nested(self._view, Tensor, self.value)
+            else:
+                self._meet("gives a sparse or a complex tensor, or one of a subclass")
+        finally:
+            del self._journal  # or a trace that is kept would keep the journal's copies
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (name := getattr(func, "__name__", "")) in _LEAVING_TORCH:
-            self.obstacle = f"reads a tensor's values with .{name}()"
-        return func(*args, **kwargs or {})
+        result = func(*args, **kwargs or {})
+        self._meet(obstacles.in_function(getattr(func, "__name__", ""), args, result))
+        return result
+
+    def _meet(self, obstacle: str | None) -> None:
+        self.obstacle = self.obstacle or obstacle
 
     def _on_call(self, op: Any, arguments: Any, keywords: Any) -> Any:
         with not_watching_python():  # it would slow this down several times
-            return self._run_and_note(op, arguments, keywords)
+            if torch.Tag.nondeterministic_seeded not in op.tags:
+                return self._run_and_note(op, arguments, keywords)
+            arguments, keywords = map_nested(self._known, torch.Generator, (arguments, keywords))
+            self._check_generators()
+            result = self._run_and_note(op, arguments, keywords)
+            self._generator_states = {each: each.get_state() for each in self._journal.generators}
+            return result
+
+    def _known(self, generator: torch.Generator) -> torch.Generator:
+        """torch gives each operator a new Python object for the same generator."""
+        known = (each for each in self._journal.generators if same_generator(each, generator))
+        self._journal.before_drawing(generator := next(known, generator))
+        return generator
+
+    def _check_generators(self) -> None:
+        """Seeding or rewinding a generator is no operator, so a replay would leave it out."""
+        if not all(each.get_state().equal(x) for each, x in self._generator_states.items()):
+            self._meet(
+                "seeds or rewinds a random generator, as torch.utils.checkpoint does around dropout"
+            )
 
     def _run_and_note(self, op: Any, arguments: Any, keywords: Any) -> Any:
         inputs = find_nested(Tensor, (arguments, keywords))
-        if _depends_on_values(op, arguments):
-            self.obstacle = f"depends on a tensor's values ({op})"
-        elif not all(map(_is_plain, inputs)):
-            self.obstacle = f"gives {op} a sparse or a complex tensor, or one of a subclass"
-        elif find_nested(torch.ScriptObject, arguments) and op.namespace != "profiler":
-            self.obstacle = f"gives {op} an object of TorchScript's"
-        elif op is _ATEN.lift_fresh.default and not inputs[0].untyped_storage().resizable():
-            self.obstacle = "takes a tensor from numpy"
-        elif (
-            len({t.device for t in inputs if t.ndim or self._view(t).buffer.storage is not None})
-            > 1
-        ):
-            self.obstacle = f"gives {op} a tensor from the CPU, which a CUDA graph would freeze"
+        self._meet(obstacles.on_any_device(op, arguments, inputs))
+        written = find_nested(Tensor, changed_arguments(op, arguments, keywords))
+        for tensor in filter(is_plain, () if torch.Tag.inplace_view in op.tags else written):
+            if self._is_persistent(tensor):
+                self._journal.before_writing(self._view(tensor), tensor)
         if self.obstacle or op.namespace == "profiler":
-            return op(*arguments, **keywords)
-        if op is _ATEN.lift_fresh.default:  # torch.tensor(...), which later operators may change
+            for tensor in filter(is_plain, inputs):
+                self._view(tensor)  # or a view of it would be taken for a new temporary
+            result = op(*arguments, **keywords)
+            self._note_results(result)  # so that the journal copies no temporary
+            return result
+        is_literal = op is _ATEN.lift_fresh.default
+        if is_literal and inputs[0].is_cpu:  # torch.tensor(...), which later operators may change
             literal = inputs[0].clone()
             content = f"{literal.dtype} {literal.tolist()}"
             self._note(literal, Buffer(content, literal.nbytes, literal.untyped_storage()))
-            op, arguments = _ATEN.clone.default, (literal,)
+            op, arguments, inputs = _ATEN.clone.default, (literal,), []
         given: tuple[Any, Any] = map_nested(self._view, Tensor, (arguments, keywords))
         result = op(*arguments, **keywords)
-        parts = result if isinstance(result, tuple | list) else [result]
-        made = [self._made(part, index) for index, part in enumerate(parts)]
+        made = self._note_results(result)
         changed = find_nested(View, changed_arguments(op, *given))
         is_view = torch.Tag.inplace_view in op.tags or not (changed or any(made) or result is None)
+        if self._journal.device.type != "cpu" and (is_literal or not is_view):
+            outputs = find_nested(Tensor, result)
+            self._meet(obstacles.in_cuda_graph(op, arguments, inputs, outputs, self._is_persistent))
         if not is_view:
             loads = find_nested(View, given)
             self.calls.append(Call(op, *given, loads, changed, made, len(self.calls)))
         return result
 
+    def _note_results(self, result: Any) -> list[View | None]:
+        parts = result if isinstance(result, tuple | list) else [result]
+        return [self._made(part, index) for index, part in enumerate(parts)]
+
     def _made(self, result: Any, index: int) -> View | None:
-        if not isinstance(result, Tensor) or not _is_plain(result):
+        if not isinstance(result, Tensor) or not is_plain(result):
             return None
         if (storage := result.untyped_storage()) in self._buffers:
             return None
@@ -84,21 +119,13 @@ class Trace(TorchFunctionMode):
     def _note(self, tensor: Tensor, buffer: Buffer) -> None:
         self._buffers[tensor.untyped_storage()] = buffer
 
+    def _is_persistent(self, tensor: Tensor) -> bool:
+        return self._view(tensor).buffer.storage is not None
+
     def _view(self, tensor: Tensor) -> View:
         storage = tensor.untyped_storage()
         buffer = self._buffers.setdefault(storage, Buffer(id(storage), storage.nbytes(), storage))
         if buffer.nbytes != storage.nbytes():
-            self.obstacle = "resizes a tensor"
+            self._meet("resizes a tensor")
         offset = int(tensor.storage_offset()) * tensor.element_size()
         return View(buffer, offset, tuple(tensor.shape), tensor.stride(), tensor.dtype)
-
-
-def _is_plain(tensor: Tensor) -> bool:
-    is_dense = tensor.layout == torch.strided and not tensor.is_nested
-    return is_dense and type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_complex()
-
-
-def _depends_on_values(op: Any, arguments: Any) -> bool:
-    if op is _ATEN.index.Tensor:
-        return any(index is not None and index.dtype == torch.bool for index in arguments[1])
-    return not _DEPENDS_ON_VALUES.isdisjoint(op.tags)

@@ -2,10 +2,8 @@
 
 import copy
 import cProfile
-import itertools
 import pstats
 import random
-import time
 import warnings
 from dataclasses import dataclass, replace
 
@@ -17,12 +15,13 @@ from torch import nn
 from ringrl import DQN, QRDQN, SAC, MuZero, Rainbow, RingrlWarning
 from ringrl.accel import torch_internals
 from ringrl.accel.apply import accelerate
+from ringrl.accel.compiler.pointwise import POINTWISE
 from ringrl.accel.compiler.schedule import Target
-from ringrl.accel.trace import Trace
 
 from rigs import CPU, FRAMES, TORQUES, VECTORS, random_batch
 from runs import TESTS
 
+pytestmark = pytest.mark.filterwarnings("error::ringrl.core.errors.RingrlWarning")
 # A large epsilon, or Adam would turn a rounding error in a tiny gradient into a whole step.
 SMALL = {
     "hidden": (16,),
@@ -125,9 +124,16 @@ class Scaled(DQN):
         return super().loss(online, target, step).losses * self.scale
 
 
+@dataclass(frozen=True, kw_only=True)
+class ReadingGamma(DQN):
+    def loss(self, online, target, step):
+        return super().loss(online, target, step).losses * self.gamma
+
+
 @pytest.mark.parametrize(
     ("agent", "tune"),
     [
+        (ReadingGamma(**SMALL), {"gamma": 0.5}),
         (Scaled(**SMALL), {"lr": 0.01, "gamma": 0.5}),
         (Scaled(**SMALL), {"scale": 3.0}),
         (AGENTS["rmsprop"][0], {"lr": 0.003}),
@@ -139,73 +145,27 @@ def test_a_setting_that_changes_reaches_a_captured_update(agent, tune):
     torch.testing.assert_close(found, history(agent, VECTORS, False, tune=tune)[1], **CLOSE)
 
 
-calls = 0
+@pytest.mark.parametrize("kind", ["SGD", "Adam"])
+def test_a_scheduler_of_torchs_keeps_stepping(kind):
+    class Stepped(DQN):
+        def make_optimizer(self, parameters, lr):
+            optimizer = getattr(torch.optim, kind)(parameters, lr)
+            scheduler = torch.optim.lr_scheduler.StepLR(optimizer, step_size=5, gamma=0.0)
+            optimizer.register_step_post_hook(lambda *_: scheduler.step())
+            return optimizer
 
-
-class Stateful(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.calls, self.seen, self.mean, self.table = 0, [], torch.zeros(()), np.zeros(1)
-        self.rng, self.count = np.random.default_rng(0), itertools.count()
-
-    def forward(self, x):
-        return x * self.factor(x)
-
-
-def counts_in_an_attribute(self, x):
-    self.calls += 1
-    return 1 if self.calls < 20 else 2
-
-
-def counts_in_a_global(self, x):
-    global calls
-    calls += 1
-    return 1 if calls < 1000 else 2
-
-
-def grows_a_list(self, x):
-    self.seen.append(None)
-    return 1 if len(self.seen) < 20 else 2
-
-
-def changes_an_array(self, x):
-    self.table += 1
-    return 1 if self.table < 20 else 2
-
-
-def keeps_a_new_tensor(self, x):
-    self.mean = self.mean * 0.9 + x.detach().mean()
-    return self.mean
-
-
-FACTORS = {
-    "tolist": lambda self, x: max(x[0].tolist()),
-    "numpy": lambda self, x: float(x.detach().numpy().max() < 9),
-    "depends on a tensor's values": lambda self, x: 1 if x.sum() > 0 else -1,
-    r"values \(aten.index": lambda self, x: x[x > 0].sum(),
-    "from numpy": lambda self, x: torch.from_numpy(self.table).float(),
-    "self.rng": lambda self, x: 1 if self.rng.uniform() < 0.99 else 2,
-    "`random.random": lambda self, x: 1 if random.random() < 0.99 else 2,
-    "np.random.rand": lambda self, x: 1 if np.random.rand() < 0.99 else 2,
-    "time.time": lambda self, x: 1 if time.time() else 2,
-    "self.count": lambda self, x: 1 if next(self.count) < 20 else 2,
-    "self.calls": counts_in_an_attribute,
-    "`calls": counts_in_a_global,
-    "self.seen": grows_a_list,
-    "self.table": changes_an_array,
-    "does not do the same": keeps_a_new_tensor,
-}
-
-
-@pytest.mark.parametrize("words", FACTORS)
-@pytest.mark.filterwarnings("ignore:The encoder changes mean")
-def test_an_update_that_needs_python_runs_eagerly_and_says_why(words, monkeypatch):
-    monkeypatch.setattr(Stateful, "factor", FACTORS[words], raising=False)
-    agent = DQN(encoder=f"{__name__}:Stateful", **SMALL)
-    with pytest.warns(RingrlWarning, match=f"plain PyTorch.*{words}"):
-        is_captured, found = history(agent, VECTORS, True)
+    with pytest.warns(RingrlWarning, match="update runs as plain PyTorch.*last_epoch"):
+        is_captured, found = history(Stepped(**SMALL), VECTORS, True)
     assert not is_captured
-    torch.testing.assert_close(found, history(agent, VECTORS, False)[1], atol=0, rtol=0)
+    torch.testing.assert_close(found, history(Stepped(**SMALL), VECTORS, False)[1], **CLOSE)
+
+
+def test_a_fault_in_the_compiler_leaves_the_weights_of_plain_pytorch(monkeypatch, uncached):
+    monkeypatch.setitem(POINTWISE, "threshold_backward", lambda gradient, x, threshold: gradient)
+    with pytest.warns(RingrlWarning, match="update runs as plain PyTorch.*other values"):
+        is_captured, found = history(DQN(**SMALL), VECTORS, True)
+    assert not is_captured
+    torch.testing.assert_close(found, history(DQN(**SMALL), VECTORS, False)[1], atol=0, rtol=0)
 
 
 def test_a_loss_that_reads_the_runs_progress_runs_eagerly():
@@ -213,25 +173,8 @@ def test_a_loss_that_reads_the_runs_progress_runs_eagerly():
         def loss(self, networks, features, step):
             return super().loss(networks, features, step).losses / (1 + networks.env_steps)
 
-    with pytest.warns(RingrlWarning, match="networks.env_steps"):
+    with pytest.warns(RingrlWarning, match="changes.*env_steps"):
         assert not history(Annealed(**SMALL), TORQUES, True)[0]
-
-
-@pytest.mark.parametrize("name", ["dqn", "qrdqn", "rainbow", "sac", "muzero"])
-def test_nothing_keeps_an_update_from_a_cuda_graph(name, monkeypatch):
-    """On the meta device, a tensor from the CPU or a look at a value is an error, as in a graph."""
-    (agent, env), meta = AGENTS[name], torch.device("meta")
-    monkeypatch.setattr("ringrl.agents.optimizers.adamw", lambda **_: None)  # it has no meta kernel
-    trainer, batch = (
-        agent.make_trainer(env, meta, torch.float32),
-        random_batch(agent, env, 8, 0, meta),
-    )
-    traces = [Trace(lambda: trainer.learn(batch)) for _ in range(2)]
-    assert [trace.obstacle for trace in traces] == [None, None]
-    assert traces[0].calls == traces[1].calls
-    assert traces[0].value.priorities.device == meta
-    scale = torch.tensor(2.0)
-    assert "from the CPU" in Trace(lambda: batch.rewards * scale).obstacle
 
 
 def test_a_torch_that_cannot_be_traced_trains_plainly_and_says_so_once(monkeypatch):

@@ -7,9 +7,10 @@ import pytest
 import torch
 from torch import nn
 
-from ringrl import DQN, QRDQN, SAC, MuZero, Rainbow
+from ringrl import DQN, QRDQN, SAC, MuZero, Rainbow, RingrlWarning
 from ringrl.accel.apply import accelerate, accelerate_policy
 from ringrl.accel.capture import Inference
+from ringrl.accel.compiler.pointwise import POINTWISE
 from ringrl.agents.networks.factories import example_inputs
 from ringrl.core.networks import WeightsLoader, load_weights, weights_of
 from ringrl.core.spaces import Space, map_parts
@@ -100,6 +101,14 @@ class Replacing(nn.Linear):
         return inputs @ self.kept
 
 
+def test_a_fault_in_the_compiler_leaves_the_actions_of_the_plain_policy(monkeypatch, uncached):
+    monkeypatch.setitem(POINTWISE, "relu", lambda x: x)
+    with pytest.warns(RingrlWarning, match="policy runs as plain PyTorch.*other values"):
+        _, found = play(DQN(**GREEDY), VECTORS, True)
+    torch.testing.assert_close(found, play(DQN(**GREEDY), VECTORS, False)[1], atol=0, rtol=0)
+
+
+@pytest.mark.filterwarnings("ignore:The policy runs as plain PyTorch.*tensor's values")
 @pytest.mark.parametrize(
     "settings",
     [

@@ -1,0 +1,179 @@
+"""Finding out which Python code a call runs, and which names that code can read."""
+
+import contextlib
+import cProfile
+import dis
+import gc
+import inspect
+import sys
+from collections.abc import Iterator
+from enum import IntEnum
+from types import CodeType, FrameType, ModuleType
+from typing import Any
+
+_STANDARD = sys.stdlib_module_names - {"__main__"}
+_PURE = {
+    *("torch", "numpy", "builtins", "math", "cmath", "sys", "operator", "itertools", "functools"),
+    *("collections", "abc", "typing", "types", "weakref", "warnings", "bisect", "heapq", "re"),
+    *("sre", "string", "struct", "statistics", "decimal", "contextvars", "json"),
+}
+"""What a C function of these packages gives depends only on its arguments."""
+_REPORTING = {"logging", "warnings", "importlib", "_frozen_importlib"}
+"""These read clocks and files, but give nothing of that to their caller."""
+_LOOKING_UP_BY_TEXT = {"getattr", "vars", "__dict__", "attrgetter", "globals"}
+
+
+class Concern(IntEnum):
+    """What must hold for a value that some code reads."""
+
+    NONE = 0
+    """ringrl's own code keeps its changing state in tensors."""
+    KEPT_BY_CALL = 1
+    """A library reads it, so the call must leave it as it was."""
+    CONSTANT = 2
+    """The user's code or an optimizer reads it, so nobody may change it between calls either."""
+
+
+class CodeRun:
+    """The Python code that one call ran in the calling thread, but for imports."""
+
+    def __init__(self) -> None:
+        self.codes: dict[int, tuple[CodeType, dict[str, Any], Concern]] = {}
+        """Each code object, by its id, with its module's globals."""
+        self.impure_call: str | None = None
+        """A C function that the user's code called, and that can read a clock, a file, a random
+        generator or any other state."""
+        self._importing: FrameType | None = None
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        was_collecting = gc.isenabled()
+        gc.disable()  # or any library's finalizers would count as part of the call
+        try:
+            with _profiling(self._on_event):
+                yield
+        finally:
+            if was_collecting:
+                gc.enable()
+
+    def names(self) -> dict[str, Concern]:
+        """The attributes that the code may read."""
+        found: dict[str, Concern] = {}
+        for code, _, concern in sorted(self.codes.values(), key=lambda each: each[2]):
+            found |= dict.fromkeys(_names_in(code), concern)
+        return found
+
+    def users_names(self) -> set[str]:
+        codes = (code for code, scope, _ in self.codes.values() if _is_users(scope))
+        return {name for code in codes for name in _names_in(code)}
+
+    def ran_in(self, package: str) -> bool:
+        modules = (str(scope.get("__name__")) for _, scope, _ in self.codes.values())
+        return any(module.startswith(package) for module in modules)
+
+    def computes_names(self) -> bool:
+        """Whether the user's code may read attributes whose names it does not spell out."""
+        return not _LOOKING_UP_BY_TEXT.isdisjoint(self.users_names())
+
+    def globals_read(self) -> Iterator[tuple[dict[str, Any], str, Concern]]:
+        """The user's global variables, and the libraries' tables of hooks."""
+        for code, scope, concern in self.codes.values():
+            if not _is_users(scope):
+                names = [name for name in code.co_names if name.endswith("_hooks")]
+            else:
+                steps = list(dis.get_instructions(code))
+                names = [step.argval for step in steps if step.opname == "LOAD_GLOBAL"]
+                imported = [step.argval for step in steps if step.opname == "IMPORT_NAME"]
+                yield from ((sys.modules, n, concern) for n in imported if n in sys.modules)
+            yield from ((scope, name, concern) for name in names if name in scope)
+
+    def _on_event(self, frame: FrameType, event: str, function: Any) -> None:
+        if self._importing:  # a module's body runs only once
+            if event == "return" and frame is self._importing:
+                self._importing = None
+        elif event == "call":
+            if id(code := frame.f_code) in self.codes:
+                return
+            if code.co_name == "<module>":
+                self._importing = frame
+            elif not is_machinery(_module_of(frame)):
+                self.codes[id(code)] = code, frame.f_globals, _concern_of(frame)
+        elif event == "c_call" and _works_for_user(frame) and is_impure(function):
+            self.impure_call = self.impure_call or name_of(function)
+
+
+def not_watching_python() -> contextlib.AbstractContextManager[None]:
+    return _profiling(None)
+
+
+def is_library(module: str) -> bool:
+    package = module.partition(".")[0]
+    is_generated = package.startswith("namedtuple_")
+    return package in _STANDARD or package in ("torch", "numpy", "ringrl") or is_generated
+
+
+def is_machinery(module: str) -> bool:
+    """Whether it does the watching, and so is no part of what is watched."""
+    return module.startswith(("ringrl.accel.", "torch.utils._python_dispatch", "torch.overrides"))
+
+
+def is_impure(function: Any) -> bool:
+    """Whether a function that is written in C may read more than its arguments."""
+    return name_of(function).partition(".")[0].lstrip("_") not in _PURE
+
+
+def name_of(function: Any) -> str:
+    """A C function's name, after that of the module which defines it."""
+    owner, name = function.__self__, function.__name__
+    if function.__module__ or owner is None or isinstance(owner, ModuleType):
+        return f"{function.__module__ or getattr(owner, '__name__', 'builtins')}.{name}"
+    kinds = (*(owner.__mro__ if isinstance(owner, type) else ()), *type(owner).__mro__)
+    defining = [k for k in kinds if name in vars(k) and not inspect.isfunction(vars(k)[name])]
+    return f"{defining[0].__module__}.{defining[0].__name__}.{name}" if defining else name
+
+
+def _module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__", ""))
+
+
+def _is_users(scope: dict[str, Any]) -> bool:
+    return not is_library(str(scope.get("__name__", "")))
+
+
+def _concern_of(frame: FrameType) -> Concern:
+    code, module = frame.f_code, _module_of(frame)
+    is_method = code.co_varnames[:1] == ("self",)
+    if not is_library(module) or (module.startswith("torch.optim.") and is_method):
+        return Concern.CONSTANT
+    if not module.startswith("ringrl."):
+        return Concern.KEPT_BY_CALL
+    # A property, such as a trainer's `env_steps`, reads on behalf of its caller.
+    is_getter = is_method and code.co_argcount == 1
+    is_asked_by_user = frame.f_back is not None and _is_users(frame.f_back.f_globals)
+    return Concern.CONSTANT if is_getter and is_asked_by_user else Concern.NONE
+
+
+def _works_for_user(frame: FrameType | None) -> bool:
+    """Whether it is the user's code, or the standard library's that the user's code has called."""
+    while frame and (package := _module_of(frame).partition(".")[0]) in _STANDARD:
+        if package in _REPORTING:
+            return False
+        frame = frame.f_back
+    return frame is not None and _is_users(frame.f_globals)
+
+
+def _names_in(code: CodeType) -> list[str]:
+    return [*code.co_names, *(text for text in code.co_consts if isinstance(text, str))]
+
+
+@contextlib.contextmanager
+def _profiling(on_event: Any) -> Iterator[None]:
+    before: Any = sys.getprofile()
+    sys.setprofile(on_event)
+    try:
+        yield
+    finally:
+        if isinstance(before, cProfile.Profile):  # it is no function that could be set again
+            before.enable()
+        else:
+            sys.setprofile(before)
