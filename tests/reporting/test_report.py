@@ -108,9 +108,9 @@ def test_reports_name_what_may_be_secret_and_show_only_what_is_asked_for(tmp_pat
     assert "lab.TOKEN" in one.text
     assert "Refused <env_kwargs.key>" in one.text
     assert [row[:2] for row in several.rows[1:4]] == [
-        ["env_kwargs.size=hidden 1, script_state.lab.SCALE=hidden 1", "2"],
-        ["env_kwargs.size=hidden 2", "1"],
-        ["env_kwargs.size=hidden 1, script_state.lab.SCALE=hidden 2", "1"],
+        ["script_state.lab.SCALE=hidden 1, env_kwargs.size=hidden 1", "2"],
+        ["script_state.lab.SCALE=hidden 1, env_kwargs.size=hidden 2", "1"],
+        ["script_state.lab.SCALE=hidden 2", "1"],
     ]
     shown = write_report([tmp_path], None, pytest.fail, ["size"]).read_text()
     assert ("env_kwargs.size=2222" in shown, "key-one" in shown) == (True, False)
