@@ -19,7 +19,7 @@ from ringrl.api.trained_policy import StoredRun, TrainedPolicy
 from ringrl.core.config import Flags
 from ringrl.core.errors import RefusedError, RingrlWarning
 from ringrl.core.specs import first_difference
-from ringrl.core.user_code import pickled_arguments
+from ringrl.core.user_code import generators, pickled_arguments
 from ringrl.core.user_code.loading import with_absolute_path
 from ringrl.envs import registrations
 from ringrl.envs.batched import Environments
@@ -72,6 +72,7 @@ class Evaluation:
     def __init__(self, run: StoredRun, given: Flags, *, in_script: bool = False) -> None:
         """`given` has `eval_episodes`, and whichever flags are to differ from the run's."""
         self._run, self._episodes = run, given["eval_episodes"]
+        self._in_script = in_script
         self._flags = _flags_to_play(EnvFlags.of(run.config), given, in_script)
         config = replace(run.config, seed=given.get("seed", run.config.seed))
         self.seeds = environment_seeds(config, _UNUSED_EPOCH)[: self._episodes]
@@ -90,6 +91,9 @@ class Evaluation:
                     f"--{key.replace('_', '-')} {'JSON' if 'kwargs' in key else 'FILE.py:NAME'}."
                 )
         source = EnvSource(flags, evaluation=True)
+        seed_process(self.seeds[0])  # importing the user's modules may have seeded the generators
+        if not self._in_script:  # whose own generators are not ours to change
+            generators.reseed_shared(self.seeds[0])
         # Past the indices of the run's own environments, since it may be live.
         first_index = config.streams + config.envs_per_actor
         count = 1 if rendering else len(self.seeds)

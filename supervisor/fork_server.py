@@ -103,7 +103,7 @@ def _fork(start: Start, supervisor: Link, output_fd: int, heartbeat_fd: int, *co
 def _run_job(start: Start, supervisor: Link, code_fds: Sequence[int]) -> int:
     from ringrl.supervisor import roles
 
-    route_warnings(lambda text: supervisor.send(Warned(_sendable(text)[:_LONGEST_ERROR])))
+    route_warnings(lambda text: supervisor.send(Warned(_encodable(text)[:_LONGEST_ERROR])))
     try:
         for fd in code_fds:
             pickled_arguments.unpack(fd)
@@ -113,17 +113,18 @@ def _run_job(start: Start, supervisor: Link, code_fds: Sequence[int]) -> int:
         is_ours = isinstance(error, RingrlError)
         text = str(error) if is_ours else traceback.format_exc()
         headline = str(error) if is_ours else f"{type(error).__name__}: {error}"
-        text = _sendable(text)[-_LONGEST_ERROR:]
-        headline = " ".join(_sendable(headline).split())[:_LONGEST_HEADLINE]
+        if not code_fds:  # only a probe comes with the code, and its errors are not stored
+            text, headline = privacy.hide(text), privacy.hide(headline)
+        text = _encodable(text)[-_LONGEST_ERROR:]
+        headline = " ".join(_encodable(headline).split())[:_LONGEST_HEADLINE]
         supervisor.send(Outcome(start.name, error=text, headline=headline))
         return error.exit_code if isinstance(error, RingrlError) else 1
     supervisor.send(Outcome(start.name, b"" if result is None else encode(result)))
     return 0
 
 
-def _sendable(text: str) -> str:
-    """The supervisor writes it to the run's log and summary."""
-    return privacy.hide(text).encode(errors="replace").decode().rstrip()
+def _encodable(text: str) -> str:
+    return text.encode(errors="replace").decode().rstrip()
 
 
 def main(link_fd: str) -> NoReturn:

@@ -233,6 +233,12 @@ def _compare(name: str) -> None:
         if path in here and _checksum(whole, here[path])[0] == value.checksum:
             continue
         why_not = value.why_not
+        if value.is_assigned and why_not == _NOT_SENT:
+            raise RefusedError(
+                f"The script set {whole}, but this machine was not sent it, since the environment "
+                f"had not imported {name} when the run began. Import it at the top of the "
+                "environment's module."
+            )
         if not value.is_assigned and path.rpartition(".")[2] in once_flags(module):
             why_not = "the module sets it on first use, which each process does for itself"
         elif value.pickled is not None:
@@ -295,7 +301,7 @@ def _home_of(value: Any) -> str | None:
 
 def _value_of(name: str, value: Any, is_assigned: bool) -> Value:
     checksum, size = _checksum(name, value)
-    if size > _LARGEST_VALUE_BYTES:
+    if size > _LARGEST_VALUE_BYTES and not is_assigned:
         return Value(checksum, None, f"it is over {_LARGEST_VALUE_BYTES >> 20} MiB", is_assigned)
     try:
         return Value(checksum, pickled_arguments.dumps(name, _nameless(value)), "", is_assigned)
