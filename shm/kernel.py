@@ -4,7 +4,7 @@ import contextlib
 import os
 import tempfile
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -33,6 +33,7 @@ ReadOnlyInts2 = Ints2.copy(readonly=True)
 # from another. So the files that lend those go into every cache key.
 _LENDERS = sorted(Path(__file__).parent.glob("*.py"))
 _SOURCES = zlib.crc32(b"".join(map(Path.read_bytes, _LENDERS)))
+_CHECKSUM_BYTES = 4
 
 
 def kernel(*argument_types: Any) -> Callable[[Function], Function]:
@@ -42,8 +43,13 @@ def kernel(*argument_types: Any) -> Callable[[Function], Function]:
         # With no writable folder or a full disk, a slower start is better than none.
         with contextlib.suppress(RuntimeError, OSError):
             _enable_caching(compiled, function)
+            _remove_damaged(Path(compiled.stats.cache_path), function)
+            _copy_installed(Path(compiled.stats.cache_path), function)
         with contextlib.suppress(OSError):
             compiled.compile(argument_types)
+        if compiled.stats.cache_path and compiled.stats.cache_misses:
+            with contextlib.suppress(OSError):
+                _add_checksums(Path(compiled.stats.cache_path), function)
         compiled.disable_compile()
         return cast(Function, compiled)
 
@@ -62,10 +68,43 @@ def _enable_caching(compiled: Any, function: Callable[..., Any]) -> None:
             raise
         vars(numba.config)["CACHE_DIR"] = str(folder)
         compiled.enable_caching()
+
+
+def _copy_installed(cache: Path, function: Callable[..., Any]) -> None:
     installed = Path(function.__code__.co_filename).with_name("__pycache__")
-    for file in installed.glob(f"*.{function.__qualname__}-*.nb[ic]"):
-        if not (copy := Path(compiled.stats.cache_path, file.name)).exists():
-            write_atomically(copy, file.read_bytes(), durable=False)
+    for file in _files_of(installed, function):
+        if not (copy := cache / file.name).exists() and _is_whole(data := file.read_bytes()):
+            write_atomically(copy, data, durable=False)
+
+
+def _remove_damaged(cache: Path, function: Callable[..., Any]) -> None:
+    """numba loads its files unchecked: a cut one raises, and a changed one runs wrong code."""
+    for file in _files_of(cache, function):
+        with contextlib.suppress(FileNotFoundError):  # another process was quicker
+            if not _is_whole(file.read_bytes()):
+                file.unlink()
+
+
+def _add_checksums(cache: Path, function: Callable[..., Any]) -> None:
+    """Signs the files that numba has just written. They are pickles, whose reader ignores
+    whatever follows their end."""
+    for file in _files_of(cache, function):
+        with file.open("r+b") as opened:
+            if not _is_whole(data := opened.read()):
+                opened.write(_checksum(data))
+
+
+def _files_of(folder: Path, function: Callable[..., Any]) -> Iterator[Path]:
+    return folder.glob(f"*.{function.__qualname__}-*.nb[ic]")
+
+
+def _is_whole(data: bytes) -> bool:
+    content, checksum = data[:-_CHECKSUM_BYTES], data[-_CHECKSUM_BYTES:]
+    return bool(content) and checksum == _checksum(content)
+
+
+def _checksum(content: bytes) -> bytes:
+    return zlib.crc32(content).to_bytes(_CHECKSUM_BYTES)
 
 
 @intrinsic  # type: ignore[untyped-decorator]
