@@ -15,10 +15,12 @@ from ringrl.core.networks import load_weights, weights_of
 from ringrl.core.system import heartbeat
 from ringrl.core.system.files import HeldPath
 from ringrl.envs.batched import Environments
+from ringrl.protocol.episodes import episode_values
 from ringrl.protocol.link import ClosedError
 from ringrl.protocol.membership import Membership
 from ringrl.protocol.messages import Evaluate, Evaluation
 from ringrl.shm.weights import WeightsReader
+from ringrl.storage.damage import set_aside
 from ringrl.storage.policy_file import BEST_POLICY, StoredPolicy, read_policy, save_policy
 
 _IDLE_BEAT_S = 0.25
@@ -84,7 +86,9 @@ class Evaluator:
             if self._best_path.exists():  # a predecessor's, to beat
                 self._best_return = read_policy(self._best_path, run.env).mean_return
         except RefusedError as error:
-            warnings.warn(f"{error} The next evaluation replaces it.", RingrlWarning, stacklevel=1)
+            aside = set_aside(self._best_path).name
+            text = f"{error} It is kept as {aside}, and the next evaluation picks a new one."
+            warnings.warn(text, RingrlWarning, stacklevel=1)
 
     def run(self) -> None:
         assert self._supervisor is not None
@@ -104,7 +108,7 @@ class Evaluator:
             load_weights(policy.network, arrays)
         if request.settings and hasattr(policy, "tune"):
             policy.tune(**request.settings)
-        env_steps = self._weights.env_steps
+        env_steps, updates = self._weights.env_steps, self._weights.updates
         played: list[Played] = []
         play_episodes(
             self._player,
@@ -119,12 +123,12 @@ class Evaluator:
             return None
         self._seeds = None  # later evaluations go on to new episodes
         values = mean_values(
-            {**each.info, "return": each.episode_return, "length": each.length} for each in played
+            episode_values(each.episode_return, each.length, each.info) for each in played
         )
         mean_return, warning = values["return"], None
         if self._best_return is None or mean_return >= self._best_return:
             weights = weights_of(policy.network)
-            best = StoredPolicy.of_run(self._run, weights, env_steps, mean_return)
+            best = StoredPolicy.of_run(self._run, weights, env_steps, updates, mean_return)
             try:
                 save_policy(self._best_path, best)
                 self._best_return = mean_return

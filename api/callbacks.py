@@ -15,6 +15,7 @@ from ringrl.core.user_code import pickled_arguments
 from ringrl.core.user_code.loading import signature_of
 from ringrl.protocol.adjustments import Adjustments, Call
 from ringrl.protocol.link import Link
+from ringrl.storage.calls_file import CALLS, read_calls
 from ringrl.storage.history import read_history
 
 
@@ -28,7 +29,7 @@ class RunControl:
     ) -> None:
         self.dir = run_dir
         self._spec, self._objects, self._link = spec, objects, link
-        self._sent = Adjustments()
+        self._sent, _ = read_calls(run_dir / CALLS)  # those that a resumed run begins with
 
     def set(self, **settings: Any) -> None:
         """Changes settings of the algorithm, also for restarts and resumes. Raises RefusedError
@@ -49,13 +50,12 @@ class RunControl:
         self._send(Adjustments(self._sent.version + 1, settings))
 
     def call(self, method: str, /, *args: Any, **kwargs: Any) -> None:
-        """Calls a method of every training environment, and of those that are made later. It
-        gives no result. The run fails if there is no such method."""
+        """Calls a method of every training environment, and of those that are made later, also
+        after a resume. It gives no result. The run fails if there is no such method."""
         if not isinstance(method, str):
             raise RefusedError(f'event.run.call takes a name, such as "set_level", not {method!r}.')
         version = self._sent.version + 1
-        arguments = pickled_arguments.dumps(f"An argument of {method!r}", (args, kwargs))
-        self._send(Adjustments(version, calls=[Call(version, method, arguments)]))
+        self._send(Adjustments(version, calls=[Call.of(version, method, args, kwargs)]))
 
     def history(self, kind: HistoryKind = "episodes") -> dict[str, list[Any]]:
         """As `Run.history`. The episodes of the last two seconds may be missing."""

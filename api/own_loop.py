@@ -91,7 +91,8 @@ class Learner:
     def __exit__(
         self, kind: type[BaseException] | None, _: BaseException | None, __: TracebackType | None
     ) -> None:
-        """Ends the run with a checkpoint. After an error, whose state is in doubt, without one."""
+        """Ends the run with a checkpoint. After an error the present state is in doubt, so the
+        supervisor saves the last snapshot instead."""
         if self._learner is None:
             return
         if kind in (KeyboardInterrupt, Terminated):

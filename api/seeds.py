@@ -1,10 +1,12 @@
 """`--seeds N`: the same run from several seeds, as many at once as cores and memory allow.
 
 The set's folder holds `seed-0` and so on, each an ordinary run, and `seeds.toml`, from which a
-resume starts those that had not begun.
+resume starts those that had not begun. Flags that a resume changes go into that file too, and
+`pending.json` names those that each seed has yet to take, so that a stop loses none of them.
 """
 
 import contextlib
+import json
 import os
 import select
 import shlex
@@ -21,15 +23,19 @@ from ringrl.api.callbacks import Callback
 from ringrl.api.hosted_run import HostedRun
 from ringrl.api.run import Run, open_run
 from ringrl.core.config import CORES, FREE, STOP_CRITERIA, Flags, RunConfig, merge_flags
-from ringrl.core.errors import RefusedError, RingrlError
-from ringrl.core.system.files import write_atomically
+from ringrl.core.errors import RefusedError, RingrlError, refuse_newer_format
+from ringrl.core.system.files import write_atomically, writing
 from ringrl.core.system.machine import available_cores
 from ringrl.reporting.console import Console
 from ringrl.reporting.report import report_html, write_report
 from ringrl.storage.config_file import read_chosen_config
+from ringrl.storage.damage import DamagedError, reading
 from ringrl.storage.run_folder import CONFIG, RunFolder, new_run_dir
 
-_SEEDS_FILE = "seeds.toml"
+_SEEDS_FILE, _PENDING_FILE = "seeds.toml", "pending.json"
+_PENDING_VERSION = 1
+_NOT_INHERITED = {"resume", "run_dir", "quiet", "seed", "seeds", "set"}
+_SETTING = "set."
 _MOST_SEEDS = 10_000
 _USABLE_SHARE = 0.9
 """Of the budget. With less than a tenth left, each run would take memory to be short."""
@@ -65,6 +71,7 @@ class SeedSet:
         self._folder = Path(flags.get("run_dir", "")).expanduser().resolve()
         self._flags = self._resumed_flags() if flags.get("resume") else flags
         self._seeds = _seeds_of(self._flags)
+        self._pending = _read_pending(self._folder / _PENDING_FILE) if flags.get("resume") else {}
         self._running: list[HostedRun] = []
         self._failures: list[str] = []
         self.has_begun = False
@@ -110,10 +117,12 @@ class SeedSet:
                     self._failures.append(f"seed-{waiting.popleft()}: {error}")
                 continue
             self._running.append(run)
-            waiting.popleft()
+            if not self.has_begun:
+                self._store_flags(run.dir)
+            self._pending.pop(waiting.popleft(), None)
+            _write_pending(self._folder / _PENDING_FILE, self._pending)
             if not self.has_begun:
                 self.has_begun = True
-                self._store_flags(run.dir)
                 fitting = int(_USABLE_SHARE * run.budget_bytes / run.planned_bytes)
                 bound = "memory allows" if fitting < at_once else f"{cores} cores allow"
                 at_once = max(min(at_once, fitting), 1)
@@ -122,13 +131,20 @@ class SeedSet:
 
     def _start(self, seed: int, cores: int) -> HostedRun:
         folder = self._run_of(seed)
-        flags = self._given if folder.has_started() else self._flags | {"resume": False}
+        flags = self._changes_for(seed) if folder.has_started() else self._flags | {"resume": False}
         flags = flags | {"seed": seed, "run_dir": str(folder.path), CORES: cores}
         flags.pop("seeds", None)
         prefix = f"[{folder.path.name}] "
         return HostedRun(
             flags, self._objects, own_loop=False, prefix=prefix, callbacks=self._callbacks
         )
+
+    def _changes_for(self, seed: int) -> Flags:
+        """The flags of this resume, over those of earlier ones that the seed has not run with."""
+        names = self._pending.get(seed, set())
+        settings = {k: v for k, v in self._flags.get("set", {}).items() if _SETTING + k in names}
+        pending = {key: value for key, value in self._flags.items() if key in names}
+        return merge_flags(pending | {"set": settings}, self._given)
 
     def _poll(self) -> None:
         for run in select.select(self._running, [], [])[0]:
@@ -175,10 +191,13 @@ class SeedSet:
 
     def _is_done(self, seed: int) -> bool:
         """Whether it has finished, and has been given no other goal since."""
-        if (folder := self._run_of(seed)).summary().get("status") != "finished":
-            return False
-        config, goals = folder.config(), self._given.keys() & STOP_CRITERIA
-        return all(getattr(config, key) == self._given[key] for key in goals)
+        try:
+            if (folder := self._run_of(seed)).summary().get("status") != "finished":
+                return False
+        except DamagedError:
+            return False  # its own resume says what is wrong
+        config, changes = folder.config(), self._changes_for(seed)
+        return all(getattr(config, key) == changes[key] for key in changes.keys() & STOP_CRITERIA)
 
     def _require_unused(self) -> None:
         if (self._folder / _SEEDS_FILE).exists():
@@ -199,11 +218,43 @@ class SeedSet:
         return merge_flags(stored | {"quiet": False}, self._given)
 
     def _store_flags(self, first_run: Path) -> None:
+        """Takes the values from the run that has just begun, since that has accepted them."""
         path = self._folder / _SEEDS_FILE
-        source = path if path.exists() else first_run / CONFIG
-        values = tomllib.loads(source.read_text("utf-8-sig"))
+        values = accepted = tomllib.loads((first_run / CONFIG).read_text("utf-8-sig"))
+        if path.exists():
+            values = tomllib.loads(path.read_text("utf-8-sig"))
+            keys = (self._given.keys() & accepted.keys()) - _NOT_INHERITED
+            settings = self._given.get("set", {}).keys() & accepted["set"].keys()
+            values |= {key: accepted[key] for key in keys}
+            values["set"] |= {key: accepted["set"][key] for key in settings}
+            values["defaulted"] = [key for key in values["defaulted"] if key not in keys]
+            if "actors" in keys:  # there must be room for them
+                values["max_actors"] = max(values["max_actors"], values["actors"])
+            names = keys | {_SETTING + key for key in settings}
+            for seed in self._seeds if names else ():
+                self._pending[seed] = self._pending.get(seed, set()) | names
         values |= {"seed": self._seeds.start, "seeds": len(self._seeds)}
         write_atomically(path, tomli_w.dumps(values).encode())
+
+
+def _read_pending(path: Path) -> dict[int, set[str]]:
+    """By seed, the names of the flags in `seeds.toml` that it has not yet run with."""
+    with reading(path, "Delete it, and pass the flags of the last resume again."):
+        if not path.exists():
+            return {}
+        stored = json.loads(path.read_bytes())
+        refuse_newer_format(path, stored["format_version"], _PENDING_VERSION)
+        return {int(seed): set(names) for seed, names in stored["seeds"].items()}
+
+
+def _write_pending(path: Path, pending: Mapping[int, set[str]]) -> None:
+    if pending:
+        seeds = {seed: sorted(names) for seed, names in pending.items()}
+        text = json.dumps({"format_version": _PENDING_VERSION, "seeds": seeds})
+        write_atomically(path, text.encode())
+    else:
+        with writing(path):
+            path.unlink(missing_ok=True)
 
 
 def _seeds_of(flags: Flags) -> range:

@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from ringrl.core.algorithm import Stateful
@@ -18,48 +17,41 @@ from ringrl.core.specs import RunSpec
 from ringrl.core.system import heartbeat
 from ringrl.core.system.files import WriteError, held_path
 from ringrl.learner import fixed_data
-from ringrl.learner.counters import Counters
+from ringrl.learner.counters import Counters, Label
 from ringrl.learner.ledger import Ledger
 from ringrl.learner.replay_store import Loader, load_replay, save_replay
+from ringrl.learner.snapshots import Snapshots
 from ringrl.storage.checkpoint_folder import CheckpointFolder, ModelNote
 from ringrl.storage.damage import DamagedError
 from ringrl.storage.datasets.reading import read_rows
-from ringrl.storage.model_file import read_state, split_state, write_model
+from ringrl.storage.model_file import FlatState, flat_state, read_state, write_model
 
 _REPLAY_TIME_SHARE = 0.05
 """A periodic checkpoint leaves the replay out while saving it would take more of the run."""
 
 
-class RandomState:
-    def __init__(self, sampling: np.random.Generator, device: str) -> None:
-        self._sampling = sampling
-        self._gpu = None if device == "cpu" else device
-
-    def state_dict(self) -> dict[str, Any]:
-        state = {"sampling": self._sampling.bit_generator.state, "torch": torch.get_rng_state()}
-        return state | ({"cuda": torch.cuda.get_rng_state(self._gpu)} if self._gpu else {})
-
-    def load_state_dict(self, state: Any, /) -> None:
-        self._sampling.bit_generator.state = state["sampling"]
-        torch.set_rng_state(state["torch"])
-        if self._gpu and "cuda" in state:
-            torch.cuda.set_rng_state(state["cuda"], self._gpu)
-
-
 class Checkpoints:
     def __init__(
-        self, run: RunSpec, ledger: Ledger, counters: Counters, say: Callable[[str], None]
+        self,
+        run: RunSpec,
+        ledger: Ledger,
+        counters: Counters,
+        say: Callable[[str], None],
+        snapshot_fd: int | None = None,
     ) -> None:
+        """A serial run has no `snapshot_fd`, since its learner can have no successor."""
         assert run.config.run_dir is not None
         self._run, self._ledger, self._counters, self._say = run, ledger, counters, say
         # A descriptor of its own, since a user's training loop may outlive the supervisor.
         folder_fd = os.open(run.config.run_dir, os.O_PATH)
         weakref.finalize(self, os.close, folder_fd)
         self._folder = CheckpointFolder(held_path(folder_fd))
-        self._next_model_s = time.monotonic() + run.config.checkpoint_every
-        self._next_replay_s = 0.0
+        self._snapshots = None if snapshot_fd is None else Snapshots(snapshot_fd, say)
+        self._kept_updates = 0
+        # The times lie in the ring's memory, so that a new learner does not put a checkpoint off.
+        if not ledger.counters["next_model_s"]:
+            self._schedule_next()
         self._newest = next(self._folder.whole_models(self._skip), None)
-        self._updates_before = counters.updates
         self.saved = 0
         """By this learner."""
         self.failure: str | None = None
@@ -79,7 +71,6 @@ class Checkpoints:
                 self._load_newest_replay()
             ledger.set_env_steps(note.env_steps)
             self._counters.set(note.updates, note.episodes, note.recent_returns)
-            self._updates_before = note.updates
             self._say(
                 f"Resumed at step {note.env_steps:,} with {ledger.transitions:,} transitions."
             )
@@ -104,8 +95,25 @@ class Checkpoints:
             ledger.counters["is_restored"] = 1
         return ledger
 
+    def carry_on(self, parts: Mapping[str, Stateful]) -> Label | None:
+        """Loads the latest snapshot, or else the newest checkpoint. None if there is neither."""
+        if snapshot := self.read_snapshot():
+            state, label = snapshot
+            for name in parts.keys() & state.keys():
+                parts[name].load_state_dict(state[name])
+        elif self._newest and self.restore(parts):
+            _, note = self._newest
+            label = Label(note.trained_steps or note.env_steps, note.updates)
+        else:
+            return None
+        self._kept_updates = label.updates
+        return label
+
+    def read_snapshot(self) -> tuple[dict[str, Any], Label] | None:
+        return self._snapshots.read() if self._snapshots else None
+
     def restore(self, parts: Mapping[str, Stateful]) -> bool:
-        """False if there is no checkpoint."""
+        """Loads the newest checkpoint. False if there is none."""
         # A run that has saved since it began may have removed the file that it began from.
         is_stale = self._newest and self.saved
         newest = next(self._folder.whole_models(self._skip), None) if is_stale else self._newest
@@ -133,7 +141,8 @@ class Checkpoints:
             lambda _, error: self._say(f"Warning: {error} --init-from does not use it.")
         )
         found = next(models, None)
-        if found is None or found[1].fixed != self._run.fixed():
+        unmasked = {"action masks": False}  # the weights are the same with and without masks
+        if found is None or found[1].fixed | unmasked != self._run.fixed() | unmasked:
             return
         state = read_state(*found)
         for name, part in parts.items():
@@ -143,47 +152,66 @@ class Checkpoints:
                     own.detach().copy_(theirs)
 
     def is_due(self) -> bool:
-        return time.monotonic() >= self._next_model_s
+        return bool(time.monotonic() >= self._ledger.counters["next_model_s"])
 
     def is_replay_due(self) -> bool:
-        return time.monotonic() >= self._next_replay_s
+        return bool(time.monotonic() >= self._ledger.counters["next_replay_s"])
+
+    def is_snapshot_due(self) -> bool:
+        has_news = self._counters.updates != self._kept_updates
+        return has_news and self._snapshots is not None and self._snapshots.is_due()
+
+    def take_snapshot(self, parts: Mapping[str, Stateful], *, must_be_finite: bool = True) -> None:
+        if self._snapshots is None:
+            return
+        self._kept_updates = self._counters.updates
+        label = self._counters.label(self._ledger.env_steps)
+        if self._snapshots.take(partial(_flatten, parts, must_be_finite), label):
+            self._note_progress()
 
     def save(self, parts: Mapping[str, Stateful], *, with_replay: bool) -> None:
         """A full disk is reported, and is no reason to stop learning."""
-        modules = {name: part for name, part in parts.items() if isinstance(part, torch.nn.Module)}
-        state, tensors = split_state(
-            {name: part.state_dict() for name, part in parts.items()},
-            {f"{name}.{key}" for name, module in modules.items() for key in trained_names(module)},
-        )
+        self.take_snapshot(parts)  # so that the snapshot is never the older of the two
+        state = _flatten(parts)
+        tensors = state.for_a_file()
         note = ModelNote(
             env_steps=self._ledger.env_steps,
             updates=self._counters.updates,
             episodes=self._counters.episodes,
             recent_returns=self._counters.recent_returns,
             fixed=self._run.fixed(),
-            state=state,
+            state=state.tree,
+            trained_steps=self._counters.label(self._ledger.env_steps).env_steps,
         )
         try:
             number = self._folder.next_number()
             self._folder.add_model(number, partial(write_model, note=note, tensors=tensors))
             self.saved += 1
-            # Or a learner that saves, then fails in its first update, would be restarted for ever.
-            if self._counters.updates > self._updates_before:
-                heartbeat.reach(heartbeat.Stage.PRODUCTIVE)
+            self._note_progress()
+            self._schedule_next()  # or learners that die in a long save would do nothing else
             if with_replay and not self._run.config.dataset:
                 self._folder.add_replay(number, self._write_replay)
             self.failure = None
         except (WriteError, RefusedError) as error:
             self.failure = f"{error} Any earlier checkpoint is kept."
             self._say(self.failure)
-        self._next_model_s = time.monotonic() + self._run.config.checkpoint_every
+        self._schedule_next()
+
+    def _schedule_next(self) -> None:
+        self._ledger.counters["next_model_s"] = time.monotonic() + self._run.config.checkpoint_every
+
+    def _note_progress(self) -> None:
+        # A learner that always fails at the same update must not be restarted for ever.
+        if self._counters.is_further_than_ever:
+            heartbeat.reach(heartbeat.Stage.PRODUCTIVE)
 
     def _write_replay(self, path: Path) -> None:
         began_s = time.monotonic()
         try:
             save_replay(path, self._ledger, self._run.env, self._run.replay)
         finally:
-            self._next_replay_s = began_s + (time.monotonic() - began_s) / _REPLAY_TIME_SHARE
+            wait_s = (time.monotonic() - began_s) / _REPLAY_TIME_SHARE
+            self._ledger.counters["next_replay_s"] = began_s + wait_s
 
     def _load_newest_replay(self) -> None:
         ledger = self._ledger
@@ -205,6 +233,15 @@ class Checkpoints:
     def _skip(self, path: Path, error: DamagedError) -> None:
         aside = self._folder.set_aside(path).name
         self._say(f"Warning: {error} It is set aside as {aside}, and the one before it is used.")
+
+
+def _flatten(parts: Mapping[str, Stateful], must_be_finite: bool = True) -> FlatState:
+    modules = {name: part for name, part in parts.items() if isinstance(part, torch.nn.Module)}
+    return flat_state(
+        {name: part.state_dict() for name, part in parts.items()},
+        {f"{name}.{key}" for name, module in modules.items() for key in trained_names(module)},
+        must_be_finite,
+    )
 
 
 def _learnt_tensors(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:

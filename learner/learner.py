@@ -14,6 +14,7 @@ import math
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any, Self, SupportsFloat
 
 import numpy as np
@@ -24,13 +25,14 @@ from ringrl.core.batch import Batch
 from ringrl.core.errors import RingrlWarning
 from ringrl.core.networks import load_weights
 from ringrl.core.system import heartbeat
-from ringrl.learner.checkpoints import Checkpoints, RandomState
-from ringrl.learner.counters import Counters
+from ringrl.learner.checkpoints import Checkpoints
+from ringrl.learner.counters import Counters, Label
 from ringrl.learner.feed import make_feed
 from ringrl.learner.flow import FlowControl
 from ringrl.learner.gpu.streams import streams_of
 from ringrl.learner.ledger import Ledger
-from ringrl.learner.publisher import Publisher, make_publisher
+from ringrl.learner.publisher import Publisher, make_publisher, require_finite_loss
+from ringrl.learner.random_state import RandomState
 from ringrl.learner.recorder import Recorder
 from ringrl.learner.service import ActorService
 from ringrl.protocol.adjustments import Adjustments, Call
@@ -44,6 +46,19 @@ REPORT_EVERY_S = 0.2
 _SERVE_EVERY_S = 0.008
 WARM_UP_UPDATES = 5
 """By then an optimizer has its state, an update has been captured, and the heap has settled."""
+
+
+@dataclass
+class _KeptPart:
+    """A part's state, where the part itself has died with its process."""
+
+    state: Any
+
+    def state_dict(self) -> Any:
+        return self.state
+
+    def load_state_dict(self, state: Any, /) -> None:
+        self.state = state
 
 
 class Learner:
@@ -60,7 +75,9 @@ class Learner:
         self._report = self._supervisor.send if self._supervisor else report or (lambda _: None)
         self._ledger = ledger = Ledger(membership.ring_fd, run.ring, run.replay.lookahead)
         self._counters = Counters(ledger.counters)
-        self._checkpoints = Checkpoints(run, ledger, self._counters, self._say)
+        self._checkpoints = Checkpoints(
+            run, ledger, self._counters, self._say, membership.snapshot_fd
+        )
         self._checkpoints.restore_ring()
         self._counters.episode_counts = membership.episodes
         self._recorder = Recorder(run, ledger) if config.record else None
@@ -98,11 +115,11 @@ class Learner:
         self._tune: Callable[[dict[str, Any]], object] = lambda settings: None
         self._on_call: Callable[[Call], object] = lambda call: None
         self._publisher: Publisher | None = None
+        self._results_publisher: Publisher | None = None
         self._publish_every = self._published_at_updates = 0
         self._saved_parts: dict[str, Stateful] = {"random state": RandomState(rng, config.device)}
         self._metrics: dict[str, SupportsFloat] = {}
-        self._first_update = self.updates
-        self._warm_at_updates = self.updates + WARM_UP_UPDATES
+        self._first_update = self._warm_at_updates = 0
         self._next_evaluation_step = self._evaluation_step_after(self.env_steps)
         self._next_report_s = self._idle_s = 0.0
         self._serve_at_updates, self._serve_by_s = 0.0, 0.0
@@ -130,7 +147,7 @@ class Learner:
 
     @property
     def updates(self) -> int:
-        """Batches handed out so far, by all of the run's learners."""
+        """Batches handed out so far, without those whose updates died with an earlier learner."""
         return self._counters.updates
 
     @property
@@ -147,18 +164,32 @@ class Learner:
 
     def begin(self, network: torch.nn.Module, publish_every: int, /, **saved: Stateful) -> None:
         """Takes the network that actors receive, and what belongs in a checkpoint. Loads the
-        newest checkpoint into that; with none, the weights that the run has, if any."""
-        fd, specs = self._membership.weights_fd, self._membership.run.weights
+        latest snapshot or checkpoint into that; with none, the weights that the run has, if any."""
+        membership = self._membership
+        fd, specs = membership.weights_fd, membership.run.weights
         # Weights that a thread publishes would reach a serial run's actor at no fixed step.
-        streams = None if self._membership.run.config.serial else self._streams
-        self._publisher = make_publisher(WeightsWriter(fd, specs), network, streams)
+        streams = None if membership.run.config.serial else self._streams
+        writer = WeightsWriter(fd, specs)
+        self._publisher = self._results_publisher = make_publisher(writer, network, streams)
+        if membership.results_fd is not None:
+            results = WeightsWriter(membership.results_fd, specs)
+            self._results_publisher = Publisher(results, network)
         self._publish_every = publish_every
         self._saved_parts |= saved
-        if not self._checkpoints.restore(self._saved_parts):
+        if label := self._checkpoints.carry_on(self._saved_parts):
+            self._go_back_to(label)
+        else:
             self._checkpoints.inherit(saved)
-            if (weights := WeightsReader(fd, specs).read_newer()) is not None:
+            reader = WeightsReader(fd, specs)
+            if (weights := reader.read_newer()) is not None:
                 load_weights(network, weights)
-        self.publish()
+            self._go_back_to(Label(reader.env_steps, reader.updates))
+            self._counters.note_new_trainer()
+            # A trainer may mark what it has yet to learn with NaN.
+            self._checkpoints.take_snapshot(self._saved_parts, must_be_finite=False)
+        # A predecessor's weights are newer than these, and stay until this learner is working.
+        if not writer.version:
+            self._publisher.publish(0, *self._label())
 
     def also_save(self, saved: Mapping[str, Stateful]) -> None:
         """Loads each part's stored state, if there is one, only when its name is new."""
@@ -228,11 +259,13 @@ class Learner:
         self._feed.set_importance_exponent(beta)
 
     def publish(self) -> None:
-        """Gives the actors the network's present weights."""
-        if self._publisher is None:
+        """Gives the evaluator and the supervisor the network's present weights. The actors get
+        them too, except in a serial run, which neither evaluating nor saving may change."""
+        if self._results_publisher is None:
             raise RuntimeError("call begin(network) first")
-        self._publisher.publish(self._metrics.get("loss", 0), self.env_steps, self.updates)
-        self._published_at_updates = self.updates
+        self._results_publisher.publish(self._metrics.get("loss", 0), *self._label())
+        if self._results_publisher is self._publisher:
+            self._published_at_updates = self.updates
 
     def log(self, metrics: Mapping[str, SupportsFloat]) -> None:
         """The latest value of each goes into the next report."""
@@ -247,6 +280,7 @@ class Learner:
         self._serve_at_updates = 0
         if self._has_ended:
             return
+        self._feed.settle()
         if self._retiring and not self._told_to_stop:
             self._save(with_replay=False)
             return
@@ -254,6 +288,14 @@ class Learner:
         self._actors.seal()
         self._save(with_replay=True)
         self._has_ended = True
+
+    def end_for_predecessor(self) -> None:
+        """Saves the last checkpoint from the snapshot of a user's loop that has died."""
+        if snapshot := self._checkpoints.read_snapshot():
+            state, label = snapshot
+            self._saved_parts = {name: _KeptPart(part) for name, part in state.items()}
+            self._go_back_to(label)
+            self.end()
 
     def recover(self) -> None:
         """After an exception, such as KeyboardInterrupt, that may have come in mid-change."""
@@ -279,10 +321,20 @@ class Learner:
             is_last=self._has_ended,
         )
 
+    def _label(self) -> Label:
+        return self._counters.label(self.env_steps)
+
+    def _go_back_to(self, label: Label) -> None:
+        self._counters.go_back_to(label)
+        self._first_update = self._published_at_updates = self.updates
+        self._warm_at_updates = self.updates + WARM_UP_UPDATES
+        if self._is_offline:
+            self._ledger.set_env_steps(self.updates)
+
     def _save(self, *, with_replay: bool) -> None:
         self._is_save_wanted = False
-        self._feed.settle()
-        self.publish()
+        if self._publisher:
+            self.publish()
         saved_before = self._checkpoints.saved
         self._checkpoints.save(self._saved_parts, with_replay=with_replay)
         if self._checkpoints.saved > saved_before:
@@ -316,6 +368,9 @@ class Learner:
         self._report_if_due()
         if self._is_save_wanted or self._checkpoints.is_due():
             self._save(with_replay=self._is_save_wanted or self._checkpoints.is_replay_due())
+        elif self._checkpoints.is_snapshot_due():
+            require_finite_loss(self._metrics.get("loss", 0), self.updates)
+            self._checkpoints.take_snapshot(self._saved_parts)
         if self.updates >= self._published_at_updates + self._publish_every:
             self._publish_soon()
         if self.finished or self._actors.is_paused or not self._is_batch_due():
@@ -341,7 +396,7 @@ class Learner:
         assert self._publisher is not None
         # Where every actor sleeps until after the next weights are due, none would see these.
         if self._updates_while_all_sleep() > self._publish_every or self._publisher.publish_soon(
-            self._metrics.get("loss", 0), self.env_steps, self.updates
+            self._metrics.get("loss", 0), *self._label()
         ):
             self._published_at_updates = self.updates
 

@@ -19,6 +19,11 @@ _LOSS = ".loss"  # no weight's name begins with a dot
 _ALIGNMENT = 64
 
 
+def require_finite_loss(loss: SupportsFloat, updates: int) -> None:
+    if not math.isfinite(loss):
+        raise diverged(f"The loss of update {updates} is {float(loss)}")
+
+
 class Publisher:
     def __init__(self, writer: WeightsWriter, network: nn.Module) -> None:
         self._writer, self._network = writer, network
@@ -36,13 +41,12 @@ class Publisher:
         """Nothing is ever under way."""
 
     def _write(self, weights: dict[str, Array], loss: float, env_steps: int, updates: int) -> None:
-        if not math.isfinite(loss):
-            raise diverged(f"The loss of update {updates} is {loss}")
+        require_finite_loss(loss, updates)
         for name, array in weights.items():
             # What is not trained may be infinite on purpose, as a mask or a running minimum is.
             if not np.isfinite(array).all() and (name in self._trained or np.isnan(array).any()):
                 raise diverged(f"After update {updates}, {name} holds NaN or infinity")
-        self._writer.publish(weights, env_steps)
+        self._writer.publish(weights, env_steps, updates)
 
 
 class OverlappedPublisher(Publisher):

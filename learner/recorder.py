@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import time
 import warnings
 
 import numpy as np
@@ -12,7 +11,7 @@ from ringrl.core.specs import RunSpec
 from ringrl.core.system.files import HeldPath, drafting, writing
 from ringrl.learner.ledger import Ledger
 from ringrl.shm.layout import LEASED
-from ringrl.storage.damage import DamagedError, reading
+from ringrl.storage.damage import DamagedError, reading, set_aside
 from ringrl.storage.replay_file import RECORDING, ReplayReader, ReplayWriter
 
 _NO_PRIORITIES = np.zeros(0, np.float32)
@@ -60,9 +59,7 @@ class Recorder:
         try:
             self._read()
         except DamagedError as error:
-            aside = self._path.with_name(f"damaged-{int(time.time())}-{RECORDING}")
-            with writing(aside):
-                self._path.rename(aside)
+            aside = set_aside(self._path)
             text = f"{error} It is set aside as {aside.name}, and the recording begins again."
             warnings.warn(text, RingrlWarning, stacklevel=1)
 

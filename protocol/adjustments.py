@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import json
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from ringrl.core.errors import RefusedError
+from ringrl.core.errors import RefusedError, RingrlError
 from ringrl.core.user_code import pickled_arguments
+from ringrl.protocol import plain_data
 
 MOST_CALL_BYTES = 160 * 1024
 """Of all the calls that are kept, so that they fit one message."""
@@ -17,12 +21,45 @@ class Call(NamedTuple):
     version: int
     method: str
     arguments: bytes
-    """Pickled, as the code that is given from Python is."""
+    """JSON if they are plain data, which a run can store. Otherwise they are pickled, as the code
+    that is given from Python is."""
+
+    @classmethod
+    def of(cls, version: int, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        with contextlib.suppress(TypeError, ValueError, RecursionError):
+            plain = json.dumps(plain_data.to_json([[*args], kwargs]), separators=(",", ":"))
+            if (call := cls(version, method, plain.encode())).size <= MOST_CALL_BYTES:
+                return call
+        what = f"An argument of {method!r}"
+        return cls(version, method, pickled_arguments.dumps(what, (args, kwargs)))
+
+    @property
+    def is_plain(self) -> bool:
+        return self.arguments.startswith(b"[")  # as no pickle does
+
+    @property
+    def failure_note(self) -> str:
+        """Ends the error of this call, by which the supervisor knows which one failed."""
+        return f"(In the call of {self.method!r} that was the run's adjustment {self.version}.)"
+
+    def apply(self, call_method: Callable[..., object]) -> None:
+        """`call_method` takes the method's name and then its arguments."""
+        try:
+            args, kwargs = self.values()
+            call_method(self.method, *args, **kwargs)
+        except RingrlError as error:  # it is shown with no traceback, and so with no notes
+            raise type(error)(f"{error} {self.failure_note}") from None
+        except Exception as error:
+            error.add_note(self.failure_note)
+            raise
 
     def values(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The positional and the keyword arguments."""
-        args, kwargs = pickled_arguments.loads(self.arguments)
-        return args, kwargs
+        if self.is_plain:
+            args, kwargs = plain_data.from_json(json.loads(self.arguments))
+        else:
+            args, kwargs = pickled_arguments.loads(self.arguments)
+        return tuple(args), dict(kwargs)
 
     @property
     def size(self) -> int:

@@ -9,7 +9,7 @@ So a lost or repeated commit changes nothing, and a learner may be killed at any
 an episode is a packed record, which the learner need not open.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -25,6 +25,18 @@ class Episode(NamedTuple):
     episode_return: float
     length: int
     info: dict[str, float]
+
+
+def episode_values(
+    episode_return: float, length: int, info: Mapping[str, float]
+) -> dict[str, float]:
+    """An episode's numbers by name. One of `info` whose name is taken gets "info." in front."""
+    values = {"return": episode_return, "length": length}
+    for name, value in info.items():
+        while name in values:
+            name = f"info.{name}"
+        values[name] = value
+    return values
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,10 @@ class Membership:
     endpoint: str
     ring_fd: int
     weights_fd: int
+    snapshot_fd: int | None = None
+    """Where a learner keeps its state for its successor."""
+    results_fd: int | None = None
+    """In a serial run, slots for weights that are evaluated or saved, and that no actor sees."""
     code_fd: int | None = None
     listening_fd: int | None = None
     """The run's TCP port, for those who need it."""
@@ -42,6 +46,7 @@ class Membership:
         for fd in (
             self.ring_fd,
             self.weights_fd,
+            self.snapshot_fd,
             self.code_fd,
             self.listening_fd,
             self.endpoint_fd,

@@ -34,6 +34,9 @@ COUNTERS = np.dtype(
         ("step_offset", "i8"),  # the run's steps, less those in the ledger's `steps`
         ("first_recorded_stream", "i8"),  # above those that a resumed run's recording has
         ("updates", "i8"),
+        ("earlier_updates", "i8"),  # the most that any earlier learner reached
+        ("next_model_s", "f8"),  # when the next checkpoint is due, by the monotonic clock
+        ("next_replay_s", "f8"),  # and from when on it includes the replay
     ]
 )
 LEDGER_ENTRY = np.dtype(

@@ -1,4 +1,4 @@
-"""Shared memory that is reserved in full, cannot be resized, and cannot leak.
+"""Shared memory that is reserved in full, cannot shrink, and cannot leak.
 
 A memfd has no name: it does not depend on the size of /dev/shm, and the kernel frees it with its
 last holder, however that one ends. Mappings go through libc because Python's `mmap` keeps a
@@ -23,7 +23,7 @@ HUGE_PAGE_BYTES = PAGE_BYTES * (PAGE_BYTES // 8)  # what one page table would ma
 
 _HUGE_PAGES_PATIENCE_S = 5.0
 _F_ADD_SEALS = 1033
-_SEAL_SEALS_SHRINK_AND_GROW = 0b111
+_SEAL_SEALS_AND_SHRINK, _SEAL_GROW = 0b011, 0b100
 _READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 _NO_ACCESS = 0
 
@@ -32,14 +32,14 @@ def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 
 
-def reserve(name: str, size: int) -> int:
+def reserve(name: str, size: int, *, may_grow: bool = False) -> int:
     """A descriptor for `size` zero bytes. Check that they fit first: past a container's limit,
     the kernel kills a process instead of returning an error."""
     fd = libc.memfd_create(name)
     try:
         _fill_with_huge_pages(fd, size // HUGE_PAGE_BYTES * HUGE_PAGE_BYTES)
         os.posix_fallocate(fd, 0, size)
-        fcntl.fcntl(fd, _F_ADD_SEALS, _SEAL_SEALS_SHRINK_AND_GROW)
+        fcntl.fcntl(fd, _F_ADD_SEALS, _SEAL_SEALS_AND_SHRINK | (0 if may_grow else _SEAL_GROW))
     except BaseException:
         os.close(fd)
         raise

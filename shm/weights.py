@@ -18,7 +18,7 @@ from ringrl.core.spaces import Array
 from ringrl.core.specs import ArraySpec
 from ringrl.shm.memory import PAGE_BYTES, map_bytes, round_up
 
-_CHECKSUM, _VERSION, _ENV_STEPS = range(3)
+_CHECKSUM, _VERSION, _ENV_STEPS, _UPDATES = range(4)
 _ALIGNMENT = 64
 _ROW_BYTES = 4096
 
@@ -63,7 +63,7 @@ class WeightsWriter:
         self.version = max(int(slot.header[_VERSION]) for slot in self._slots)
         """0 until something is published."""
 
-    def publish(self, arrays: Mapping[str, Array], env_steps: int) -> None:
+    def publish(self, arrays: Mapping[str, Array], env_steps: int, updates: int = 0) -> None:
         slot = self._slots[(self.version + 1) % 2]
         shapes = {name: array.shape for name, array in arrays.items()}
         planned = {name: array.shape for name, array in slot.arrays.items()}
@@ -72,17 +72,18 @@ class WeightsWriter:
             raise ValueError(f"these weights differ from the planned ones: {sorted(differences)}")
         for name, array in arrays.items():
             slot.arrays[name][...] = array
-        self._finish(slot, env_steps)
+        self._finish(slot, env_steps, updates)
 
     def publish_bytes(self, data: bytes) -> None:
         """Takes what `WeightsReader.as_bytes` gave, on another machine."""
         slot, memory = self._slots[(self.version + 1) % 2], np.frombuffer(data, np.uint8)
         slot.memory[_ALIGNMENT:] = memory[_ALIGNMENT:]
-        self._finish(slot, int(memory[:_ALIGNMENT].view(np.int64)[_ENV_STEPS]))
+        header = memory[:_ALIGNMENT].view(np.int64)
+        self._finish(slot, int(header[_ENV_STEPS]), int(header[_UPDATES]))
 
-    def _finish(self, slot: _Slot, env_steps: int) -> None:
+    def _finish(self, slot: _Slot, env_steps: int, updates: int) -> None:
         self.version += 1
-        slot.header[_ENV_STEPS] = env_steps
+        slot.header[_ENV_STEPS], slot.header[_UPDATES] = env_steps, updates
         slot.header[_VERSION] = self.version
         slot.header[_CHECKSUM] = slot.checksum()
 
@@ -93,8 +94,8 @@ class WeightsReader:
         self._headers = [slot.header.data for slot in self._slots]  # quicker to index than arrays
         self._copy = _Slot(np.zeros(_slot_bytes(specs), np.uint8), specs)
         self.version = 0
-        self.env_steps = 0
-        """The run's steps when that version was published."""
+        self.env_steps = self.updates = 0
+        """How far the weights of that version were trained."""
 
     def as_bytes(self) -> bytes:
         """What `read_newer` has just given."""
@@ -112,5 +113,6 @@ class WeightsReader:
             header = self._copy.header
             if header[_CHECKSUM] == self._copy.checksum():
                 self.version, self.env_steps = int(header[_VERSION]), int(header[_ENV_STEPS])
+                self.updates = int(header[_UPDATES])
                 return self._copy.arrays
         return None

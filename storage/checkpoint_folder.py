@@ -21,13 +21,15 @@ import safetensors
 
 from ringrl.core.errors import refuse_newer_format
 from ringrl.core.system.files import drafting, writing
-from ringrl.storage.damage import DamagedError, reading
+from ringrl.storage.damage import DamagedError, reading, set_aside
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 KEPT = 2
 """Of each kind: the newest, and one to fall back on."""
 
 _NAME = re.compile(r"(model|replay)-(\d+)(?:-([0-9a-f]{8})\.safetensors|\.ring)")
+_DRAFT = re.compile(r"(\..*)?\.partial|\.tmp\w+")
+"""ringrl's own, and those of safetensors."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,13 +37,17 @@ class ModelNote:
     """All of a model file but its tensors. It is JSON under the metadata key "ringrl"."""
 
     env_steps: int
+    """The run's, from which a resume counts on."""
     updates: int
+    """Those that this state holds."""
     episodes: int
     recent_returns: list[float]
     fixed: dict[str, Any]
     """What a resumed run cannot change."""
     state: Any
     """The nested state, with names in place of its tensors."""
+    trained_steps: int | None = None
+    """The run's steps when the state was last trained. Version 1 has only `env_steps`."""
 
     def as_metadata(self) -> dict[str, str]:
         return {"ringrl": json.dumps({"format_version": FORMAT_VERSION} | asdict(self))}
@@ -74,7 +80,7 @@ class CheckpointFolder:
         with writing(self.path):
             self.path.mkdir(exist_ok=True)
             for path in self._files():
-                if path.name.startswith(".") and path.is_file():  # a kill cut this save short
+                if _DRAFT.fullmatch(path.name) and path.is_file():  # a kill cut its save short
                     path.unlink()
         return max(map(_number_of, self.models() + self.replays()), default=0) + 1
 
@@ -96,10 +102,7 @@ class CheckpointFolder:
     def set_aside(self, damaged: Path) -> Path:
         """So that it does not take a whole one's place among those that are kept."""
         kind = damaged.name if damaged.is_dir() else damaged.name.partition("-")[0]
-        aside = damaged.with_name(f"damaged-{kind}")
-        with writing(aside):
-            damaged.replace(aside)
-        return aside
+        return set_aside(damaged, f"damaged-{kind}")
 
     def _remove_old(self) -> None:
         for old in self.models()[KEPT:] + self.replays()[KEPT:]:

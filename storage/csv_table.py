@@ -4,7 +4,9 @@ Rows are numbered from 1. The last column is the format's version, so a row that
 is never taken for a whole one.
 """
 
+import contextlib
 import csv
+import io
 import math
 import re
 import time
@@ -14,6 +16,7 @@ from pathlib import Path
 
 from ringrl.core.errors import RefusedError, refuse_newer_format
 from ringrl.core.system.files import drafting
+from ringrl.storage.damage import keep_copy, set_aside
 
 FORMAT_VERSION = 1
 MOST_BYTES = 16 << 20
@@ -28,7 +31,9 @@ _VERSION = "format_version"
 _RESERVED = {"number", "env_steps", "elapsed_s", _VERSION}
 _FIRST_VALUE = COLUMNS.index("return")
 _END = f",{FORMAT_VERSION}\n"
-_WHOLE_LINE = re.compile(rf"[0-9]{{1,18}},.*{_END}")
+_NUMBERS = "[-+,.0-9einf]*"
+_WHOLE_LINE = re.compile(rf"[0-9]{{1,18}},{_NUMBERS}{_END}")
+_CUT_LINE = re.compile(_NUMBERS)
 _NOT_A_NUMBER = re.compile("nan|[TFN]")
 """Nor are True, False and None."""
 _MOST_UNWRITTEN_ROWS = 100_000
@@ -36,20 +41,26 @@ _FORMULA = re.compile(r"^(?=[\s=+\-@'])|(?<=;)(?=[\s=+\-@'])")
 """Where a spreadsheet could see a formula begin. Some split cells at semicolons."""
 
 
-def read_rows(path: Path, warn: Warn) -> Iterator[Row]:
-    """Skips damaged rows, and says how many. A last row that is unfinished is no damage."""
+def read_rows(
+    path: Path, warn: Warn, on_unread: Callable[[], object] = lambda: None
+) -> Iterator[Row]:
+    """Skips damaged rows, and says how many. A last row that is unfinished is no damage, and nor
+    is a column of notes. `on_unread` is called for all that a user wrote and the rows lack."""
     damaged = 0
     with path.open(encoding="utf-8-sig", errors="replace") as file:
         names = _parse_header(path, file.readline())
+        if len(set(names)) < len(names):
+            on_unread()
         for line in file:
-            cells = line.rstrip().split(",")
             try:
-                row = {name: _number(cell) for name, cell in zip(names, cells, strict=True) if cell}
+                row = _parse_row(names, line.rstrip(), on_unread)
                 version = row.pop(_VERSION)
                 if not all(isinstance(row[name], int) for name in ("number", "env_steps")):
                     raise ValueError
-            except (ValueError, KeyError):
-                damaged += line.endswith("\n") and bool(line.strip())
+            except (ValueError, KeyError, csv.Error):
+                if line.strip() and (line.endswith("\n") or not _CUT_LINE.fullmatch(line)):
+                    damaged += line.endswith("\n")
+                    on_unread()
                 continue
             if version != FORMAT_VERSION:
                 refuse_newer_format(path, math.ceil(min(version, 1e9)), FORMAT_VERSION)
@@ -70,16 +81,16 @@ class TableWriter:
         self._names_written = 0
         self._old_lines: Callable[[], Iterable[str]] = list
         """What a rewrite keeps of the file."""
-        self._has_too_many_names = False
+        self._has_too_many_names = self._has_unread = False
+        self._header = ""
         self._unwritten: deque[str] = deque(maxlen=_MOST_UNWRITTEN_ROWS)
 
     def resume(self, env_steps: float = math.inf) -> None:
         """Goes on from the file's rows up to that step."""
 
         def kept_rows() -> Iterator[Row]:
-            return (
-                row for row in read_rows(self.path, self._warn) if row["env_steps"] <= env_steps
-            )
+            rows = read_rows(self.path, self._warn, self._note_unread)
+            return (row for row in rows if row["env_steps"] <= env_steps)
 
         names = dict.fromkeys(COLUMNS, 0.0)
         try:
@@ -88,8 +99,9 @@ class TableWriter:
         except FileNotFoundError:
             return
         except (RefusedError, OSError) as error:
-            aside = self.path.replace(self.path.with_suffix(f".{int(time.time())}.old"))
+            aside = set_aside(self.path, f"{self.path.stem}.{int(time.time())}.old")
             self._warn(f"{str(error).rstrip('.')}. It is now {aside.name}, and a new one begins.")
+            self._has_unread = False
             return
         self._names, self.last_number = list(names), int(names["number"])
         self._old_lines = lambda: map(self._format, kept_rows())
@@ -98,7 +110,9 @@ class TableWriter:
         self.last_number += 1
         row = {"number": self.last_number, "env_steps": env_steps, "elapsed_s": elapsed_s}
         for name, value in values.items():
-            name = f"info.{name}" if name in _RESERVED else _on_one_line(name)
+            name = _on_one_line(name)
+            while name in _RESERVED or name in row:
+                name = f"info.{name}"
             if (name in self._names or self._add_column(name)) and value is not None:
                 row[name] = value
         self._unwritten.append(self._format(row))
@@ -151,16 +165,35 @@ class TableWriter:
     def _own_lines(self) -> Iterator[str]:
         """Of a file that this writer has written. Parsing them would hold the run up."""
         with self.path.open(encoding="utf-8", errors="replace") as file:
-            yield from filter(_WHOLE_LINE.match, file)
+            header = file.readline()
+            if header == self._header:
+                for line in file:
+                    if _WHOLE_LINE.match(line):
+                        yield line
+                    else:
+                        self._note_unread()
+                return
+        self._note_unread()  # a user has changed the columns while the run is live
+        with contextlib.suppress(RefusedError):
+            yield from map(self._format, read_rows(self.path, self._warn))
+
+    def _note_unread(self) -> None:
+        self._has_unread = True
 
     def _rewrite(self, lines: Iterable[str]) -> None:
+        header = io.StringIO()
+        names = [_FORMULA.sub("'", name) for name in self._names]
+        csv.writer(header, lineterminator="\n").writerow([*names, _VERSION])
         with (
             drafting(self.path) as draft,
             draft.open("w", encoding="utf-8", errors="replace", newline="") as file,
         ):
-            names = [_FORMULA.sub("'", name) for name in self._names]
-            csv.writer(file, lineterminator="\n").writerow([*names, _VERSION])
+            file.write(header.getvalue())
             file.writelines(lines)
+            if self._has_unread and self.path.exists():
+                kept = keep_copy(self.path).name
+                self._warn(f"The notes or damaged lines of {self.path.stem} are kept in {kept}.")
+        self._header, self._has_unread = header.getvalue(), False
         self._names_written = len(self._names)
         self._old_lines = lambda: map(self._widened, self._own_lines())
 
@@ -189,6 +222,23 @@ def _parse_header(path: Path, line: str) -> list[str]:
     if missing := [name for name in (*COLUMNS, _VERSION) if name not in names]:
         raise RefusedError(f"{path} is damaged: its first line has no column {missing[0]!r}.")
     return names
+
+
+def _parse_row(names: list[str], line: str, on_unread: Callable[[], object]) -> Row:
+    """A row may end early, as it does where a user has added a last column for some rows only."""
+    cells = next(csv.reader([line])) if '"' in line else line.split(",")
+    if len(cells) > len(names):
+        raise ValueError
+    row = {}
+    for name, cell in zip(names, cells, strict=False):
+        try:
+            if cell:
+                row[name] = _number(cell)
+        except ValueError:
+            if name in COLUMNS:
+                raise
+            on_unread()
+    return row
 
 
 def _on_one_line(name: str) -> str:

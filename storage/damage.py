@@ -3,11 +3,13 @@
 import contextlib
 import itertools
 import os
+import shutil
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
 from ringrl.core.errors import RefusedError, RingrlError
-from ringrl.core.system.files import writing
+from ringrl.core.system.files import drafting, writing
 
 
 class DamagedError(RefusedError):
@@ -29,6 +31,14 @@ def set_aside(path: Path, name: str | None = None) -> Path:
     with writing(aside):
         path.rename(aside)
     return aside
+
+
+def keep_copy(path: Path, name: str | None = None) -> Path:
+    """Copies a file that is about to lose some of its content, by default to NAME.TIME.old."""
+    copy = unused_name(path.with_name(name or f"{path.stem}.{int(time.time())}.old"))
+    with drafting(copy) as draft:
+        shutil.copyfile(path, draft)
+    return copy
 
 
 @contextlib.contextmanager

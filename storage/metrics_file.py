@@ -5,16 +5,19 @@ import errno
 import json
 import math
 import os
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from ringrl.core.errors import refuse_newer_format
 from ringrl.core.system.files import drafting
+from ringrl.storage.damage import keep_copy
 
 FORMAT_VERSION = 1
 MOST_BYTES = 8 << 20
 _NEWEST_SHARE = _OLDER_SHARE = 0.25
+_CUT_LINE = re.compile(rb'\{("[^\r]*)?')
 
 
 def append_line(path: Path, line: str, most_bytes: int = MOST_BYTES) -> bool:
@@ -25,7 +28,7 @@ def append_line(path: Path, line: str, most_bytes: int = MOST_BYTES) -> bool:
         if size and file.seek(size - 1) >= 0 and file.read(1) != b"\n":
             file.seek(0)
             whole, newline, last = file.read().rpartition(b"\n")
-            if _parse(last):  # only an editor left the newline out
+            if _parse(last) or not _CUT_LINE.fullmatch(last):  # so it is an editor's work
                 line = "\n" + line
             else:
                 size = file.truncate(len(whole + newline))
@@ -72,10 +75,14 @@ def _thin(path: Path, size: int) -> None:
     # A power of two, so that each thinning's grid lies on the one before.
     interval_s = 2.0 ** math.ceil(math.log2(max(span_s, 1) / max(count * _OLDER_SHARE, 1)))
     with drafting(path) as draft, path.open("rb") as old, draft.open("wb") as new:
-        last_interval = None
+        last_interval, has_unread = None, False
         for text in old:
             if parsed := _parse(text):
                 interval = parsed["elapsed_s"] // interval_s
                 if interval != last_interval or old.tell() > size * (1 - _NEWEST_SHARE):
                     new.write(text)
                 last_interval = interval
+            else:
+                has_unread |= bool(text.strip())
+        if has_unread:
+            keep_copy(path)

@@ -4,7 +4,9 @@ In the JSON, a list or a plain value stands for itself, and an object has one ke
 it stands for: {"tensor": NAME}, {"array": NAME}, {"tuple": [...]} or {"dict": [[KEY, VALUE]...]}.
 """
 
-from collections.abc import Collection, Mapping
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -20,25 +22,54 @@ from ringrl.storage.damage import reading
 from ringrl.storage.policy_file import saving_tensors
 
 
+@dataclass(frozen=True)
+class FlatState:
+    tree: Any
+    """The JSON."""
+    tensors: dict[str, torch.Tensor]
+    """The state's own, on their own devices."""
+    trained: Collection[str] = ()
+    must_be_finite: bool = True
+
+    def on_host(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """Contiguous and on the CPU, one at a time, so that at most one copy takes memory. It
+        refuses NaN, and infinity in the `trained` tensors and in an optimizer's state."""
+        for name, tensor in self.tensors.items():
+            tensor = tensor.cpu().contiguous()
+            # A sum is the quickest test, but large finite values can overflow it.
+            is_suspect = tensor.is_floating_point() and not math.isfinite(tensor.sum())
+            if self.must_be_finite and is_suspect and not is_finite(tensor):
+                is_trained = name in self.trained or "optimizer" in name
+                if is_trained or tensor.isnan().any():
+                    raise diverged(f"{name} holds NaN or infinity, so the state was not saved")
+            yield name, tensor
+
+    def for_a_file(self) -> dict[str, torch.Tensor]:
+        """safetensors refuses tied weights, so all but the first of those are copies."""
+        tensors, storages = {}, set()
+        for name, tensor in self.on_host():
+            address = tensor.untyped_storage().data_ptr()
+            tensors[name] = tensor.clone() if address in storages else tensor
+            storages.add(address)
+        return tensors
+
+
 def split_state(
     state: object, trained: Collection[str] = (), must_be_finite: bool = True
 ) -> tuple[Any, dict[str, torch.Tensor]]:
-    """The JSON and the tensors. It refuses NaN, and infinity in the `trained` ones and in an
-    optimizer's state."""
+    """The JSON and the tensors, as a model file holds them."""
+    flat = flat_state(state, trained, must_be_finite)
+    return flat.tree, flat.for_a_file()
+
+
+def flat_state(
+    state: object, trained: Collection[str] = (), must_be_finite: bool = True
+) -> FlatState:
     tensors: dict[str, torch.Tensor] = {}
-    storages: set[int] = set()
 
     def take(tensor: torch.Tensor, path: str) -> str:
-        tensor = tensor.detach().cpu().contiguous()
-        if must_be_finite and not is_finite(tensor):
-            is_trained = path in trained or "optimizer" in path
-            if is_trained or tensor.isnan().any():
-                raise diverged(f"{path} holds NaN or infinity, so no checkpoint was saved")
-        if tensor.untyped_storage().data_ptr() in storages:
-            tensor = tensor.clone()  # safetensors refuses tied weights
-        storages.add(tensor.untyped_storage().data_ptr())
         name = f"{path}#{len(tensors)}" if path in tensors else path
-        tensors[name] = tensor
+        tensors[name] = tensor.detach()
         return name
 
     def walk(value: object, path: str) -> Any:
@@ -63,7 +94,7 @@ def split_state(
             "have tensors, arrays, numbers and text, in dicts, lists and tuples."
         )
 
-    return walk(state, ""), tensors
+    return FlatState(walk(state, ""), tensors, trained, must_be_finite)
 
 
 def write_model(path: Path, note: ModelNote, tensors: dict[str, torch.Tensor]) -> None:
@@ -72,12 +103,21 @@ def write_model(path: Path, note: ModelNote, tensors: dict[str, torch.Tensor]) -
 
 
 def read_state(path: Path, note: ModelNote) -> Any:
+    with reading(path):
+        tensors = safetensors.torch.load_file(path)
+        # Copies, since these map a file that will be removed in its turn.
+        return nested_state(note.state, lambda name: tensors[name].clone())
+
+
+def nested_state(tree: Any, tensor_of: Callable[[str], torch.Tensor]) -> Any:
+    """The reverse of `flat_state`."""
+
     def build(value: Any) -> Any:
         match value:
             case {"tensor": name}:
-                return tensors[name].clone()  # off the file, which will be removed in its turn
+                return tensor_of(name)
             case {"array": name}:
-                return tensors[name].numpy().copy()
+                return tensor_of(name).numpy().copy()
             case {"tuple": items}:
                 return tuple(map(build, items))
             case {"dict": pairs}:
@@ -86,6 +126,4 @@ def read_state(path: Path, note: ModelNote) -> Any:
                 return list(map(build, value))
         return value
 
-    with reading(path):
-        tensors = safetensors.torch.load_file(path)
-        return build(note.state)
+    return build(tree)

@@ -1,7 +1,7 @@
 """A policy's weights on disk: safetensors, with one JSON note under the metadata key "ringrl".
 
-The note's "crc32" covers the rest of the note and every array. It, "algo" and "settings" may be
-missing.
+The note's "crc32" covers the rest of the note and every array. Version 1 has no "updates", and may
+lack "crc32", "algo" and "settings".
 """
 
 import contextlib
@@ -23,7 +23,7 @@ from ringrl.core.specs import EnvSpec, RunSpec, first_difference
 from ringrl.core.system.files import drafting
 from ringrl.storage.damage import reading
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FINAL_POLICY = "policy.safetensors"
 BEST_POLICY = "best_policy.safetensors"
 
@@ -38,12 +38,20 @@ class StoredPolicy(NamedTuple):
     algo: str | None = None
     settings: dict[str, Any] | None = None
     """All of that algorithm's, as its run had them."""
+    updates: int | None = None
+    """With `env_steps`, how far these very weights were trained."""
 
     @classmethod
     def of_run(
-        cls, run: RunSpec, weights: dict[str, Array], steps: int, mean_return: float | None = None
+        cls,
+        run: RunSpec,
+        weights: dict[str, Array],
+        env_steps: int,
+        updates: int,
+        mean_return: float | None = None,
     ) -> "StoredPolicy":
-        return cls(weights, run.env, steps, mean_return, True, run.config.algo, run.config.set)
+        algo, settings = run.config.algo, run.config.set
+        return cls(weights, run.env, env_steps, mean_return, True, algo, settings, updates)
 
 
 @contextlib.contextmanager
@@ -59,6 +67,7 @@ def save_policy(path: Path, policy: StoredPolicy) -> None:
     note = {
         "format_version": FORMAT_VERSION,
         "env_steps": policy.env_steps,
+        "updates": policy.updates,
         "mean_return": policy.mean_return,
         "env": asdict(policy.env),
         "algo": policy.algo,
@@ -86,7 +95,10 @@ def read_policy(path: Path, env: EnvSpec | None = None) -> StoredPolicy:
         trained_on.spaces()  # fails here, if at all, for a file with no checksum
         mean_return = None if note["mean_return"] is None else float(note["mean_return"])
         steps, agent = int(note["env_steps"]), (note.get("algo"), note.get("settings"))
-        policy = StoredPolicy(weights, trained_on, steps, mean_return, has_checksum, *agent)
+        updates = note.get("updates")
+        policy = StoredPolicy(
+            weights, trained_on, steps, mean_return, has_checksum, *agent, updates
+        )
     if env and (difference := first_difference(trained_on.spaces(), env.spaces())):
         raise RefusedError(f"{path} was trained with {difference}.")
     return policy

@@ -24,7 +24,7 @@ from ringrl.storage.status_file import read_status_file, strict_json, write_stat
 CONFIG, METRICS, STATUS, SUMMARY = "config.toml", "metrics.jsonl", "status.json", "summary.json"
 _RESULTS = (
     *(CONFIG, METRICS, STATUS, SUMMARY, FINAL_POLICY, BEST_POLICY),
-    *("checkpoints", "episodes.csv", "evaluations.csv", "recording.ring"),
+    *("checkpoints", "episodes.csv", "evaluations.csv", "recording.ring", "calls.json"),
 )
 _LOCK, _ADDRESS = ".lock", ".address"
 _LOCK_PATIENCE_S = 0.5

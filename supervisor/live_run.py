@@ -22,13 +22,15 @@ from ringrl.remote.listening import open_port
 from ringrl.reporting.console import Console
 from ringrl.shm.memory import reserve
 from ringrl.shm.weights import WeightsReader, WeightsWriter, weights_memory_bytes
+from ringrl.storage.calls_file import CALLS
 from ringrl.storage.policy_file import FINAL_POLICY, StoredPolicy, save_policy
 from ringrl.storage.run_folder import RunFolder, new_run_dir
 from ringrl.supervisor.changed_environment import set_aside_old_results
 from ringrl.supervisor.monitor import Monitor
 from ringrl.supervisor.plan.init_from import initial_weights
 from ringrl.supervisor.plan.plan import Caller, make_plan
-from ringrl.supervisor.resume import Past, read_past, resumed_flags
+from ringrl.supervisor.resume import Past, read_past, resumed_flags, set_aside_what_would_be_lost
+from ringrl.supervisor.stored_calls import calls_to_repeat
 
 FIRST_UPDATE = "Learning has begun."
 
@@ -39,6 +41,9 @@ class LiveRun:
     folder: RunFolder
     ring_fd: int
     weights_fd: int
+    snapshot_fd: int | None
+    results_fd: int | None
+    """These two are as in a Membership."""
     listening_fd: int | None
     budget_bytes: int
     console: Console
@@ -76,11 +81,16 @@ class LiveRun:
     def save_policy(self) -> str | None:
         """Why it failed, if it did."""
         # From the shared slots, so that the policy is saved even if the learner is gone.
-        reader = WeightsReader(self.weights_fd, self.spec.weights)
-        if (weights := reader.read_newer()) is not None:
-            policy = StoredPolicy.of_run(self.spec, weights, reader.env_steps)
+        policies = []
+        for fd in filter(None, (self.results_fd, self.weights_fd)):
+            reader = WeightsReader(fd, self.spec.weights)
+            if (weights := reader.read_newer()) is not None:
+                label = reader.env_steps, reader.updates
+                policies.append(StoredPolicy.of_run(self.spec, weights, *label))
+        if policies:
+            newest = max(policies, key=lambda policy: policy.updates or 0)
             try:
-                save_policy(self.folder.path / FINAL_POLICY, policy)
+                save_policy(self.folder.path / FINAL_POLICY, newest)
             except WriteError as error:
                 return str(error)
         return None
@@ -95,6 +105,7 @@ def live_run(
     *,
     own_actors: bool = True,
     host_pid: int | None = None,
+    has_callbacks: bool = False,
 ) -> Iterator[LiveRun]:
     """Nothing is written, and no memory reserved, until nothing can refuse the run any more.
     `host_pid` is the program whose own loop is the learner, if there is one."""
@@ -106,6 +117,8 @@ def live_run(
             stack.enter_context(folder.lock())
             past = read_past(folder)
             flags = resumed_flags(folder, flags, past)
+            may_call = has_callbacks or host_pid is not None
+            past = replace(past, adjustments=calls_to_repeat(folder, flags["env"], may_call))
             signals.has_checkpoint = past.checkpoint is not None
         elif "run_dir" in flags:
             RunFolder(flags["run_dir"]).require_unused()
@@ -120,7 +133,14 @@ def live_run(
         config = plan.run.config
         port = stack.enter_context(open_port(plan.run)) if config.listen else None
         ring_fd = _reserve(stack, "ringrl-ring", plan.memory.rings_bytes)
-        weights_fd = _reserve(stack, "ringrl-weights", weights_memory_bytes(plan.run.weights))
+        weights_bytes = weights_memory_bytes(plan.run.weights)
+        weights_fd = _reserve(stack, "ringrl-weights", weights_bytes)
+        snapshot_fd = results_fd = None
+        if config.serial:
+            results_fd = _reserve(stack, "ringrl-results", weights_bytes)
+        else:
+            size = plan.memory.snapshot_bytes
+            snapshot_fd = _reserve(stack, "ringrl-snapshots", size, may_grow=True)
         if weights is not None:
             WeightsWriter(weights_fd, plan.run.weights).publish(weights, env_steps=0)
         del weights
@@ -135,21 +155,30 @@ def live_run(
         stack.enter_context(signals.deferred())
         signals.has_checkpoint = False
         past, changed = set_aside_old_results(folder, past, config)
+        try:
+            kept = set_aside_what_would_be_lost(folder, past) if config.resume else []
+        except WriteError as error:
+            raise RefusedError(str(error)) from None
         folder.begin(config, defaulted=plan.defaulted)
         if port:
             with writing(folder.path / ACTOR_KEY):
                 provide_keys(folder.path)
         console.open_logs(folder.path)
         console.say(f"{plan.describe()}\nRun folder: {folder.path}")
-        for text in filter(None, [*plan.warnings, changed]):
+        for text in filter(None, [*plan.warnings, changed, *kept]):
             console.warn(text)
         if config.resume and past.checkpoint is None:
             console.warn("The run saved no checkpoint, so it starts from the beginning.")
+        if calls := past.adjustments.calls:
+            methods = ", ".join(dict.fromkeys(repr(call.method) for call in calls))
+            console.say(f"The environments get the earlier calls of {methods}, from {CALLS}.")
         run = LiveRun(
             spec=replace(plan.run, config=replace(config, run_dir=os.fspath(folder.path))),
             folder=folder,
             ring_fd=ring_fd,
             weights_fd=weights_fd,
+            snapshot_fd=snapshot_fd,
+            results_fd=results_fd,
             listening_fd=port.fileno() if port else None,
             budget_bytes=plan.memory.budget.size,
             console=console,
@@ -192,9 +221,9 @@ def _recording_the_end(run: LiveRun, past: Past) -> Iterator[None]:
         )
 
 
-def _reserve(stack: contextlib.ExitStack, name: str, size: int) -> int:
+def _reserve(stack: contextlib.ExitStack, name: str, size: int, *, may_grow: bool = False) -> int:
     try:
-        fd = reserve(name, size)
+        fd = reserve(name, size, may_grow=may_grow)
     except OSError as error:
         raise RefusedError(
             f"Cannot reserve {format_size(size)} of shared memory: {error.strerror}. "

@@ -25,11 +25,13 @@ from ringrl.reporting.console import Console
 from ringrl.reporting.display import bottleneck, progress_line, progress_panel
 from ringrl.reporting.sinks import Sinks
 from ringrl.shm.weights import weights_memory_bytes
+from ringrl.storage.policy_file import BEST_POLICY
 from ringrl.storage.run_folder import RunFolder
 from ringrl.supervisor.plan.plan import Plan
 from ringrl.supervisor.processes.footprint import Family, Footprint, MemoryMeter
 from ringrl.supervisor.resume import Past
 from ringrl.supervisor.scores import EvaluationScores, TrainingScores
+from ringrl.supervisor.stored_calls import StoredCalls
 from ringrl.supervisor.subscriber import Subscriber
 
 METRICS_EVERY_S = 2.0
@@ -54,8 +56,9 @@ class Monitor:
 
         self._meter = MemoryMeter()
         self._footprints: list[Footprint] = []
-        self._shared_bytes = plan.memory.rings_bytes + weights_memory_bytes(plan.run.weights)
-        self.memory_bytes = self._peak_bytes = self._shared_bytes
+        weights_bytes = weights_memory_bytes(plan.run.weights) * (2 if self._config.serial else 1)
+        self._shared_bytes = plan.memory.rings_bytes + weights_bytes
+        self.memory_bytes = self._peak_bytes = self._shared_bytes + plan.memory.snapshot_bytes
 
         earlier = past.status.get
         self._restarts = deque(earlier("restarts", []), maxlen=_RESTARTS_KEPT)
@@ -69,10 +72,13 @@ class Monitor:
             counts = EpisodeCounts(note.episodes, [*note.recent_returns])
         self._at_start = self.progress, counts.total
         self.training = TrainingScores(self._config, counts)
-        self.evaluations = EvaluationScores(self._config, self.env_steps, past.status)
-        self.subscriber = Subscriber()
+        self.evaluations = EvaluationScores(self._config, self.env_steps, folder.path / BEST_POLICY)
+        self.subscriber = Subscriber(past.adjustments)
+        self._calls = StoredCalls(folder)
+        self._stored_settings: dict[str, Any] = {}
         self.sinks = Sinks(self._config, folder, console, self.env_steps)
         self._write_status(self._metrics())
+        self.store_adjustments()
 
     @property
     def elapsed_s(self) -> float:
@@ -81,6 +87,11 @@ class Monitor:
     @property
     def env_steps(self) -> int:
         return self.progress.env_steps
+
+    @property
+    def has_updated(self) -> bool:
+        """Since this start."""
+        return self.progress.updates > self._at_start[0].updates
 
     @property
     def reached(self) -> str | None:
@@ -152,16 +163,27 @@ class Monitor:
             caveats.append(f"Messages that were malformed, and so were dropped: {dropped:,}.")
         return caveats
 
-    def measure(self, families: list[Family]) -> list[Footprint]:
+    def measure(self, families: list[Family], snapshot_bytes: int = 0) -> list[Footprint]:
         before = [footprint.family.pid for footprint in self._footprints]
         self._footprints = self._meter.measure(families)
-        self.memory_bytes = self._shared_bytes + sum(f.private_bytes for f in self._footprints)
+        private_bytes = sum(footprint.private_bytes for footprint in self._footprints)
+        self.memory_bytes = self._shared_bytes + snapshot_bytes + private_bytes
         self._peak_bytes = max(self._peak_bytes, self.memory_bytes)
         if before != [family.pid for family in families]:
             self._write_status(self._metrics())  # so that it names no process that is gone
         return self._footprints
 
+    def store_adjustments(self, *, at_once: bool = False) -> None:
+        """So that what callbacks have changed outlasts even a kill of this process."""
+        adjustments = self.subscriber.adjustments
+        with self.surviving_a_full_disk():
+            is_new = self._calls.store(adjustments, at_once=at_once)
+            if is_new and adjustments.settings != self._stored_settings:
+                self._stored_settings = adjustments.settings
+                self._write_status(self._metrics())
+
     def tick(self, *, last: bool = False) -> None:
+        self.store_adjustments(at_once=last)
         elapsed_s = self.elapsed_s
         # Counts that are older than the latest episode would be out of order in the stream.
         patience_s = _PROGRESS_PATIENCE_S if self.training.env_steps > self.env_steps else 0
@@ -188,7 +210,11 @@ class Monitor:
         )
 
     def finish(self, status: str, reached: str | None, error: str | None) -> dict[str, Any]:
+        self.evaluations.read_best()
         self.tick(last=True)
+        with self.surviving_a_full_disk():
+            if forgotten := self._calls.forget_failed(self.subscriber.adjustments, error or ""):
+                self._console.warn(forgotten)
         summary = self._summary() | {"status": status, "reached": reached, "error": error}
         with self.surviving_a_full_disk():
             self._folder.write_summary(summary)

@@ -162,6 +162,8 @@ class Rendezvous:
             fds = fds | {"listening_fd": port}
         if join.role == LEARNER:
             fds = fds | {"endpoint_fd": self._learner_listener.fileno()}
+        if join.role == LEARNER and self._run.snapshot_fd is not None:
+            fds = fds | {"snapshot_fd": self._run.snapshot_fd}
         monitor, live_actors = self._run.monitor, self.live_actors().live_actors
         counts, adjustments = monitor.training.counts, monitor.subscriber.adjustments
         counts.by_actor = {each: counts.by_actor.get(each, 0) for each in live_actors}

@@ -9,11 +9,14 @@ from typing import Any
 from ringrl.core.config import BY_SPACE, STOP_CRITERIA, Flags, merge_flags
 from ringrl.core.errors import RefusedError, RingrlWarning
 from ringrl.core.specs import RunSpec, first_difference
+from ringrl.protocol.adjustments import Adjustments
 from ringrl.storage.checkpoint_folder import CheckpointFolder, ModelNote
 from ringrl.storage.config_file import read_chosen_config
-from ringrl.storage.damage import DamagedError
+from ringrl.storage.damage import DamagedError, keep_copy, set_aside
+from ringrl.storage.history import FILES
 from ringrl.storage.policy_file import FINAL_POLICY, read_policy
-from ringrl.storage.run_folder import CONFIG, RunFolder
+from ringrl.storage.run_folder import CONFIG, STATUS, SUMMARY, RunFolder
+from ringrl.storage.status_file import read_status_file
 
 _FIRST_START_ONLY = ("init_from", "prefill")
 _TASK_FLAGS = (
@@ -28,6 +31,10 @@ class Past:
 
     checkpoint: ModelNote | None = None
     status: dict[str, Any] = field(default_factory=dict)
+    adjustments: Adjustments = field(default_factory=Adjustments)
+    """The calls that callbacks have made. The settings that they changed are among the flags."""
+    has_damaged_model: bool = False
+    """Whether a newer checkpoint than `checkpoint` had to be passed over."""
 
     def first_epoch(self, envs_per_actor: int) -> int:
         """One whose environments' seeds no earlier process has had."""
@@ -61,7 +68,30 @@ def read_past(folder: RunFolder) -> Past:
         status = {}
         lost = "The run's clock and its list of restarts begin again, and seeds may repeat."
         warnings.warn(f"{error.what} {lost}", RingrlWarning, stacklevel=1)
-    return Past(newest[1] if newest else None, status)
+    if newest is None:
+        return Past(None, status)
+    return Past(newest[1], status, has_damaged_model=newest[0] != checkpoints.models()[0])
+
+
+def set_aside_what_would_be_lost(folder: RunFolder, past: Past) -> list[str]:
+    """Renames the files that a resume would write over without having taken them in. Gives what
+    to tell the user."""
+    notes = []
+    readers = {SUMMARY: read_status_file, STATUS: read_status_file, FINAL_POLICY: read_policy}
+    for name, read in readers.items():
+        try:
+            if (folder.path / name).exists():
+                read(folder.path / name)
+        except RefusedError:
+            notes.append(
+                f"{name} cannot be read, and is kept as {set_aside(folder.path / name).name}."
+            )
+    if past.checkpoint is None or past.has_damaged_model:
+        for name in (FINAL_POLICY, FILES["episodes"]):
+            if (path := folder.path / name).exists():
+                kept = keep_copy(path, f"{path.stem}-old{path.suffix}").name
+                notes.append(f"The run goes back to before {name}, so that is kept as {kept}.")
+    return notes
 
 
 def resumed_flags(folder: RunFolder, given: Flags, past: Past) -> Flags:

@@ -17,7 +17,7 @@ from ringrl.actors.remote_sink import RemoteSink
 from ringrl.actors.sink import Sink
 from ringrl.agents.registry import find_algorithm
 from ringrl.core.algorithm import Policy
-from ringrl.core.config import RunConfig
+from ringrl.core.config import OWN_LOOP, RunConfig
 from ringrl.core.errors import RefusedError, RingrlError
 from ringrl.core.specs import RunSpec, first_difference
 from ringrl.core.system.files import HeldPath
@@ -98,6 +98,7 @@ def make_players(
     here = replace(environments.spec, has_action_masks=run.env.has_action_masks)
     if difference := first_difference(here.spaces(), run.env.spaces()):
         raise RefusedError(f"Environment {first_index} has {difference}.")
+    environments.match_masks_of(run.env)
     algorithm = find_algorithm(config.algo, config.set, run.env)
     policy = algorithm.make_policy(run.env, seed)
     if config.accelerate:
@@ -119,6 +120,11 @@ def _run_role(job: RunRole) -> None:
     if job.role == GATEWAY:
         key = Key.read(HeldPath(membership.run.config.run_dir or "", GATEWAY_KEY))
         Gateway(membership, key, partial(join, job.address, ACTOR, is_remote=True)).run()
+        return
+    if job.role == LEARNER and membership.run.config.algo == OWN_LOOP:
+        with Learner(membership) as learner:
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)  # it is saving and ending already
+            learner.end_for_predecessor()
         return
     with contextlib.suppress(OSError):
         os.chdir(membership.run.working_dir)

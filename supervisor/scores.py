@@ -1,16 +1,20 @@
 """How well a run plays: its recent training episodes, and its evaluations."""
 
+import contextlib
 import statistics
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import msgpack
 
 from ringrl.core.config import RunConfig
+from ringrl.core.errors import RefusedError
 from ringrl.core.events import mean_values
-from ringrl.protocol.episodes import RECENT_EPISODES, EpisodeCounts, Episodes
+from ringrl.protocol.episodes import RECENT_EPISODES, EpisodeCounts, Episodes, episode_values
 from ringrl.protocol.messages import Evaluation
+from ringrl.storage.policy_file import read_policy
 
 
 class TrainingScores:
@@ -39,7 +43,7 @@ class TrainingScores:
                 mean = sum(returns) / RECENT_EPISODES
                 if len(returns) == RECENT_EPISODES and mean >= self._goal:
                     self._mean_at_goal = mean
-            yield self.env_steps, info | {"return": episode_return, "length": length}
+            yield self.env_steps, episode_values(episode_return, length, info)
 
     def summary(self) -> dict[str, Any]:
         mean_return, returns = self._mean_at_goal, self.counts.recent_returns
@@ -57,15 +61,25 @@ class TrainingScores:
 class EvaluationScores:
     """Also says when an evaluation is due, and what kept any from being whole."""
 
-    def __init__(self, config: RunConfig, env_steps: int, status: Mapping[str, Any]) -> None:
+    def __init__(self, config: RunConfig, env_steps: int, best_policy: Path) -> None:
         self._config = config
         self.last: Evaluation | None = None
-        self.best_return: float | None = status.get("best_eval_return")
-        self.best_steps: int | None = status.get("best_eval_steps")
+        self._best_policy = best_policy
+        self.best_return: float | None = None
+        self.best_steps: int | None = None
+        self.read_best()
         self.has_reached_goal = False
         self.is_under_way = False
         self._begun_period = self._first_period = self._period(env_steps)
         self._played = self._skipped = self._cut_episodes = 0
+
+    def read_best(self) -> None:
+        """The best policy's own label is the only record of its score. Any other could miss an
+        evaluation whose process, or whose supervisor, was killed just after it."""
+        self.best_return = self.best_steps = None
+        with contextlib.suppress(RefusedError):
+            best = read_policy(self._best_policy)
+            self.best_return, self.best_steps = best.mean_return, best.env_steps
 
     def begin(self, env_steps: int, updates: int) -> bool:
         """True if one is due. None is before the first update."""
@@ -81,7 +95,7 @@ class EvaluationScores:
 
     def begin_last(self, env_steps: int, updates: int) -> bool:
         """At the run's end, one is also due if there has been none."""
-        has_none = self._config.eval_every > 0 and self.best_return is None
+        has_none = self._config.eval_every > 0 and self._has_none
         self.is_under_way = self.begin(env_steps, updates) or has_none or self.is_under_way
         return self.is_under_way
 
@@ -90,13 +104,12 @@ class EvaluationScores:
         self._played += 1
         self._cut_episodes += evaluation.cut_episodes
         mean_return, goal = evaluation.values["return"], self._config.stop_return
-        if self.best_return is None or mean_return >= self.best_return:
-            self.best_return, self.best_steps = mean_return, evaluation.env_steps
+        self.read_best()
         self.has_reached_goal |= goal is not None and mean_return >= goal
 
     def caveats(self, env_steps: int) -> Iterator[str]:
         config = self._config
-        if config.eval_every and env_steps and self.best_return is None:
+        if config.eval_every and env_steps and self._has_none:
             yield (
                 f"No evaluation was finished in these {env_steps:,} steps, so there is no best "
                 "policy. `ringrl eval` plays the last one."
@@ -116,6 +129,10 @@ class EvaluationScores:
                 f"episodes were cut at --eval-max-steps {config.eval_max_steps:,}, and count with "
                 "the return that they had by then."
             )
+
+    @property
+    def _has_none(self) -> bool:
+        return self.best_return is None and not self._played
 
     def _period(self, env_steps: int) -> int:
         return env_steps // self._config.eval_every if self._config.eval_every else 0

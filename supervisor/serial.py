@@ -1,14 +1,21 @@
 """`--serial`: the same learner, actors and evaluator, stepped in turn in this one process.
 
-Nothing that they do depends on the clock, so a seed fixes the result bit for bit.
+Nothing that they do depends on the clock, so a seed fixes the result bit for bit. Evaluating and
+saving leave no trace either: they read weights that no actor sees, and the evaluator draws its
+random numbers as if it had a process of its own.
 """
 
 import contextlib
 import copy
 import os
+import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import cast
+
+import numpy as np
+import torch
 
 from ringrl.core.config import WHOLE_RUN, Flags
 from ringrl.core.system import libc
@@ -29,6 +36,28 @@ from ringrl.supervisor.supervisor import hear_callbacks_out
 _MEASURE_EVERY_S = 2.0
 
 
+class _OwnGenerators:
+    """A second state for the global generators of Python, NumPy and torch."""
+
+    def __init__(self) -> None:
+        self._idle = random.getstate(), np.random.get_state(), torch.get_rng_state()
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()
+
+    def _swap(self) -> None:
+        python_state, numpy_state, torch_state = self._idle
+        self._idle = random.getstate(), np.random.get_state(), torch.get_rng_state()
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        torch.set_rng_state(torch_state)
+
+
 def call_here(job: Probe, result: type[Message], purpose: str) -> Message:
     return cast(Message, roles.perform(job))
 
@@ -38,10 +67,12 @@ def run_serially(
     console: Console,
     signals: StopSignals,
     on_start: Callable[[LiveRun], object] = lambda run: None,
+    *,
+    has_callbacks: bool = False,
 ) -> None:
     libc.adopt_orphans()
     try:
-        with live_run(flags, call_here, console, signals) as run:
+        with live_run(flags, call_here, console, signals, has_callbacks=has_callbacks) as run:
             on_start(run)
             _step_in_turn(run)
             hear_callbacks_out(run)
@@ -64,7 +95,9 @@ def _step_in_turn(run: LiveRun) -> None:
     def evaluate() -> None:
         learner.publish()
         request = Evaluate(subscriber.adjustments.settings)
-        if (evaluation := evaluator.evaluate(request, is_interrupted)) is not None:
+        with evaluation_generators.in_use():
+            evaluation = evaluator.evaluate(request, is_interrupted)
+        if evaluation is not None:
             monitor.take(evaluation)
 
     def membership(slot: int = 0) -> Membership:
@@ -75,6 +108,8 @@ def _step_in_turn(run: LiveRun) -> None:
             endpoint="inproc://learner",
             ring_fd=run.ring_fd,
             weights_fd=run.weights_fd,
+            results_fd=run.results_fd,
+            adjustments=subscriber.adjustments,
             episodes=copy.deepcopy(monitor.training.counts),
         )
 
@@ -84,8 +119,13 @@ def _step_in_turn(run: LiveRun) -> None:
             stack.enter_context(contextlib.closing(roles.make_actor(membership(slot))))
             for slot in range(config.actors)
         ]
+        # Its epoch is taken even with no evaluator, since a resume's seeds follow from the epochs.
+        evaluating = replace(membership(), weights_fd=cast(int, run.results_fd))
         if config.eval_every:
-            evaluator = stack.enter_context(contextlib.closing(roles.make_evaluator(membership())))
+            evaluation_generators = _OwnGenerators()
+            with evaluation_generators.in_use():
+                evaluator = roles.make_evaluator(evaluating)
+            stack.callback(evaluator.close)
         training = roles.make_training(learner, run.spec, stack)
 
         next_report_s = next_measuring_s = 0.0

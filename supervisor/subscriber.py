@@ -21,11 +21,11 @@ _WAIT_S = 0.1
 
 
 class Subscriber:
-    def __init__(self) -> None:
+    def __init__(self, adjustments: Adjustments) -> None:
         self.link: Link | None = None
         """None if no program follows the run, or once it has gone."""
         self.wants_events = False
-        self.adjustments = Adjustments()
+        self.adjustments = adjustments
         self.wants_stop = False
         self._records: deque[bytes] = deque()
         self._published_s: deque[float] = deque()

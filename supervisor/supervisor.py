@@ -34,6 +34,7 @@ from ringrl.protocol.messages import (
 from ringrl.protocol.remote_messages import RunEnded
 from ringrl.remote.listening import address_of
 from ringrl.reporting.console import Console
+from ringrl.shm.snapshot import SnapshotMemory
 from ringrl.supervisor.jobs import RunRole
 from ringrl.supervisor.live_run import LiveRun
 from ringrl.supervisor.processes.footprint import Family
@@ -48,6 +49,7 @@ _MEASURING_TIME_SHARE = 0.02
 _LAST_EVALUATION_S, _ONLY_EVALUATION_S, _LAST_EVALUATION_SHARE = 10.0, 60.0, 0.1
 """How long a finished run waits for its evaluation: longer if it has no other, or ran for long."""
 _LONGEST_ERROR = 2000
+_HOST_LOST = "The program's training loop ended with an error, or was killed."
 
 
 def hear_callbacks_out(run: LiveRun) -> None:
@@ -66,7 +68,10 @@ class Supervisor:
         self._console = console
         self._own_actors = own_actors
         self._rendezvous = Rendezvous(run, workers, own_actors, self._take_report)
-        self._pool = WorkerPool(workers, console, self._monitor.count_restart)
+        self._pool = WorkerPool(workers, console, self._note_restart)
+        assert run.snapshot_fd is not None
+        self._snapshot = SnapshotMemory(run.snapshot_fd)
+        self._has_dropped_snapshot = False
         self._watch = MemoryWatch(run.budget_bytes, config.memory_limit, machine.free_memory)
         self._told_live_actors: LiveActors | None = None
         self._told_pause: tuple[list[Member], bool] = [], False
@@ -119,6 +124,20 @@ class Supervisor:
         if self._monitor.subscriber.link is None:
             self._workers.selector.unregister(link)
 
+    def _note_restart(self, name: str, role: str, reason: str) -> None:
+        self._monitor.count_restart(name, role, reason)
+        if role != LEARNER:
+            return
+        # Once only: a learner that is killed on its last try leaves a snapshot of its own.
+        is_last_try = self._pool.is_on_last_try(name)
+        if is_last_try and not self._has_dropped_snapshot:
+            self._snapshot.clear()
+            self._console.warn(
+                "Two learners in a row have failed with no progress, so their state may be the "
+                "cause. The next goes back to the last checkpoint, or else to the actors' weights."
+            )
+        self._has_dropped_snapshot = is_last_try
+
     def _add_workers(self) -> None:
         address = self._rendezvous.address
         if self._run.host_pid is None:
@@ -139,13 +158,14 @@ class Supervisor:
     def _step(self) -> None:
         self._pool.step()
         if self._run.host_pid and self._rendezvous.has_lost(LEARNER):
-            raise RingrlError("The program's training loop ended with an error, or was killed.")
+            raise RingrlError(_HOST_LOST)
         # Sent until it gets through. A new learner changes the message too, by taking an epoch.
         live_actors = self._rendezvous.live_actors()
         if live_actors != self._told_live_actors and self._rendezvous.tell(LEARNER, live_actors):
             self._told_live_actors = live_actors
 
         subscriber, progress = self._monitor.subscriber, self._monitor.progress
+        self._monitor.store_adjustments()
         self._rendezvous.send_adjustments()
         pause = self._rendezvous.members(LEARNER), subscriber.is_behind
         if pause != self._told_pause and self._rendezvous.tell(LEARNER, Pause(pause[1])):
@@ -204,7 +224,7 @@ class Supervisor:
             return
         self._measured_pids = pids
         libc.return_freed_memory()  # such as the copy of the weights that saving a policy made
-        footprints = self._monitor.measure(self._families())
+        footprints = self._monitor.measure(self._families(), self._snapshot.reserved_bytes)
         wait_s = (time.process_time() - spent_s) / _MEASURING_TIME_SHARE
         self._next_measuring_s = now_s + min(
             max(wait_s, _MEASURE_EVERY_S), _MEASURE_AT_LEAST_EVERY_S
@@ -288,6 +308,20 @@ class Supervisor:
             return False
 
         self._workers.wait_until(is_done, "the last checkpoint; a second Ctrl-C ends the run now")
+        progress = self._monitor.progress
+        if self._run.host_pid and not progress.is_last and self._monitor.has_updated:
+            self._save_for_host()
+            raise RingrlError(_HOST_LOST)
+
+    def _save_for_host(self) -> None:
+        """Nothing can restart a user's own loop, but a process can save what it has left."""
+        worker = self._workers.start(LEARNER, RunRole(self.address, LEARNER))
+        self._workers.wait_until(
+            lambda: worker.exit_code is not None and not self._rendezvous.members(LEARNER),
+            "a checkpoint of the training loop's last snapshot",
+        )
+        if worker.exit_code:
+            self._console.warn(f"Its last snapshot could not be saved. {worker.failure()}")
 
     def _join_command(self) -> str:
         folder, port = self._run.folder.path, self._run.listening_fd

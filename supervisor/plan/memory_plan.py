@@ -3,14 +3,17 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ringrl.core.config import RunConfig
+from ringrl.core.config import OWN_LOOP, RunConfig
 from ringrl.core.quantities import format_size
 from ringrl.core.system.machine import Budget
+from ringrl.shm.snapshot import snapshot_memory_bytes
 
 _HEAP_MARGIN = 1.1
 _PAGE_TABLE_SHARE = 8 / 4096
 _JOINING_BYTES = 2 << 20  # what a probe lacks: zmq's threads and queues, and the ring's writer
 _GATEWAY_BYTES, _PACKET_BYTES, _RAY_DRIVER_BYTES = 16 << 20, 1 << 20, 96 << 20
+_OWN_LOOP_COPIES = 4  # the network, a target network and Adam's two moments
+_SNAPSHOT_NOTE_BYTES = 128 << 10  # the random generators, and the tensors' names and shapes
 SETTLING_BYTES = 16 << 20
 """For the run as a whole: a checkpoint's buffers, the logs, the metrics."""
 
@@ -18,6 +21,14 @@ SETTLING_BYTES = 16 << 20
 def with_margin(probed_bytes: int) -> int:
     """What to plan for a process that the probe found to hold this much."""
     return int(probed_bytes * _HEAP_MARGIN) + _JOINING_BYTES
+
+
+def snapshot_bytes(config: RunConfig, state_bytes: int) -> int:
+    """A serial run takes no snapshots. Of a user's own loop, the probe sees only the network."""
+    if config.serial:
+        return 0
+    copies = _OWN_LOOP_COPIES if config.algo == OWN_LOOP else 1
+    return snapshot_memory_bytes(copies * state_bytes + _SNAPSHOT_NOTE_BYTES)
 
 
 def remote_bytes(config: RunConfig, row_bytes: int, weights_bytes: int) -> int:
@@ -44,6 +55,7 @@ class MemoryPlan:
     remote_bytes: int = 0
     tracker_bytes: int = 0
     demonstration_bytes: int = 0
+    snapshot_bytes: int = 0
     rest_bytes: int
     """The supervisor, the libraries that all processes share, and the weights' slots."""
 
@@ -58,6 +70,7 @@ class MemoryPlan:
             "demos": self.demonstration_bytes,
             # The learner maps the whole ring.
             "learner": self.learner_bytes + int(self.replay_bytes * _PAGE_TABLE_SHARE),
+            "snapshots": self.snapshot_bytes,
             "actors": self.actors * self.actor_bytes,
             "evaluator": self.evaluators * self.actor_bytes,
             "gateway": self.remote_bytes,
@@ -96,6 +109,7 @@ class MemoryPlan:
     def table(self, transitions: int) -> str:
         remarks = {
             "replay": f"about {transitions:,} transitions",
+            "snapshots": "two copies of the learner's state",
             "actors": f"{self.actors} x {format_size(self.actor_bytes)}",
             "rest": "supervisor, shared libraries, weights",
             "total": f"{self.budget.source} {format_size(self.budget.size)}",

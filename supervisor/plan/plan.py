@@ -20,7 +20,13 @@ from ringrl.storage.config_file import REFITTED
 from ringrl.supervisor.jobs import ActorFacts, LearnerFacts, Limits, Probe, ProbeActor, ProbeLearner
 from ringrl.supervisor.plan import defaults
 from ringrl.supervisor.plan.init_from import with_inherited_network
-from ringrl.supervisor.plan.memory_plan import SETTLING_BYTES, MemoryPlan, remote_bytes, with_margin
+from ringrl.supervisor.plan.memory_plan import (
+    SETTLING_BYTES,
+    MemoryPlan,
+    remote_bytes,
+    snapshot_bytes,
+    with_margin,
+)
 from ringrl.supervisor.plan.ring_sizing import RingSizer, ring_bytes
 from ringrl.supervisor.plan.sizes import Raised, TooLargeError, blame, blaming, raised_sizes
 
@@ -141,6 +147,8 @@ def make_plan(flags: Flags, call: Caller, *, own_actors: bool = True, host_bytes
     learner = call(trial, LearnerFacts, "a trial update")
 
     in_use = tree_bytes(os.getpid())
+    # The actors' two, and the copy from which the policy is saved. A serial run has two sets.
+    slots = 6 if config.serial else 3
     memory = MemoryPlan(
         budget=machine.memory_budget(config.memory_limit, in_use + host_bytes),
         replay_bytes=ring_bytes(ring),
@@ -153,8 +161,8 @@ def make_plan(flags: Flags, call: Caller, *, own_actors: bool = True, host_bytes
         ),
         demonstration_bytes=ring_bytes(data_ring) if data_ring else 0,
         tracker_bytes=tracker_bytes(config.track),
-        # Two slots, and the copy of one from which the policy is saved.
-        rest_bytes=in_use + SETTLING_BYTES + weights_memory_bytes(facts.weights) * 3 // 2,
+        snapshot_bytes=snapshot_bytes(config, learner.state_bytes),
+        rest_bytes=in_use + SETTLING_BYTES + weights_memory_bytes(facts.weights) * slots // 2,
     )
     room = memory.room_for_replay(_ADVISED_SHARE)
     ring_is_ours = not flags.keys() & {"replay_capacity", "replay_memory", "dataset"}

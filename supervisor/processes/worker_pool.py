@@ -13,7 +13,7 @@ from ringrl.supervisor.processes.worker import Worker
 from ringrl.supervisor.processes.workers import Workers
 
 MOST_FUTILE_FAILURES = 3
-"""In a row, with no new rows or checkpoint between them."""
+"""In a row, with no new rows or saved updates between them."""
 MOST_FUTILE_KILLS = 20
 """In a row, each before any work. Being killed is seldom a process's own fault."""
 _FIRST_DELAY_S, _LONGEST_DELAY_S = 0.1, 5.0
@@ -51,6 +51,10 @@ class WorkerPool:
 
     def names(self) -> list[str]:
         return list(self._policies)
+
+    def is_on_last_try(self, name: str) -> bool:
+        """Whether one more failure with no progress will end the run."""
+        return self._policies[name].futile_failures == MOST_FUTILE_FAILURES - 1
 
     def step(self) -> None:
         """Raises RingrlError when it gives a worker up."""

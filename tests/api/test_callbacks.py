@@ -76,7 +76,7 @@ def test_every_event_comes_once_and_at_its_step(nothing_left, serial):
         saved.run.call("add_levels", 1)
 
 
-def test_changes_and_episodes_outlive_kills_and_settings_a_resume(nothing_left):
+def test_changes_and_episodes_outlive_kills_and_changes_a_resume(nothing_left):
     events = []
 
     def script(run):
@@ -123,6 +123,7 @@ def test_changes_and_episodes_outlive_kills_and_settings_a_resume(nothing_left):
     steps = run.summary["env_steps"] + 200
     run = train(resume=True, steps=steps)
     assert run.history("metrics")["trainer.dial"][-1] == run.summary["episode_info"]["tuned"] == 7
+    assert run.history()["level"][-1] == 5
 
 
 def test_a_serial_run_obeys_its_callback_at_the_same_steps_each_time(nothing_left):
@@ -164,6 +165,7 @@ def test_a_run_waits_for_a_slow_callback_and_saves_when_it_raises(nothing_left):
 def test_a_method_that_is_not_there_fails_the_run_by_name(nothing_left):
     with pytest.raises(ringrl.RingrlError, match=r"add_level'.*add_levels"):
         train(time="2m", callback=lambda event: event.run.call("add_level", 1))
+    assert train(resume=True, steps=1).summary["status"] == "finished"
 
 
 def test_short_episodes_with_long_infos_overflow_no_message(nothing_left, capsys):

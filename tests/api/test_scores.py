@@ -9,13 +9,15 @@ import ringrl
 from ringrl.protocol.episodes import EpisodeCounts, Episodes
 from ringrl.protocol.messages import Evaluation
 from ringrl.storage.checkpoint_folder import ModelNote
+from ringrl.storage.csv_table import TableWriter, read_rows
+from ringrl.storage.policy_file import BEST_POLICY, StoredPolicy, save_policy
 from ringrl.storage.run_folder import RunFolder
 from ringrl.supervisor.changed_environment import set_aside_old_results
 from ringrl.supervisor.resume import Past
 from ringrl.supervisor.scores import EvaluationScores, TrainingScores
 
 from counting import Checker, Counting
-from rigs import make_config
+from rigs import COUNTING, make_config
 
 
 def test_the_mean_that_met_the_goal_stays_and_later_episodes_still_count():
@@ -28,8 +30,9 @@ def test_the_mean_that_met_the_goal_stays_and_later_episodes_still_count():
     assert (scores.has_reached_goal, summary["mean_return"], summary["episodes"]) == (True, 1, 25)
 
 
-def test_skipped_cut_and_abandoned_evaluations_are_counted():
-    scores = EvaluationScores(make_config(eval_every=100, eval_episodes=4), 0, {})
+def test_skipped_cut_and_abandoned_evaluations_are_counted(tmp_path):
+    config = make_config(eval_every=100, eval_episodes=4)
+    scores = EvaluationScores(config, 0, tmp_path / BEST_POLICY)
     assert not scores.begin(350, updates=0)
     assert scores.begin(360, updates=1)  # those before the first update are not skipped ones
     scores.add(Evaluation(360, {"return": 1.0}))
@@ -41,7 +44,28 @@ def test_skipped_cut_and_abandoned_evaluations_are_counted():
     assert "abandoned" in abandoned
     assert "2 evaluations were played, and 3 were skipped" in skipped
     assert cut.startswith("3 of 8 evaluation episodes were cut")
-    assert (scores.best_return, scores.best_steps) == (1, 360)
+
+
+def test_the_best_score_is_that_of_the_stored_policy(tmp_path):
+    path, config = tmp_path / BEST_POLICY, make_config(eval_every=100)
+    save_policy(path, StoredPolicy({}, COUNTING, 360, mean_return=5.0))
+    scores = EvaluationScores(config, 0, path)
+    scores.add(Evaluation(400, {"return": 9.0}, warning="The disk is full."))
+    assert (scores.best_return, scores.best_steps) == (5, 360)
+    save_policy(path, StoredPolicy({}, COUNTING, 500, mean_return=7.0))
+    scores.add(Evaluation(500, {"return": 7.0}))
+    assert (scores.best_return, scores.best_steps) == (7, 500)
+
+
+def test_a_number_of_info_whose_name_is_taken_keeps_a_column_of_its_own(tmp_path):
+    info = {"length": 4, "info.length": 5, "return": 6, "info.number": 7, "number": 8}
+    scores = TrainingScores(make_config(), EpisodeCounts())
+    table = TableWriter(tmp_path / "episodes.csv", pytest.fail)
+    table.extend(0.5, scores.add(Episodes(1, 0, [msgpack.packb((9, 2.0, 3, info))])))
+    table.flush()
+    (row,) = read_rows(table.path, pytest.fail)
+    assert (row["number"], row["return"], row["length"], row["info.length"]) == (1, 2, 3, 4)
+    assert sorted(value for name, value in row.items() if "info." in name) == [4, 5, 6, 7, 8]
 
 
 OLD_DATA = {"data": "<python env_kwargs.data>:DataFrame#00000000"}

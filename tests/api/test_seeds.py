@@ -7,7 +7,9 @@ import pytest
 
 import ringrl as library
 from ringrl.api import seeds
+from ringrl.storage.run_folder import RunFolder
 
+from counting import Checker, Counting
 from runs import CHECKER, COUNTING, strict_loads
 
 QUICK = {"steps": 300, "learning_starts": 100, "batch_size": 8, "samples_per_insert": 1}
@@ -37,6 +39,20 @@ def test_a_stopped_set_saves_and_a_resume_also_starts_those_that_waited(ringrl):
     assert ("seed = 2\n" in stored, "update_s = 0.005" in stored) == (True, True)
     assert "[seed-" not in ringrl("train --resume").exits().out
     assert (second.run_dir / "report.html").exists()
+
+
+def test_flags_of_a_stopped_resume_reach_every_seed(nothing_left, monkeypatch):
+    monkeypatch.setattr(seeds, "available_cores", lambda: 1)
+    flags = {"env": Counting, "algo": Checker, "run_dir": "set", "serial": True}
+    library.train(seeds=2, steps=100, set={"cuts": True}, **flags)
+    with pytest.raises(ZeroDivisionError):
+        library.train(
+            resume=True, steps=400, set={"lookahead": 2}, callback=lambda _: 1 / 0, **flags
+        )
+    runs = library.train(resume=True, seeds=3, **flags)
+    assert [run.summary["env_steps"] >= 400 for run in runs] == [True] * 3
+    assert [RunFolder(run).config().set["lookahead"] for run in runs] == [2] * 3
+    assert not (runs.dir / "pending.json").exists()
 
 
 @pytest.mark.parametrize("limit", [None, "750MiB"])

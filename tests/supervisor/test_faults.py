@@ -102,7 +102,7 @@ def test_a_killed_learner_comes_back_to_the_same_ring_and_actors(ringrl, checkpo
         f"--checkpoint-every {checkpoint_every}"
     )
     run.wait_for_updates(200)
-    actor, before = ringrl.pid_of("actor 0"), run.metrics[-1]
+    actor = ringrl.pid_of("actor 0")
     os.kill(ringrl.pid_of("learner"), signal.SIGKILL)
     run.wait_until(lambda: "Restarting the learner" in run.out)
     run.wait_for_updates(run.metrics[-1]["updates"] + 300)
@@ -111,8 +111,7 @@ def test_a_killed_learner_comes_back_to_the_same_ring_and_actors(ringrl, checkpo
     summary = run.exits(143).summary
     assert (summary["actor_restarts"], summary["learner_restarts"]) == (0, 1)
     assert len({identity for identity, _, _ in assert_nothing_lost(run)}) == 2
-    # The trainer counts its own updates, so this shows how far back it went.
-    assert summary["updates"] - run.policy["updates"] < before["updates"]
+    assert summary["updates"] == run.policy["updates"]  # which the trainer counts by itself
 
 
 def test_a_process_that_had_settled_is_replaced_at_once_and_its_successor_is_not(ringrl):

@@ -1,0 +1,96 @@
+"""Frequent copies of a learner's whole state, so that its death costs only seconds of updates.
+
+A snapshot is the length of a JSON note, that note, and then each tensor's bytes. The note holds
+what a model file's does: the nested state, with names in place of its tensors.
+"""
+
+import json
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from ringrl.core.quantities import format_size
+from ringrl.core.spaces import Array
+from ringrl.core.system import machine
+from ringrl.learner.counters import Label
+from ringrl.shm.snapshot import SnapshotMemory
+from ringrl.storage.model_file import FlatState, nested_state
+
+_SHORTEST_WAIT_S, _LONGEST_WAIT_S = 0.5, 4.5
+_USUAL_TIME_SHARE, _MOST_TIME_SHARE = 0.005, 0.019
+_LENGTH_BYTES = 8
+
+
+def wait_after(cost_s: float) -> float:
+    """The time until the next snapshot. A state so large that it cannot be copied within both
+    the longest wait and the largest share of the learner's time keeps to the share."""
+    wait_s = min(max(cost_s / _USUAL_TIME_SHARE, _SHORTEST_WAIT_S), _LONGEST_WAIT_S)
+    return max(wait_s, cost_s / _MOST_TIME_SHARE)
+
+
+class Snapshots:
+    def __init__(self, fd: int, say: Callable[[str], None]) -> None:
+        self._memory, self._say = SnapshotMemory(fd), say
+        self._next_s = time.monotonic() + _SHORTEST_WAIT_S
+        self._has_warned = False
+
+    def is_due(self) -> bool:
+        return time.monotonic() >= self._next_s
+
+    def take(self, flatten: Callable[[], FlatState], label: Label) -> bool:
+        """False if there is no room. A state that is not finite raises, and is not kept."""
+        began_s = time.thread_time()  # waiting for a busy core must not put the next one off
+        state = flatten()
+        layout = {
+            name: (str(tensor.dtype).removeprefix("torch."), tensor.shape)
+            for name, tensor in state.tensors.items()
+        }
+        note = json.dumps({"label": label, "state": state.tree, "tensors": layout}).encode()
+
+        def pieces() -> Iterator[bytes | Array]:
+            yield len(note).to_bytes(_LENGTH_BYTES) + note
+            for _, tensor in state.on_host():
+                yield _bytes_of(tensor)
+
+        size = _LENGTH_BYTES + len(note) + sum(each.nbytes for each in state.tensors.values())
+        is_kept = self._write(size, pieces())
+        self._next_s = time.monotonic() + wait_after(time.thread_time() - began_s)
+        return is_kept
+
+    def read(self) -> tuple[dict[str, Any], Label] | None:
+        """The state that an earlier learner of this run left, if any."""
+        if self._memory.is_empty:
+            return None
+        self._memory.read_into(length := bytearray(_LENGTH_BYTES), 0)
+        self._memory.read_into(text := bytearray(int.from_bytes(length)), _LENGTH_BYTES)
+        note, start, tensors = json.loads(text), _LENGTH_BYTES + len(text), {}
+        for name, (dtype, shape) in note["tensors"].items():
+            tensors[name] = tensor = torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
+            self._memory.read_into(_bytes_of(tensor), start)
+            start += tensor.nbytes
+        return nested_state(note["state"], tensors.__getitem__), Label(*note["label"])
+
+    def _write(self, size: int, pieces: Iterator[bytes | Array]) -> bool:
+        # Past a container's limit, the kernel kills a process instead of returning an error.
+        growth = self._memory.growth_for(size)
+        if not growth or growth < machine.free_memory().size // 2:
+            try:
+                self._memory.write(size, pieces)
+                return True
+            except OSError:
+                pass
+        self._memory.clear()  # it would soon be older than the last checkpoint
+        if not self._has_warned:
+            self._has_warned = True
+            self._say(
+                f"Warning: The learner's state has grown to {format_size(size)}, and there is no "
+                "memory for a copy. If the learner dies, the run goes back to its last checkpoint."
+            )
+        return False
+
+
+def _bytes_of(tensor: torch.Tensor) -> Array:
+    """A view of a contiguous tensor. NumPy has no bfloat16, so torch does the reinterpreting."""
+    return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy()

@@ -1,0 +1,50 @@
+"""`calls.json`: the calls that callbacks have made to the environments, for a resume to repeat.
+
+Each is a line, with its "arguments" as [POSITIONAL, KEYWORDS] in the form of
+`protocol/plain_data.py`. They are null if they hold code or objects, which are never stored.
+"""
+
+import json
+from pathlib import Path
+
+from ringrl.core.errors import refuse_newer_format
+from ringrl.core.system.files import write_atomically
+from ringrl.protocol.adjustments import Adjustments, Call
+from ringrl.storage.damage import reading
+
+FORMAT_VERSION = 1
+CALLS = "calls.json"
+
+
+def write_calls(path: Path, adjustments: Adjustments) -> None:
+    # Plain arguments are JSON already, and parsing thousands again would hold the run up.
+    calls = ",\n".join(
+        f'  {{"version": {call.version}, "method": {json.dumps(call.method)}, '
+        f'"arguments": {call.arguments.decode() if call.is_plain else "null"}}}'
+        for call in adjustments.calls
+    )
+    text = (
+        f'{{"format_version": {FORMAT_VERSION}, "version": {adjustments.version}, '
+        f'"forgotten_calls": {adjustments.forgotten_calls}, "calls": [\n{calls}\n]}}\n'
+    )
+    write_atomically(path, text.encode())
+
+
+def read_calls(path: Path) -> tuple[Adjustments, list[str]]:
+    """The calls that can be repeated, and the methods of those that cannot."""
+    with reading(path, "Mend it, or delete it to resume without the calls of callbacks."):
+        if not path.exists():
+            return Adjustments(), []
+        stored = json.loads(path.read_bytes())
+        refuse_newer_format(path, stored["format_version"], FORMAT_VERSION)
+        calls, unstored = [], {}
+        for entry in stored["calls"]:
+            method, arguments = str(entry["method"]), entry["arguments"]
+            if arguments is None:
+                unstored[method] = None
+            else:
+                text = json.dumps([*arguments], separators=(",", ":"))
+                calls.append(Call(int(entry["version"]), method, text.encode()))
+                calls[-1].values()  # so that damage is found here, and not in an actor
+        version = max([int(stored["version"]), *(call.version for call in calls)])
+        return Adjustments(version, {}, calls, int(stored["forgotten_calls"])), [*unstored]

@@ -1,0 +1,83 @@
+"""Keeping callbacks' calls to the environments on disk, and taking them up again on a resume."""
+
+import time
+import warnings
+from dataclasses import replace
+
+from ringrl.core.errors import RefusedError, RingrlWarning
+from ringrl.protocol.adjustments import Adjustments
+from ringrl.storage.calls_file import CALLS, read_calls, write_calls
+from ringrl.storage.damage import set_aside
+from ringrl.storage.run_folder import RunFolder
+
+_WRITING_TIME_SHARE = 0.05
+_OLD_CALLS = "calls-old.json"
+
+
+def calls_to_repeat(folder: RunFolder, env: str, has_callbacks: bool) -> Adjustments:
+    """For a resume on `env`. It writes nothing, since the run may yet be refused."""
+    path = folder.path / CALLS
+    adjustments, unstored = read_calls(path)
+    # What follows a # is a checksum, and edited code is still the same environment.
+    if folder.config().env.partition("#")[0] != env.partition("#")[0]:
+        if adjustments.calls:
+            _warn("--env has changed, so the calls that callbacks made to the old one are dropped.")
+        return Adjustments(adjustments.version)
+    if unstored:
+        cause = (
+            f"A callback called {', '.join(map(repr, unstored))} with code or objects, which a "
+            "run does not store, so those calls cannot be repeated."
+        )
+        if not has_callbacks:
+            raise RefusedError(
+                f"{cause} Resume with ringrl.train and a callback that makes them again, or "
+                f"remove them from {path}."
+            )
+        _warn(f"{cause} Make them again.")
+    return adjustments
+
+
+class StoredCalls:
+    """Its methods raise OSError if the file cannot be written."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+        self._version: int | None = None
+        self._next_s = 0.0
+
+    def store(self, adjustments: Adjustments, *, at_once: bool = False) -> bool:
+        """True if they were new. A callback may call at every episode, so writes are spaced."""
+        if not adjustments.version or adjustments.version == self._version:
+            return False
+        if (began_s := time.monotonic()) < self._next_s and not at_once:
+            return False
+        path = self._folder.path / CALLS
+        try:
+            if self._version is None and read_calls(path) != (
+                replace(adjustments, settings={}),
+                [],
+            ):
+                self._keep_old()
+            write_calls(path, adjustments)
+        finally:
+            self._next_s = began_s + (time.monotonic() - began_s) / _WRITING_TIME_SHARE
+        self._version = adjustments.version
+        return True
+
+    def forget_failed(self, adjustments: Adjustments, error: str) -> str | None:
+        """A call that ended the run would end every resume too. Gives what to tell the user."""
+        for index, call in enumerate(adjustments.calls):
+            if call.failure_note in error:
+                self._keep_old()
+                earlier = replace(adjustments, calls=adjustments.calls[:index])
+                write_calls(self._folder.path / CALLS, earlier)
+                return f"A resume repeats only the calls before this one of {call.method!r}."
+        return None
+
+    def _keep_old(self) -> None:
+        if (path := self._folder.path / CALLS).exists():
+            set_aside(path, _OLD_CALLS)
+
+
+def _warn(text: str) -> None:
+    warnings.warn(text, RingrlWarning, stacklevel=1)
