@@ -18,7 +18,7 @@ from ringrl.core.batch import Batch, Transitions
 from ringrl.core.config import OWN_LOOP
 from ringrl.core.errors import RingrlError
 from ringrl.core.system.signals import Terminated, stop_requests
-from ringrl.core.user_code import pickled_arguments
+from ringrl.core.user_code import library_defaults, pickled_arguments
 from ringrl.learner import learner
 from ringrl.protocol.link import ClosedError
 from ringrl.protocol.membership import join
@@ -198,7 +198,7 @@ class Learner:
         connection.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(config.threads)
         self.device = torch.device(config.device)
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[]), library_defaults.usual():
             torch.default_generator.manual_seed(config.seed)
             self.network = build_module(factory, membership.run.env).to(self.device)
         inner = connection.enter_context(learner.Learner(membership))

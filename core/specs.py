@@ -208,6 +208,8 @@ class RunSpec:
     """Where the run was started: an environment's imports and relative paths begin here."""
     demonstrations: RingShape | None = None
     """Their own ring, after the other. Nothing is ever evicted from it."""
+    variables: dict[str, str] = field(default_factory=dict, repr=False)
+    """The environment variables that `--send-env` names. They are never stored."""
 
     def fixed(self) -> dict[str, Any]:
         """What a checkpoint depends on, as JSON, under names that an error can use."""

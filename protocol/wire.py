@@ -13,7 +13,7 @@ from typing import Any, TypeVar, cast, get_args, get_origin, get_type_hints
 import msgpack
 import numpy as np
 
-PROTOCOL_VERSION = 3
+PROTOCOL_VERSION = 4
 MAX_MESSAGE_BYTES = 192 * 1024
 """On a link: under the default buffer of a Unix socket, which must hold a whole message."""
 _BATCH_BYTES = 64 * 1024

@@ -15,6 +15,7 @@ from ringrl.core.specs import RunSpec
 from ringrl.core.system.files import WriteError, writing
 from ringrl.core.system.process_memory import private_bytes
 from ringrl.core.system.signals import Interrupted, StopSignals
+from ringrl.core.user_code import privacy, variables
 from ringrl.core.warning_route import route_warnings
 from ringrl.protocol.keys import ACTOR_KEY, provide_keys
 from ringrl.protocol.messages import Progress
@@ -173,7 +174,11 @@ def live_run(
             methods = ", ".join(dict.fromkeys(repr(call.method) for call in calls))
             console.say(f"The environments get the earlier calls of {methods}, from {CALLS}.")
         run = LiveRun(
-            spec=replace(plan.run, config=replace(config, run_dir=os.fspath(folder.path))),
+            spec=replace(
+                plan.run,
+                config=replace(config, run_dir=os.fspath(folder.path)),
+                variables=variables.to_send(config.send_env),
+            ),
             folder=folder,
             ring_fd=ring_fd,
             weights_fd=weights_fd,
@@ -208,7 +213,7 @@ def _recording_the_end(run: LiveRun, past: Past) -> Iterator[None]:
             raise RingrlError(failure)
     except BaseException as error:
         run.console.log(str(error))
-        _record_end(run, "failed", str(error))
+        _record_end(run, "failed", privacy.hide(str(error)))
         if isinstance(error, RefusedError):
             raise RingrlError(str(error)) from None  # exit code 2 promises nothing was written
         raise

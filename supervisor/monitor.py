@@ -12,6 +12,7 @@ from ringrl.protocol.episodes import EpisodeCounts, Episodes
 from ringrl.protocol.messages import (
     ACTOR,
     EVALUATOR,
+    GATEWAY,
     LEARNER,
     Evaluation,
     Notice,
@@ -142,6 +143,10 @@ class Monitor:
         when = {"elapsed_s": round(self.elapsed_s, 3), "env_steps": env_steps}
         self._restarts.append(when | values)
         self._publish("restart", env_steps, values)
+        if role == GATEWAY:  # its sessions ended with it
+            lost, self.remote = self.remote.actors, RemoteReport([], self.remote.rejected)
+            for actor in lost:
+                self.take(RemoteLoss(actor, "the gateway ended"))
 
     def caveats(self) -> list[str]:
         """What was cut short, skipped or never happened since this start."""

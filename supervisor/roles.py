@@ -23,7 +23,13 @@ from ringrl.core.specs import RunSpec, first_difference
 from ringrl.core.system.files import HeldPath
 from ringrl.core.system.machine import available_cores
 from ringrl.core.system.process_tree import WORKER_VARIABLE
-from ringrl.core.user_code import pickled_arguments, script_modules
+from ringrl.core.user_code import (
+    generators,
+    library_defaults,
+    pickled_arguments,
+    script_modules,
+    variables,
+)
 from ringrl.envs.batched import Environments
 from ringrl.envs.sources import EnvSource
 from ringrl.learner.learner import Learner
@@ -48,7 +54,10 @@ def perform(job: Job) -> ActorFacts | LearnerFacts | None:
     match job:
         case ProbeActor():
             try:
-                return probe_actor(job)
+                with variables.watching() as reads, library_defaults.refusing_late_changes():
+                    facts = probe_actor(job)
+                read = reads.stored_form(script_modules.users_modules())
+                return replace(facts, script_state=facts.script_state | read)
             except RingrlError as error:  # such as an observation outside its space: bad input
                 raise RefusedError(str(error)) from None
         case ProbeLearner():
@@ -94,7 +103,9 @@ def make_players(
     config = run.config
     seed, process_seed = policy_seeds(config, membership.epoch)
     seed_process(process_seed)
-    environments = EnvSource(config, evaluation=evaluation).make(count, first_index)
+    source = EnvSource(config, evaluation=evaluation)
+    _seed_generators(process_seed)  # importing the user's modules may have seeded them
+    environments = source.make(count, first_index)
     here = replace(environments.spec, has_action_masks=run.env.has_action_masks)
     if difference := first_difference(here.spaces(), run.env.spaces()):
         raise RefusedError(f"Environment {first_index} has {difference}.")
@@ -103,9 +114,17 @@ def make_players(
     policy = algorithm.make_policy(run.env, seed)
     if config.accelerate:
         accelerate_policy(policy)
+    _seed_generators(process_seed + 1)  # and so may constructors, or the algorithm's module
+    advice = "Set it here too, or start the run with --send-env {name}."
+    variables.warn_of_differences(config.script_state, advice, only_read=True)
     with contextlib.suppress(OSError):  # another machine has no such file
         script_modules.warn_of_edits(HeldPath(config.run_dir or "", CONFIG).stat().st_mtime)
     return environments, policy
+
+
+def _seed_generators(seed: int) -> None:
+    seed_process(seed)
+    generators.reseed_shared(seed)
 
 
 def _run_role(job: RunRole) -> None:
@@ -128,6 +147,7 @@ def _run_role(job: RunRole) -> None:
         return
     with contextlib.suppress(OSError):
         os.chdir(membership.run.working_dir)
+    variables.receive(membership.run.variables)
     if membership.code_fd is not None:
         pickled_arguments.unpack(membership.code_fd)
     if job.role == RAY_DRIVER:

@@ -21,6 +21,7 @@ from ringrl.core.config import WHOLE_RUN, Flags
 from ringrl.core.system import libc
 from ringrl.core.system.process_tree import descendants, end_descendants
 from ringrl.core.system.signals import StopSignals
+from ringrl.core.user_code import generators
 from ringrl.learner.learner import REPORT_EVERY_S, Learner
 from ringrl.protocol.membership import Membership
 from ringrl.protocol.messages import Evaluate, Progress
@@ -46,7 +47,8 @@ class _OwnGenerators:
     def in_use(self) -> Iterator[None]:
         self._swap()
         try:
-            yield
+            with generators.keeping_shared():
+                yield
         finally:
             self._swap()
 

@@ -34,7 +34,7 @@ def run_of(command):
 def test_every_public_name_loads_and_every_flag_is_typed():
     assert all(getattr(api, name) for name in api.__all__)
     flags = {flag.name for flag in dataclasses.fields(RunConfig)}
-    no_keywords = {"script_state", "agents", "seeds"}
+    no_keywords = {"script_state", "agents", "versions", "seeds"}
     assert set(TrainFlags.__annotations__) == flags - no_keywords | {"config"}
 
 
