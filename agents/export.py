@@ -142,6 +142,11 @@ def _trace(policy: Policy, env: EnvSpec, example: PolicyInputs) -> torch.export.
             strict=False,
         )
     except Exception as error:
+        if any(isinstance(part, torch.jit.ScriptModule) for part in greedy.modules()):
+            raise RefusedError(
+                "torch.export cannot trace this policy's TorchScript encoder. Pass the same module "
+                "without torch.jit as encoder= to ringrl.load_policy, and export that policy."
+            ) from error
         raise RingrlError(
             "torch.export cannot trace this policy. In evaluation, its act() must use only torch "
             f"operations on the observations and masks. torch says: {error}"

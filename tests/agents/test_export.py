@@ -93,6 +93,11 @@ def test_a_policy_of_float32_is_exported_without_float64_or_source_files(agent, 
     assert onnx.TensorProto.DOUBLE not in types
 
 
+def scripted(space):
+    return torch.jit.script(torch.nn.Linear(space.shape[0], 4))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_what_cannot_be_exported_is_refused_and_leaves_no_file(tmp_path, monkeypatch):
     def export(agent, name):
         policy = agent.make_policy(VECTORS, 0)
@@ -100,6 +105,8 @@ def test_what_cannot_be_exported_is_refused_and_leaves_no_file(tmp_path, monkeyp
 
     with pytest.raises(RingrlError, match="cannot trace"):
         export(MuZero(), "policy.onnx")
+    with pytest.raises(RefusedError, match="TorchScript"):
+        export(DQN(encoder=scripted), "policy.pt2")
     with pytest.raises(RefusedError, match=r"\.pt2 or \.onnx"):
         export(DQN(), "policy.pt")
     monkeypatch.setitem(sys.modules, "onnxscript", None)

@@ -104,7 +104,7 @@ def test_reports_name_what_may_be_secret_and_show_only_what_is_asked_for(tmp_pat
         (path / "summary.json").write_text(json.dumps(summary | {"error": f"Refused {key}"}))
     one, several = (Page(report_html([path])) for path in (tmp_path / "a", tmp_path))
     for page in (one, several):
-        assert not re.search(r"key-one|token-two|id-three|1111|2222|3333|4444|#[0-9a-f]{5}\b", page.text)
+        assert not re.search(r"key-one|token-two|id-three|([1-4])\1{3}|#[0-9a-f]{5}\b", page.text)
     assert "lab.TOKEN" in one.text
     assert "Refused <env_kwargs.key>" in one.text
     assert [row[:2] for row in several.rows[1:4]] == [
