@@ -120,7 +120,7 @@ class RowMaker:
             columns["action_mask"][...] = self._environments.action_masks
         elif self._environments.gives_action_masks:
             raise RingrlError(
-                "The environment gave info['action_mask'] only after the run had begun. Give it "
+                "The environment gave an action mask only after the run had begun. Give it "
                 "from the first reset on."
             )
 

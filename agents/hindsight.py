@@ -4,8 +4,8 @@ A window reaches `her_horizon` steps ahead, so it has the goals that its episode
 achieve. One of them replaces its own, and the window is cut to the steps of a return.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -15,12 +15,22 @@ from ringrl.core.batch import Batch
 from ringrl.core.spaces import Array, map_parts
 from ringrl.core.specs import ACHIEVED, DESIRED
 
-Rule = Callable[[Array, Array], Array]
+
+class Rules(Protocol):
+    """A goal environment, as far as hindsight needs it."""
+
+    def relabel(
+        self, achieved: Array, given: Array, new: Array, paid: Array, terminated: Array
+    ) -> tuple[Array, Array]:
+        """The rewards and terminations of N steps, had the new goals been the given ones."""
+
+    def call(self, method: str, /, *args: Any, **kwargs: Any) -> None:
+        """Calls a method of the environment, which may change its rules."""
 
 
 class Hindsight:
-    def __init__(self, agent: Agent, rewards: Rule, terminated: Rule | None) -> None:
-        self._agent, self._rewards, self._terminated = agent, rewards, terminated
+    def __init__(self, agent: Agent, rules: Rules) -> None:
+        self._agent, self.rules = agent, rules
         self._cut: tuple[Batch, Batch] | None = None
 
     def __call__(self, batch: Batch) -> Batch:
@@ -55,20 +65,12 @@ class Hindsight:
         places, counts = np.arange(n), steps[rows]
         happened = places < counts[:, None]
         reached, given = (each[rows, 1 : 1 + n][happened] for each in (achieved, desired))
-        new = goals.repeat(counts, 0)
-
-        def ask(rule: Rule, goals: Array) -> Array:
-            values = np.zeros(happened.shape)
-            values[happened] = rule(reached, goals)
-            return values
-
-        # What does not depend on the goal stays, such as the price of a crash.
-        paid = rewards[rows] - ask(self._rewards, given) + ask(self._rewards, new)
-        if self._terminated:
-            by_given = ask(self._terminated, given)[np.arange(len(rows)), counts - 1] > 0
-            by_new = ask(self._terminated, new) > 0
-            terminated[rows] = by_new.any(1) | (terminated[rows] & ~by_given)
-            steps[rows] = np.where(by_new, places + 1, counts[:, None]).min(1)
+        paid, ends = rewards[rows], (places == counts[:, None] - 1) & terminated[rows, None]
+        paid[happened], ends[happened] = self.rules.relabel(
+            reached, given, goals.repeat(counts, 0), paid[happened], ends[happened]
+        )
+        terminated[rows] = ends.any(1)
+        steps[rows] = np.where(ends, places + 1, counts[:, None]).min(1)
         rewards[rows] = paid * (places < steps[rows, None])
         desired[rows] = goals[:, None]
 

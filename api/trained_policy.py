@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,11 +14,11 @@ from ringrl.actors.playing import ActionSelector
 from ringrl.agents.export import export_policy
 from ringrl.agents.networks.factories import example_inputs
 from ringrl.agents.registry import find_algorithm
+from ringrl.core.action_masks import MASK_KEY, MaskReader
 from ringrl.core.algorithm import Policy
-from ringrl.core.errors import RefusedError
+from ringrl.core.errors import RefusedError, RingrlWarning
 from ringrl.core.networks import as_array, load_weights
 from ringrl.core.spaces import Array
-from ringrl.envs.masks import MaskReader
 from ringrl.envs.observations import ObservationStore
 from ringrl.storage.policy_file import BEST_POLICY, FINAL_POLICY, read_policy
 from ringrl.storage.run_folder import RunFolder
@@ -62,7 +63,7 @@ class TrainedPolicy:
         self._selector = ActionSelector(self._policy, self._env, self._history, range(1))
         self._observations = np.zeros(1, self._env.observation.stored)
         self._store = ObservationStore(self._env.observation, self._observations)
-        self._masks = None if self._env.is_continuous else MaskReader(self._env)
+        self._masks = None if self._env.is_continuous else MaskReader(self._env, is_end_to_end=True)
         self._acted_on: tuple[Any, bytes] | None = None
         """The episode's latest observation, and what it held then."""
 
@@ -77,9 +78,17 @@ class TrainedPolicy:
     def __call__(self, observation: Any, action_mask: Any = None) -> Any:
         """The action for one observation, as the environment takes it.
 
+        A mask that is part of the observation is read from there. Pass any other as `action_mask`.
         An Atari observation is a preprocessed frame, or a stack of which the last is taken.
         """
         env, masks = self._env, self._read(observation, action_mask)
+        if env.has_action_masks and action_mask is None and MASK_KEY not in env.observation.parts:
+            warnings.warn(
+                "This policy was trained with action masks, and without one it may choose a "
+                "forbidden action. Pass info['action_mask'] or env.action_masks() as well.",
+                RingrlWarning,
+                stacklevel=2,
+            )
         self._push(self._selector)
         self._acted_on = (observation, self._observations.tobytes())
         chosen = self._selector.choose(masks, self._env_steps, True).actions
@@ -122,7 +131,11 @@ class TrainedPolicy:
             return None
         if self._masks is None:
             raise RefusedError("A mask needs discrete actions, but this policy's are a Box.")
-        return np.full((1, env.action_coding.options), self._masks.read(action_mask))
+        if action_mask is None and self._masks.is_in_observation:
+            allowed = self._masks.read_observation(self._observations[0])
+        else:
+            allowed = self._masks.read(action_mask)
+        return np.full((1, env.action_coding.options), allowed)
 
     def _push(self, selector: ActionSelector) -> None:
         if self._acted_on is None:

@@ -26,6 +26,8 @@ class Environments(ABC):
     have begun."""
     is_vector = False
     """Whether the user's environment decided how many there are."""
+    shared_simulator: str | None = None
+    """The class of an object that can be stepped, and that another environment holds too."""
 
     def __init__(
         self, spec: EnvSpec, envs: int, max_episode_steps: int | None, agents: int = 1
@@ -88,6 +90,11 @@ class Environments(ABC):
 
     def random_actions(self, rng: np.random.Generator) -> Array:
         return self.spec.action_coding.random(rng, self.action_masks)
+
+    def layers(self) -> list[Any]:
+        """The first environment's wrappers from the outside in, and last the environment itself,
+        as far as they are objects in this process."""
+        return []
 
     def method(self, name: str) -> Callable[..., Any] | None:
         """Of the first environment, if it has one of that name."""

@@ -1,6 +1,7 @@
 """Gymnasium's environments and the old gym's, stepped one after another."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,8 @@ from ringrl.core.spaces import Array
 from ringrl.core.system import heartbeat
 from ringrl.envs.gym_calls import GymCalls
 from ringrl.envs.hosted import HostedEnvironments
-from ringrl.envs.results import as_reward, numbers_in
+from ringrl.envs.masks import mask_method
+from ringrl.envs.results import as_reward, final_observation, numbers_in
 
 
 class GymEnvironments(HostedEnvironments):
@@ -25,6 +27,13 @@ class GymEnvironments(HostedEnvironments):
     def _begin(self) -> None:
         self._envs = list(map(GymCalls, self._made))
 
+    @cached_property
+    def _mask_methods(self) -> list[Callable[[], Any]]:
+        return list(map(mask_method, self._made))
+
+    def _ask_for_mask(self, index: int) -> Any:
+        return self._mask_methods[index]()
+
     def _reset(self, which: Array, seeds: Sequence[int] | None) -> Array:
         for n, i in enumerate(np.flatnonzero(which).tolist()):
             heartbeat.beat()
@@ -35,8 +44,6 @@ class GymEnvironments(HostedEnvironments):
             self._store.put(i, observation)
             self._store_mask(i, info, is_first=True)
             self.infos[i] = {}
-            if self._watch and i == 0:
-                self._warn_of_unread_mask(observation, info)
         self._store.check_values()
         return which
 
@@ -46,6 +53,9 @@ class GymEnvironments(HostedEnvironments):
             heartbeat.beat()
             observation, reward, terminated, truncated, info = self._envs[i].step(action)
             self.terminated[i], self.truncated[i] = terminated, truncated
+            if info and (terminated or truncated):
+                # An environment that resets itself has returned the next episode's observation.
+                observation = final_observation(info, observation)
             self._store.put(i, observation)
             self._store_mask(i, info, is_first=False)
             self.rewards[i] = as_reward(reward)

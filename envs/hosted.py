@@ -1,6 +1,7 @@
 """What all environments that a user's Python makes have in common, whatever their interface: what
 they return is checked against what they declare."""
 
+import contextlib
 import warnings
 import weakref
 from abc import abstractmethod
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 from gymnasium.error import DependencyNotInstalled
 
+from ringrl.core.action_masks import MASK_KEY, MaskReader
 from ringrl.core.errors import RefusedError, RingrlError, RingrlWarning, unknown_name
 from ringrl.core.gym_spaces import read_action_space, read_observation_space
 from ringrl.core.spaces import Array
@@ -17,9 +19,10 @@ from ringrl.core.specs import EnvSpec, first_difference
 from ringrl.core.system import heartbeat
 from ringrl.core.user_code.environment_index import making
 from ringrl.envs.batched import Environments
-from ringrl.envs.masks import MaskReader
+from ringrl.envs.masks import INFO_KEYS, MaskPlace, has_mask_method
 from ringrl.envs.observations import ObservationStore
-from ringrl.envs.wrappers import StatisticsWatch, layers, require_unshared, stepped_objects
+from ringrl.envs.running_statistics import StatisticsWatch
+from ringrl.envs.wrappers import layers, layers_to_first_member, require_unshared, stepped_objects
 
 _open: "weakref.WeakSet[HostedEnvironments]" = weakref.WeakSet()
 
@@ -35,13 +38,14 @@ class HostedEnvironments(Environments):
     ) -> None:
         self._made: list[Any] = []
         self._stepped: dict[int, Any] = {}
+        shared = None
         for index in range(first_index, first_index + (1 if self.is_vector else count)):
             heartbeat.beat()
             with making(index):
                 env = make()
             stepped = stepped_objects(env)
             for batch in (self, *_open):
-                require_unshared(stepped, batch._stepped)
+                shared = require_unshared(stepped, batch._stepped) or shared
             self._stepped |= stepped
             if not self._made:
                 spec, (envs, agents) = self._spec_of(env, frame_stack), self._size_of(env, count)
@@ -49,23 +53,36 @@ class HostedEnvironments(Environments):
             else:
                 self._require_same_spaces(env, f"Environment {index} differs from the first")
             self._made.append(env)
+        self.shared_simulator = shared
         self.frames_per_s = getattr(env, "metadata", {}).get("render_fps") or self.frames_per_s
         self._store = ObservationStore(spec.observation, self.observations)
-        self._masks = None if spec.is_continuous else MaskReader(spec)
-        self._watch: StatisticsWatch | None = StatisticsWatch(self.first)
+        self._masks: MaskReader | None = None
+        self._mask_place: MaskPlace | None = None
+        self._has_looked_for_masks = False
+        self._watch: StatisticsWatch | None = None
         self._is_tabled = spec.action_coding.is_one_choice
         if self._is_tabled:
             self._actions = spec.env_actions(np.arange(spec.action_count))
         self._begin()
+        self._watch = StatisticsWatch(self.first, self._distant_attribute)
         _open.add(self)
 
     @property
     def first(self) -> Any:
         return self._made[0]
 
+    def layers(self) -> list[Any]:
+        return layers_to_first_member(self.first)
+
     def method(self, name: str) -> Callable[..., Any] | None:
         found = (getattr(layer, name, None) for layer in layers(self.first))
         return next(filter(callable, found), None)
+
+    def take_statistics_watch(self) -> StatisticsWatch:
+        """For a caller that judges the wrappers itself, in place of the first step's warning."""
+        watch, self._watch = self._watch, None
+        assert watch is not None
+        return watch
 
     def call(self, method: str, /, *args: Any, **kwargs: Any) -> None:
         for env in self._made:
@@ -111,6 +128,10 @@ class HostedEnvironments(Environments):
     def _begin(self) -> None:
         """Once the environments have been made."""
 
+    def _distant_attribute(self, name: str) -> Any:
+        """An attribute of a vector environment's first member in another process, or None."""
+        return None
+
     def _spec_of(self, env: Any, frame_stack: int) -> EnvSpec:
         observations, actions = self._spaces_of(env)
         return EnvSpec(
@@ -132,38 +153,64 @@ class HostedEnvironments(Environments):
     def _check_step(self) -> None:
         self._store.check_values()
         if self._watch:
-            self._watch.warn_of_changes()
+            self._watch.warn_of_normalizers()
             self._watch = None
 
     def _store_mask(self, index: int, info: Mapping[str, Any], is_first: bool) -> None:
-        mask = info.get("action_mask")
-        if self._masks is None or (mask is None and not self.gives_action_masks):
+        """Call it once the stream's observation and `terminated` have been stored."""
+        if self._mask_place is None and (is_first or MASK_KEY in info):
+            self._find_masks(info, is_first)
+        if self._masks is None or self._mask_place is None:
             return
-        if not self.gives_action_masks and not is_first:
-            raise RingrlError(
-                "The environment's step() gave info['action_mask'], but its reset() did not. "
-                "Give it there too: the first action needs one."
-            )
-        self.gives_action_masks = True
-        self.action_masks[index] = self._masks.read(mask)
+        if self._mask_place is MaskPlace.OBSERVATION:
+            self.action_masks[index] = self._masks.read_observation(self.observations[index])
+        elif self._mask_place is MaskPlace.METHOD:
+            is_over = not is_first and self.terminated[index]
+            self.action_masks[index] = self._masks.read(self._asked_mask(index, is_over))
+        else:
+            self.action_masks[index] = self._masks.read(info.get(INFO_KEYS[self._mask_place]))
 
-    def _warn_of_unread_mask(self, observation: Any, info: Mapping[str, Any]) -> None:
-        """Other libraries look for a mask in other places."""
-        if self._masks is None or self.gives_action_masks:
+    def _asked_mask(self, index: int, is_terminated: bool) -> Any:
+        """sb3-contrib never asks in a terminal state, so a correct method may fail there."""
+        with contextlib.suppress(Exception) if is_terminated else contextlib.nullcontext():
+            return self._ask_for_mask(index)
+        return None
+
+    def _has_mask_method(self) -> bool:
+        return has_mask_method(self.first)
+
+    @abstractmethod
+    def _ask_for_mask(self, index: int) -> Any:
+        """What `action_masks()` gives for one stream."""
+
+    def _find_masks(self, info: Mapping[str, Any], is_first: bool) -> None:
+        """The first reset shows where the masks are. A mask in `info` may also come later."""
+        if self.spec.is_continuous:
             return
-        places = {
-            "an action_masks() method": any(hasattr(e, "action_masks") for e in layers(self.first)),
-            "info['action_masks']": "action_masks" in info,
-            "observation['action_mask']": isinstance(observation, Mapping)
-            and "action_mask" in observation,
-        }
-        for place in filter(places.get, places):
+        place = next((at for at, key in INFO_KEYS.items() if info.get(key) is not None), None)
+        if not self._has_looked_for_masks:
+            self._has_looked_for_masks = True
+            if place is None and MASK_KEY in self.spec.observation.parts:
+                place = MaskPlace.OBSERVATION
+            elif place is None and self._has_mask_method():
+                place = MaskPlace.METHOD
+        if place is None:
+            return
+        if self._reads_only_info_masks and place is not MaskPlace.INFO:
             warnings.warn(
-                f"The environment has {place}, but the policy keeps only to a mask in "
-                "info['action_mask']. Give it there, from both reset() and step().",
+                f"The environment has a mask in {place.value}, but this run was trained without "
+                "it, and goes on that way. Start a new run to use it, with --init-from.",
                 RingrlWarning,
                 stacklevel=1,
             )
+            return
+        if not is_first:
+            raise RingrlError(
+                f"The environment's step() gave {place.value}, but its reset() did not. "
+                "Give it there too: the first action needs one."
+            )
+        self._mask_place, self.gives_action_masks = place, True
+        self._masks = MaskReader(self.spec, is_end_to_end=place is MaskPlace.METHOD)
 
     def _require_same_spaces(self, env: Any, what: str) -> None:
         now = self._spec_of(env, self.spec.frame_stack)

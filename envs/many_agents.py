@@ -1,10 +1,14 @@
 """PettingZoo's parallel environments, in which one policy plays every agent.
 
-An agent's stream begins an episode when it appears in `env.agents`, and ends it when it leaves.
-The episode that a run reports is the environment's: its return is the sum of all the agents'.
+An agent's stream begins an episode when it appears in `env.agents`, and ends it when it is
+terminated or truncated, or leaves. The episode that a run reports is the environment's: it lasts
+while any agent plays, and its return is the sum of all the agents'.
+
+An agent that has ended should leave `env.agents`. One that lingers there is still given actions,
+since the environment may expect them, but nothing more of it is stored.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +17,7 @@ from ringrl.core.errors import RefusedError, RingrlError
 from ringrl.core.spaces import Array
 from ringrl.core.system import heartbeat
 from ringrl.envs.hosted import HostedEnvironments
+from ringrl.envs.masks import mask_of_agent
 from ringrl.envs.results import as_reward, numbers_in
 
 
@@ -50,7 +55,7 @@ class ManyAgentEnvironments(HostedEnvironments):
         ]
         if any(len(streams) != self.agents for streams in self._streams):
             raise RefusedError("The environments differ in their number of possible_agents.")
-        self._is_playing, self._has_joined = np.zeros((2, self.count), bool)
+        self._is_playing, self._has_joined, self._lingers = np.zeros((3, self.count), bool)
         self._is_over = np.zeros(self.envs, bool)
         self._returns: list[dict[Any, float]] = [{} for _ in self._made]
 
@@ -62,12 +67,9 @@ class ManyAgentEnvironments(HostedEnvironments):
             if not env.agents:
                 raise RingrlError("The environment has no agent after its reset().")
             own = slice(index * self.agents, (index + 1) * self.agents)
-            self._is_playing[own] = self._has_joined[own] = False
+            self._is_playing[own] = self._has_joined[own] = self._lingers[own] = False
             self._returns[index] = dict.fromkeys(env.possible_agents, 0.0)
             self._admit(index, observations, infos)
-            if self._watch and index == 0:
-                name = env.agents[0]
-                self._warn_of_unread_mask(observations[name], infos.get(name, {}))
         begun, self._has_joined = self._has_joined, np.zeros(self.count, bool)
         if begun.any():
             self._store.check_values()
@@ -80,23 +82,31 @@ class ManyAgentEnvironments(HostedEnvironments):
         self.rewards[:] = self.terminated[:] = self.truncated[:] = 0
         for index, env in enumerate(self._made):
             heartbeat.beat()
-            acting = {name: i for name, i in self._streams[index].items() if self.acted[i]}
+            streams = self._streams[index].items()
+            acting = {name: i for name, i in streams if self.acted[i]}
+            lingering = {name: i for name, i in streams if self._lingers[i]}
             observations, rewards, terminated, truncated, infos = env.step(
-                {name: chosen[i] for name, i in acting.items()}
+                {name: chosen[i] for name, i in (acting | lingering).items()}
             )
             self.episode_steps[index] += 1
             is_cut, present = bool(limit and self.episode_steps[index] >= limit), {*env.agents}
             for name, i in acting.items():
-                is_truncated = truncated.get(name, False)
+                is_terminated, is_truncated = _ends_of(name, terminated, truncated)
                 has_left = name not in present and not is_truncated
-                self.terminated[i] = terminated.get(name, False) or has_left
+                self.terminated[i] = is_terminated or has_left
                 self.truncated[i] = is_truncated or is_cut
                 self._is_playing[i] = not (self.terminated[i] or self.truncated[i])
+                self._lingers[i] = name in present and not self._is_playing[i]
                 self.rewards[i] = as_reward(rewards.get(name, 0))
                 if name in observations or not self.terminated[i]:  # no target reads a terminal one
                     self._see(name, i, observations, infos, is_first=False)
-            self._count_rewards(index, rewards)
-            self._is_over[index] = is_cut or not present
+            for name, i in lingering.items():
+                self._lingers[i] = name in present
+                if name in present and name in terminated:
+                    _require_ended(name, any(_ends_of(name, terminated, truncated)))
+            self._count_rewards(index, rewards, without=lingering)
+            ended = {name for name, i in streams if self._lingers[i]}
+            self._is_over[index] = is_cut or present <= ended
             if self._is_over[index]:
                 self.infos[index] = numbers_in({"return": self._returns[index], **infos})
             else:
@@ -106,17 +116,23 @@ class ManyAgentEnvironments(HostedEnvironments):
     def _count_step(self) -> Array:
         return self._is_over.copy()
 
-    def _count_rewards(self, index: int, rewards: Mapping[Any, Any]) -> None:
+    def _count_rewards(
+        self, index: int, rewards: Mapping[Any, Any], without: Iterable[Any]
+    ) -> None:
         returns = self._returns[index]
-        for name in returns.keys() & rewards.keys():
+        for name in (returns.keys() & rewards.keys()).difference(without):
             returns[name] += as_reward(rewards[name])
         self.episode_returns[index] = sum(returns.values())
+
+    def _ask_for_mask(self, index: int) -> Any:
+        env = self._made[index // self.agents]
+        return mask_of_agent(env, list(env.possible_agents)[index % self.agents])
 
     def _admit(self, index: int, observations: Any, infos: Any) -> None:
         for name in self._made[index].agents:
             if (i := self._streams[index].get(name)) is None:
                 raise RingrlError(f"The agent {name!r} is not one of possible_agents.")
-            if not self._is_playing[i]:
+            if not (self._is_playing[i] or self._lingers[i]):
                 self._see(name, i, observations, infos, is_first=True)
                 self._has_joined[i] = True
 
@@ -125,3 +141,21 @@ class ManyAgentEnvironments(HostedEnvironments):
             raise RingrlError(f"The environment returned no observation for the agent {name!r}.")
         self._store.put(i, observations[name])
         self._store_mask(i, infos.get(name) or {}, is_first)
+
+
+def _ends_of(
+    name: Any, terminated: Mapping[Any, Any], truncated: Mapping[Any, Any]
+) -> tuple[bool, bool]:
+    """Environments that were written for RLlib end every agent with the one key "__all__". They
+    also set it when each agent has ended in its own way, so an agent's own flags come first."""
+    key = name if terminated.get(name) or truncated.get(name) else "__all__"
+    return bool(terminated.get(key)), bool(truncated.get(key))
+
+
+def _require_ended(name: Any, has_ended: bool) -> None:
+    if not has_ended:
+        raise RingrlError(
+            f"The agent {name!r} stayed in env.agents after its episode had ended, and is now "
+            "neither terminated nor truncated, so it is unclear whether it plays. Remove an agent "
+            "from env.agents in the step that ends it. It may join again in a later step."
+        )

@@ -1,4 +1,4 @@
-"""An environment's rewards and infos, as the numbers that a run keeps of them."""
+"""An environment's rewards and infos, as what a run keeps of them."""
 
 import itertools
 import math
@@ -13,7 +13,16 @@ from ringrl.core.errors import RingrlError, RingrlWarning
 MOST_INFO_NUMBERS, LONGEST_INFO_NAME = 16, 64
 LARGEST_REWARD = float(np.finfo(np.float32).max)
 
+FINAL_OBSERVATION_KEYS = ("final_obs", "final_observation", "terminal_observation")
+"""Gymnasium's name, the one that it had before 1.0, and Stable-Baselines3's."""
+
 _DEEPEST_INFO = 3
+
+
+def final_observation(info: Mapping[str, Any], otherwise: Any = None) -> Any:
+    """What an environment that resets within a step leaves in that step's info."""
+    found = (info.get(key) for key in FINAL_OBSERVATION_KEYS)
+    return next((value for value in found if value is not None), otherwise)
 
 
 def numbers_in(info: Mapping[str, Any]) -> dict[str, float]:

@@ -14,7 +14,7 @@ from ringrl.core.config import NO_ENV, RunConfig
 from ringrl.core.errors import RefusedError, unknown_name
 from ringrl.core.settings import ATARI_PREFIX, list_settings, split_settings
 from ringrl.core.specs import EnvSpec, first_difference
-from ringrl.core.user_code import pickled_arguments, script_modules
+from ringrl.core.user_code import library_defaults, pickled_arguments, script_modules
 from ringrl.core.user_code.loading import import_source, load_object, parameters_of, public_names
 from ringrl.envs import atari, registrations
 from ringrl.envs.batched import Environments
@@ -91,6 +91,7 @@ class EnvSource:
         self.settings = list_settings(self._atari, ATARI_PREFIX) if self._atari else {}
         """The `--set` keys that it uses, defaults included."""
 
+    @library_defaults.for_environments
     def make(self, count: int, first_index: int = 0, *, rendering: bool = False) -> Environments:
         with _refusing_missing_packages(self._flags.env), registrations.registering(self._stored):
             if self._atari:

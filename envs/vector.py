@@ -1,38 +1,63 @@
 """A vector environment: Gymnasium's in each autoreset mode, EnvPool's, or Stable-Baselines3's.
 
-Each resets an ended episode in its own way, which this hides:
-
-    disabled    when it is asked to
-    same step   at once. It returns the new observation, and has the final one in its info
-    next step   in the step after, whose action it ignores. The stream sits that step out
+Each resets an ended episode in its own way, which this hides.
 """
 
+import contextlib
+import copy
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
+from ringrl.core.action_masks import MASK_KEY
 from ringrl.core.errors import RefusedError, RingrlError
-from ringrl.core.spaces import Array
+from ringrl.core.spaces import Array, part_name, pick
+from ringrl.envs.autoreset import OverwrittenFinals, declared_mode, overwritten, wrong_mode
 from ringrl.envs.hosted import HostedEnvironments
-from ringrl.envs.results import LARGEST_REWARD, as_reward, numbers_in
-from ringrl.envs.wrappers import layers
+from ringrl.envs.masks import INFO_KEYS, MASK_METHOD, MaskPlace, has_mask_method, mask_method
+from ringrl.envs.results import (
+    FINAL_OBSERVATION_KEYS,
+    LARGEST_REWARD,
+    as_reward,
+    final_observation,
+    numbers_in,
+)
+from ringrl.envs.vector_infos import info_of, only_masks
+from ringrl.envs.wrappers import attributes_of, intercepting, layers, members, owner_of
 
 _ALL = slice(None)
+_NO_RESULTS = (*FINAL_OBSERVATION_KEYS, "TimeLimit.truncated")
+_ENVPOOLS_IDS = ("env_id", "players")
 
 
 class VectorEnvironments(HostedEnvironments):
     is_vector = True
 
+    def method(self, name: str) -> Callable[..., Any] | None:
+        """The vector environment's own method, or else that of its first member."""
+        if own := super().method(name):
+            return own
+        if self._members:
+            return getattr(owner_of(name, layers(self._members[0])), name, None)
+        if not self._distant_members_have(name):
+            return None
+        only_first = {"indices": 0} if self._is_sb3 else {}
+        return lambda *args: self._call_members(name, *args, **only_first)[0]
+
     def call(self, method: str, /, *args: Any, **kwargs: Any) -> None:
         """The vector environment's own method, or else that of each environment in it."""
-        forward = self.method("env_method" if self._is_sb3 else "call")
-        if self.method(method) or forward is None:
+        if super().method(method) or self._call_members is None:
             super().call(method, *args, **kwargs)
         else:
-            forward(method, *args, **kwargs)
+            self._call_members(method, *args, **kwargs)
+
+    def release(self) -> None:
+        super().release()
+        self._interceptions.close()
 
     def render(self) -> Array | None:
         pictures = self.first.render()
@@ -47,11 +72,11 @@ class VectorEnvironments(HostedEnvironments):
         return int(env.num_envs), 1
 
     def _begin(self) -> None:
-        env = self.first
+        env, inner = self.first, layers(self.first)[-1]
         self._is_sb3 = hasattr(env, "env_method")
-        self._is_envpool = any(hasattr(layer, "all_env_ids") for layer in layers(env))
-        self._mode = AutoresetMode.SAME_STEP if self._is_sb3 else _declared_mode(env)
-        if self._is_envpool and layers(env)[-1].is_async:
+        is_envpool = any(hasattr(layer, "all_env_ids") for layer in layers(env))
+        self._mode = AutoresetMode.SAME_STEP if self._is_sb3 else declared_mode(env)
+        if is_envpool and inner.is_async:
             raise RefusedError(
                 "This EnvPool is asynchronous, but an actor steps all its environments together. "
                 "Leave out batch_size, and pass --actors for more at once."
@@ -62,11 +87,76 @@ class VectorEnvironments(HostedEnvironments):
                 "itself. Give that environment the limit, as its own max_episode_steps."
             )
         self.has_stream_episodes = self._mode == AutoresetMode.NEXT_STEP
+        self._everyone = np.ones(self.count, bool)
         self._has_ended = np.zeros(self.count, bool)
         self._is_ready = np.zeros(self.count, bool)
         """Whether the next episode's first observation is known."""
         self._firsts = self.observations.copy() if self._mode == AutoresetMode.SAME_STEP else None
         self._first_masks = self.action_masks.copy()
+        self._is_wrapped = env is not inner
+        """A wrapper may change the results of a stream that is idle."""
+        self._no_results = _NO_RESULTS + _ENVPOOLS_IDS * is_envpool
+        self._statistics_keys = {attributes_of(x).get("_stats_key", "episode") for x in layers(env)}
+        """Under which vector wrappers report an episode, beside the next one's first info."""
+
+        self._members = members(env)
+        self._call_members: Any = super().method("env_method" if self._is_sb3 else "call")
+        self._asked_masks: Any = None
+        self._final_masks: dict[int, Any] = {}
+        self._interceptions = contextlib.ExitStack()
+        self._overwritten = OverwrittenFinals(self.spec.observation, inner)
+        for i, member in enumerate(self._members if self._firsts is not None else ()):
+            keep = partial(self._keep_final_results, i)
+            self._interceptions.enter_context(intercepting(member, "step", keep))
+
+    def _keep_final_results(self, i: int, results: Any) -> Any:
+        """Runs between a member's last step and its reset, which may overwrite its arrays."""
+        observation, reward, *ends, info = results
+        if not any(ends):
+            return results
+        if self._mask_place is MaskPlace.METHOD and self._member_mask_methods:
+            self._final_masks[i] = copy.deepcopy(self._asked_mask(i, is_terminated=ends[0]))
+        masks = {key: copy.deepcopy(info[key]) for key in INFO_KEYS.values() if key in info}
+        return copy.deepcopy(observation), reward, *ends, {**info, **masks}
+
+    # Members in other processes
+
+    def _distant_members_have(self, name: str) -> bool:
+        """Asking for an attribute that is missing would end the members' processes."""
+        if self._members or self._call_members is None:
+            return False
+        with contextlib.suppress(AttributeError, NotImplementedError):
+            if self._is_sb3:
+                return bool(self.first.has_attr(name))
+            return bool(self._call_members("has_wrapper_attr", name)[0])
+        return False
+
+    def _distant_attribute(self, name: str) -> Any:
+        if not self._distant_members_have(name):
+            return None
+        values = self.first.get_attr(name, 0) if self._is_sb3 else self._call_members(name)
+        return values[0] if values else None
+
+    # Masks
+
+    def _has_mask_method(self) -> bool:
+        is_near = any(map(has_mask_method, [self.first, *self._members[:1]]))
+        return is_near or self._distant_members_have(MASK_METHOD)
+
+    @cached_property
+    def _member_mask_methods(self) -> list[Callable[[], Any]]:
+        return [] if has_mask_method(self.first) else list(map(mask_method, self._members))
+
+    def _ask_for_mask(self, index: int) -> Any:
+        if self._member_mask_methods:
+            return self._member_mask_methods[index]()
+        if self._asked_masks is None:
+            is_own = has_mask_method(self.first)
+            masks = mask_method(self.first)() if is_own else self._call_members(MASK_METHOD)
+            self._asked_masks = masks.detach().cpu() if hasattr(masks, "detach") else masks
+        return self._asked_masks[index]
+
+    # Stepping
 
     def _reset(self, which: Array, seeds: Sequence[int] | None) -> Array:
         # Only evaluation cuts an episode short, and then there is no way but to reset them all.
@@ -74,16 +164,23 @@ class VectorEnvironments(HostedEnvironments):
         if is_cut or seeds is not None:
             return self._reset_all(None if seeds is None else seeds[0])
         if self._mode == AutoresetMode.DISABLED:
-            observations, info = self.first.reset(options={"reset_mask": which.copy()})
-            self._take(observations, info, is_first=True)
-            self._store.check_values()
-            return which
+            return self._reset_some(which) if which.any() else which
         begun, self._is_ready = self._is_ready, np.zeros(self.count, bool)
         if self._firsts is not None:
             self.observations[begun] = self._firsts[begun]
             self.action_masks[begun] = self._first_masks[begun]
             self._store.check_values()
         return begun
+
+    def _reset_some(self, which: Array) -> Array:
+        others = self.observations[~which]
+        observations, info = self.first.reset(options={"reset_mask": which.copy()})
+        self._take(observations, info, is_first=which, streams=which)
+        if not self._is_wrapped and (self.observations[~which] != others).any():
+            raise wrong_mode(self._mode, "reset() changed environments outside its 'reset_mask'")
+        self.observations[~which] = others
+        self._store.check_values()
+        return which
 
     def _reset_all(self, seed: int | None) -> Array:
         env = self.first
@@ -95,9 +192,8 @@ class VectorEnvironments(HostedEnvironments):
             with warnings.catch_warnings():  # the seed that it was made with stands
                 warnings.filterwarnings("ignore", "EnvPool seeds are fixed")
                 observations, info = env.reset(seed=seed)
-        self._take(observations, info, is_first=True)
+        self._take(observations, info, is_first=self._everyone)
         self._store.check_values()
-        self._warn_of_unread_mask(observations, info if isinstance(info, Mapping) else {})
         self._has_ended[:] = self._is_ready[:] = False
         self.episode_returns[:] = self.episode_steps[:] = 0
         return np.ones(self.count, bool)
@@ -113,74 +209,105 @@ class VectorEnvironments(HostedEnvironments):
         self.rewards[:] = _as_array(rewards)
         if not np.abs(self.rewards).max() <= LARGEST_REWARD:
             list(map(as_reward, self.rewards.tolist()))
-        self._take(observations, info, is_first=False)
         if self.has_stream_episodes:
-            self._is_ready, idle = self._has_ended, self._has_ended
-            np.logical_not(idle, out=self.acted)
-            self.rewards[idle] = self.terminated[idle] = self.truncated[idle] = 0
+            self._sit_out(self._has_ended)
         self._has_ended = ended = self.terminated | self.truncated
-        if self._firsts is not None:
-            self._is_ready = ended.copy()
-            self._firsts[ended] = self.observations[ended]
-            self._first_masks[ended] = self.action_masks[ended]
-        limit = self._max_episode_steps
-        is_last = ended | (self.episode_steps + 1 >= limit) if limit else ended
-        for i in np.flatnonzero(is_last).tolist() if len(info) or self._firsts is not None else ():
-            last = _info_of(info, i)
-            self.infos[i] = numbers_in(last if self._firsts is None else self._take_final(i, last))
+        if self._firsts is not None and ended.any():
+            self._take_ends(observations, info, ended)
+        else:
+            self._take(observations, info, is_first=self._is_ready)
+            limit = self._max_episode_steps
+            is_last = ended | (self.episode_steps + 1 >= limit) if limit else ended
+            for i in np.flatnonzero(is_last).tolist() if len(info) else ():
+                last = info_of(info, i, self.count)
+                self._require_no_reset_yet(i, last)
+                self._report(i, last)
         self._check_step()
 
-    def _take(self, observations: Any, info: Any, is_first: bool) -> None:
-        self._store.put(_ALL, observations)
-        has_masks = "action_mask" in (info if isinstance(info, Mapping) else [*info, {}][0])
-        for i in range(self.count) if has_masks else ():
-            # After a partial reset, the others' masks stand.
-            if "action_mask" in (own := _info_of(info, i)) or not is_first:
-                self._store_mask(i, own, is_first)
+    def _sit_out(self, idle: Array) -> None:
+        self._is_ready = idle
+        np.logical_not(idle, out=self.acted)
+        if np.count_nonzero(self.outcomes[1:, idle]):
+            raise wrong_mode(self._mode, "a step that should only reset ended an episode")
+        if not self._is_wrapped and np.count_nonzero(self.rewards[idle]):
+            raise wrong_mode(self._mode, "a step that should only reset paid a reward")
+        self.rewards[idle] = 0
 
-    def _take_final(self, i: int, info: dict[str, Any]) -> Mapping[str, Any]:
-        """Puts an ended episode's last observation and mask in place, and gives its last info."""
-        key = "terminal_observation" if self._is_sb3 else "final_obs"
-        if key not in info:
+    def _take(self, observations: Any, info: Any, is_first: Array, streams: Any = None) -> None:
+        """Stores the observations, and the masks of the `streams`, which are all by default."""
+        self._store.put(_ALL, observations)
+        self._asked_masks = None
+        masks = only_masks(info, INFO_KEYS.values(), self.count) if len(info) else info
+        if len(masks) or self.gives_action_masks or not self._has_looked_for_masks:
+            for i in np.flatnonzero(self._everyone if streams is None else streams).tolist():
+                self._store_mask(i, info_of(masks, i, self.count), is_first[i])
+
+    def _require_no_reset_yet(self, i: int, info: Mapping[str, Any]) -> None:
+        if (final := final_observation(info)) is not None:
+            returned = self.observations[i].tobytes()
+            self._store.put(i, final)
+            if self.observations[i].tobytes() != returned:
+                raise wrong_mode(self._mode, "its info has a final observation, as in SAME_STEP")
+
+    def _report(self, i: int, info: Mapping[str, Any]) -> None:
+        self.infos[i] = numbers_in({k: v for k, v in info.items() if k not in self._no_results})
+
+    # Same-step autoreset
+
+    def _take_ends(self, observations: Any, info: Any, ended: Array) -> None:
+        """Sets the next episodes' first observations and masks aside, and stores the final ones."""
+        assert self._firsts is not None
+        is_judged = not self._members and self._overwritten.is_undecided
+        before = self.observations.copy() if is_judged else None
+        present = info
+        if self._is_sb3:
+            firsts = getattr(layers(self.first)[-1], "reset_infos", [{}] * self.count)
+            present = [firsts[i] if ended[i] else info[i] for i in range(self.count)]
+        self._take(observations, present, is_first=ended)
+        self._is_ready = ended.copy()
+        self._firsts[ended] = self.observations[ended]
+        self._first_masks[ended] = self.action_masks[ended]
+        for i in np.flatnonzero(ended).tolist():
+            own = info_of(info, i, self.count)
+            self._store.put(i, final := self._final_in(own))
+            if before is not None:
+                self._require_own_memory(final, observations)
+                seen = before[i], self.observations[i], self._firsts[i]
+                self._overwritten.judge(*seen, self.terminated[i])
+            if isinstance(last := own.get("final_info"), Mapping):
+                self._store_final_mask(i, last)
+                self._report(i, {**last, **{k: own[k] for k in self._statistics_keys & own.keys()}})
+            else:
+                self._store_final_mask(i, own if self._is_sb3 else {})
+                self._report(i, own)
+
+    def _final_in(self, info: Mapping[str, Any]) -> Any:
+        if (final := final_observation(info)) is None:
+            key = "terminal_observation" if self._is_sb3 else "final_obs"
             raise RingrlError(
                 f"The vector environment ended an episode with no info[{key!r}], so its final "
                 "observation is lost. Give it there, or correct metadata['autoreset_mode']."
             )
-        self._store.put(i, info.pop(key))
-        if self._is_sb3:
-            info.pop("TimeLimit.truncated", None)
-            if self._masks and self.gives_action_masks:
-                first = layers(self.first)[-1].reset_infos[i]
-                self._first_masks[i] = self._masks.read(first.get("action_mask"))
-            return info
-        last: Mapping[str, Any] = info.get("final_info", {})
-        self._store_mask(i, last, is_first=False)
-        return last
+        return final
 
+    def _require_own_memory(self, final: Any, observations: Any) -> None:
+        for path, _ in self.spec.observation.leaves():
+            parts = pick(final, path), pick(observations, path)
+            if all(isinstance(part, np.ndarray) for part in parts) and np.shares_memory(*parts):
+                raise overwritten(part_name(path))
 
-def _declared_mode(env: Any) -> AutoresetMode:
-    try:
-        return AutoresetMode(env.metadata["autoreset_mode"])
-    except (AttributeError, KeyError, ValueError):
-        raise RefusedError(
-            f"The vector environment, a {type(env).__name__}, does not say when it resets an ended "
-            "episode. Set its metadata['autoreset_mode'] to a gymnasium.vector.AutoresetMode."
-        ) from None
+    def _store_final_mask(self, i: int, info: Mapping[str, Any]) -> None:
+        if self._masks is None or self._mask_place is not MaskPlace.METHOD:
+            self._store_mask(i, info, is_first=False)
+        elif i in self._final_masks or self.terminated[i] or MASK_KEY in info:
+            self.action_masks[i] = self._masks.read(self._final_masks.pop(i, info.get(MASK_KEY)))
+        else:
+            raise RingrlError(
+                "The vector environment reset a truncated episode before action_masks() could be "
+                "asked for its last mask, which the target needs. Give the mask in "
+                "info['action_mask'], or use DummyVecEnv or SyncVectorEnv with more --actors."
+            )
 
 
 def _as_array(values: Any) -> Array:
     return np.asarray(values.detach().cpu() if hasattr(values, "detach") else values).reshape(-1)
-
-
-def _info_of(info: Any, i: int) -> dict[str, Any]:
-    """Gymnasium keeps an array for each key, and under "_key" which of its entries are real."""
-    if not isinstance(info, Mapping):
-        return dict(info[i])
-    own = {}
-    for key, values in info.items():
-        if str(key)[:1] != "_" and (f"_{key}" not in info or info[f"_{key}"][i]):
-            if isinstance(values, Mapping):
-                own[key] = _info_of(values, i)
-            elif np.ndim(values):
-                own[key] = values[i]
-    return own

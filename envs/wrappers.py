@@ -1,8 +1,9 @@
 """What an environment's wrappers and inner parts mean for a run."""
 
 import contextlib
-import re
+import itertools
 import warnings
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
@@ -11,23 +12,53 @@ import numpy as np
 
 from ringrl.core.errors import RefusedError, RingrlWarning
 
-_STATISTIC = re.compile(
-    r"(^|_)(means?|mu|avg|rms|var|variance|std|sigma|m2|moments?|scaler|normali[sz]er)($|_)", re.I
-)
-_NORMALIZING_CLASS = re.compile(r"normali[sz]|standardi[sz]|whiten|running|scaler", re.I)
 _LEAVE_THE_TASK = {"OrderEnforcing", "PassiveEnvChecker", "RecordEpisodeStatistics", "Monitor"}
 
 
 def layers(env: Any) -> list[Any]:
     """The wrappers from the outside in, and last the environment itself."""
     found = [env]
-    while _can_step(inner := _inner(found[-1])) and len(found) < 100:
+    while can_step(inner := _inner(found[-1])) and len(found) < 100:
         found.append(inner)
     return found
 
 
+def members(env: Any) -> list[Any]:
+    """The environments inside a vector environment, where it steps them in this process."""
+    inner = attributes_of(vector := layers(env)[-1]).get("envs")
+    is_one_each = isinstance(inner, list) and len(inner) == getattr(vector, "num_envs", None)
+    return inner if is_one_each and all(map(can_step, inner)) else []  # type: ignore[arg-type, return-value]
+
+
+def layers_to_first_member(env: Any) -> list[Any]:
+    """`layers`, followed by those of a vector environment's first member."""
+    return layers(env) + [layer for member in members(env)[:1] for layer in layers(member)]
+
+
+def owner_of(name: str, found: list[Any]) -> Any:
+    """The outermost of the layers that has the attribute itself, or None. The old gym's wrappers
+    and Stable-Baselines3's also answer for the layers inside them."""
+    own = (layer for layer in found if name in attributes_of(layer) or hasattr(type(layer), name))
+    answering = (layer for layer in found if hasattr(layer, name))
+    return next(itertools.chain(own, answering), None)
+
+
+@contextlib.contextmanager
+def intercepting(layer: Any, name: str, change: Callable[[Any], Any]) -> Iterator[None]:
+    """Passes each result of one object's method through `change`."""
+    method, attributes = getattr(layer, name), vars(layer)
+    was_own = name in attributes
+    attributes[name] = lambda *args, **kwargs: change(method(*args, **kwargs))
+    try:
+        yield
+    finally:
+        del attributes[name]
+        if was_own:
+            attributes[name] = method
+
+
 def _inner(wrapper: Any) -> Any:
-    attributes = _attributes(wrapper)
+    attributes = attributes_of(wrapper)
     return attributes.get("env", attributes.get("venv"))  # Stable-Baselines3's name
 
 
@@ -37,12 +68,14 @@ def stepped_objects(env: Any) -> dict[int, Any]:
     while unseen:
         if id(item := unseen.pop()) not in found:
             found[id(item)] = item
-            unseen += filter(_can_step, _attributes(item).values())
+            unseen += filter(can_step, attributes_of(item).values())
     return found
 
 
-def require_unshared(own: dict[int, Any], others: dict[int, Any]) -> None:
-    """Takes the `stepped_objects` of a new environment, and of this process's other ones."""
+def require_unshared(own: dict[int, Any], others: dict[int, Any]) -> str | None:
+    """Takes the `stepped_objects` of a new environment, and of this process's other ones. Gives
+    the class of a simulator that they share, which may keep their states apart."""
+    name = None
     for shared in (item for key, item in own.items() if key in others):
         name = type(shared).__name__
         if hasattr(shared, "action_space"):
@@ -57,46 +90,7 @@ def require_unshared(own: dict[int, Any], others: dict[int, Any]) -> None:
             RingrlWarning,
             stacklevel=1,
         )
-
-
-class StatisticsWatch:
-    """Finds wrappers that keep running statistics, by seeing those change as they step."""
-
-    def __init__(self, env: Any) -> None:
-        self._layers = layers(env)
-        self._before = [self._statistics(layer) for layer in self._layers]
-
-    def warn_of_changes(self) -> None:
-        for layer, before in zip(self._layers, self._before, strict=True):
-            now = self._statistics(layer)
-            if not (changed := [name for name in now if now[name] != before.get(name)]):
-                continue
-            name = type(layer).__name__
-            is_rewards = re.search("reward|ret(urn|_)", f"{name} {changed}", re.I)
-            warnings.warn(
-                f"{name} keeps running statistics. Each environment has its own, and they start "
-                "afresh in evaluation, after a restart and after a resume. The saved policy has "
-                "none of them. Remove it, and pass --set "
-                f"normalize_{'rewards' if is_rewards else 'observations'}=true.",
-                RingrlWarning,
-                stacklevel=1,
-            )
-
-    def _statistics(self, layer: Any) -> dict[str, bytes]:
-        is_wrapper = layer is not self._layers[-1]
-        normalizes = is_wrapper and _NORMALIZING_CLASS.search(type(layer).__name__)
-        found = {}
-        for name, value in _attributes(layer).items():
-            if _can_step(value):
-                continue
-            inner = value if isinstance(value, dict) else _attributes(value)
-            if (
-                {"mean", "count"} <= inner.keys()
-                or (is_wrapper and _STATISTIC.search(name))
-                or (normalizes and not isinstance(value, int))
-            ):
-                found[name] = _numbers(value)
-        return found
+    return name
 
 
 def solved_return(env: Any, *, by_factory: bool) -> float | None:
@@ -119,25 +113,27 @@ def _is_as_registered(env: Any, registered: gymnasium.envs.registration.EnvSpec)
     def outline(env: Any) -> object:
         *wrappers, inner = layers(env)
         names = [type(w).__name__ for w in wrappers if type(w).__name__ not in _LEAVE_THE_TASK]
-        state = {name: _numbers(value) for name, value in vars(inner).items() if name != "spec"}
+        state = {
+            name: numbers_as_bytes(value) for name, value in vars(inner).items() if name != "spec"
+        }
         return names, state, repr(inner.spec.kwargs), env.spec.max_episode_steps
 
     with contextlib.closing(gymnasium.make(registered)) as plain:
         return outline(plain) == outline(env)
 
 
-def _numbers(value: Any, depth: int = 2) -> bytes:
+def numbers_as_bytes(value: Any, depth: int = 2) -> bytes:
     """The numbers in a value and its attributes, in a form that can be compared."""
     if isinstance(value, int | float | np.generic | np.ndarray) or hasattr(value, "detach"):
         return np.asarray(value.detach().cpu() if hasattr(value, "detach") else value).tobytes()
-    items = value if isinstance(value, dict) else _attributes(value)
+    items = value if isinstance(value, dict) else attributes_of(value)
     parts = value if isinstance(value, list | tuple) else items.values()
-    return b"".join(_numbers(part, depth - 1) for part in parts) if depth else b""
+    return b"".join(numbers_as_bytes(part, depth - 1) for part in parts) if depth else b""
 
 
-def _attributes(value: Any) -> dict[str, Any]:
+def attributes_of(value: Any) -> dict[str, Any]:
     return {} if isinstance(value, type | ModuleType) else getattr(value, "__dict__", {})
 
 
-def _can_step(value: Any) -> bool:
+def can_step(value: Any) -> bool:
     return all(callable(getattr(type(value), name, None)) for name in ("reset", "step"))

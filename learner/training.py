@@ -15,10 +15,11 @@ from ringrl.core.batch import Batch
 from ringrl.core.config import RunConfig
 from ringrl.core.specs import EnvSpec
 from ringrl.core.system import libc
-from ringrl.envs.goals import GoalRules
+from ringrl.envs.goals import GoalRules, in_this_process
 from ringrl.envs.sources import EnvSource
 from ringrl.learner.learner import Learner
 from ringrl.learner.threads import ThreadTuner
+from ringrl.protocol.adjustments import Call
 
 
 def make_trainer(
@@ -39,10 +40,10 @@ def make_trainer(
     dtype = torch.bfloat16 if config.precision == "bf16" else torch.float32
     trainer = algorithm.make_trainer(env, device, dtype)
     if isinstance(trainer, AgentTrainer) and trainer.agent.her != "none":
-        environments = EnvSource(config).make(1, config.streams + config.envs_per_actor)
+        index = config.streams + config.envs_per_actor
+        environments = in_this_process(EnvSource(config).make(1, index), index)
         closing.callback(environments.close)
-        rules = GoalRules(environments)
-        trainer.relabel = Hindsight(trainer.agent, rules.rewards, rules.terminated)
+        trainer.relabel = Hindsight(trainer.agent, GoalRules(environments))
     if config.accelerate:
         accelerate(trainer)
     return trainer
@@ -58,6 +59,7 @@ class Training:
         self.tuner = tuner
         learner.begin(trainer.acting_network, publish_every, trainer=trainer)
         learner.follow_settings(self.tune)
+        learner.follow_calls(self._call_goal_rules)
         self._follow_schedules()
 
     def run(self) -> None:
@@ -90,6 +92,11 @@ class Training:
         if priorities is not None:
             self._learner.update_priorities(priorities)
         self._learner.log(metrics)
+
+    def _call_goal_rules(self, call: Call) -> None:
+        if isinstance(hindsight := getattr(self._trainer, "relabel", None), Hindsight):
+            args, kwargs = call.values()
+            hindsight.rules.call(call.method, *args, **kwargs)
 
     def _follow_schedules(self) -> None:
         self._scheduled_step = self._learner.env_steps

@@ -1,6 +1,7 @@
 """Measuring a run before it starts: its spaces, how its frames compress, and its memory."""
 
 import contextlib
+import json
 import math
 import os
 from collections.abc import Callable
@@ -28,6 +29,9 @@ from ringrl.core.system import libc
 from ringrl.core.system.process_memory import can_see_sharing, unshared_tree_bytes
 from ringrl.envs.atari import AtariSettings
 from ringrl.envs.batched import Environments
+from ringrl.envs.hosted import HostedEnvironments
+from ringrl.envs.running_statistics import StatisticsCheck
+from ringrl.envs.shared_simulators import require_independent
 from ringrl.envs.sources import EnvSource
 from ringrl.learner.feed import STAGING_BUFFERS
 from ringrl.learner.fixed_data import ring_for
@@ -39,8 +43,11 @@ from ringrl.learner.sampler import Sample
 from ringrl.learner.staging import Staging
 from ringrl.learner.training import make_trainer
 from ringrl.shm.layout import as_words
+from ringrl.storage.checkpoint_folder import CheckpointFolder
 from ringrl.storage.datasets.reading import spec_of_data
 from ringrl.storage.model_file import split_state
+from ringrl.storage.replay_file import RECORDING, ReplayReader
+from ringrl.storage.run_folder import RunFolder
 from ringrl.supervisor.jobs import ActorFacts, LearnerFacts, ProbeActor, ProbeLearner, RowCosts
 from ringrl.supervisor.plan.device import choose_device
 from ringrl.supervisor.plan.guard import Guard
@@ -74,6 +81,8 @@ def _without_playing(job: ProbeActor) -> ActorFacts:
     guard.doing = f"Reading --dataset {job.dataset}"
     with guard.watching():
         env = replace(spec_of_data(Path(job.dataset or "")), frame_stack=job.frame_stack or 1)
+        if (had_masks := _resumed_with_masks(job)) is not None:
+            env = replace(env, has_action_masks=had_masks)
         algo, algorithm = _choose_algorithm(job, env, guard)
         guard.doing = "The network"
         with guard.counting_parameters():
@@ -111,6 +120,12 @@ def _play(job: ProbeActor) -> ActorFacts:
         source = EnvSource(job)
         guard.suspect(_raised_flags(job, source))
         with contextlib.closing(source.make(1)) as environments:
+            statistics = StatisticsCheck()
+            # A stored run must resume as it was, so its statistics are only warned of.
+            if isinstance(environments, HostedEnvironments) and not job.resume:
+                statistics = StatisticsCheck(environments.take_statistics_watch())
+            if (had_masks := _resumed_with_masks(job)) is not None:
+                environments.match_masks_of(replace(environments.spec, has_action_masks=had_masks))
             begun = environments.reset_all([0])
             env = replace(environments.spec, has_action_masks=environments.gives_action_masks)
             algo, algorithm = _choose_algorithm(job, env, guard)
@@ -155,6 +170,11 @@ def _play(job: ProbeActor) -> ActorFacts:
                 with contextlib.closing(source.make(1, first_index=1)) as second:
                     second.reset_all([1])
                     env_bytes = max(_own_bytes() - without, 0)
+                    if second.shared_simulator:
+                        require_independent(environments, second, second.shared_simulator)
+            guard.doing = "Comparing a used environment with a new one"
+            statistics.play_used(environments)
+        statistics.play_new(partial(source.make, 1))
         guard.doing = "Making the validation environment"
         source.check_evaluation(env)
 
@@ -173,6 +193,18 @@ def _play(job: ProbeActor) -> ActorFacts:
         rows=rows,
         private_bytes=with_one - before + further + weights_copy,
     )
+
+
+def _resumed_with_masks(job: ProbeActor) -> bool | None:
+    """Whether the rows that a resumed run has stored have masks. None if it has stored none."""
+    if not job.resume or job.run_dir is None:
+        return None
+    folder = RunFolder(job.run_dir).path
+    for _, note in CheckpointFolder(folder).whole_models(on_damaged=lambda *_: None):
+        return bool(note.fixed["action masks"])
+    with contextlib.suppress(RefusedError, OSError), (folder / RECORDING).open("rb") as file:
+        return ReplayReader(file, is_recording=True).env.has_action_masks
+    return None
 
 
 def _envs_per_actor(job: ProbeActor, environments: Environments, step_s: float) -> int:
@@ -242,8 +274,11 @@ def _try_updates(
         torch.set_num_threads(1)
         trainer.update(staging.batch)
     # What a checkpoint would refuse is better found now. Made-up data may well give NaN.
-    split_state(trainer.state_dict(), must_be_finite=False)
-    return LearnerFacts(max(_own_bytes() - before, 0) + pinned_bytes, rounds_products(trainer))
+    tree, tensors = split_state(trainer.state_dict(), must_be_finite=False)
+    state_bytes = len(json.dumps(tree)) + sum(tensor.nbytes for tensor in tensors.values())
+    del tensors
+    private_bytes = max(_own_bytes() - before, 0) + pinned_bytes
+    return LearnerFacts(private_bytes, rounds_products(trainer), state_bytes)
 
 
 def _pinned_bytes(sample: Sample, network: torch.nn.Module, streams: Streams) -> int:

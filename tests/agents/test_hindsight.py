@@ -27,11 +27,11 @@ class Walk(gymnasium.Env):
 
     observation_space = gymnasium.spaces.Dict(achieved_goal=PLACE, desired_goal=PLACE)
     action_space = gymnasium.spaces.Discrete(2)
-    place = 0
+    place = early = 0
 
     def reset(self, *, seed=None, options=None):
         self.place = self.place // 100 * 100 + 100
-        self.goal = self.place + (LENGTH if self.place % 200 else 50)
+        self.goal = self.place + (LENGTH - self.early if self.place % 200 else 50)
         return self.observe(), {}
 
     def step(self, action):
@@ -51,7 +51,13 @@ class EndingWalk(Walk):
         return (achieved == desired).all(-1)
 
 
-@pytest.mark.parametrize("env", [Walk, EndingWalk])
+class PassingWalk(Walk):
+    """Odd episodes pass their goal, and so show that reaching one ends nothing."""
+
+    early = 1
+
+
+@pytest.mark.parametrize("env", [Walk, EndingWalk, PassingWalk])
 @pytest.mark.parametrize(("her", "n_step"), [("future", 1), ("future", 3), ("final", 3)])
 def test_a_relabelled_window_is_what_its_goal_would_have_given(env, her, n_step):
     torch.manual_seed(0)
@@ -62,22 +68,22 @@ def test_a_relabelled_window_is_what_its_goal_would_have_given(env, her, n_step)
     policy = agent.make_policy(spec, 0)
     Writer(ring, environments=environments, policy=policy).step(40 * LENGTH).commit()
     rules = GoalRules(GymEnvironments(env, 1, None))
-    batch = Hindsight(agent, rules.rewards, rules.terminated)(ring.everything())
+    batch = Hindsight(agent, rules)(ring.everything())
     step, distances = batch.transitions(0.5), []
     for i in range(40 * LENGTH):
         place, goal = (int(part[i]) for part in step.observations.values())
         end = place // 100 * 100 + LENGTH
-        is_own = goal == end + (0 if end % 200 > 100 else 50 - LENGTH)
+        is_own = goal == end + (-env.early if end % 200 > 100 else 50 - LENGTH)
         assert is_own or place < goal <= min(end, place + 8)
         distances += [] if is_own else [(goal - place, min(end - place, 8))]
-        last = min(place + n_step, end, goal if env is EndingWalk else end)
+        last = min(place + n_step, end, goal if env is not PassingWalk else end)
         rewards = [
             -abs(at - goal) + CRASH * int(batch.actions[i, k])
             for k, at in enumerate(range(place + 1, last + 1))
         ]
         assert step.rewards[i] == pytest.approx(sum(0.5**k * r for k, r in enumerate(rewards)))
         assert [int(part[i]) for part in step.next_observations.values()] == [last, goal]
-        assert step.terminated[i] == (last == end or (env is EndingWalk and last == goal))
+        assert step.terminated[i] == (last == end or (env is not PassingWalk and last == goal))
     found, farthest = np.array(distances).T
     assert 0.4 < len(found) / (40 * LENGTH) < 0.8
     assert (found == farthest).all() if her == "final" else {*found} == {*range(1, 9)}

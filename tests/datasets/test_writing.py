@@ -58,7 +58,7 @@ def test_minari_loads_an_export_by_its_id_and_recovers_the_environment(
     [
         ({"env": "ALE/Pong-v5", "set": list_settings(AtariSettings(), ATARI_PREFIX)}, (4, 84, 84)),
         ({"env": "FrozenLake", "env_kwargs": {"map_name": "8x8", "is_slippery": False},
-          "wrapper": ["gymnasium.wrappers:FlattenObservation"]}, (64,)),
+          "show_kwarg": ["map_name"], "wrapper": ["gymnasium.wrappers:FlattenObservation"]}, (64,)),
         ({"env": "rigs:Scripted"}, (2,)),
     ],
 )  # fmt: skip

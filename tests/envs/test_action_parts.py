@@ -13,9 +13,9 @@ from ringrl.agents.export import export_policy
 from ringrl.agents.networks.action_parts import ActionParts
 from ringrl.agents.networks.distributions import Hybrid
 from ringrl.agents.networks.factories import example_inputs
+from ringrl.core.action_masks import MaskReader
 from ringrl.core.spaces import map_parts, pick
 from ringrl.envs.gym import GymEnvironments
-from ringrl.envs.masks import MaskReader
 from ringrl.learner.replay_store import save_replay
 from ringrl.storage.datasets.reading import read_rows
 from ringrl.storage.datasets.writing import export_replay

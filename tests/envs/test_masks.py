@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Discrete, MultiBinary, MultiDiscrete
 
-from ringrl.core.errors import RingrlError, RingrlWarning
+from ringrl.core.errors import RingrlError
 from ringrl.envs.gym import GymEnvironments
 
-from rigs import ONE, Scripted, stepped
+from rigs import ONE, Scripted
 
 
 def allowed(space, mask):
@@ -77,10 +77,3 @@ def test_the_other_usual_forms_are_obeyed(space, mask, expected):
 def test_a_mask_that_could_mean_something_else_is_an_error(space, mask, words):
     with pytest.raises(RingrlError, match=words):
         allowed(space, mask)
-
-
-def test_a_mask_in_another_librarys_place_is_warned_of():
-    env = Scripted()
-    env.action_masks = lambda: [True] * 4
-    with pytest.warns(RingrlWarning, match=r"action_masks\(\) method"):
-        stepped(env)

@@ -1,16 +1,12 @@
 """Vector environments, in each way that they reset, held to what the environments did."""
 
 from dataclasses import replace
-from functools import partial
 
-import gymnasium
 import numpy as np
 import pytest
-from gymnasium.vector import AutoresetMode, SyncVectorEnv
-from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 import ringrl as package
-from ringrl import RefusedError, RingrlError, RingrlWarning
+from ringrl import RefusedError
 from ringrl.actors.evaluation import play_episodes
 from ringrl.actors.playing import Player
 from ringrl.core.specs import ReplaySpec
@@ -18,10 +14,9 @@ from ringrl.envs.interfaces import host
 
 from counting import Counting, RandomPolicy, check_batch, count_gaps, length_of, starts_in
 from rigs import COUNTING, SMALL_RING, Ring, Writer
+from vectors import NEAR
 
-KINDS = {mode.name: partial(SyncVectorEnv, autoreset_mode=mode) for mode in AutoresetMode}
-KINDS["Stable-Baselines3"] = DummyVecEnv
-each_kind = pytest.mark.parametrize("kind", KINDS)
+each_kind = pytest.mark.parametrize("kind", NEAR)
 
 
 class Masked(Counting):
@@ -36,7 +31,7 @@ class Masked(Counting):
 
 
 def hosted(kind, env=Counting, limit=None):
-    return host(lambda: KINDS[kind]([env] * 3), 1, limit, 0, 1)
+    return host(lambda: NEAR[kind]([env] * 3), 1, limit, 0, 1)
 
 
 @each_kind
@@ -87,19 +82,10 @@ def test_a_call_reaches_each_environment(kind):
 def test_what_would_go_wrong_unseen_is_named():
     with pytest.raises(RefusedError, match="its own max_episode_steps"):
         hosted("NEXT_STEP", limit=5)
-    vector = KINDS["NEXT_STEP"]([Counting])
-    vector.metadata = {}
+    vector = NEAR["NEXT_STEP"]([Counting])
+    vector.metadata = vector.autoreset_mode = {}
     with pytest.raises(RefusedError, match="autoreset_mode"):
         host(lambda: vector, 1, None, 0, 1)
-    vector.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}
-    with pytest.raises(RingrlError, match="final observation is lost"):
-        Writer(Ring(), environments=host(lambda: vector, 1, None, 0, 1)).step(30)
-    normalized = host(
-        lambda: VecNormalize(DummyVecEnv([partial(gymnasium.make, "CartPole-v1")])), 1, None, 0, 1
-    )
-    normalized.reset_all([0])
-    with pytest.warns(RingrlWarning, match="VecNormalize keeps running statistics"):
-        normalized.step(np.zeros(1, int))
 
 
 def test_the_example_trains_at_its_environments_width(ringrl):

@@ -1,7 +1,6 @@
 """Wrappers, validation environments, and what an environment's make-up means for a run."""
 
 import contextlib
-import warnings
 from functools import partial
 
 import gymnasium
@@ -14,6 +13,7 @@ from ringrl.api.arguments import Arguments
 from ringrl.core.errors import RefusedError, RingrlWarning
 from ringrl.core.user_code import pickled_arguments
 from ringrl.envs.gym import GymEnvironments
+from ringrl.envs.shared_simulators import require_independent
 from ringrl.envs.sources import EnvSource
 
 from rigs import ONE, Scripted, make_config, make_environments, stepped
@@ -127,52 +127,40 @@ def test_a_shared_simulator_is_warned_of():
         GymEnvironments(lambda: Holder(simulator), 2, None)
 
 
-class Centered(gymnasium.ObservationWrapper):
-    def __init__(self, env, rate):
-        super().__init__(env)
-        self.obs_mean, self.rate, self.steps = np.ones(2), rate, 0
+class Simulator:
+    def __init__(self):
+        self.times = {}
 
-    def observation(self, observation):
-        self.steps += 1
-        self.obs_mean += self.rate * (observation - self.obs_mean)
-        return observation - self.obs_mean
+    def reset(self, slot):
+        self.times[slot] = 0
 
-
-class RangeNormalizer(gymnasium.ObservationWrapper):
-    top = 0.0
-
-    def observation(self, observation):
-        self.top = max(self.top, observation.max())
-        return observation / (1 + self.top)
+    def step(self, slot):
+        self.times[slot] += 1
+        return self.times[slot] + np.random.random()
 
 
-class Mine(wrappers.NormalizeReward):
-    pass
+class Client(Holder):
+    def __init__(self, simulator, slot):
+        super().__init__(simulator)
+        self.slot = slot
+
+    def reset(self, **options):
+        self.inner.reset(self.slot)
+        return [0, 0], {}
+
+    def step(self, action):
+        return [self.inner.step(self.slot), 0], 0.0, False, False, {}
 
 
-def frozen(env):
-    env = wrappers.NormalizeObservation(env)
-    env.update_running_mean = False
-    return env
-
-
-@pytest.mark.parametrize(
-    ("wrap", "named"),
-    [
-        (wrappers.NormalizeObservation, ["NormalizeObservation", "normalize_observations=true."]),
-        (lambda env: add_one(Mine(env)), ["Mine", "normalize_rewards=true."]),
-        (partial(Centered, rate=0.1), ["Centered", "normalize_observations=true."]),
-        (RangeNormalizer, ["RangeNormalizer", "normalize_observations=true."]),
-        (partial(Centered, rate=0), []),
-        (frozen, []),
-        (wrappers.RecordEpisodeStatistics, []),
-    ],
-)
-def test_running_statistics_are_named_and_fixed_ones_are_not(wrap, named):
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        stepped(wrap(Scripted(observe=lambda t: np.float32([t, t]), reward=1.0)))
-    words = [str(warning.message).split() for warning in caught]
-    assert [word for text in words for word in (text[0], text[-1])] == named
+@pytest.mark.filterwarnings("ignore:An actor's environments share")
+def test_a_shared_simulator_is_refused_only_if_it_mixes_their_steps():
+    simulator = Simulator()
+    first, apart, mixed = (
+        GymEnvironments(partial(Client, simulator, slot), 1, None) for slot in (0, 1, 0)
+    )
+    require_independent(first, apart, apart.shared_simulator)
+    with pytest.raises(RefusedError, match="share one Simulator instance, and a step of one"):
+        require_independent(first, mixed, mixed.shared_simulator)
 
 
 def test_call_reaches_every_environment_through_its_wrappers():

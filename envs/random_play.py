@@ -1,0 +1,45 @@
+"""Random play that is the same each time, for checks that compare two plays."""
+
+import contextlib
+import random
+from collections.abc import Callable, Generator, Iterator
+
+import numpy as np
+
+from ringrl.envs.batched import Environments
+
+
+def play_randomly(environments: Environments, steps: int) -> Generator[None, None, None]:
+    """Yields after each step, before any reset. Some environments draw from the global
+    generators, so those are seeded too, and restored once the iterator is exhausted or closed."""
+    with keeping_global_generators():
+        random.seed(0)
+        np.random.seed(0)
+        rng = np.random.default_rng(0)
+        environments.reset_all(range(environments.envs))
+        for _ in range(steps):
+            ended = environments.step(environments.random_actions(rng))
+            yield
+            if ended.any() or environments.has_stream_episodes:
+                environments.reset(ended)
+
+
+def outcomes_of_play(
+    environments: Environments, steps: int, between: Callable[[], object] = lambda: None
+) -> list[bytes]:
+    """Each step's observations and rewards."""
+    outcomes = []
+    for _ in play_randomly(environments, steps):
+        outcomes.append(environments.observations.tobytes() + environments.rewards.tobytes())
+        between()
+    return outcomes
+
+
+@contextlib.contextmanager
+def keeping_global_generators() -> Iterator[None]:
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)

@@ -1,0 +1,29 @@
+"""Environments that hold one and the same simulator, which may or may not keep them apart."""
+
+import contextlib
+from collections.abc import Iterator
+
+from ringrl.core.errors import RefusedError
+from ringrl.envs.batched import Environments
+from ringrl.envs.random_play import keeping_global_generators, outcomes_of_play, play_randomly
+
+_STEPS = 8
+
+
+def require_independent(first: Environments, second: Environments, simulator: str) -> None:
+    """The first must play the same whether or not the second steps in between. One that does not
+    even repeat its own play cannot be judged."""
+    if (alone := outcomes_of_play(first, _STEPS)) != outcomes_of_play(first, _STEPS):
+        return
+
+    def step_other(other: Iterator[None]) -> None:
+        with keeping_global_generators():
+            next(other)
+
+    with keeping_global_generators(), contextlib.closing(play_randomly(second, _STEPS)) as other:
+        in_turn = outcomes_of_play(first, _STEPS, between=lambda: step_other(other))
+    if in_turn != alone:
+        raise RefusedError(
+            f"An actor's environments share one {simulator} instance, and a step of one changes "
+            "what another sees. Make it inside the factory, or pass --envs-per-actor 1."
+        )
