@@ -4,12 +4,14 @@ here, since it holds each in memory whole, and compresses only images, with loss
 import io
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ringrl.core.action_masks import MASK_KEY
 from ringrl.core.errors import RefusedError, needing_extra
 from ringrl.core.gym_spaces import read_action_space, read_observation_space, to_gymnasium
 from ringrl.core.spaces import Array, Space, map_parts
@@ -170,11 +172,12 @@ def _open(folder: Path) -> Any:
 
 def minari_spec(folder: Path) -> EnvSpec:
     dataset = _open(folder)
-    return EnvSpec(
+    env = EnvSpec(
         observation=read_observation_space(dataset.observation_space),
         action=read_action_space(dataset.action_space),
-        has_action_masks="action_mask" in (dataset[0].infos or {}),
     )
+    has_masks = MASK_KEY in (dataset[0].infos or {}) or MASK_KEY in env.observation.parts
+    return replace(env, has_action_masks=has_masks and not env.is_continuous)
 
 
 def read_minari(folder: Path, env: EnvSpec) -> Iterator[dict[str, Any]]:
@@ -182,7 +185,8 @@ def read_minari(folder: Path, env: EnvSpec) -> Iterator[dict[str, Any]]:
     for episode in _open(folder).iterate_episodes():
         columns = {column: getattr(episode, name) for name, column in _STEP_COLUMNS.items()}
         columns["actions"] = episode.actions
-        masks = (episode.infos or {}).get("action_mask")
+        columns["place"] = f"episode {episode.id}, step {{}}".format
+        masks = (episode.infos or {}).get(MASK_KEY)
         for prefix, rows in {"": np.s_[:-1], "next_": np.s_[1:]}.items():
             columns[f"{prefix}observations"] = map_parts(itemgetter(rows), episode.observations)
             if masks is not None and env.has_action_masks:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ringrl.core.action_masks import MaskReader
 from ringrl.core.errors import RefusedError, RingrlError, RingrlWarning
 from ringrl.core.spaces import Array, PartPath, Space, part_name, pick
 from ringrl.core.specs import EnvSpec, ReplaySpec
@@ -22,6 +23,7 @@ from ringrl.storage.replay_file import Rows
 Columns = dict[str, Array]
 
 FORMATS = "an .npz, an .hdf5 file or a Minari data set"
+_BOUND_SLACK = 1e-6
 
 
 def read_rows(path: Path, env: EnvSpec) -> Iterator[Rows]:
@@ -70,18 +72,28 @@ def _opening(path: Path) -> Iterator[None]:
 
 
 def _pieces(path: Path, env: EnvSpec) -> Iterator[Columns]:
-    dropped = 0
+    dropped, lacks_masks = 0, False
     with _opening(path):
         for stream in [read_minari(path, env)] if path.is_dir() else read_tables(path, env):
             pieces = (_checked(piece, env, path) for piece in stream if len(piece["rewards"]))
             for piece, following in _with_following(pieces):
                 heartbeat.beat()
+                if env.has_action_masks:
+                    lacks_masks |= "action_masks" not in piece
+                    piece = _with_masks(piece, following, env)
                 if "next_observations" not in piece:
                     dropped += len(piece["rewards"])
                     piece = _with_next_observations(piece, following)
                     dropped -= len(piece["rewards"])
                 if len(piece["rewards"]):
                     yield piece
+    if lacks_masks:
+        warnings.warn(
+            f"{path} has no action_masks, so its transitions count as allowing every action, "
+            "though the environment forbids some. Save action_masks with it.",
+            RingrlWarning,
+            stacklevel=1,
+        )
     if dropped:
         warnings.warn(
             f"{path} has no next_observations, so the last step of each episode that did not "
@@ -97,6 +109,21 @@ def _with_following(pieces: Iterator[Columns]) -> Iterator[tuple[Columns, Column
 
 def _rows_differ(one: Array, other: Array) -> Array:
     return np.asarray((one != other).any(tuple(range(1, one.ndim))))
+
+
+def _with_masks(piece: Columns, following: Columns | None, env: EnvSpec) -> Columns:
+    """A missing next mask is that of the following row, where the step leads to that row."""
+    everything = np.ones((len(piece["rewards"]), env.action_coding.options), bool)
+    piece = {"action_masks": everything} | piece
+    if "next_action_masks" in piece or "next_observations" not in piece:
+        return piece
+    after = {"action_masks": everything} | (following or piece)
+    later = {
+        name: np.concatenate([piece[name][1:], after[name][:1]])
+        for name in ("observations", "action_masks")
+    }
+    is_unknown = _rows_differ(piece["next_observations"], later["observations"])
+    return piece | {"next_action_masks": later["action_masks"] | is_unknown[:, None]}
 
 
 def _with_next_observations(piece: Columns, following: Columns | None) -> Columns:
@@ -162,10 +189,15 @@ def _checked(columns: dict[str, Any], env: EnvSpec, path: Path) -> Columns:
             fits = np.isfinite(result) if is_float else result == values.reshape(shape)
             if space.is_categorical or is_action:
                 low, high = space.bounds()
+                if is_float:  # scaling an action in float32 may leave it just past its bound
+                    slack = _BOUND_SLACK * np.maximum(np.abs(low), np.abs(high))
+                    near = result.clip(low, high)
+                    result = np.where(np.abs(result - near) <= slack, near, result)
                 fits &= (low <= result) & (result <= high)
             if fits.all():
                 return result
-            problem = f"the value {values.reshape(shape)[~fits][0]}"
+            place = columns["place"](int(np.argwhere(~fits)[0, 0]))
+            problem = f"the value {values.reshape(shape)[~fits][0]} at {place}"
         is_bounded = is_action and space.kind == "Box"
         bounds = f" from {list(space.low)} to {list(space.high)}" if is_bounded else ""
         raise RefusedError(f"In {path}, {name} has {problem}, but this run needs {space}{bounds}.")
@@ -203,6 +235,8 @@ def _checked(columns: dict[str, Any], env: EnvSpec, path: Path) -> Columns:
         checked[name] = stacks
         if env.has_action_masks:
             name, space = f"{prefix}action_masks", Space((env.action_coding.options,), "bool")
-            everything = np.ones((count, *space.shape), bool)
-            checked[name] = convert(name, columns.get(name, everything), space)
+            if name in columns:
+                checked[name] = convert(name, columns[name], space)
+            elif (reader := MaskReader(env)).is_in_observation:
+                checked[name] = np.array(list(map(reader.read_observation, stacks[:, -1])))
     return checked

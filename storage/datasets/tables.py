@@ -3,22 +3,28 @@
 D4RL has `terminals` and `timeouts`, and may have no next observations. A Stable-Baselines3 buffer
 has `dones`, which include its `timeouts`. It is a ring with an axis for its environments, of which
 `pos` and `full` say what is filled, and its continuous actions are scaled to [-1, 1].
+
+Other arrays with two leading axes are [steps, environments] or [episodes, steps]. The axis along
+which each next observation is the following observation tells which.
 """
 
 import contextlib
 import math
 import warnings
 from collections.abc import Iterator
+from functools import partial
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ringrl.core.action_masks import MASK_KEY
 from ringrl.core.errors import RefusedError, RingrlWarning, needing_extra
 from ringrl.core.spaces import Array, Space
 from ringrl.core.specs import EnvSpec
 from ringrl.storage.datasets.npz import open_npz
+from ringrl.storage.datasets.padding import PaddingFilter, Piece
 
 _SPELLINGS = {
     "observations": ("observation", "obs", "states"),
@@ -38,10 +44,12 @@ _ROUNDING = 1e-5
 
 
 def read_tables(path: Path, env: EnvSpec) -> Iterator[Iterator[dict[str, Any]]]:
-    """For each environment in the file, its transitions in pieces, under ringrl's names."""
+    """For each environment or episode in the file, its transitions in pieces, under ringrl's
+    names. A piece's "place" says in words where one of its rows is in the file."""
     with _open(path) as arrays:
         table = _Table(path, arrays, env)
-        yield from map(table.pieces, range(table.n_envs))
+        yield from map(table.pieces, range(table.streams))
+        table.warn_of_padding()
 
 
 def guess_spec(path: Path) -> EnvSpec:
@@ -87,9 +95,9 @@ class _Table:
         self._require_columns()
 
         shapes = [array.shape for array in self._columns.values()]
-        self._has_env_axis = len({shape[1:2] for shape in shapes}) == 1 and len(shapes[0]) > 1
-        self.n_envs: int = shapes[0][1] if self._has_env_axis else 1
-        if self.n_envs > 1 and "next_observations" not in self._names and "pos" not in arrays:
+        self._has_two_axes = len({shape[1:2] for shape in shapes}) == 1 and len(shapes[0]) > 1
+        self._width: int = shapes[0][1] if self._has_two_axes else 1
+        if self._width > 1 and "next_observations" not in self._names and "pos" not in arrays:
             raise RefusedError(
                 f"The arrays of {path} may be [steps, environments] or [episodes, steps]. Add "
                 "next_observations, or join the episodes along the first axis."
@@ -101,6 +109,9 @@ class _Table:
             for begin, end in self._filled_ranges(shapes[0][0])
             for first in range(begin, end, step)
         ]
+        self._is_by_episode = self._width > 1 and "pos" not in arrays and self._runs_along_rows()
+        self.streams: int = shapes[0][0] if self._is_by_episode else self._width
+        self._padding = PaddingFilter()
         self._is_scaled = env and env.action.kind == "Box" and self._has_scaled_actions(env)
         if not self._names & {"terminated", "truncated"} and self._span("dones")[1].any():
             self._warn(
@@ -108,15 +119,16 @@ class _Table:
                 "a time limit ended some, add timeouts."
             )
 
-    def pieces(self, env_index: int) -> Iterator[dict[str, Any]]:
-        for rows in self._slices:
-            piece: dict[str, Any] = {}
-            for (*parents, name), array in self._columns.items():
-                place = piece
+    def pieces(self, stream: int) -> Iterator[dict[str, Any]]:
+        slices = [slice(0, self._width)] if self._is_by_episode else self._slices
+        for rows, columns in self._padding.pieces(partial(self._read, stream), slices):
+            piece: dict[str, Any] = {"place": partial(self._place, stream, rows)}
+            for (*parents, name), values in columns.items():
+                part = piece
                 for parent in parents:
-                    place = place.setdefault(parent, {})
-                place[name] = array[rows][:, env_index] if self._has_env_axis else array[rows]
-            count = rows.stop - rows.start
+                    part = part.setdefault(parent, {})
+                part[name] = values
+            count = len(rows)
             truncated = piece.setdefault("truncated", np.zeros(count, bool)).reshape(count)
             if "dones" in piece:
                 dones = piece["dones"].reshape(count)
@@ -128,13 +140,17 @@ class _Table:
                 piece["scaled actions"] = np.where(is_near, actions.clip(-1, 1), actions)
             yield piece
 
+    def warn_of_padding(self) -> None:
+        if dropped := self._padding.dropped:
+            self._warn(f"has {dropped:,} rows of zeros that only fill it up. They are left out.")
+
     def guess_spec(self) -> EnvSpec:
         """Observations are numbers. Actions are the least space that holds all those taken."""
         actions = self._columns.get(("actions",))
         if actions is None or actions.dtype.names or not self._slices:
             raise RefusedError(f"{self._path} does not tell its action space. Pass --env.")
         least, most = self._span("actions")
-        if self._has_env_axis:
+        if self._has_two_axes:
             least, most = least.min(0), most.max(0)
         if actions.dtype.kind == "f":
             bound = max(1.0, float(-least.min()), float(most.max()))
@@ -145,10 +161,42 @@ class _Table:
             action = Space(
                 shape, "int64", kind, (*low.flatten().tolist(),), (*high.flatten().tolist(),)
             )
-        observation = _space_of(next(self.pieces(0))["observations"])
+        if (first := next(self.pieces(0), None)) is None:
+            raise RefusedError(f"{self._path} holds no transition.")
+        observation = _space_of(first["observations"])
         self._warn(f"has no spaces, so actions are taken as {action}. Pass --env to give them.")
-        masks = "action_masks" in self._names
+        masks = "action_masks" in self._names or MASK_KEY in observation.parts
+        masks &= action.kind != "Box"
         return EnvSpec(observation=observation, action=action, has_action_masks=masks)
+
+    def _read(self, stream: int, rows: slice) -> Piece:
+        def of_stream(array: Any) -> Any:
+            if self._is_by_episode:
+                return array[stream : stream + 1][0, rows]
+            return array[rows][:, stream] if self._has_two_axes else array[rows]
+
+        return {name: of_stream(array) for name, array in self._columns.items()}
+
+    def _place(self, stream: int, rows: Array, index: int) -> str:
+        if self._is_by_episode:
+            return f"episode {stream}, step {rows[index]}"
+        return f"row {rows[index]}" + (f" of environment {stream}" if self._width > 1 else "")
+
+    def _runs_along_rows(self) -> bool:
+        """Whether more steps lead to the next in their row than to the next in their column. Steps
+        that change nothing, as padding does, would fit either way and are not counted."""
+        length = self._columns["rewards",].shape[0]
+        rows = slice(0, min(max(self._slices[0].stop, 2), length) if length else 0)
+        is_still, down, along = (np.ones((rows.stop, self._width), bool) for _ in range(3))
+        down[-1:] = along[:, -1] = False
+        for (name, *part), array in self._columns.items():
+            later = self._columns.get(("next_observations", *part))
+            if name == "observations" and later is not None and later.shape == array.shape:
+                now, after, axes = array[rows], later[rows], tuple(range(2, len(array.shape)))
+                is_still &= (after == now).all(axes)
+                down[:-1] &= (after[:-1] == now[1:]).all(axes)
+                along[:, :-1] &= (after[:, :-1] == now[:, 1:]).all(axes)
+        return bool((along & ~is_still).sum() > (down & ~is_still).sum())
 
     def _find_columns(self) -> None:
         keys: dict[tuple[str, ...], str] = {}
@@ -206,7 +254,8 @@ class _Table:
         if "scaled_actions" in self._arrays:
             return bool(self._arrays["scaled_actions"][()])
         low, high = (bound.ravel().astype(float) for bound in env.action.bounds())
-        is_like_sb3 = "dones" in self._names and (self._has_env_axis or "truncated" in self._names)
+        is_like_sb3 = "dones" in self._names and (self._has_two_axes or "truncated" in self._names)
+        is_like_sb3 &= not self._is_by_episode
         if not is_like_sb3 or ((low == -1).all() and (high == 1).all()):
             return False
         least, most = self._span("actions")

@@ -149,6 +149,92 @@ def test_sb3s_dict_of_images_with_channels_first(tmp_path):
     np.testing.assert_array_equal(batch.observations["camera"], images[:3])
 
 
+def padded(array, length):
+    return np.concatenate([array, np.zeros((length - len(array), *array.shape[1:]), array.dtype)])
+
+
+@pytest.mark.parametrize("length", [13, 40])
+@pytest.mark.parametrize("flags", [D4RL, {"terminated": TERMINATED, "truncated": TRUNCATED}])
+def test_the_unfilled_part_of_an_array_is_left_out(flags, length, tmp_path):
+    arrays = {name: padded(array, length) for name, array in (BASE | NEXT | flags).items()}
+    with pytest.warns(RingrlWarning, match=f"has {length - 12} rows of zeros"):
+        assert windows_of(prefill(tmp_path, arrays)) == WINDOWS
+
+
+@pytest.mark.parametrize("is_flat", [False, True])
+def test_episodes_that_were_padded_to_one_length_are_read_without_the_padding(is_flat, tmp_path):
+    arrays = {
+        name: (np.concatenate if is_flat else np.stack)(
+            [padded(episode, 6) for episode in np.split(array, [3, 7, 8, 9])]
+        )
+        for name, array in (BASE | NEXT | D4RL).items()
+    }
+    with pytest.warns(RingrlWarning, match="has 18 rows of zeros"):
+        assert windows_of(prefill(tmp_path, arrays)) == WINDOWS
+
+
+def test_real_steps_that_are_all_zeros_are_kept(tmp_path):
+    """An agent waits in state 0 for longer than a piece, and then moves on."""
+    states = np.r_[np.zeros(15), 1.0][:, None].repeat(2, 1)
+    episode = {"observations": states[:-1], "next_observations": states[1:]}
+    episode |= {"actions": np.arange(15) == 14, "rewards": np.zeros(15)}
+    episode |= {"terminals": np.arange(15) == 14}
+    batch = prefill(tmp_path, {name: np.concatenate([a, a]) for name, a in episode.items()})
+    assert (len(batch.actions), batch.actions.sum()) == (30, 2)
+
+
+@pytest.mark.parametrize("streams", [1, 2, 12])
+@pytest.mark.parametrize("axis", [0, 1], ids=["[episodes, steps]", "[steps, environments]"])
+def test_the_steps_axis_is_the_one_along_which_they_follow_on(axis, streams, tmp_path):
+    offsets = range(0, 30 * streams, 30)
+    arrays = {
+        name: np.stack([array + offset * ("observations" in name) for offset in offsets], axis)
+        for name, array in (BASE | NEXT | D4RL).items()
+    }
+    assert windows_of(prefill(tmp_path, arrays)) == {
+        start + offset: (end + offset, is_terminal)
+        for start, (end, is_terminal) in WINDOWS.items()
+        for offset in offsets
+    }
+
+
+@pytest.mark.parametrize(
+    ("axis", "place"),
+    [(None, "row 9,"), (0, "episode 1, step 9,"), (1, "row 9 of environment 1,")],
+)
+@pytest.mark.parametrize("name", ["rewards", "observations", "actions"])
+def test_a_bad_value_is_refused_with_its_place(name, axis, place, tmp_path):
+    good = BASE | NEXT | D4RL
+    arrays = good | {name: good[name].copy()}
+    arrays[name][9] = np.nan
+    if axis is not None:
+        arrays = {key: np.stack([good[key], arrays[key]], axis) for key in good}
+    with pytest.raises(RefusedError, match=f"{name} has the value nan at {place}"):
+        prefill(tmp_path, arrays)
+
+
+def test_an_action_that_was_rounded_past_its_bound_is_taken_at_the_bound(tmp_path):
+    env = replace(ENV, action=Space((1,), "float32", "Box", (-2,), (2,)))
+    past = np.nextafter(np.float32(2), np.float32(3)) * np.float32([1, -1] * 6)
+    batch = prefill(tmp_path, BASE | NEXT | D4RL | {"actions": past}, env)
+    assert batch.actions[:, 0].tolist() == [1, -1] * 6
+    with pytest.raises(RefusedError, match="at row 0"):
+        prefill(tmp_path, BASE | NEXT | D4RL | {"actions": past * 1.001}, env)
+
+
+@pytest.mark.parametrize("place", ["action_masks", "observations/action_mask"])
+def test_masks_come_from_their_column_or_from_the_observations(place, tmp_path):
+    masks, later = (np.arange(3) == (steps // 1 % 3)[:, None] for steps in (STEPS, AFTER))
+    parts, arrays = {"x": ENV.observation}, BASE | NEXT | D4RL | {place: masks}
+    for name in ("observations", "next_observations"):
+        arrays[f"{name}/x"] = arrays.pop(name)
+    if place != "action_masks":
+        parts["action_mask"] = Space((3,), "int8", "MultiBinary", (0,), (1,))
+        arrays["next_observations/action_mask"] = later
+    env = replace(ENV, observation=Space((), "", "Dict", parts=parts), has_action_masks=True)
+    np.testing.assert_array_equal(prefill(tmp_path, arrays, env).action_masks, masks)
+
+
 @pytest.mark.parametrize(
     ("arrays", "words"),
     [
