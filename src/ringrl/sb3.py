@@ -1,7 +1,10 @@
 """A replay buffer for Stable-Baselines3: `DQN(..., replay_buffer_class=ReplayBuffer)`."""
 
+import copyreg
 import warnings
+from abc import ABCMeta
 from functools import partial
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -18,13 +21,50 @@ with needing_extra("sb3", "ringrl.sb3"):
 __all__ = ["ReplayBuffer"]
 
 
-class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
+_FIND_CLASS = """
+try:
+    from ringrl.sb3 import ReplayBuffer
+except ImportError:
+    from gymnasium import spaces
+    from stable_baselines3.common import buffers
+
+    class ReplayBuffer:
+        def __new__(cls, size, space, *args, n_steps=1, gamma=None, **options):
+            options["optimize_memory_usage"] = False
+            if isinstance(space, spaces.Dict):
+                return buffers.DictReplayBuffer(size, space, *args, **options)
+            if n_steps == 1:
+                return buffers.ReplayBuffer(size, space, *args, **options)
+            options.update(n_steps=n_steps, gamma=0.99 if gamma is None else gamma)
+            return buffers.NStepReplayBuffer(size, space, *args, **options)
+"""
+"""What a saved model runs as it is loaded. It is source, since bytecode suits only one Python."""
+
+
+class _LoadsWithoutRingrl(ABCMeta):
+    """`model.save` pickles the buffer's class. By name, the model would load only where ringrl is
+    installed. So the class is pickled as code that finds it, or else SB3's own buffer."""
+
+    def _reduce(cls) -> Any:
+        if cls is not ReplayBuffer:
+            return cls.__qualname__
+        names = {"source": _FIND_CLASS, "scope": {"__name__": "__main__"}}
+        return eval, ("exec(source, scope) or scope['ReplayBuffer']", names)
+
+
+copyreg.pickle(_LoadsWithoutRingrl, _LoadsWithoutRingrl._reduce)
+
+
+class ReplayBuffer(buffers.ReplayBuffer, metaclass=_LoadsWithoutRingrl):  # type: ignore[misc]
     """Stands in for SB3's `ReplayBuffer`, `DictReplayBuffer` and `NStepReplayBuffer`.
 
     Only the observations are stored differently. SB3's own code does the sampling, so a seed gives
     the same batches as with its own buffer. For n-step returns, pass
     `replay_buffer_kwargs={"n_steps": 3, "gamma": 0.99}`.
     """
+
+    pos: int
+    full: bool
 
     def __init__(
         self,
@@ -66,18 +106,15 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
 
     def reset(self) -> None:
         super().reset()
-        space = _stored_space(self.observation_space)
-        self._log = ObservationLog(space, self.buffer_size, self.n_envs)
-        self.observations, self.next_observations = (
-            _Parts({key: _Part(self._log, (key,), is_next) for key in space.parts})
-            or _Part(self._log, (), is_next)
-            for is_next in (False, True)
-        )
+        self._begin_log()
 
     def add(
         self, obs: Any, next_obs: Any, action: Array, reward: Array, done: Array, infos: list[Any]
     ) -> None:
-        position = self._log.added % self.buffer_size
+        self._require_held_rows()
+        if self.pos + self.buffer_size * self.full != self._steps_to_here():
+            self._follow_position()
+        position = self.pos
         action = action.reshape(self.n_envs, self.action_dim)
         self._log.add(obs, next_obs)
         self.actions[position], self.rewards[position], self.dones[position] = action, reward, done
@@ -87,6 +124,7 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
         self.full = self._log.added >= self.buffer_size
 
     def _get_samples(self, batch_inds: Array, env: Any = None) -> Any:
+        self._require_held_rows()
         kind = buffers.NStepReplayBuffer if self.n_steps > 1 else buffers.ReplayBuffer
         samples = kind._get_samples(self, batch_inds, env)
         is_dict = isinstance(self.obs_shape, dict)
@@ -96,6 +134,48 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
         """What is sampled is in new memory already, so by default it is not copied again."""
         convert = torch.tensor if copy else torch.as_tensor
         return map_parts(lambda part: convert(part, device=self.device), array)
+
+    def _begin_log(self) -> None:
+        space = _stored_space(self.observation_space)
+        self._log = ObservationLog(space, self.buffer_size, self.n_envs)
+        self.observations, self.next_observations = (
+            _Parts({key: _Part(self._log, (key,), is_next) for key in space.parts})
+            or _Part(self._log, (), is_next)
+            for is_next in (False, True)
+        )
+
+    def _steps_to_here(self) -> int:
+        """The fewest steps that would leave `pos` and `full` as the log has them."""
+        added, size = self._log.added, self._log.steps
+        return added % size + size * (added >= size)
+
+    def _follow_position(self) -> None:
+        """A script may set `pos` and `full`, to clear the buffer or to take steps back. The log
+        only appends, so a new one is given the rows that still count, in their new order."""
+        old = self._log
+        self._begin_log()
+        for step in range(self.pos + self.buffer_size * self.full):
+            position = step % self.buffer_size
+            self._log.add(old.read(position, is_next=False), old.read(position, is_next=True))
+
+    def _require_held_rows(self) -> None:
+        arrays = self.observations, self.next_observations
+        if self.buffer_size != self._log.steps or not all(map(_is_compressed, arrays)):
+            raise RefusedError(
+                "ringrl's buffer keeps its observations compressed, so observations, "
+                "next_observations and buffer_size cannot be replaced. Fill a new one with add()."
+            )
+        if self.size() > self._log.added or not 0 <= self.pos < self.buffer_size:
+            raise RefusedError(
+                f"The buffer's pos is {self.pos} and full is {self.full}, but it holds "
+                f"{min(self._log.added, self.buffer_size)} of {self.buffer_size} steps. They can "
+                "be set back, but only add() moves them on."
+            )
+
+
+def _is_compressed(array: Any) -> bool:
+    parts = array.values() if isinstance(array, _Parts) else [array]
+    return all(isinstance(part, _Part) for part in parts)
 
 
 def _stored_space(space: spaces.Space[Any]) -> Space:
@@ -123,10 +203,13 @@ class _Part:
             isinstance(axis, slice) and axis == slice(None) for axis in index[2:]
         ):
             raise IndexError("Index compressed observations by position and environment only.")
-        return self._read(index[:2])
+        values = self._read(index[:2])
+        # numpy would give a view here, and what is written to this copy would be lost.
+        values.flags.writeable = not all(isinstance(axis, slice | Integral) for axis in index)
+        return values
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        return np.asarray(self[:], dtype)
+        return np.asarray(self._read((slice(None),)), dtype)
 
 
 class _Parts(dict[str, _Part]):

@@ -1,6 +1,8 @@
 """`ringrl.sb3.ReplayBuffer`, held to Stable-Baselines3's own buffers."""
 
+import pickle
 import runpy
+import sys
 from pathlib import Path
 
 import gymnasium
@@ -11,10 +13,12 @@ from gymnasium.spaces import Dict
 from gymnasium.wrappers import TransformObservation
 from sb3_contrib import QRDQN
 from stable_baselines3 import DQN, SAC, TD3
+from stable_baselines3.common.buffers import ReplayBuffer as PlainBuffer
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 from ringrl.bench.parts.sb3_buffer import FULL_CAPACITY, filled, record
+from ringrl.core.errors import RefusedError
 from ringrl.core.system.machine import read_numbers
 from ringrl.sb3 import ReplayBuffer
 
@@ -103,6 +107,69 @@ def test_a_dict_takes_n_steps_and_its_arrays_read_as_sb3s_do(tmp_path):
     assert isinstance(DQN.load(tmp_path / "model").replay_buffer, ReplayBuffer)
     ours.reset()
     assert (ours.size(), np.asarray(ours.observations["state"]).any()) == (0, False)
+
+
+def add_steps(buffer, values):
+    for value in values:
+        observation = np.full((1, 2), value, np.float32)
+        buffer.add(observation, observation + 1, np.zeros(1), np.array([value]), np.zeros(1), [{}])
+
+
+SPACES = 20, gymnasium.spaces.Box(0, 999, (2,)), gymnasium.spaces.Discrete(2), "cpu"
+
+
+@pytest.mark.parametrize("added", [0, 3, 30])
+@pytest.mark.parametrize(("pos", "full"), [(0, False), (4, False), (4, True), (15, True)])
+def test_setting_pos_and_full_does_what_it_does_to_sb3s_own(pos, full, added):
+    buffers = ReplayBuffer(*SPACES), PlainBuffer(*SPACES)
+    for buffer in buffers:
+        add_steps(buffer, range(29))
+        buffer.pos, buffer.full = pos, full
+        add_steps(buffer, range(100, 100 + added))
+    assert len({(buffer.pos, buffer.full) for buffer in buffers}) == 1
+    if buffers[0].size():
+        assert_same_samples(*buffers)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("pos", 9), ("full", True), ("buffer_size", 9), ("observations", np.zeros((20, 1, 2)))],
+)
+def test_a_change_that_the_compressed_observations_cannot_follow_is_refused(name, value):
+    add_steps(buffer := ReplayBuffer(*SPACES), range(5))
+    with pytest.raises(ValueError, match="read-only"):
+        buffer.next_observations[2][:] = 0
+    setattr(buffer, name, value)
+    with pytest.raises(RefusedError, match=name):
+        buffer.sample(1)
+    with pytest.raises(RefusedError, match=name):
+        add_steps(buffer, [1])
+
+
+class Subclass(ReplayBuffer):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "n_steps", "stand_in"),
+    [(None, 1, "ReplayBuffer"), (None, 3, "NStepReplayBuffer"), (as_dict, 1, "DictReplayBuffer")],
+)
+def test_a_saved_model_loads_and_learns_where_ringrl_is_missing(
+    wrapper, n_steps, stand_in, tmp_path, monkeypatch
+):
+    options = {"replay_buffer_class": ReplayBuffer, "optimize_memory_usage": True, **SMALL}
+    options["replay_buffer_kwargs"] = {"n_steps": n_steps, "gamma": 0.9}
+    env, path = vector("CartPole-v1", wrapper), tmp_path / "model"
+    DQN("MultiInputPolicy" if wrapper else "MlpPolicy", env, **options).save(path)
+    assert type(DQN.load(path).replay_buffer) is ReplayBuffer
+    assert pickle.loads(pickle.dumps(Subclass)) is Subclass
+    for name in [name for name in sys.modules if name.partition(".")[0] == "ringrl"]:
+        monkeypatch.setitem(sys.modules, name, None)  # which makes importing it fail
+    model = DQN.load(path, env).learn(90)
+    assert type(model.replay_buffer).__name__ == stand_in
+    assert getattr(model.replay_buffer, "n_steps", 1) == n_steps
+    model.save(path)
+    assert type(DQN.load(path).replay_buffer).__module__.startswith("stable_baselines3")
 
 
 def test_the_example_keeps_pong_small(monkeypatch, capsys):
