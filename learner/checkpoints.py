@@ -48,6 +48,8 @@ class Checkpoints:
         self._folder = CheckpointFolder(held_path(folder_fd))
         self._snapshots = None if snapshot_fd is None else Snapshots(snapshot_fd, say)
         self._kept_updates = 0
+        self._unclaimed: dict[str, Any] = {}
+        """Stored parts that a user's loop has not asked for yet. Every save includes them."""
         # The times lie in the ring's memory, so that a new learner does not put a checkpoint off.
         if not ledger.counters["next_model_s"]:
             self._schedule_next()
@@ -97,39 +99,35 @@ class Checkpoints:
 
     def carry_on(self, parts: Mapping[str, Stateful]) -> Label | None:
         """Loads the latest snapshot, or else the newest checkpoint. None if there is neither."""
-        if snapshot := self.read_snapshot():
-            state, label = snapshot
-            for name in parts.keys() & state.keys():
-                parts[name].load_state_dict(state[name])
-        elif self._newest and self.restore(parts):
+        if snapshot := self._snapshots and self._snapshots.read():
+            self._unclaimed, label = snapshot
+            for name in parts.keys() & self._unclaimed.keys():
+                parts[name].load_state_dict(self._unclaimed.pop(name))
+        elif self._newest:
             _, note = self._newest
+            self._unclaimed = read_state(*self._newest)
             label = Label(note.trained_steps or note.env_steps, note.updates)
+            self.restore(parts)
         else:
             return None
         self._kept_updates = label.updates
         return label
 
-    def read_snapshot(self) -> tuple[dict[str, Any], Label] | None:
-        return self._snapshots.read() if self._snapshots else None
-
     def restore(self, parts: Mapping[str, Stateful]) -> bool:
-        """Loads the newest checkpoint. False if there is none."""
-        # A run that has saved since it began may have removed the file that it began from.
-        is_stale = self._newest and self.saved
-        newest = next(self._folder.whole_models(self._skip), None) if is_stale else self._newest
-        if newest is None:
-            return False
-        state = read_state(*newest)
-        for name in parts.keys() & state.keys():
+        """Loads what the checkpoint has for these parts. False if it has nothing for any."""
+        names = parts.keys() & self._unclaimed.keys()
+        for name in names:
             try:
-                parts[name].load_state_dict(state[name])
+                parts[name].load_state_dict(self._unclaimed[name])
             except (RuntimeError, LookupError, ValueError) as error:
+                assert self._newest is not None
                 reason = " ".join(f"{type(error).__name__}: {error}".split())[:500]
                 raise RefusedError(
-                    f"{newest[0]} does not fit this run's {name} ({reason}). Resume with the code "
-                    "that saved it, or start a new run with --init-from."
+                    f"{self._newest[0]} does not fit this run's {name} ({reason}). Resume with "
+                    "the code that saved it, or start a new run with --init-from."
                 ) from None
-        return True
+            del self._unclaimed[name]
+        return bool(names)
 
     def inherit(self, parts: Mapping[str, Stateful]) -> None:
         """For `--init-from`: the weights that acting does not need, such as critics'. Optimizers
@@ -166,13 +164,13 @@ class Checkpoints:
             return
         self._kept_updates = self._counters.updates
         label = self._counters.label(self._ledger.env_steps)
-        if self._snapshots.take(partial(_flatten, parts, must_be_finite), label):
+        if self._snapshots.take(partial(self._flatten, parts, must_be_finite), label):
             self._note_progress()
 
     def save(self, parts: Mapping[str, Stateful], *, with_replay: bool) -> None:
         """A full disk is reported, and is no reason to stop learning."""
         self.take_snapshot(parts)  # so that the snapshot is never the older of the two
-        state = _flatten(parts)
+        state = self._flatten(parts)
         tensors = state.for_a_file()
         note = ModelNote(
             env_steps=self._ledger.env_steps,
@@ -196,6 +194,14 @@ class Checkpoints:
             self.failure = f"{error} Any earlier checkpoint is kept."
             self._say(self.failure)
         self._schedule_next()
+
+    def _flatten(self, parts: Mapping[str, Stateful], must_be_finite: bool = True) -> FlatState:
+        modules = {name: part for name, part in parts.items() if isinstance(part, torch.nn.Module)}
+        return flat_state(
+            self._unclaimed | {name: part.state_dict() for name, part in parts.items()},
+            {f"{name}.{key}" for name, module in modules.items() for key in trained_names(module)},
+            must_be_finite,
+        )
 
     def _schedule_next(self) -> None:
         self._ledger.counters["next_model_s"] = time.monotonic() + self._run.config.checkpoint_every
@@ -233,15 +239,6 @@ class Checkpoints:
     def _skip(self, path: Path, error: DamagedError) -> None:
         aside = self._folder.set_aside(path).name
         self._say(f"Warning: {error} It is set aside as {aside}, and the one before it is used.")
-
-
-def _flatten(parts: Mapping[str, Stateful], must_be_finite: bool = True) -> FlatState:
-    modules = {name: part for name, part in parts.items() if isinstance(part, torch.nn.Module)}
-    return flat_state(
-        {name: part.state_dict() for name, part in parts.items()},
-        {f"{name}.{key}" for name, module in modules.items() for key in trained_names(module)},
-        must_be_finite,
-    )
 
 
 def _learnt_tensors(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:

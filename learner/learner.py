@@ -14,7 +14,6 @@ import math
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any, Self, SupportsFloat
 
 import numpy as np
@@ -46,19 +45,6 @@ REPORT_EVERY_S = 0.2
 _SERVE_EVERY_S = 0.008
 WARM_UP_UPDATES = 5
 """By then an optimizer has its state, an update has been captured, and the heap has settled."""
-
-
-@dataclass
-class _KeptPart:
-    """A part's state, where the part itself has died with its process."""
-
-    state: Any
-
-    def state_dict(self) -> Any:
-        return self.state
-
-    def load_state_dict(self, state: Any, /) -> None:
-        self.state = state
 
 
 class Learner:
@@ -185,8 +171,8 @@ class Learner:
                 load_weights(network, weights)
             self._go_back_to(Label(reader.env_steps, reader.updates))
             self._counters.note_new_trainer()
-            # A trainer may mark what it has yet to learn with NaN.
-            self._checkpoints.take_snapshot(self._saved_parts, must_be_finite=False)
+            if not self.updates:  # a new trainer may mark what it has yet to learn with NaN
+                self._checkpoints.take_snapshot(self._saved_parts, must_be_finite=False)
         # A predecessor's weights are newer than these, and stay until this learner is working.
         if not writer.version:
             self._publisher.publish(0, *self._label())
@@ -290,10 +276,9 @@ class Learner:
         self._has_ended = True
 
     def end_for_predecessor(self) -> None:
-        """Saves the last checkpoint from the snapshot of a user's loop that has died."""
-        if snapshot := self._checkpoints.read_snapshot():
-            state, label = snapshot
-            self._saved_parts = {name: _KeptPart(part) for name, part in state.items()}
+        """Instead of `begin`: saves the last checkpoint from what a dead learner has left."""
+        self._saved_parts = {}
+        if label := self._checkpoints.carry_on({}):
             self._go_back_to(label)
             self.end()
 

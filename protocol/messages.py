@@ -25,6 +25,8 @@ from ringrl.protocol.episodes import EpisodeCounts
 
 ACTOR, LEARNER, EVALUATOR = "actor", "learner", "evaluator"
 GATEWAY, RAY_DRIVER = "gateway", "ray"
+SAVER = "saver"
+"""It joins in the place of a learner that gets no successor, only to save that one's snapshot."""
 REMOTE_ACTOR = "remote actor"
 """It joins its relay, and the gateway joins the run in its place."""
 

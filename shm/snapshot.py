@@ -37,7 +37,12 @@ class SnapshotMemory:
 
     @property
     def is_empty(self) -> bool:
-        return not self._whole()[1]
+        """Whether there is nothing to read. A hidden snapshot does not count."""
+        return self._whole()[1] <= 0
+
+    @property
+    def is_hidden(self) -> bool:
+        return self._whole()[1] < 0
 
     def growth_for(self, size: int) -> int:
         """The bytes by which writing a snapshot of this size would grow the memory."""
@@ -65,6 +70,11 @@ class SnapshotMemory:
             read = os.preadv(self._fd, [left], offset + start)
             left, start = left[read:], start + read
 
+    def set_hidden(self, is_hidden: bool) -> None:
+        """A hidden snapshot, whose size is negative, stays whole until a newer one replaces it."""
+        offset, size = self._whole()
+        os.pwrite(self._fd, _HEADER.pack(offset, -abs(size) if is_hidden else abs(size)), 0)
+
     def clear(self) -> None:
         os.pwrite(self._fd, _HEADER.pack(0, 0), 0)
 
@@ -75,4 +85,4 @@ class SnapshotMemory:
         offset, whole_size = self._whole()
         if not whole_size or _FIRST_OFFSET + size <= offset:
             return _FIRST_OFFSET
-        return max(offset + whole_size, self.reserved_bytes // 2)
+        return max(offset + abs(whole_size), self.reserved_bytes // 2)

@@ -90,11 +90,6 @@ class Monitor:
         return self.progress.env_steps
 
     @property
-    def has_updated(self) -> bool:
-        """Since this start."""
-        return self.progress.updates > self._at_start[0].updates
-
-    @property
     def reached(self) -> str | None:
         """The stop criterion that has been met, by its flag's name, or "callback"."""
         if self.subscriber.wants_stop:

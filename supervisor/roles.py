@@ -17,7 +17,7 @@ from ringrl.actors.remote_sink import RemoteSink
 from ringrl.actors.sink import Sink
 from ringrl.agents.registry import find_algorithm
 from ringrl.core.algorithm import Policy
-from ringrl.core.config import OWN_LOOP, RunConfig
+from ringrl.core.config import RunConfig
 from ringrl.core.errors import RefusedError, RingrlError
 from ringrl.core.specs import RunSpec, first_difference
 from ringrl.core.system.files import HeldPath
@@ -39,7 +39,15 @@ from ringrl.protocol.curve import Caller
 from ringrl.protocol.keys import GATEWAY_KEY, Key
 from ringrl.protocol.link import ClosedError
 from ringrl.protocol.membership import Membership, join
-from ringrl.protocol.messages import ACTOR, EVALUATOR, GATEWAY, LEARNER, RAY_DRIVER, REMOTE_ACTOR
+from ringrl.protocol.messages import (
+    ACTOR,
+    EVALUATOR,
+    GATEWAY,
+    LEARNER,
+    RAY_DRIVER,
+    REMOTE_ACTOR,
+    SAVER,
+)
 from ringrl.remote.gateway import Gateway
 from ringrl.remote.handshake import handshake
 from ringrl.storage.run_folder import CONFIG
@@ -133,14 +141,14 @@ def _run_role(job: RunRole) -> None:
         if job.role == REMOTE_ACTOR:
             membership, gateway = handshake(job.address, os.environ[WORKER_VARIABLE])
         else:
-            membership = join(job.address, job.role, job.slot)
+            membership = join(job.address, LEARNER if job.role == SAVER else job.role, job.slot)
     except ClosedError:
         return  # the run ended first
     if job.role == GATEWAY:
         key = Key.read(HeldPath(membership.run.config.run_dir or "", GATEWAY_KEY))
         Gateway(membership, key, partial(join, job.address, ACTOR, is_remote=True)).run()
         return
-    if job.role == LEARNER and membership.run.config.algo == OWN_LOOP:
+    if job.role == SAVER:
         with Learner(membership) as learner:
             signal.signal(signal.SIGTERM, signal.SIG_IGN)  # it is saving and ending already
             learner.end_for_predecessor()

@@ -23,6 +23,7 @@ from ringrl.protocol.messages import (
     GATEWAY,
     LEARNER,
     RAY_DRIVER,
+    SAVER,
     Evaluate,
     Evaluation,
     LiveActors,
@@ -71,7 +72,7 @@ class Supervisor:
         self._pool = WorkerPool(workers, console, self._note_restart)
         assert run.snapshot_fd is not None
         self._snapshot = SnapshotMemory(run.snapshot_fd)
-        self._has_dropped_snapshot = False
+        self._is_on_last_try = self._has_updated = False
         self._watch = MemoryWatch(run.budget_bytes, config.memory_limit, machine.free_memory)
         self._told_live_actors: LiveActors | None = None
         self._told_pause: tuple[list[Member], bool] = [], False
@@ -130,13 +131,13 @@ class Supervisor:
             return
         # Once only: a learner that is killed on its last try leaves a snapshot of its own.
         is_last_try = self._pool.is_on_last_try(name)
-        if is_last_try and not self._has_dropped_snapshot:
-            self._snapshot.clear()
+        if is_last_try and not self._is_on_last_try:
+            self._snapshot.set_hidden(True)
             self._console.warn(
                 "Two learners in a row have failed with no progress, so their state may be the "
                 "cause. The next goes back to the last checkpoint, or else to the actors' weights."
             )
-        self._has_dropped_snapshot = is_last_try
+        self._is_on_last_try = is_last_try
 
     def _add_workers(self) -> None:
         address = self._rendezvous.address
@@ -284,6 +285,7 @@ class Supervisor:
             before = self._monitor.progress
             if (report.env_steps, report.updates) != (before.env_steps, before.updates):
                 self._last_step_s = time.monotonic()
+            self._has_updated |= report.updates > before.updates
             self._run.take_progress(report)
             return
         if isinstance(report, Evaluation):
@@ -308,20 +310,29 @@ class Supervisor:
             return False
 
         self._workers.wait_until(is_done, "the last checkpoint; a second Ctrl-C ends the run now")
-        progress = self._monitor.progress
-        if self._run.host_pid and not progress.is_last and self._monitor.has_updated:
-            self._save_for_host()
-            raise RingrlError(_HOST_LOST)
+        if self._has_updated and not self._monitor.progress.is_last:
+            self._save_snapshot()
+            if self._run.host_pid:
+                raise RingrlError(_HOST_LOST)
 
-    def _save_for_host(self) -> None:
-        """Nothing can restart a user's own loop, but a process can save what it has left."""
-        worker = self._workers.start(LEARNER, RunRole(self.address, LEARNER))
+    def _save_snapshot(self) -> None:
+        """For a learner that gets no successor: a user's own loop, or one that was given up.
+
+        If the last try failed before it had a snapshot of its own, the hidden one was not to
+        blame. If it has one, training itself leads to the failure, as divergence does, and a
+        resume is better off with the last checkpoint."""
+        if self._is_on_last_try and not self._snapshot.is_hidden:
+            return
+        self._snapshot.set_hidden(False)
+        if self._snapshot.is_empty:
+            return
+        worker = self._workers.start(SAVER, RunRole(self.address, SAVER))
         self._workers.wait_until(
             lambda: worker.exit_code is not None and not self._rendezvous.members(LEARNER),
-            "a checkpoint of the training loop's last snapshot",
+            "a checkpoint of the learner's last snapshot",
         )
         if worker.exit_code:
-            self._console.warn(f"Its last snapshot could not be saved. {worker.failure()}")
+            self._console.warn(f"The learner's last snapshot was not saved. {worker.failure()}")
 
     def _join_command(self) -> str:
         folder, port = self._run.folder.path, self._run.listening_fd

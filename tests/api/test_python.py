@@ -203,6 +203,8 @@ def test_an_own_loop_gets_sequences_priorities_restarts_and_checkpoints(nothing_
     with pytest.raises(api.RingrlError, match="has ended"):
         learner.publish()
 
+    with counting_loop(resume=True):
+        pass  # its checkpoint keeps the schedule, although nothing has asked for that
     with pytest.raises(KeyboardInterrupt), counting_loop(resume=True) as learner:  # noqa: PT012
         schedule = torch.nn.Linear(1, 1)
         learner.checkpoint(schedule=schedule)

@@ -96,10 +96,9 @@ def test_results_of_another_environment_are_set_aside(tmp_path, old, new, keeps_
     (tmp_path / "best_policy.safetensors").write_text("newer")
     (tmp_path / "best_policy-old-1.safetensors").write_text("older")
     note = ModelNote(env_steps=9, updates=1, episodes=1, recent_returns=[2.0], fixed={}, state={})
-    past = Past(note, {"best_eval_return": 3.0, "best_eval_steps": 9})
+    past = Past(note)
     past, told = set_aside_old_results(folder, past, replace(config, resume=True, **new))
     assert bool(past.checkpoint.recent_returns) == keeps_mean
-    assert bool(past.status["best_eval_return"]) == keeps_best
     assert (told is None) == (keeps_mean and keeps_best)
     name = "best_policy" if keeps_best else "best_policy-old-2"
     found = {path.stem: path.read_text() for path in tmp_path.glob("best_policy*")}

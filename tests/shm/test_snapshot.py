@@ -79,5 +79,11 @@ def test_a_writer_that_is_killed_leaves_the_snapshot_before():
             memory.write(5, [data])
             writer = subprocess.run([sys.executable, "-c", KILLED_WRITER, str(fd)], pass_fds=[fd])
             assert (writer.returncode, whole(memory, 5)) == (-signal.SIGKILL, data)
+        memory.set_hidden(True)
+        with pytest.raises(KeyError):
+            memory.write(5, failing_after(b"torn"))
+        assert (memory.is_empty, memory.is_hidden) == (True, True)
+        memory.set_hidden(False)
+        assert whole(memory, 5) == b"other"
         memory.clear()
         assert memory.is_empty

@@ -77,6 +77,15 @@ def test_a_failure_at_the_same_update_ends_the_run_in_spite_of_snapshots(ringrl)
     assert run.summary["learner_restarts"] == 3
 
 
+def test_a_failure_that_is_not_the_states_fault_leaves_the_snapshot_as_a_checkpoint(ringrl):
+    run = ringrl(f"{TRAIN} --set fault=outage --time 1h").exits(1)
+    assert "a file is missing" in run.error
+    state, note = newest_model(run)
+    kept = int((ringrl.folder / "kept").read_text())
+    assert note.updates == state["trainer"]["critic_updates"] == kept
+    assert len(CheckpointFolder(run.run_dir).replays()) == 1
+
+
 OWN_LOOP = """
 import os, time, ringrl, torch
 from counting import Counting

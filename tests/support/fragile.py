@@ -18,8 +18,8 @@ class Fragile(Checker):
     update_s: float = 0.01
     fault: str = ""
     """Once a snapshot has updates, "kill" sends SIGKILL, once. "rot" leaves a state, once, that
-    fails whoever loads it. "raise" fails every learner at that same update. "brief" kills every
-    learner at the fifth of its own updates."""
+    fails whoever loads it. "raise" fails every learner at that same update, and "outage" at any
+    later one. "brief" kills every learner at the fifth of its own updates."""
 
     def make_trainer(self, env, device, dtype):
         return FragileTrainer(self)
@@ -50,6 +50,8 @@ class FragileTrainer(CheckingTrainer):
             KEPT.write_text(str(self.kept_updates))
         if fault == "raise" and KEPT.exists() and self.critic_updates == int(KEPT.read_text()):
             raise ValueError("the same update again")
+        if fault == "outage" and KEPT.exists():
+            raise ValueError("a file is missing")
         self.own_updates += 1
         self.critic_updates += 1
         if (is_first and fault in ("kill", "rot")) or (fault == "brief" and self.own_updates == 5):
