@@ -104,8 +104,7 @@ class Actor:
                 stacklevel=1,
             )
         for call in adjustments.after(before.version).calls:
-            args, kwargs = call.values()
-            self._player.environments.call(call.method, *args, **kwargs)
+            call.apply(self._player.environments.call)
 
     def close(self) -> None:
         self._sink.close()

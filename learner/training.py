@@ -95,8 +95,7 @@ class Training:
 
     def _call_goal_rules(self, call: Call) -> None:
         if isinstance(hindsight := getattr(self._trainer, "relabel", None), Hindsight):
-            args, kwargs = call.values()
-            hindsight.rules.call(call.method, *args, **kwargs)
+            call.apply(hindsight.rules.call)
 
     def _follow_schedules(self) -> None:
         self._scheduled_step = self._learner.env_steps
