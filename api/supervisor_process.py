@@ -62,12 +62,22 @@ class _HostedSupervisor:
             from ringrl.supervisor.serial import run_serially
 
             pickled_arguments.unpack(code_fd)
-            run_serially(launch.flags, console, self._signals, partial(self._announce, launch))
+            announce = partial(self._announce, launch)
+            run_serially(
+                launch.flags, console, self._signals, announce, has_callbacks=launch.wants_events
+            )
             return
         host_pid = self._host.peer()[0] if launch.own_loop else None
         with (
             Workers(console, code_fd) as workers,
-            live_run(launch.flags, workers.call, console, self._signals, host_pid=host_pid) as run,
+            live_run(
+                launch.flags,
+                workers.call,
+                console,
+                self._signals,
+                host_pid=host_pid,
+                has_callbacks=launch.wants_events,
+            ) as run,
         ):
             supervisor = Supervisor(
                 run, workers, console, run.spec.config.actors * launch.own_actors
