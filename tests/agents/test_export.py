@@ -106,7 +106,7 @@ def test_what_cannot_be_exported_is_refused_and_leaves_no_file(tmp_path, monkeyp
     with pytest.raises(RingrlError, match="cannot trace"):
         export(MuZero(), "policy.onnx")
     with pytest.raises(RefusedError, match="TorchScript"):
-        export(DQN(encoder=scripted), "policy.pt2")
+        export(DQN(encoder=f"{__file__}:scripted"), "policy.pt2")
     with pytest.raises(RefusedError, match=r"\.pt2 or \.onnx"):
         export(DQN(), "policy.pt")
     monkeypatch.setitem(sys.modules, "onnxscript", None)

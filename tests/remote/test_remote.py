@@ -117,16 +117,21 @@ def test_without_ray_the_error_says_what_to_install(ringrl):
     assert "'.[ray]'" in ringrl.start([sys.executable, "-c", program, *flags]).exits(2).error
 
 
-def test_an_actor_outwaits_a_crash_and_joins_the_resumed_run(ringrl):
+def test_an_actor_outlives_the_gateway_and_the_supervisor_and_takes_the_resumed_settings(ringrl):
     flags = f"{COUNTING} {CUT_CHECKER} --set update_s=0.005 --envs-per-actor 1 --time 1h"
     run = ringrl(f"learner {flags} --listen 127.0.0.1:0")
     address = address_of(run)
     actor = ringrl(f"actor --connect {address} --key run/actor.key")
     run.wait_for_updates()
+    os.kill(ringrl.pid_of("gateway"), signal.SIGKILL)
+    run.wait_until(lambda: status_of(run)["actor_restarts"] == 1)
     run.process.kill()
     wait_for(lambda: "ringrl gateway" not in ringrl.processes().values())
-    resumed = ringrl(f"learner --resume --listen {address} --steps 300").exits()
+
+    resumed = ringrl("learner --resume --steps 300 --set update_s=0.001 --envs-per-actor 2").exits()
+    assert address_of(resumed) == address
     assert resumed.summary["env_steps"] >= 300
+    assert resumed.summary["dropped_messages"] == 0  # as an actor with one environment would cause
     assert "The run has ended" in actor.exits().out
 
 
