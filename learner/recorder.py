@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import warnings
 
 import numpy as np
@@ -11,7 +12,7 @@ from ringrl.core.specs import RunSpec
 from ringrl.core.system.files import HeldPath, drafting, writing
 from ringrl.learner.ledger import Ledger
 from ringrl.shm.layout import LEASED
-from ringrl.storage.damage import DamagedError, reading, set_aside
+from ringrl.storage.damage import DamagedError, reading, set_aside, unused_name
 from ringrl.storage.replay_file import RECORDING, ReplayReader, ReplayWriter
 
 _NO_PRIORITIES = np.zeros(0, np.float32)
@@ -41,6 +42,8 @@ class Recorder:
         counters, chunks, end = self._ledger.counters, reader.chunks, reader.end
         if not counters["first_recorded_stream"]:
             counters["first_recorded_stream"] = max((c.stream for c in chunks), default=0) + 1
+            if end < reader.size:  # from before a resume, so it may be damage and not a torn write
+                self._keep_tail(end)
         entries = self._ledger.entries
         for block in np.flatnonzero((entries["state"] == LEASED) & (entries["rows"] > 0)).tolist():
             if chunks and (chunks[-1].stream, chunks[-1].serial) == self._name_of(block):
@@ -62,6 +65,12 @@ class Recorder:
             aside = set_aside(self._path)
             text = f"{error} It is set aside as {aside.name}, and the recording begins again."
             warnings.warn(text, RingrlWarning, stacklevel=1)
+
+    def _keep_tail(self, offset: int) -> None:
+        aside = unused_name(self._path.with_name(f"damaged-end-of-{RECORDING}"))
+        with drafting(aside) as draft, self._path.open("rb") as file, draft.open("wb") as copy:
+            file.seek(offset)
+            shutil.copyfileobj(file, copy)
 
     def _name_of(self, block: int) -> tuple[int, int]:
         entry = self._ledger.entries[block]

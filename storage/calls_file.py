@@ -1,7 +1,8 @@
 """`calls.json`: the calls that callbacks have made to the environments, for a resume to repeat.
 
-Each is a line, with its "arguments" as [POSITIONAL, KEYWORDS] in the form of
-`protocol/plain_data.py`. They are null if they hold code or objects, which are never stored.
+"settings" has those that callbacks have changed since `config.toml` was written. Each call is a
+line, with its "arguments" as [POSITIONAL, KEYWORDS] in the form of `protocol/plain_data.py`. They
+are null if they hold code or objects, which are never stored.
 """
 
 import json
@@ -25,6 +26,7 @@ def write_calls(path: Path, adjustments: Adjustments) -> None:
     )
     text = (
         f'{{"format_version": {FORMAT_VERSION}, "version": {adjustments.version}, '
+        f'"settings": {json.dumps(adjustments.settings)}, '
         f'"forgotten_calls": {adjustments.forgotten_calls}, "calls": [\n{calls}\n]}}\n'
     )
     write_atomically(path, text.encode())
@@ -47,4 +49,5 @@ def read_calls(path: Path) -> tuple[Adjustments, list[str]]:
                 calls.append(Call(int(entry["version"]), method, text.encode()))
                 calls[-1].values()  # so that damage is found here, and not in an actor
         version = max([int(stored["version"]), *(call.version for call in calls)])
-        return Adjustments(version, {}, calls, int(stored["forgotten_calls"])), [*unstored]
+        settings, forgotten = dict(stored["settings"]), int(stored["forgotten_calls"])
+        return Adjustments(version, settings, calls, forgotten), [*unstored]

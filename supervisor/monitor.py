@@ -76,7 +76,6 @@ class Monitor:
         self.evaluations = EvaluationScores(self._config, self.env_steps, folder.path / BEST_POLICY)
         self.subscriber = Subscriber(past.adjustments)
         self._calls = StoredCalls(folder)
-        self._stored_settings: dict[str, Any] = {}
         self.sinks = Sinks(self._config, folder, console, self.env_steps)
         self._write_status(self._metrics())
         self.store_adjustments()
@@ -175,12 +174,8 @@ class Monitor:
 
     def store_adjustments(self, *, at_once: bool = False) -> None:
         """So that what callbacks have changed outlasts even a kill of this process."""
-        adjustments = self.subscriber.adjustments
         with self.surviving_a_full_disk():
-            is_new = self._calls.store(adjustments, at_once=at_once)
-            if is_new and adjustments.settings != self._stored_settings:
-                self._stored_settings = adjustments.settings
-                self._write_status(self._metrics())
+            self._calls.store(self.subscriber.adjustments, at_once=at_once)
 
     def tick(self, *, last: bool = False) -> None:
         self.store_adjustments(at_once=last)

@@ -10,6 +10,7 @@ from ringrl.core.config import BY_SPACE, STOP_CRITERIA, Flags, merge_flags
 from ringrl.core.errors import RefusedError, RingrlWarning
 from ringrl.core.specs import RunSpec, first_difference
 from ringrl.protocol.adjustments import Adjustments
+from ringrl.storage.calls_file import CALLS, read_calls
 from ringrl.storage.checkpoint_folder import CheckpointFolder, ModelNote
 from ringrl.storage.config_file import read_chosen_config
 from ringrl.storage.damage import DamagedError, keep_copy, set_aside
@@ -96,7 +97,8 @@ def set_aside_what_would_be_lost(folder: RunFolder, past: Past) -> list[str]:
 
 def resumed_flags(folder: RunFolder, given: Flags, past: Past) -> Flags:
     stored = read_chosen_config(folder.path / CONFIG)
-    stored["set"] |= past.status.get("changed_settings", {})
+    stored["set"] |= past.status.get("changed_settings", {})  # all that an older run has
+    stored["set"] |= read_calls(folder.path / CALLS)[0].settings
     del stored["quiet"]
     if given.get("algo") == BY_SPACE:
         given = given | {"algo": stored["algo"]}

@@ -18,8 +18,7 @@ def calls_to_repeat(folder: RunFolder, env: str, has_callbacks: bool) -> Adjustm
     """For a resume on `env`. It writes nothing, since the run may yet be refused."""
     path = folder.path / CALLS
     adjustments, unstored = read_calls(path)
-    # What follows a # is a checksum, and edited code is still the same environment.
-    if folder.config().env.partition("#")[0] != env.partition("#")[0]:
+    if _name_of(folder.config().env) != _name_of(env):
         if adjustments.calls:
             _warn("--env has changed, so the calls that callbacks made to the old one are dropped.")
         return Adjustments(adjustments.version)
@@ -34,7 +33,7 @@ def calls_to_repeat(folder: RunFolder, env: str, has_callbacks: bool) -> Adjustm
                 f"remove them from {path}."
             )
         _warn(f"{cause} Make them again.")
-    return adjustments
+    return replace(adjustments, settings={})  # those are among the resumed run's flags
 
 
 class StoredCalls:
@@ -45,24 +44,22 @@ class StoredCalls:
         self._version: int | None = None
         self._next_s = 0.0
 
-    def store(self, adjustments: Adjustments, *, at_once: bool = False) -> bool:
-        """True if they were new. A callback may call at every episode, so writes are spaced."""
+    def store(self, adjustments: Adjustments, *, at_once: bool = False) -> None:
+        """A callback may call at every episode, so writes are spaced unless `at_once`."""
         if not adjustments.version or adjustments.version == self._version:
-            return False
+            return
         if (began_s := time.monotonic()) < self._next_s and not at_once:
-            return False
+            return
         path = self._folder.path / CALLS
         try:
-            if self._version is None and read_calls(path) != (
-                replace(adjustments, settings={}),
-                [],
-            ):
-                self._keep_old()
+            if self._version is None:
+                earlier, unstored = read_calls(path)
+                if unstored or earlier.calls != adjustments.calls:  # the resume has dropped some
+                    self._keep_old()
             write_calls(path, adjustments)
         finally:
             self._next_s = began_s + (time.monotonic() - began_s) / _WRITING_TIME_SHARE
         self._version = adjustments.version
-        return True
 
     def forget_failed(self, adjustments: Adjustments, error: str) -> str | None:
         """A call that ended the run would end every resume too. Gives what to tell the user."""
@@ -77,6 +74,11 @@ class StoredCalls:
     def _keep_old(self) -> None:
         if (path := self._folder.path / CALLS).exists():
             set_aside(path, _OLD_CALLS)
+
+
+def _name_of(env: str) -> str:
+    """Without its module and its checksum: code that was moved or edited takes the same calls."""
+    return env.partition("#")[0].rpartition(":")[2]
 
 
 def _warn(text: str) -> None:

@@ -170,6 +170,10 @@ def test_damage_inside_a_recording_is_not_taken_for_its_end(ringrl, run):
     path.write_bytes(data[:-5])
     with pytest.warns(match="no whole chunk"), open_replay(path, is_recording=True) as reader:
         assert reader.end == last.offset
+    ringrl("train --resume --steps 240").exits()
+    (tail,) = run.glob("damaged-*")
+    assert tail.read_bytes() == data[last.offset : -5]
+    tail.unlink()
 
     path.write_bytes(damaged := flipped(data, first.offset + 2))  # in its length
     assert "is damaged" in ringrl(COMMANDS["recording"]).exits(2).error
