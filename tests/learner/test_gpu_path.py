@@ -142,6 +142,22 @@ def test_without_the_bindings_the_cpu_decodes_and_the_notice_names_the_extra(mon
     assert "pip install 'cuda-bindings" in said[0]
 
 
+DRIVING = """
+import numpy, torch
+from ringrl.learner.gpu.cuda_driver import Driver, DriverError
+from ringrl.learner.gpu.gpu_decoder import load_kernel
+torch.cuda.get_device_capability = lambda index: (9, 0)
+driver, memory = Driver(1), numpy.zeros(8)
+load_kernel(driver)(7, 3, -1, 2**40)
+assert driver.pin(memory) == memory.ctypes.data + 1
+driver.unpin(memory)
+try:
+    driver.pin(memory[:1])
+except DriverError as error:
+    print(error)
+"""
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "packages",
@@ -150,20 +166,28 @@ def test_without_the_bindings_the_cpu_decodes_and_the_notice_names_the_extra(mon
         ("cuda-bindings>=13", "nvidia-cuda-nvrtc"),
     ],
 )
-def test_nvrtc_compiles_the_kernel(packages, tmp_path):
+@NEEDS_COMPILER
+def test_the_real_bindings_compile_the_kernel_and_drive_a_stub_of_libcuda(packages, tmp_path):
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--target", tmp_path]
     subprocess.run([*pip, *packages], check=True)
-    program = (
-        "import sys; from ringrl.learner.gpu.cuda_driver import compile_kernel\n"
-        "assert b'decode_windows' in compile_kernel(open(sys.argv[1]).read(), (9, 0), 32)"
-    )
+    stub = ["-shared", "-fPIC", "-o", tmp_path / "libcuda.so.1", TESTS / "support/stub_libcuda.cc"]
+    subprocess.run(["c++", *stub], check=True)
     libraries = next(tmp_path.rglob("libnvrtc.so*")).parent
     env = os.environ | {
         "PYTHONPATH": f"{tmp_path}:{TESTS.parent}/src",
-        "LD_LIBRARY_PATH": libraries,
+        "LD_LIBRARY_PATH": f"{tmp_path}:{libraries}",
+        "CUDA_CACHE_DISABLE": "1",  # or NVRTC would ask the driver for its cache
     }
-    command = [sys.executable, "-c", program, TESTS.parent / "shm/codec.cu"]
-    assert subprocess.run(command, env=env).returncode == 0
+    said = subprocess.check_output([sys.executable, "-c", DRIVING], env=env, text=True)
+    assert said.splitlines() == [
+        "device 1",
+        "module ELF",
+        "function decode_windows",
+        "launch 3x32x32 on stream 7 with -1 1099511627776",
+        "pin 64 bytes with flags 10",
+        "unpin",
+        "cuMemHostRegister: CUDA_ERROR_NOT_SUPPORTED",
+    ]
 
 
 def on_a_bare_machine(folder, *arguments):
