@@ -42,18 +42,25 @@ def accelerate(trainer: Trainer) -> Captured | None:
         if not _fuse(group)
     ]
 
+    def fix_rates() -> None:
+        schedule = trainer.agent.schedules["lr"]
+        for optimizer, group, rate in unfused:
+            if schedule.is_constant:
+                optimizer.set_lr(schedule.start)
+            group["lr"] = float(rate) if schedule.is_constant else rate
+
     def tune_and_capture(**settings: Any) -> None:
+        lr = trainer.agent.schedules["lr"]
         tune(**settings)
         schedules = trainer.agent.schedules  # their values are tensors, which a replay reads
-        for optimizer, group, rate in unfused:
-            if schedules["lr"].is_constant:
-                optimizer.set_lr(schedules["lr"].start)
-            group["lr"] = float(rate) if schedules["lr"].is_constant else rate
-        if unfused or settings.keys() - schedules.keys() or captured.may_read({"agent", *settings}):
+        if unfused and schedules["lr"] != lr:  # or else a scheduler's rate would be lost
+            fix_rates()
+            captured.reset()
+        elif settings.keys() - schedules.keys() or captured.may_read({"agent", *settings}):
             captured.reset()
 
     trainer.tune = tune_and_capture  # type: ignore[method-assign]
-    trainer.tune()
+    fix_rates()
     return captured
 
 

@@ -58,9 +58,10 @@ def compare(
 ) -> tuple[Any, str | None]:
     """The eager function has just given `expected`, and the journal holds what it changed. This
     repeats that call as a replay. Gives the replay's result, and what differs if anything does."""
-    reference = _sketches(expected, journal)
+    reference = [_sketch(*part) for part in _outcome(expected, journal)]
     journal.undo()
-    found = _sketches(result := replay(), journal)
+    result = replay()
+    found = [_sketch(*part) for part in _outcome(result, journal)]
     excess = [
         each.distance(other) - _TOLERANCE * float(each.buckets.norm()) - each.resolution
         for each, other in zip(reference, found, strict=True)
@@ -72,8 +73,8 @@ def compare(
         journal.undo()
         with watching_operators(_disturbing(seed, rounds_factors)):
             disturbed = eager()
-        others = _sketches(disturbed, journal)
-        noise = {index: reference[index].distance(others[index]) for index in suspects}
+        parts = _outcome(disturbed, journal)
+        noise = {index: reference[index].distance(_sketch(*parts[index])) for index in suspects}
         suspects = [i for i in suspects if not excess[i] <= _NOISE_FACTOR * noise[i] < math.inf]
         if not suspects:
             journal.undo()
@@ -88,11 +89,14 @@ def _described(expected: _Sketch, found: _Sketch) -> str:
     return f"{expected.name} is {distance / size:.2%} off"
 
 
-def _sketches(result: Any, journal: Journal) -> list[_Sketch]:
-    results = [_sketch(name, tensor.detach()) for name, tensor in _named(result, "the result")]
-    return results + [
-        _sketch(f"the change to a tensor of shape {list(tensor.shape)}", tensor, before)
-        for tensor, before in journal.written.values()
+def _outcome(result: Any, journal: Journal) -> list[tuple[str, Tensor, Tensor | None]]:
+    """Each tensor that a call gives or changes, with a name and with what it held before."""
+    return [
+        *((name, tensor.detach(), None) for name, tensor in _named(result, "the result")),
+        *(
+            (f"the change to a tensor of shape {list(tensor.shape)}", tensor, before)
+            for tensor, before in journal.written.values()
+        ),
     ]
 
 
@@ -105,7 +109,7 @@ def _named(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
         yield from ((name, tensor) for tensor in find_nested(Tensor, value))
 
 
-def _sketch(name: str, tensor: Tensor, before: Tensor | None = None) -> _Sketch:
+def _sketch(name: str, tensor: Tensor, before: Tensor | None) -> _Sketch:
     not_finite, resolution = [0, 0, 0], 0.0
     if tensor.is_floating_point():
         if not math.isfinite(size := float(tensor.norm())):

@@ -7,7 +7,6 @@ it, since a replay reads those.
 """
 
 import operator
-import pickle
 import weakref
 import zlib
 from collections import deque
@@ -110,6 +109,7 @@ class _Walk:
         self.entries: list[_Entry] = []
         self.hidden: str | None = None
         self._code, self._names, self._reads_any_name = code, code.names(), code.computes_names()
+        self._runs_users_code = bool(code.users_names())
         self._constant_names = {n for n, each in self._names.items() if each is Concern.CONSTANT}
         self._waiting = deque[tuple[str, Any, Concern]]()
         self._seen: dict[tuple[int, Concern], Any] = {}
@@ -201,6 +201,8 @@ class _Walk:
                 concern = Concern.CONSTANT
             elif concern is None and not may_be_replaced:  # as an nn.Sequential reads its layers
                 concern = Concern.NONE
+            elif concern and self._runs_users_code and _is_setting(owner, read):
+                concern = Concern.CONSTANT
             if concern is not None:
                 self.follow(f"{path}.{name}", owner, name, read, concern, may_be_replaced)
 
@@ -229,11 +231,10 @@ class _Walk:
                 self.follow(name, items, key, read, concern)
 
     def _opaque(self, path: str, value: Any) -> None:
-        """An object of C's shows its state only by how it pickles."""
-        if isinstance(value, Iterator) or (checksum := _checksum(value)) is None:
+        if isinstance(value, Iterator) or callable(value) or not (state := _state_in_c(value)):
             self.hidden = self.hidden or f"`{path}`, of the type {type(value).__name__}"
         else:
-            self._holds(path, value, lambda: _checksum(value) == checksum, Concern.CONSTANT)
+            self._holds(path, value, lambda: _state_in_c(value) == state, Concern.CONSTANT)
 
     def _holds(self, path: str, owner: object, test: Callable[[], bool], concern: Concern) -> None:
         if concern:
@@ -245,6 +246,11 @@ def _read(read: Callable[[], Any]) -> Any:
         return read()
     except (AttributeError, LookupError, ValueError, RuntimeError):  # it is gone, or has no value
         return _MISSING
+
+
+def _is_setting(owner: Any, read: Callable[[], Any]) -> bool:
+    """Such as a layer's mode or its rate of dropout, which a user may set between calls."""
+    return isinstance(owner, nn.Module) and isinstance(_read(read), _VALUES)
 
 
 def _own_attributes(owner: Any) -> Mapping[str, Any]:
@@ -273,16 +279,29 @@ def _has_state_in_c(value: Any) -> bool:
     return not is_stateless or type(value).__module__.startswith("_thread")
 
 
-def _checksum(value: Any) -> int | None:
+def _state_in_c(value: Any) -> object:
+    """All that `copy.copy` would take from it. None if it cannot be copied, as a lock or a file."""
     try:
-        return zlib.crc32(pickle.dumps(value))
+        return _fingerprint(value)
     except Exception:  # each class has its own way to refuse
         return None
 
 
-def _numpy_state() -> bytes:
+def _fingerprint(value: Any) -> object:
+    if isinstance(value, np.ndarray):
+        return value.shape, zlib.crc32(value.tobytes())
+    if isinstance(value, _VALUES):
+        return repr(value)
+    if isinstance(value, dict | list | tuple):
+        return list(map(_fingerprint, value.items() if isinstance(value, dict) else value))
+    if isinstance(value, Tensor):
+        return id(value)
+    return value if callable(value) else _fingerprint(value.__reduce_ex__(4))
+
+
+def _numpy_state() -> object:
     """numpy's functions are compiled with Cython, whose calls no profiler sees."""
-    return pickle.dumps(np.random.get_state())
+    return _fingerprint(np.random.get_state())
 
 
 def _is_equal(old: Any, new: Any) -> bool:

@@ -150,14 +150,17 @@ def test_a_scheduler_of_torchs_keeps_stepping(kind):
     class Stepped(DQN):
         def make_optimizer(self, parameters, lr):
             optimizer = getattr(torch.optim, kind)(parameters, lr)
-            scheduler = torch.optim.lr_scheduler.StepLR(optimizer, step_size=5, gamma=0.0)
+            scheduler = torch.optim.lr_scheduler.StepLR(optimizer, step_size=3, gamma=0.5)
             optimizer.register_step_post_hook(lambda *_: scheduler.step())
             return optimizer
 
-    with pytest.warns(RingrlWarning, match="update runs as plain PyTorch.*last_epoch"):
-        is_captured, found = history(Stepped(**SMALL), VECTORS, True)
+    def run(is_accelerated):
+        return history(Stepped(lr=0.03, **SMALL), VECTORS, is_accelerated, tune={"gamma": 0.9})
+
+    with pytest.warns(RingrlWarning, match="update runs as plain PyTorch.*Python state"):
+        is_captured, found = run(True)
     assert not is_captured
-    torch.testing.assert_close(found, history(Stepped(**SMALL), VECTORS, False)[1], **CLOSE)
+    torch.testing.assert_close(found, run(False)[1], **CLOSE)
 
 
 def test_a_fault_in_the_compiler_leaves_the_weights_of_plain_pytorch(monkeypatch, uncached):

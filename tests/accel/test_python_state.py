@@ -2,6 +2,7 @@
 
 import argparse
 import array
+import ctypes
 import datetime
 import enum
 import functools
@@ -127,6 +128,7 @@ CHANGING = {
     "date": (None, lambda _: datetime.datetime.now(), "datetime.now"),
     "uuid": (None, lambda _: uuid.uuid4(), "urandom"),
     "file": (Path(os.devnull), Path.read_text, "calls "),
+    "C function": (ctypes.CDLL(None).rand, lambda draw: draw(), "_FuncPtr"),
     "queue": (queue.Queue(), queue.Queue.empty, "lock"),
     "thread": (Plain(), in_a_thread, "_thread"),
 }
@@ -179,6 +181,8 @@ def test_a_result_may_be_kept_unless_it_is_read_later_or_saved():
 Mode = enum.Enum("Mode", ["FAST"])
 CONSTANT = {
     "settings": (argparse.Namespace(all={"path": Path(), "dtype": torch.half}), lambda s: s.all),
+    "unused generator": (np.random.default_rng(0), lambda rng: rng),
+    "date": ({"made": datetime.date(2000, 1, 1)}, lambda settings: settings["made"]),
     "enum": (Mode.FAST, lambda mode: mode is Mode.FAST),
     "numpy": (np.ones(3), lambda table: np.sqrt(np.prod(table))),
     "cached": (functools.lru_cache(lambda: 1), lambda table: table()),
@@ -197,11 +201,11 @@ class Annealed:
 
     def __init__(self):
         self.scale, self.parts, self.table, self.act = 1, [1.0], np.ones(1), torch.neg
-        self.weight, self.unread = torch.ones(3), 0
+        self.weight, self.unread, self.layer = torch.ones(3), 0, nn.LeakyReLU()
 
     def __call__(self, x):
         factor = self.scale * self.parts[0] * float(self.table[0])
-        return self.act(x * self.weight) * factor + self.offset
+        return self.layer(self.act(x * self.weight)) * factor + self.offset
 
 
 FROM_OUTSIDE = {
@@ -210,6 +214,7 @@ FROM_OUTSIDE = {
     "table": lambda state: state.table.fill(2),
     "weight": lambda state: setattr(state, "weight", state.weight * 2),
     "act": lambda state: setattr(state, "act", torch.exp),
+    "negative_slope": lambda state: setattr(state.layer, "negative_slope", 0.5),
     "attributes": lambda state: setattr(state, "offset", 2),
 }
 
