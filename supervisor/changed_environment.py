@@ -1,6 +1,7 @@
 """A resume on another environment: results from the old one must not count as the new one's."""
 
 import itertools
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -8,11 +9,12 @@ from typing import Any
 from ringrl.core.config import RunConfig, flag_name
 from ringrl.core.errors import RefusedError
 from ringrl.core.settings import split_settings
-from ringrl.core.user_code import privacy, variables
+from ringrl.core.user_code import variables
 from ringrl.storage.policy_file import BEST_POLICY
 from ringrl.storage.run_folder import RunFolder
 from ringrl.supervisor.resume import Past
 
+_CHECKSUM = re.compile(r"#[0-9a-f]{5,8}$")
 _TRAINING_FLAGS = ("env", "env_kwargs", "wrapper", "max_episode_steps", "script_state")
 _EVALUATION_FLAGS = (*_TRAINING_FLAGS, "eval_max_steps")
 
@@ -34,20 +36,18 @@ def set_aside_old_results(
     if changed and past.checkpoint and past.checkpoint.recent_returns:
         past = replace(past, checkpoint=replace(past.checkpoint, recent_returns=[]))
         notes.append(f"The environment has changed ({changed}), so the mean return starts afresh.")
-    if changed := _changed(old.for_evaluation(), new.for_evaluation(), _EVALUATION_FLAGS):
-        if (best := folder.path / BEST_POLICY).exists():
-            names = (best.with_stem(f"{best.stem}-old-{n}") for n in itertools.count(1))
-            aside = next(name for name in names if not name.exists())
-            try:
-                best.rename(aside)
-            except OSError as error:
-                raise RefusedError(f"Cannot rename {best}: {error.strerror}.") from None
-            notes.append(
-                f"The best policy was chosen on another environment ({changed}). It is kept as "
-                f"{aside.name}, and the next evaluation picks a new one."
-            )
-        status = past.status | {"best_eval_return": None, "best_eval_steps": None}
-        past = replace(past, status=status)
+    changed = _changed(old.for_evaluation(), new.for_evaluation(), _EVALUATION_FLAGS)
+    if changed and (best := folder.path / BEST_POLICY).exists():
+        names = (best.with_stem(f"{best.stem}-old-{n}") for n in itertools.count(1))
+        aside = next(name for name in names if not name.exists())
+        try:
+            best.rename(aside)
+        except OSError as error:
+            raise RefusedError(f"Cannot rename {best}: {error.strerror}.") from None
+        notes.append(
+            f"The best policy was chosen on another environment ({changed}). It is kept as "
+            f"{aside.name}, and the next evaluation picks a new one."
+        )
     return past, " ".join(notes) or None
 
 
@@ -79,6 +79,6 @@ def _changed(old: Any, new: Any, flags: Sequence[str]) -> str:
 def _differs(old: Any, new: Any) -> bool:
     if isinstance(old, dict) and isinstance(new, dict) and old.keys() == new.keys():
         return any(_differs(old[key], new[key]) for key in old)
-    if isinstance(old, str) and isinstance(new, str) and not privacy.CHECKSUM.search(old):
-        new = privacy.CHECKSUM.sub("", new)  # an older ringrl stored none
+    if isinstance(old, str) and isinstance(new, str) and not _CHECKSUM.search(old):
+        new = _CHECKSUM.sub("", new)  # an older ringrl stored none
     return bool(old != new)
