@@ -187,6 +187,9 @@ class Lowering:
     def aten_amax(self, x: View, dim: Any = None, keepdim: bool = False) -> Any:
         return self._reduce("max", _floating(x), dim, keepdim)
 
+    def aten_amin(self, x: View, dim: Any = None, keepdim: bool = False) -> Any:
+        return self._reduce("min", _floating(x), dim, keepdim)
+
     def aten_max(self, x: View, dim: int, keepdim: bool = False, *, op: str = "max") -> Any:
         if not isinstance(dim, int) or not x.shape:
             raise NotImplementedError
@@ -222,6 +225,12 @@ class Lowering:
         start, _, step = slice(start, end, step).indices(whole.shape[dim])
         self._assign(whole, 0)
         self._assign(whole.slice(dim, start, gradient.shape[dim], step), gradient)
+
+    def aten_select_backward(self, gradient: View, _: Any, dim: int, index: int) -> None:
+        whole = self._results[0]
+        others = [d for d in range(len(whole.shape)) if d != dim % len(whole.shape)]
+        self._assign(whole, 0)
+        self._assign(whole.slice(dim, index % whole.shape[dim], 1).pick(others), gradient)
 
     def aten_cat(self, parts: list[View], dim: int = 0) -> None:
         start = 0

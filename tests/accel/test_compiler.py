@@ -160,6 +160,7 @@ def test_reductions_and_indexing(target, shape):
             results += [
                 x.sum(dim, True),
                 x.amax(dim),
+                x.amin(dim),
                 x.floor().argmax(dim),
                 tuple(x.floor().min(dim, True)),
             ]
@@ -185,6 +186,7 @@ def test_softmax_and_slices(target):
         x[2, 4] = -torch.inf
         for kind in (torch.softmax, torch.log_softmax):
             check(with_gradients(lambda x, f=kind, dim=dim: f(x * 9, dim)[1:, -15::2]), [x], target)
+    check(with_gradients(lambda x: x[2] * x[-1] + x[:, -3][4]), [awkward(7, 19)], target)
 
 
 @pytest.mark.parametrize("function", [torch.exp, torch.tanh])
