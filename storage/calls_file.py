@@ -39,15 +39,15 @@ def read_calls(path: Path) -> tuple[Adjustments, list[str]]:
             return Adjustments(), []
         stored = json.loads(path.read_bytes())
         refuse_newer_format(path, stored["format_version"], FORMAT_VERSION)
-        calls, unstored = [], {}
+        calls, unstored = [], []
         for entry in stored["calls"]:
             method, arguments = str(entry["method"]), entry["arguments"]
             if arguments is None:
-                unstored[method] = None
+                unstored.append(method)
             else:
                 text = json.dumps([*arguments], separators=(",", ":"))
                 calls.append(Call(int(entry["version"]), method, text.encode()))
                 calls[-1].values()  # so that damage is found here, and not in an actor
         version = max([int(stored["version"]), *(call.version for call in calls)])
         settings, forgotten = dict(stored["settings"]), int(stored["forgotten_calls"])
-        return Adjustments(version, settings, calls, forgotten), [*unstored]
+        return Adjustments(version, settings, calls, forgotten), [*dict.fromkeys(unstored)]

@@ -78,8 +78,8 @@ def set_aside_what_would_be_lost(folder: RunFolder, past: Past) -> list[str]:
     """Renames the files that a resume would write over without having taken them in. Gives what
     to tell the user."""
     notes = []
-    readers = {SUMMARY: read_status_file, STATUS: read_status_file, FINAL_POLICY: read_policy}
-    for name, read in readers.items():
+    for name in (SUMMARY, STATUS, FINAL_POLICY):
+        read = read_policy if name == FINAL_POLICY else read_status_file
         try:
             if (folder.path / name).exists():
                 read(folder.path / name)

@@ -68,8 +68,8 @@ def test_a_number_of_info_whose_name_is_taken_keeps_a_column_of_its_own(tmp_path
     assert sorted(value for name, value in row.items() if "info." in name) == [4, 5, 6, 7, 8]
 
 
-OLD_DATA = {"data": "<python env_kwargs.data>:DataFrame#00000000"}
-NEW_DATA = {"data": "<python env_kwargs.data>:DataFrame#00000001"}
+OLD_DATA = {"data": "<python env_kwargs.data>:DataFrame#00000"}
+NEW_DATA = {"data": "<python env_kwargs.data>:DataFrame#00001"}
 HELD_OUT = {"eval_env_kwargs": {"data": "held out"}}
 
 
@@ -87,7 +87,7 @@ HELD_OUT = {"eval_env_kwargs": {"data": "held out"}}
         ({"env_kwargs": OLD_DATA}, {}, True, True),
         ({"env_kwargs": OLD_DATA}, {"env_kwargs": NEW_DATA}, False, False),
         ({"env_kwargs": OLD_DATA} | HELD_OUT, {"env_kwargs": NEW_DATA}, False, True),
-        ({"env_kwargs": {"data": OLD_DATA["data"][:-9]}}, {"env_kwargs": NEW_DATA}, True, True),
+        ({"env_kwargs": {"data": OLD_DATA["data"][:-6]}}, {"env_kwargs": NEW_DATA}, True, True),
     ],
 )
 def test_results_of_another_environment_are_set_aside(tmp_path, old, new, keeps_mean, keeps_best):
