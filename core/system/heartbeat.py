@@ -19,7 +19,7 @@ class Stage(enum.IntFlag):
     WARM = 2
     """It has done real work, so from now on growth in its memory is news."""
     PRODUCTIVE = 4
-    """It has made something that outlives it: committed rows, or a checkpoint."""
+    """It has made something that outlives it: committed rows, or a snapshot of new updates."""
 
 
 _words = memoryview(bytearray(SIZE)).cast("q")
