@@ -60,6 +60,10 @@ class Space:
         return np.dtype((self.dtype, self.shape))
 
     @property
+    def is_tabular(self) -> bool:
+        return all(leaf.is_categorical for _, leaf in self.leaves())
+
+    @property
     def is_categorical(self) -> bool:
         return self.kind in ("Discrete", "MultiDiscrete")
 

@@ -15,6 +15,7 @@ from pathlib import Path
 
 from ringrl.bench.figures import Curve, draw_curves, require_matplotlib
 from ringrl.bench.learning.commands import ringrl
+from ringrl.bench.learning.known_answers import QUESTIONS, format_answers, is_right
 from ringrl.bench.learning.race import RACES, format_races
 from ringrl.bench.learning.targets import TARGETS, Target
 from ringrl.core.errors import RingrlError
@@ -25,6 +26,7 @@ from ringrl.storage.metrics_file import read_lines
 from ringrl.storage.run_folder import METRICS, SUMMARY
 
 _EPISODES, _EPISODES_FOR_A_SHARE = 30, 100
+_KNOWN_SEEDS = 3
 _SCORE = "score.json"
 _making_data = threading.Lock()
 
@@ -102,11 +104,13 @@ def main() -> int:
     parser.add_argument("--jobs", type=int, default=machine.available_cores(), help="runs at once")
     parser.add_argument("--seeds", type=int, default=sys.maxsize, help="at most, for each target")
     arguments = parser.parse_args()
-    names = [target.name for target in TARGETS] + [race.name for race in RACES]
+    names = [question.name for question in QUESTIONS] + [target.name for target in TARGETS]
+    names += [race.name for race in RACES]
     chosen = {name for name in names if any(word in name for word in arguments.only or [""])}
     if not chosen or min(arguments.jobs, arguments.seeds) < 1:
         parser.error("\n".join(["give --jobs and --seeds of 1 or more, and words from", *names]))
     targets = [t._replace(seeds=min(t.seeds, arguments.seeds)) for t in TARGETS if t.name in chosen]
+    known_seeds = range(min(_KNOWN_SEEDS, arguments.seeds))
     require_matplotlib()
 
     arguments.out.mkdir(parents=True, exist_ok=True)
@@ -115,14 +119,23 @@ def main() -> int:
         runs = {
             m: [pool.submit(run_seed, m, s, arguments.out) for s in range(m.seeds)] for m in targets
         }
+        asked = {
+            question: [pool.submit(question.answer, seed, arguments.out) for seed in known_seeds]
+            for question in QUESTIONS
+            if question.name in chosen
+        }
+        answers = {question: [run.result() for run in each] for question, each in asked.items()}
         results = {target: [run.result() for run in each] for target, each in runs.items()}
     finally:
         pool.shutdown(cancel_futures=True)
     report(results, arguments.out)
+    if answers:
+        print(format_answers(answers))
     races = {race: race.run(arguments.out) for race in RACES if race.name in chosen}
     if races:
         print(format_races(races))
     is_met = all(holds(*result) for result in results.items())
+    is_met &= all(map(is_right, answers.values()))
     return 0 if is_met and all(race.is_won(*pair) for race, pair in races.items()) else 1
 
 

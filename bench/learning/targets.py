@@ -36,12 +36,12 @@ class Target(NamedTuple):
         return "/".join(filter(None, [self.group, self.algo, self.task, self.variant]))
 
 
-def _env(name: str, **kwargs: object) -> tuple[str, ...]:
+def env_flags(name: str, **kwargs: object) -> tuple[str, ...]:
     return f"--env={name}", f"--env-kwargs={json.dumps(kwargs)}"
 
 
 def _own(name: str, **kwargs: object) -> tuple[str, ...]:
-    return _env(f"ringrl.bench.learning.tasks:{name}", **kwargs)
+    return env_flags(f"ringrl.bench.learning.tasks:{name}", **kwargs)
 
 
 def _by_id(group: str, algo: str, id: str, steps: int, least: float, seeds: int = 3) -> Target:
@@ -70,12 +70,12 @@ _MUJOCO = {"HalfCheetah": 8000, "Hopper": 2800, "Walker2d": 3000, "Ant": 2500, "
 _MINATAR = {"asterix": 17, "breakout": 15, "space_invaders": 50}
 _ATARI = {"Breakout": 32, "Boxing": 52, "Seaquest": 830, "MsPacman": 1760, "Qbert": 2090}
 _SHORT_BREAKOUT = Target(
-    "planning", "dqn", "breakout", 200_000, None, _env("minatar.gym:BaseEnv", game="breakout")
+    "planning", "dqn", "breakout", 200_000, None, env_flags("minatar.gym:BaseEnv", game="breakout")
 )
 _DOOR_KEY = "--env=minigrid:MiniGrid-DoorKey-5x5-v0", "--wrapper=minigrid.wrappers:ImgObsWrapper"
 _SHORT_HORIZON = "--set=gamma=0.9", "--set=n_step=1"
 _DECAY = "--set=lr=linear:1e-3:0"
-_REPEAT_FIRST = *_env("popgym.envs:RepeatFirstEasy"), *_SHORT_HORIZON
+_REPEAT_FIRST = *env_flags("popgym.envs:RepeatFirstEasy"), *_SHORT_HORIZON
 _UNTIL_SOLVED = "--set=recurrent=lstm", "--eval-every=5000", "--stop-return=500"
 _BLIND_CARTPOLE = Target(
     "memory",
@@ -87,7 +87,7 @@ _BLIND_CARTPOLE = Target(
 )
 _BLIND_PENDULUM = _own("without_velocities", id="Pendulum-v1")
 _PARKING = *_own("parking"), "--max-episode-steps=100", "--set=gamma=0.98", _DECAY
-_SPREAD = *_env("mpe2.simple_spread_v4:parallel_env"), *_SHORT_HORIZON, _DECAY
+_SPREAD = *env_flags("mpe2.simple_spread_v4:parallel_env"), *_SHORT_HORIZON, _DECAY
 _CAR = _by_id("data", "dqn", "MountainCar-v0", 20_000, -150)
 
 TARGETS = [
@@ -98,7 +98,9 @@ TARGETS = [
     _by_id("classic", "sac", "LunarLanderContinuous-v3", 150_000, 200, 5),
     *(_by_id("mujoco", "sac", f"{task}-v5", 100_000, least) for task, least in _MUJOCO.items()),
     *(
-        Target("grids", "dqn", game, 1_000_000, least, _env("minatar.gym:BaseEnv", game=game), 1)
+        Target(
+            "grids", "dqn", game, 1_000_000, least, env_flags("minatar.gym:BaseEnv", game=game), 1
+        )
         for game, least in _MINATAR.items()
     ),
     Target("grids", "dqn", "DoorKey-5x5", 100_000, 0.9, _DOOR_KEY, 1),

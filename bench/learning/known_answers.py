@@ -1,0 +1,110 @@
+"""Tasks whose optimum is known, on which each agent's defaults must find it.
+
+A policy's value is worked out exactly from the task's model, so no sampling noise hides a bias.
+"""
+
+import shutil
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import gymnasium
+import numpy as np
+
+from ringrl.api.policies import load_policy
+from ringrl.bench.learning import control, tabular
+from ringrl.bench.learning.commands import ringrl
+from ringrl.bench.learning.targets import env_flags
+from ringrl.core.user_code.loading import load_object
+from ringrl.storage.run_folder import SUMMARY
+
+TOLERANCE = 0.05
+GAMMA = 0.99
+
+
+class Errors(NamedTuple):
+    """Each is a difference from the optimum at an episode's start, over the optimum's size."""
+
+    policy: float
+    """Of the last policy's exact value."""
+    estimate: float | None
+    """Of the largest of `policy.values`, which SAC's policy does not have."""
+
+
+def errors_of(policy: Any, env: gymnasium.Env[Any, Any]) -> Errors:
+    if isinstance(env, control.Bandit | control.Regulator):
+        return Errors((env.value(policy) - env.optimum()) / abs(env.optimum()), None)
+    model = tabular.Model(env, GAMMA)
+    mask_of = getattr(env.unwrapped, "action_mask", lambda _: None)
+    inputs = [(state, mask_of(state)) for state in range(len(model.starts))]
+    optimum = model.value(model.best_policy())
+    exact = model.value([policy(*each) for each in inputs])
+    estimate = float(model.starts @ np.array([policy.values(*each).max() for each in inputs]))
+    return Errors((exact - optimum) / abs(optimum), (estimate - optimum) / abs(optimum))
+
+
+class Question(NamedTuple):
+    algo: str
+    env: str
+    steps: int
+    options: tuple[tuple[str, Any], ...] = ()
+
+    @property
+    def task(self) -> str:
+        return "-".join([self.env.rpartition(":")[2], *(str(value) for _, value in self.options)])
+
+    @property
+    def name(self) -> str:
+        return f"known/{self.algo}/{self.task}"
+
+    def answer(self, seed: int, out: Path) -> Errors:
+        folder, options = out / self.name / str(seed), dict(self.options)
+        if not (folder / SUMMARY).exists() or '"finished"' not in (folder / SUMMARY).read_text():
+            shutil.rmtree(folder, ignore_errors=True)
+            flags = "--algo", self.algo, "--steps", self.steps, "--seed", seed, "--run-dir", folder
+            ringrl("train", *env_flags(self.env, **options), *flags)
+        env = load_object(self.env)(**options) if ":" in self.env else gymnasium.make(self.env)
+        return errors_of(load_policy(folder), env)
+
+
+def _tabular(algo: str) -> list[Question]:
+    toy_text = "FrozenLake-v1", "FrozenLake8x8-v1", "CliffWalking-v1", "Taxi-v4"
+    own = tabular.__name__
+    return [
+        *(Question(algo, name, 100_000) for name in toy_text),
+        *(Question(algo, f"{own}:random_task", 100_000, (("number", n),)) for n in (10, 11)),
+        *(Question(algo, f"{own}:{name}", 30_000) for name in ("ledge", "bets", "jackpot")),
+    ]
+
+
+QUESTIONS = [
+    *(each for algo in ("dqn", "qrdqn", "rainbow", "muzero") for each in _tabular(algo)),
+    *(
+        Question("sac", f"{control.__name__}:Bandit", steps, (("kind", kind), ("contexts", count)))
+        for kind, steps in (("peak", 10_000), ("edge", 10_000), ("gamble", 50_000))
+        for count in (1, 5)
+    ),
+    Question("sac", f"{control.__name__}:Regulator", 50_000),
+]
+
+
+def is_right(answers: Sequence[Errors]) -> bool:
+    """Whether the median over the seeds of each error's size is within the tolerance."""
+    columns = (column for column in zip(*answers, strict=True) if None not in column)
+    return all(statistics.median(map(abs, column)) <= TOLERANCE for column in columns)
+
+
+def format_answers(answers: dict[Question, list[Errors]]) -> str:
+    rows = [
+        "| Agent | Task | Steps | The policy's value, % | `policy.values`, % |",
+        "|---" * 5 + "|",
+    ]
+    for question, each in answers.items():
+        columns = [
+            "; ".join(f"{100 * error:+.1f}" for error in column if error is not None)
+            for column in zip(*each, strict=True)
+        ]
+        task = question.task + ("" if is_right(each) else ", missed")
+        rows.append(f"| {' | '.join([question.algo, task, f'{question.steps:,}', *columns])} |")
+    return "\n".join(rows)
