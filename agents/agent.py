@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from ringrl.agents.networks.memory import Memory, state_size
+from ringrl.agents.networks.normalizer import Normalizer
 from ringrl.agents.optimizers import AdamW, Optimizer
 from ringrl.core.algorithm import Algorithm, RunDefaults
 from ringrl.core.errors import RefusedError
@@ -38,18 +39,28 @@ class Agent(Algorithm):
     """0 clips nothing."""
     gamma: float | str = 0.99
     n_step: int = 5
+    cut_returns: bool = True
+    """Ends a multi-step return before an action that is worse than the policy's own."""
+    regret_tolerance: float = 0.1
+    """How much worse it must look. Below this, the difference is mostly the network's own noise.
+    That noise falls with the learning rate, and so does the tolerance."""
     tau: float = 1.0
     """Below 1, target networks move this share of the way to the trained ones in every update."""
     target_every: int = 100
     """With a `tau` of 1, the updates between whole copies to the target networks."""
 
     normalize_observations: bool = False
+    clip_observations: bool = False
+    """Clips normalised observations to 10 standard deviations, instead of compressing them."""
     normalize_rewards: bool = False
     clip_rewards: bool = False
+    mean_head: bool = False
+    """Learns expected returns by a regression that is unbiased for rewards of any distribution."""
 
     prioritized: bool = False
     priority_exponent: float = 0.6
-    importance_exponent: float | str = 0.4
+    importance_exponent: float | str = 1.0
+    """Below 1, prioritized replay gives surprising outcomes more weight than they have."""
     recency: int = 1
     """Each sample is the newest of so many draws from the replay."""
     recent_share: float = 1.0
@@ -85,6 +96,8 @@ class Agent(Algorithm):
     """How many steps ahead such a goal may lie."""
 
     demonstration_share: float = 0.5
+    unseen_penalty: float = 0.0
+    """The weight of a term that keeps the policy from actions which the data lacks in a state."""
 
     graph: str = "auto"
     """Whether to capture the update and replay it: "auto", "true" or "false"."""
@@ -111,16 +124,17 @@ class Agent(Algorithm):
                 "--set her cannot go with --set recurrent: a stored state remembers the goal that "
                 "the episode was given. Leave one out."
             )
-        require(
-            self, "0 or more", lambda value: value >= 0, "max_grad_norm", "weight_decay", "shift"
-        )
+        weights = "max_grad_norm", "weight_decay", "unseen_penalty", "regret_tolerance"
+        require(self, "0 or more", lambda value: value >= 0, *weights, "shift")
+        if self.recurrent != "none":
+            require(self, "0 for a recurrent agent", lambda value: not value, "unseen_penalty")
         require(self, "above 0, and 1 at most", lambda value: 0 < value <= 1, "tau")
         require(
             self, "from 0 to 1", lambda value: 0 <= value <= 1, "priority_exponent", "recent_share"
         )
         choices = ("auto", "true", "false")
         require(self, "auto, true or false", lambda value: str(value).lower() in choices, "graph")
-        for name, (start, end, _) in self.schedules.items():
+        for name, (start, end, *_) in self.schedules.items():
             low, high = min(start, end), max(start, end)
             if low < 0 or (high == 0 if name == "lr" else high > 1):
                 allowed = "above 0" if name == "lr" else "from 0 to 1"
@@ -135,6 +149,7 @@ class Agent(Algorithm):
         # Parts explore on their own, so few later steps of a return would be the best ones.
         by_part = {"n_step": 1} if coding.choices and not coding.is_one_choice else {}
         return by_part | {
+            "mean_head": True,
             "clip_rewards": env.is_atari,
             "normalize_rewards": not env.is_atari,
             "normalize_observations": any(
@@ -151,6 +166,10 @@ class Agent(Algorithm):
         implied: dict[str, Any] = {needs_raw[name]: False for name in chosen if name in needs_raw}
         # In a sequence, each step would move on its own, which looks like motion.
         implied |= {"shift": 0} if {"encoder", "recurrent"}.intersection(chosen) else {}
+        # A user's loss may leave the mean head's outputs untrained.
+        implied |= {"mean_head": False} if "loss" in chosen else {}
+        is_offline = "dataset" in chosen and "recurrent" not in chosen
+        implied |= {"unseen_penalty": 1.0} if is_offline else {}
         # A return's later steps were taken for another goal, and no goal lies far ahead.
         return implied | ({"n_step": 1, "gamma": 0.95} if "her" in chosen else {})
 
@@ -215,6 +234,16 @@ class Agent(Algorithm):
             usual,
             batch_size=max(2 * usual.batch_size // self.sequence_length, _FEWEST_SEQUENCES),
             samples_per_insert=usual.samples_per_insert / self.sequence_length,
+        )
+
+    def make_normalizer(self, env: EnvSpec, damp_spikes: bool = False) -> Normalizer:
+        return Normalizer(
+            env,
+            self.normalize_observations,
+            self.normalize_rewards,
+            clips=self.clip_observations,
+            damp_spikes=damp_spikes,
+            measures_tail=self.mean_head,
         )
 
     def make_memory(self, env: EnvSpec, features: int, hidden: tuple[int, ...]) -> Memory | None:

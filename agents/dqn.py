@@ -1,4 +1,4 @@
-"""Deep Q-learning (Mnih et al. 2015): its settings and loss, network, policy and update.
+"""Deep Q-learning (Mnih et al. 2015): its settings and loss, policy and update.
 
 Double Q-learning, the dueling head, noisy layers, n-step returns and prioritized replay are
 settings. QR-DQN and Rainbow are subclasses.
@@ -9,16 +9,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from ringrl.agents.agent import Agent
-from ringrl.agents.losses import dueling, huber_loss, of_actions, only_allowed
-from ringrl.agents.networks.action_parts import ActionParts
+from ringrl.agents.held_noise import HeldNoise
+from ringrl.agents.losses import huber_loss, only_allowed
 from ringrl.agents.networks.dense import NoisyLinear, set_noise
-from ringrl.agents.networks.encoders import describe, encode, make_encoder
-from ringrl.agents.networks.normalizer import Normalizer
+from ringrl.agents.q_network import LARGEST_GAP, QNetwork
 from ringrl.agents.sequences import Unrolled, unroll
 from ringrl.agents.trainer import AgentTrainer
 from ringrl.core.algorithm import Loss, PolicyInputs, RunDefaults, Update
@@ -30,8 +28,8 @@ from ringrl.core.specs import EnvSpec
 if TYPE_CHECKING:
     from ringrl.core.algorithm import Actions
 
-_LARGEST_GAP = 1.0
-"""A typical reward. Errors cannot change the order of actions that lie further apart."""
+_UNSEEN_MARGIN = 0.1
+"""Offline, an action that the data lacks is kept this far below the action that it has."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +37,8 @@ class DQN(Agent):
     """To change it, subclass it and override `loss`, `make_head` or `make_optimizer`."""
 
     tunable: ClassVar[tuple[str, ...]] = (*Agent.tunable, "epsilon", "target_every")
+    prioritizes_losses: ClassVar[bool] = False
+    """Without a mean head, whether a priority is the loss and not the TD error."""
 
     double: bool = True
     dueling: bool = True
@@ -48,6 +48,8 @@ class DQN(Agent):
     epsilon_final: float = 0.02
     epsilon_steps: int = 10_000
     """Of the run's steps, however many actors take them."""
+    longest_hold: int = 1
+    """The most steps for which an environment keeps a random action."""
     advantage_learning: float = 0.0
     """A target is lowered by this share of how far its action is behind the best one."""
     conservative: float = 0.0
@@ -57,13 +59,14 @@ class DQN(Agent):
         require(self, "from 0 to 1", lambda value: 0 <= value <= 1, "epsilon_final")
         require(self, "from 0 to below 1", lambda value: 0 <= value < 1, "advantage_learning")
         require(self, "0 or more", lambda value: value >= 0, "conservative")
+        require(self, "from 1 to 10,000", lambda value: 1 <= value <= 10_000, "longest_hold")
         super().__post_init__()
 
     @classmethod
     def env_defaults(cls, env: EnvSpec) -> dict[str, Any]:
         for_both = {"global_pool": True, "advantage_learning": 0.7}
         for_images = for_both | {
-            "lr": cls._default_lr("linear:5e-4:1e-4:500k", 2.5e-4),
+            "lr": cls._default_lr("linear:5e-4:1e-4:500k,cooldown", 2.5e-4),
             "double": False,
             "prioritized": True,
             "epsilon_final": 0.01,
@@ -72,27 +75,33 @@ class DQN(Agent):
             "subtract_background": True,
             "publish_every": 32,
         }
-        for_images |= {"gamma": 0.97, "n_step": 3, "shift": 4} if env.is_atari else {}
+        if env.is_atari:
+            for_images |= {"gamma": 0.97, "n_step": 3, "shift": 4}
+            for_images["lr"] = cls._default_lr("linear:5e-4:1e-4:500k", 2.5e-4)
+            # Pong needs these two. Its clipped rewards and short horizon limit their bias.
+            for_images |= {"importance_exponent": "linear:0.4:1:10M", "regret_tolerance": 0.5}
         for_grids = for_both | {
-            "lr": cls._default_lr("linear:1e-3:2e-4:1M", 5e-4),
+            "lr": cls._default_lr("linear:1e-3:2e-4:1M,cooldown", 5e-4),
             "n_step": 3,
             "target_every": 250,
             "epsilon_steps": 100_000,
             "hidden": (128,),
         }
-        # At a constant rate, a policy that had solved its task may have lost it at the run's end.
-        for_vectors = {"lr": cls._default_lr("linear:1e-3:2e-4:100k", 1e-3)}
-        # Not where it would shift a distribution of returns, or a user's loss might not apply it.
+        for_vectors: dict[str, Any] = {"n_step": 3, "target_every": 25}
+        for_vectors["lr"] = cls._default_lr("linear:1e-3:2e-4:100k,cooldown", 1e-3)
+        # A user's loss might not apply it.
         for_vectors |= {"advantage_learning": 0.7} if cls.loss is DQN.loss else {}
         space = env.observation
+        if space.is_tabular:  # one category says nothing of another, so each needs visits
+            for_vectors |= {"epsilon_final": 0.1, "epsilon_steps": 20_000, "longest_hold": 64}
         own = for_images if space.has_image else for_grids if space.has_grid else for_vectors
         # Without layer norm, a few bad ends can make all states like them look bad, and shunned.
         return {"layer_norm": True} | own | super().env_defaults(env)
 
     @classmethod
     def implied_settings(cls, chosen: Collection[str]) -> dict[str, Any]:
-        offline = {"conservative": 1.0, "advantage_learning": 0.0}
-        return super().implied_settings(chosen) | (offline if "dataset" in chosen else {})
+        offline = {"advantage_learning": 0.0} if "dataset" in chosen else {}
+        return super().implied_settings(chosen) | offline
 
     def run_defaults(self, env: EnvSpec) -> RunDefaults:
         usual = super().run_defaults(env)
@@ -107,33 +116,46 @@ class DQN(Agent):
         epsilon = Schedule.parse("epsilon", usual if self.epsilon == "auto" else self.epsilon)
         return super().schedules | {"epsilon": epsilon}
 
-    def loss(self, online: "QNetwork", target: "QNetwork", step: Transitions) -> Loss | Tensor:
+    def loss(self, online: QNetwork, target: QNetwork, step: Transitions) -> Loss | Tensor:
         """One loss for each of the B transitions. Both networks give Q-values [B, actions]."""
         with torch.no_grad():
-            next_q = self.next_outputs(online, target, step).squeeze(1)
-        outputs = online.outputs(step.observations)
-        targets = self._rewards(online, outputs, step) + step.discounts * next_q
-        q = online.taken(outputs, step.actions).squeeze(1)
-        return Loss(huber_loss(q, targets), q - targets, {"mean_target": targets})
+            following = target.estimate(step.next_observations)
+            # Double Q-learning (van Hasselt et al. 2016) lets the online network choose.
+            choosing = online(step.next_observations) if self.double else following.q
+            following = target.select(following, target.best(choosing, step.next_action_masks))
+        present = online.estimate(step.observations)
+        taken, rewards = online.select(present, step.actions), step.rewards
+        if self.advantage_learning:
+            gaps = online.gaps(present.q.detach(), step.actions, step.action_masks)
+            rewards = rewards - self.widening(gaps)
+        targets = rewards + step.discounts * following.q
+        errors, metrics = taken.q - targets, {"mean_target": targets}
+        if online.mean_head is None:
+            step = replace(step, rewards=rewards)
+            losses = self.output_loss(online, taken.outputs, following.outputs, step)
+            return Loss(losses, losses if self.prioritizes_losses else errors, metrics)
+        losses = online.mean_head.loss(errors, taken.precisions, online.normalizer.resolution())
+        if online.distribution_size:
+            losses = losses + self.output_loss(online, taken.outputs, following.outputs, step)
+        return Loss(losses, errors, metrics)
 
-    def _rewards(self, online: "QNetwork", outputs: Tensor, step: Transitions) -> Tensor:
-        """[B]. Advantage learning (Bellemare et al. 2016) keeps the best action and its value, but
-        widens its lead, so that the network's errors less often change the order."""
-        if not self.advantage_learning:
-            return step.rewards
-        q = online.q_values(outputs.detach())
-        best, taken = (
-            online.taken(q[..., None], actions).squeeze(1)
-            for actions in (online.best(q, step.action_masks), step.actions)
-        )
-        return step.rewards - self.advantage_learning * (best - taken).clamp(max=_LARGEST_GAP)
+    def output_loss(
+        self, online: QNetwork, outputs: Tensor, next_outputs: Tensor, step: Transitions
+    ) -> Tensor:
+        """The paper's loss, from the outputs [B, N] of the taken and of the best next action."""
+        return huber_loss(outputs[:, 0], step.rewards + step.discounts * next_outputs[:, 0])
 
-    def next_outputs(self, online: "QNetwork", target: "QNetwork", step: Transitions) -> Tensor:
-        """The target network's outputs [B, N] for the best next action. Double Q-learning (van
-        Hasselt et al. 2016) lets the online network choose that action."""
-        outputs = target.outputs(step.next_observations)
-        q = online(step.next_observations) if self.double else target.q_values(outputs)
-        return target.taken(outputs, target.best(q, step.next_action_masks))
+    def widening(self, gaps: Tensor) -> Tensor:
+        """What advantage learning (Bellemare et al. 2016) takes off the value of an action that is
+        so far behind the best one. The best action keeps its value and gets a wider lead, so the
+        network's errors less often change the order."""
+        return self.advantage_learning * gaps.clamp(max=LARGEST_GAP)
+
+    @property
+    def applied_advantage_learning(self) -> float:
+        """0 with a user's own loss, which may not apply it."""
+        is_built_in = type(self).loss.__module__.startswith("ringrl.")
+        return self.advantage_learning if is_built_in else 0.0
 
     def make_head(self, features: int, outputs: int) -> nn.Module:
         """From the encoder's [B, features] to [B, outputs]."""
@@ -144,7 +166,7 @@ class DQN(Agent):
         head.weight.data *= 0.1
         return head
 
-    def make_network(self, env: EnvSpec) -> "QNetwork":
+    def make_network(self, env: EnvSpec) -> QNetwork:
         return QNetwork(self, env)
 
     def make_policy(self, env: EnvSpec, seed: int) -> "EpsilonGreedy":
@@ -154,93 +176,6 @@ class DQN(Agent):
         return DQNTrainer(self, env, device, dtype)
 
 
-class QNetwork(nn.Module):
-    """Has N outputs for each action: one for DQN, and a distribution's for its subclasses.
-
-    Where actions have too many combinations, it has them for each option of each part, and an
-    action's are the mean of its parts'. Then the best action is each part's best option.
-    """
-
-    def __init__(self, agent: DQN, env: EnvSpec, outputs_per_action: int = 1) -> None:
-        super().__init__()
-        env.require_discrete()
-        self.is_dueling, self.has_masks = agent.dueling, env.has_action_masks
-        has_own_loss = not type(agent).loss.__module__.startswith("ringrl.")
-        self._advantage_learning = 0.0 if has_own_loss else agent.advantage_learning
-        self.parts = None if env.action_coding.is_one_choice else ActionParts(env)
-        self.shape = (env.action_coding.options + agent.dueling, outputs_per_action)
-        self.precision = torch.float32
-        """Of the encoder. Actions often differ by less than bf16 could tell apart in the head."""
-        self.is_learning = self.is_target = False
-        self.normalizer = Normalizer(env, agent.normalize_observations, agent.normalize_rewards)
-        self.encoder, features = make_encoder(
-            self.normalizer, agent, agent.hidden, agent.noisy, agent.shift
-        )
-        self.memory = agent.make_memory(env, features, agent.hidden[-1:])
-        features = self.memory.features if self.memory else features
-        self.head = agent.make_head(features, self.shape[0] * self.shape[1])
-        self.description = describe(self.encoder, *filter(None, [self.memory]))
-
-    def forward(self, observations: Observations) -> Tensor:
-        """[B, actions]"""
-        q = self.q_values(self.outputs(observations))
-        return q if self.has_masks else self.as_returns(q, None)  # which would need the masks
-
-    def outputs(self, observations: Observations) -> Tensor:
-        """[B, actions, N]"""
-        return self.in_own_units(self.head_outputs(observations))
-
-    def encode(self, observations: Observations) -> Tensor:
-        return encode(self.encoder, self.normalizer(observations), self.precision)
-
-    def head_outputs(self, observations: Observations) -> Tensor:
-        if isinstance(observations, Unrolled):
-            features = observations.target if self.is_target else observations.online
-        else:
-            features = self.encode(observations)
-            features = self.memory(features, None)[0] if self.memory else features
-        outputs: Tensor = self.head(features).unflatten(1, self.shape)
-        return dueling(outputs) if self.is_dueling else outputs
-
-    def in_own_units(self, values: Tensor) -> Tensor:
-        """A loss works in normalised rewards, and everything else in the environment's."""
-        return values if self.is_learning else self.normalizer.in_reward_units(values)
-
-    def q_values(self, outputs: Tensor) -> Tensor:
-        """[..., N] -> [...]"""
-        return outputs.mean(-1) if self.shape[1] > 1 else outputs.squeeze(-1)
-
-    def taken(self, outputs: Tensor, actions: Tensor) -> Tensor:
-        """[B, actions, N] -> [B, N]"""
-        if self.parts is None:
-            return of_actions(outputs, actions)
-        return (outputs * self.parts.one_hot(actions)[..., None]).sum(1) / actions.shape[1]
-
-    def best(self, q: Tensor, masks: Tensor | None) -> Tensor:
-        if self.parts is None:
-            return only_allowed(q, masks).argmax(1)
-        return self.parts.by_choice(q, masks).argmax(2)
-
-    def as_returns(self, q: Tensor, masks: Tensor | None) -> Tensor:
-        """Adds what advantage learning took off, which keeps the actions' order. [B, actions]"""
-        if self.is_learning or not self._advantage_learning:
-            return q
-        if self.parts is None:
-            best, count = only_allowed(q, masks).amax(1, keepdim=True), 1
-        else:
-            each = self.parts.by_choice(q, masks).amax(2)
-            best, count = each.index_select(1, self.parts.choice_of), each.shape[1]
-        largest = self.in_own_units(torch.full_like(q, count * _LARGEST_GAP))
-        return q + self._advantage_learning * (best - q).minimum(largest)
-
-    def conservative_loss(self, step: Transitions) -> Tensor:
-        """Kumar et al. 2020, equation 4. -> [B]"""
-        q, masks = self(step.observations), step.action_masks
-        options = only_allowed(q, masks)[:, None]
-        options = options if self.parts is None else self.parts.by_choice(q, masks)
-        return options.logsumexp(2).mean(1) - self.taken(q[..., None], step.actions).squeeze(1)
-
-
 class EpsilonGreedy:
     _inference_methods = ("_q_values",)
 
@@ -248,8 +183,7 @@ class EpsilonGreedy:
         self.agent = agent
         self.network = agent.make_network(env).requires_grad_(False)
         self.recurrent_state_size = self.network.memory.state_size if self.network.memory else 0
-        self._options = env.action_coding.options
-        self._rng = np.random.default_rng(seed)
+        self._noise = HeldNoise(seed, env.action_coding.options, agent.longest_hold)
 
     def act(self, inputs: PolicyInputs) -> "Actions":
         network, masks = self.network, inputs.action_masks
@@ -257,10 +191,11 @@ class EpsilonGreedy:
         actions = network.best(q, masks)
         if not inputs.evaluation:
             epsilon = self.agent.schedules["epsilon"].at(inputs.env_steps)
-            exploring = self._rng.random(actions.shape) < epsilon  # each part on its own
+            of_parts, of_options = self._noise.next(*actions.view(len(actions), -1).shape)
+            exploring = of_parts.reshape(actions.shape) < epsilon  # each part on its own
             if exploring.any():
-                draws = torch.from_numpy(self._rng.random((len(actions), self._options)))
-                actions.numpy()[exploring] = network.best(draws, masks).numpy()[exploring]
+                at_random = network.best(torch.from_numpy(of_options), masks)
+                actions.numpy()[exploring] = at_random.numpy()[exploring]
         return (actions, network.memory.columns(cell_state, actions)) if network.memory else actions
 
     def values(self, inputs: PolicyInputs) -> Tensor:
@@ -289,21 +224,49 @@ class DQNTrainer(AgentTrainer[DQN]):
         super().__init__(agent, device)
         self.acting_network = online = agent.make_network(env).to(device)
         online.precision, online.is_learning = dtype, True
-        set_noise(online, True)
         self.target_network = self.add_target(online)
         self.target_network.is_target = True
-        self.optimizer = self.add_optimizer(online.parameters())
+        self._noise_scale = torch.ones((), device=device)
+        for network in (online, self.target_network):
+            set_noise(network, True, self._noise_scale)
+        self.behaviour = self.make_behaviour(online.normalizer)
+        trained = nn.ModuleList(filter(None, [online, self.behaviour]))
+        self.optimizer = self.add_optimizer(trained.parameters())
 
     def learn(self, batch: Batch) -> Update:
-        online = self.acting_network
+        agent, online = self.agent, self.acting_network
         step = self.transitions(online.normalizer.observe(batch))
-        loss = self.agent.loss(online, self.target_network, step)
-        if weight := self.agent.conservative:
+        if agent.noisy:
+            self._scale_noise()
+        loss = agent.loss(online, self.target_network, step)
+        if agent.conservative or agent.unseen_penalty:
             loss = loss if isinstance(loss, Loss) else Loss(loss)
-            loss = loss._replace(losses=loss.losses + weight * online.conservative_loss(step))
+            loss = loss._replace(losses=loss.losses + self._offline_loss(step))
         update = self.minimize(self.optimizer, loss, step.weights)
         self.move_targets()
         return update
+
+    def _scale_noise(self) -> None:
+        """Evaluation has no noise, so values that were learnt under it are slightly wrong. It fades
+        in a cooldown, and where rewards need a finer resolution than it would leave."""
+        resolution = self.acting_network.normalizer.resolution()
+        self._noise_scale.copy_(self.warmth if resolution is None else self.warmth * resolution)
+
+    def regrets(self, observations: Observations, actions: Tensor, masks: Tensor | None) -> Tensor:
+        target = self.target_network
+        gaps = target.gaps(target(observations), actions, masks)
+        return gaps - self.agent.widening(gaps) if self.agent.applied_advantage_learning else gaps
+
+    def _offline_loss(self, step: Transitions) -> Tensor:
+        agent, online = self.agent, self.acting_network
+        q = online(step.observations)
+        losses = agent.conservative * online.conservative_loss(q, step)
+        if self.behaviour is None:
+            return losses
+        seen = self.behaviour(online.normalizer(step.observations))
+        ceiling = online.value_of(q.detach(), step.actions)[:, None] - _UNSEEN_MARGIN
+        excess = ((q - ceiling).relu() * seen.unseen_options()).mean(1)
+        return losses + seen.loss(step.actions) + agent.unseen_penalty * excess  # type: ignore[no-any-return]
 
     def unroll(self, batch: Batch) -> Unrolled:
         online, target = self.acting_network, self.target_network

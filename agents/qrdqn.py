@@ -3,12 +3,11 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-import torch
 from torch import Tensor
 
-from ringrl.agents.dqn import DQN, QNetwork
+from ringrl.agents.dqn import DQN
 from ringrl.agents.losses import quantile_huber_loss
-from ringrl.core.algorithm import Loss
+from ringrl.agents.q_network import QNetwork
 from ringrl.core.batch import Transitions
 from ringrl.core.settings import require
 from ringrl.core.specs import EnvSpec
@@ -31,12 +30,8 @@ class QRDQN(DQN):
     def make_network(self, env: EnvSpec) -> QNetwork:
         return QNetwork(self, env, self.quantiles)
 
-    def loss(self, online: QNetwork, target: QNetwork, step: Transitions) -> Loss | Tensor:
-        with torch.no_grad():
-            next_quantiles = self.next_outputs(online, target, step)
-        outputs = online.outputs(step.observations)
-        rewards = self._rewards(online, outputs, step)
-        samples = rewards[:, None] + step.discounts[:, None] * next_quantiles
-        quantiles = online.taken(outputs, step.actions)
-        losses, targets = quantile_huber_loss(quantiles, samples, self.kappa), samples.mean(1)
-        return Loss(losses, quantiles.mean(1) - targets, {"mean_target": targets})
+    def output_loss(
+        self, online: QNetwork, outputs: Tensor, next_outputs: Tensor, step: Transitions
+    ) -> Tensor:
+        samples = step.rewards[:, None] + step.discounts[:, None] * next_outputs
+        return quantile_huber_loss(outputs, samples, self.kappa)

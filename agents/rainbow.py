@@ -6,10 +6,10 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from ringrl.agents.dqn import DQN, QNetwork
-from ringrl.agents.losses import compressed_support, divergence, of_actions, project
-from ringrl.core.algorithm import Loss
-from ringrl.core.batch import Observations, Transitions
+from ringrl.agents.dqn import DQN
+from ringrl.agents.losses import compressed_support, divergence, project
+from ringrl.agents.q_network import QNetwork
+from ringrl.core.batch import Transitions
 from ringrl.core.settings import require
 from ringrl.core.specs import EnvSpec
 
@@ -17,6 +17,7 @@ from ringrl.core.specs import EnvSpec
 @dataclass(frozen=True, kw_only=True)
 class Rainbow(DQN):
     in_reward_units: ClassVar[tuple[str, ...]] = (*DQN.in_reward_units, "v_min", "v_max")
+    prioritizes_losses: ClassVar[bool] = True
 
     noisy: bool = True
     prioritized: bool = True
@@ -37,26 +38,22 @@ class Rainbow(DQN):
 
     @classmethod
     def env_defaults(cls, env: EnvSpec) -> dict[str, Any]:
-        own = {"double": True, "epsilon_final": 0.0, "epsilon_steps": 0}
+        own: dict[str, Any] = {"double": True}
+        # Noisy layers alone would leave many states of a table unvisited.
+        own |= {} if env.observation.is_tabular else {"epsilon_final": 0.0, "epsilon_steps": 0}
         for_atari = {"v_min": -10.0, "v_max": 10.0, "compress_values": False}
-        if not (env.observation.has_image or env.observation.has_grid):
-            own["importance_exponent"] = 1.0  # where the paper's schedule ends
         return super().env_defaults(env) | own | (for_atari if env.is_atari else {})
 
     def make_network(self, env: EnvSpec) -> QNetwork:
         env.require_one_choice()  # a mean of the parts' logits has no best option
         return CategoricalNetwork(self, env)
 
-    def loss(self, online: QNetwork, target: QNetwork, step: Transitions) -> Loss | Tensor:
+    def output_loss(
+        self, online: QNetwork, outputs: Tensor, next_outputs: Tensor, step: Transitions
+    ) -> Tensor:
         support = online.get_buffer("returns")
-        with torch.no_grad():
-            next_probabilities = self.next_outputs(online, target, step).softmax(1)
-        outputs = online.outputs(step.observations)
-        rewards = self._rewards(online, outputs, step)
-        returns = rewards[:, None] + step.discounts[:, None] * support
-        targets = project(returns, next_probabilities, support)
-        logits = of_actions(outputs, step.actions)
-        return Loss(divergence(logits, targets), metrics={"mean_target": targets @ support})
+        returns = step.rewards[:, None] + step.discounts[:, None] * support
+        return divergence(outputs, project(returns, next_outputs.softmax(1), support))
 
 
 class CategoricalNetwork(QNetwork):
@@ -75,8 +72,8 @@ class CategoricalNetwork(QNetwork):
     def support(self) -> Tensor:
         return self.in_own_units(self.returns)
 
-    def outputs(self, observations: Observations) -> Tensor:
-        return self.head_outputs(observations)
+    def read_distribution(self, outputs: Tensor) -> Tensor:
+        return outputs
 
-    def q_values(self, outputs: Tensor) -> Tensor:
+    def mean_of(self, outputs: Tensor) -> Tensor:
         return outputs.softmax(-1) @ self.support

@@ -4,7 +4,7 @@ It follows Haarnoja et al. 2018, "Soft Actor-Critic Algorithms and Applications"
 both critics read one encoder, which only the critics train (Yarats et al. 2021). For vectors that
 encoder has no weights: it lays the observation's parts end to end.
 
-Batch norm, unit-length weights and categorical critics are settings, as in XQC.
+Unit-length weights, categorical critics and batch norm are settings, as in XQC.
 """
 
 import math
@@ -19,7 +19,6 @@ from torch import Tensor, nn
 from ringrl.agents.agent import Agent
 from ringrl.agents.losses import (
     compressed_support,
-    critic_loss,
     cross_entropy,
     project,
     soft_values,
@@ -30,6 +29,7 @@ from ringrl.agents.networks.critics import Critics
 from ringrl.agents.networks.dense import dense_layers, running_statistics, scale_rows_to_one
 from ringrl.agents.networks.distributions import Exploration, Hybrid, SquashedGaussian
 from ringrl.agents.networks.encoders import describe, encode, make_encoder
+from ringrl.agents.networks.mean_head import MeanHead
 from ringrl.agents.networks.normalizer import Normalizer
 from ringrl.agents.sequences import Unrolled, unroll
 from ringrl.agents.trainer import AgentTrainer
@@ -37,15 +37,20 @@ from ringrl.core.algorithm import Loss, PolicyInputs, RunDefaults, Update
 from ringrl.core.batch import Batch, Observations, Transitions
 from ringrl.core.errors import RefusedError
 from ringrl.core.settings import require
+from ringrl.core.spaces import map_parts
 from ringrl.core.specs import EnvSpec
 
 if TYPE_CHECKING:
     from ringrl.core.algorithm import Actions
 
-_LARGEST_REWARD, _LONGEST_HORIZON = 4.0, 1_000
-"""The outermost atoms are worth this normalised reward, paid for ever."""
+_LARGEST_REWARD, _SHORTEST_HORIZON, _LONGEST_HORIZON = 4.0, 100, 10_000
+"""The outermost atoms are worth this normalised reward, paid over the discount's horizon. Even a
+short horizon needs room for one rare reward, which normalisation can leave at several hundred."""
 _MANY_NUMBERS = 12
-"""In an action. One step of so many says too little about each, so returns span several."""
+"""The action dimension from which 3-step returns are the default."""
+_BODY_INPUTS, _BODY_JOINTS = 10, 3
+"""The observation and action dimensions from which critics have batch norm. It learns a gait much
+sooner than layer norm, but its noise costs the precision that small control tasks need."""
 _PLAIN: dict[str, Any] = {"batch_norm": False, "layer_norm": True, "unit_weights": False}
 _PLAIN |= {"atoms": 0, "tau": 0.01, "recency": 1, "random_steps": 1_000, "bf16_products": False}
 _WITH_PLAIN_CRITICS = {"loss", "make_head", "recurrent", "her", "dataset", "demonstrations"}
@@ -58,7 +63,7 @@ class SAC(Agent):
 
     in_reward_units: ClassVar[tuple[str, ...]] = (*Agent.in_reward_units, "temperature")
 
-    lr: float | str = "linear:1e-3:3e-4:100k"
+    lr: float | str = "linear:1e-3:3e-4:100k,cooldown"
     n_step: int = 1
     tau: float = 0.03
     target_every: int = 1
@@ -68,7 +73,11 @@ class SAC(Agent):
     bf16_products: bool = True
     damp_spikes: bool = True
     """Whether `normalize_observations` keeps a rare spike near the size of the other inputs."""
-    batch_norm: bool = True
+    layer_norm: bool = True
+    batch_norm: bool = False
+    policy_batch_norm: bool = False
+    """Whether `batch_norm` is for the policy too. Otherwise that has layer norm. Actors use a batch
+    norm's running statistics, whose lag it magnifies where observations hardly vary."""
     unit_weights: bool = True
     """After each update, each row of the dense layers is scaled back to length 1."""
     atoms: int = 64
@@ -108,12 +117,20 @@ class SAC(Agent):
 
     @classmethod
     def env_defaults(cls, env: EnvSpec) -> dict[str, Any]:
-        for_images = {"lr": 5e-4, "hidden": (256, 256), "n_step": 5, "entropy_per_action": -1.0}
+        for_images = {
+            "lr": "5e-4,cooldown",
+            "hidden": (256, 256),
+            "n_step": 5,
+            "entropy_per_action": -1.0,
+        }
         for_images |= {"policy_share": 1.0, "noise_repeat": 0.0}
         numbers = env.action_coding.numbers
         # With fewer, a body may first learn to move on its back, and keep to that.
-        for_vectors = {"random_steps": 1_000 * min(max(numbers, 1), 5)}
-        for_vectors |= {"n_step": 3} if numbers >= _MANY_NUMBERS else {}
+        for_vectors: dict[str, Any] = {"random_steps": 1_000 * min(max(numbers, 1), 5)}
+        for_vectors |= {"n_step": 3, "regret_tolerance": 1.0} if numbers >= _MANY_NUMBERS else {}
+        inputs = sum(math.prod(leaf.shape) for _, leaf in env.observation.leaves())
+        if inputs >= _BODY_INPUTS and numbers >= _BODY_JOINTS:
+            for_vectors |= {"batch_norm": True, "layer_norm": False}
         own = _PLAIN | for_images if env.observation.has_image else for_vectors
         return own | super().env_defaults(env)
 
@@ -128,7 +145,7 @@ class SAC(Agent):
         implied |= {"policy_share": 1.0} if "demonstrations" in chosen else {}
         # A file's rows are all as old, and a fixed temperature may leave recent actions all alike.
         implied |= {"recency": 1} if {"prefill", "learn_temperature"}.intersection(chosen) else {}
-        return implied | ({"cloning": 1.0} if "dataset" in chosen else {})
+        return implied
 
     def run_defaults(self, env: EnvSpec) -> RunDefaults:
         usual = replace(super().run_defaults(env), learning_starts=1_000)
@@ -146,6 +163,8 @@ class SAC(Agent):
         """The critics' loss for each of the B transitions, whose observations are `features`."""
         critics, temperature = networks.critics, networks.temperature
         present = features, step.actions
+        if (resolution := critics.resolution()) is not None:
+            temperature = temperature * resolution  # the policy weighs it against raw outputs
         with torch.no_grad():
             next_features = networks.features(step.next_observations)
             policy, masks = networks.acting_network, step.next_action_masks
@@ -159,14 +178,19 @@ class SAC(Agent):
         q = torch.stack([critics.value(each) for each in outputs], 1)
 
         if (support := critics.support) is None:
-            losses = critic_loss(q, targets)
+            losses = critics.mean_loss(outputs, targets)
         else:  # the same target, for each return that the lesser critic thinks possible
-            first, second = next_outputs
+            first, second = map(critics.logits, next_outputs)
             lesser = torch.where(next_q[:, :1] < next_q[:, 1:], first, second).softmax(1)
             soft = support - temperature * log_densities[:, None]
             returns = step.rewards[:, None] + step.discounts[:, None] * soft
             shares = project(returns, lesser, support)
-            losses = cross_entropy(outputs[0], shares) + cross_entropy(outputs[1], shares)
+            first, second = map(critics.logits, outputs)
+            losses = cross_entropy(first, shares) + cross_entropy(second, shares)
+            if critics.mean_head:
+                losses = losses + critics.mean_share() * (
+                    critics.mean_loss(outputs, targets) - losses
+                )
         return Loss(losses, (q - targets[:, None]).abs().mean(1), {"mean_target": targets})
 
     def policy_loss(self, q: Tensor, log_densities: Tensor, temperature: Tensor) -> Tensor:
@@ -178,13 +202,17 @@ class SAC(Agent):
         layers = dense_layers(features, self.hidden, self.layer_norm, batch_norm=self.batch_norm)
         return layers.append(nn.Linear(self.hidden[-1], outputs))
 
-    def make_critics(self, features: int, env: EnvSpec) -> Critics:
-        gamma = self.schedules["gamma"]
-        top = _LARGEST_REWARD / max(1 - max(gamma.start, gamma.end), 1 / _LONGEST_HORIZON)
+    def make_critics(self, features: int, normalizer: Normalizer) -> Critics:
+        gamma, env = self.schedules["gamma"], normalizer.env
+        horizon = 1 / max(1 - max(gamma.start, gamma.end), 1 / _LONGEST_HORIZON)
+        top = _LARGEST_REWARD * max(horizon, _SHORTEST_HORIZON)
         atoms = self.atoms if self.normalize_rewards else 0
         support = compressed_support(-top, top, atoms) if atoms else None
-        twins = [self.make_head(features + env.action_coding.width, atoms or 1) for _ in range(2)]
-        return Critics(twins, support, self.batch_norm, ActionParts(env))
+        outputs = atoms + MeanHead.OUTPUTS if self.mean_head else atoms or 1
+        twins = [self.make_head(features + env.action_coding.width, outputs) for _ in range(2)]
+        # Unlike a bound method, a function is not copied along with the target critics.
+        resolution = (lambda: normalizer.resolution()) if self.mean_head else None
+        return Critics(twins, support, self.batch_norm, ActionParts(env), resolution)
 
     def make_policy(self, env: EnvSpec, seed: int) -> "SACPolicy":
         return SACPolicy(self, env, seed)
@@ -198,13 +226,13 @@ class PolicyNetwork(nn.Module):
         super().__init__()
         self.parts = ActionParts(env)
         hidden = (sac.features,) if env.observation.has_image else ()
-        self.normalizer = Normalizer(
-            env, sac.normalize_observations, sac.normalize_rewards, sac.damp_spikes
-        )
+        self.normalizer = sac.make_normalizer(env, sac.damp_spikes)
         self.encoder, features = make_encoder(self.normalizer, sac, hidden, shift=sac.shift)
         self.memory = sac.make_memory(env, features, ())
         self.features = self.memory.features if self.memory else features
         coding = env.action_coding
+        if sac.batch_norm and not sac.policy_batch_norm:
+            sac = replace(sac, batch_norm=False, layer_norm=True)
         self.head = sac.make_head(self.features, 2 * coding.numbers + coding.options)
         self.description = describe(self.encoder, *filter(None, [self.memory]), self.head)
 
@@ -266,7 +294,7 @@ class SACTrainer(AgentTrainer[SAC]):
         super().__init__(sac, device)
         self._precision = dtype
         self.acting_network = policy = PolicyNetwork(sac, env).to(device)
-        self.critics = sac.make_critics(policy.features, env).to(device)
+        self.critics = sac.make_critics(policy.features, policy.normalizer).to(device)
         self._project_weights()
         self.target_encoder = self.add_target(policy.encoder)
         self.target_memory = self.add_target(policy.memory) if policy.memory else None
@@ -275,13 +303,14 @@ class SACTrainer(AgentTrainer[SAC]):
         self.log_temperature = nn.Parameter(first, requires_grad=sac.learn_temperature)
         of_critics = filter(None, [policy.encoder, policy.memory, self.critics])
         self.critic_optimizer = self.add_optimizer(nn.ModuleList(of_critics).parameters())
-        self.policy_optimizer = self.add_optimizer(
-            [*policy.head.parameters(), self.log_temperature]
-        )
+        self.behaviour = self.make_behaviour(policy.normalizer)
+        of_policy = nn.ModuleList(filter(None, [policy.head, self.behaviour]))
+        self.policy_optimizer = self.add_optimizer([*of_policy.parameters(), self.log_temperature])
 
     @property
     def temperature(self) -> Tensor:
-        return self.log_temperature.detach().exp()
+        """It cools with the learning rate, so the last policy maximises the rewards alone."""
+        return self.log_temperature.detach().exp() * self.warmth
 
     def features(self, observations: Observations) -> Tensor:
         if isinstance(observations, Unrolled):
@@ -314,6 +343,13 @@ class SACTrainer(AgentTrainer[SAC]):
         self.move_targets()
         return update
 
+    def regrets(self, observations: Observations, actions: Tensor, masks: Tensor | None) -> Tensor:
+        drawn, _ = self.acting_network.sample(self.features(observations), masks)
+        features = self.target_features(observations)
+        q = self.target_critics(torch.cat([features, features]), torch.cat([drawn, actions]))
+        of_drawn, of_stored = q.mean(1).chunk(2)
+        return of_drawn - of_stored  # type: ignore[no-any-return]
+
     def _improve_policy(self, features: Tensor, step: Transitions) -> dict[str, Tensor]:
         sac, policy, temperature = self.agent, self.acting_network, self.temperature
         rows = slice(max(round(len(features) * sac.policy_share), 2))
@@ -330,15 +366,25 @@ class SACTrainer(AgentTrainer[SAC]):
         if sac.cloning:  # in the values' own scale, as in TD3+BC (Fujimoto and Gu 2021)
             weight = sac.cloning * q.detach().abs().mean()
             losses = losses + weight * distribution.cloning_loss(step.actions[rows])
+        if self.behaviour:
+            seen = self.behaviour(
+                policy.normalizer(map_parts(lambda x: x[rows], step.observations))
+            )
+            weight = sac.unseen_penalty * q.detach().abs().mean()
+            losses = (
+                losses + weight * distribution.unseen_loss(seen) + seen.loss(step.actions[rows])
+            )
         loss, tuning = losses.mean(), temperature_loss(self.log_temperature, log_densities, aim)
-        self.policy_optimizer.minimize(loss + tuning, sac.max_grad_norm)
+        # A cooldown lowers the entropy on purpose, so the temperature stops making up for that.
+        self.policy_optimizer.minimize(loss + tuning * (self.warmth == 1), sac.max_grad_norm)
         entropy = -log_densities.detach().mean()
         return {"policy_loss": loss.detach(), "entropy": entropy, "temperature": temperature}
 
     def _project_weights(self) -> None:
         if self.agent.unit_weights:
             scale_rows_to_one(self.acting_network.head)
-            scale_rows_to_one(self.critics)
+            for twin in self.critics.twins:
+                scale_rows_to_one(twin, MeanHead.OUTPUTS if self.agent.mean_head else 0)
 
     def unroll(self, batch: Batch) -> Unrolled:
         online = self.features, self.acting_network.memory

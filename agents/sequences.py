@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ringrl.agents.networks.memory import Memory
+from ringrl.agents.returns import IsOffPolicy, steps_until_cut
 from ringrl.core.batch import Batch, Observations, Transitions, without_single_history
 from ringrl.core.spaces import map_parts
 from ringrl.core.specs import CONTINUES, STATE
@@ -67,7 +68,7 @@ def _features(
 
 
 def sequence_transitions(
-    batch: Batch, features: Unrolled, n_step: int, gamma: Tensor, clip_rewards: bool
+    batch: Batch, features: Unrolled, n_step: int, gamma: Tensor, is_off_policy: IsOffPolicy | None
 ) -> Transitions:
     """One for each step of each sequence, in that order. A sequence that its episode's end cuts
     short is filled up with its own steps again, at a weight of 0."""
@@ -81,7 +82,11 @@ def sequence_transitions(
         picks = (windows * values.shape[1] + when).flatten()
         return values.flatten(0, 1).index_select(0, picks)
 
-    rewards = batch.rewards.clamp(-1, 1) if clip_rewards else batch.rewards
+    if is_off_policy:
+        is_off = _of_each_step(is_off_policy, batch, features)[:, 1:].unfold(1, n_step - 1, 1)
+        later = now + steps_until_cut(later - now, at(is_off, now).view(*now.shape, -1))
+    is_counted = torch.arange(n_step, device=device) < (later - now).view(-1, 1)
+    rewards = torch.where(is_counted, at(batch.rewards.unfold(1, n_step, 1), now), 0.0)
     powers = gamma ** torch.arange(n_step + 1.0, device=device)
     terminated = (batch.terminated[:, None] & (later == steps)).flatten()
     masks, happened = batch.action_masks, (places < steps).flatten()
@@ -91,7 +96,7 @@ def sequence_transitions(
     return Transitions(
         observations=Unrolled(online, at(features.target, now)),
         actions=at(batch.actions, now),
-        rewards=at((rewards.unfold(1, n_step, 1) * powers[:-1]).sum(2), now),
+        rewards=rewards.mv(powers[:-1]),
         discounts=powers.take((later - now).flatten()).masked_fill(terminated, 0),
         next_observations=Unrolled(at(features.online, later), at(features.target, later)),
         terminated=terminated,
@@ -100,6 +105,14 @@ def sequence_transitions(
         next_action_masks=None if masks is None else at(masks, later),
         extras={},
     )
+
+
+def _of_each_step(is_off_policy: IsOffPolicy, batch: Batch, features: Unrolled) -> Tensor:
+    """[B, L]"""
+    both = (each.detach()[:, :-1].flatten(0, 1) for each in (features.online, features.target))
+    masks = None if batch.action_masks is None else batch.action_masks[:, :-1].flatten(0, 1)
+    is_off = is_off_policy(Unrolled(*both), batch.actions.flatten(0, 1), masks)
+    return is_off.view(batch.rewards.shape)
 
 
 def sequence_priorities(errors: Tensor, weights: Tensor, length: int) -> Tensor:

@@ -8,18 +8,20 @@ import copy
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from ringrl.agents.agent import Agent
+from ringrl.agents.networks.behaviour import Behaviour
 from ringrl.agents.networks.normalizer import Normalizer
 from ringrl.agents.optimizers import Optimizer, TorchOptimizer
+from ringrl.agents.returns import cut_windows
 from ringrl.agents.sequences import Unrolled, sequence_priorities, sequence_transitions
 from ringrl.core.algorithm import Loss, Update
-from ringrl.core.batch import Batch, Transitions
+from ringrl.core.batch import Batch, Observations, Transitions
 from ringrl.core.errors import RefusedError, RingrlWarning
 from ringrl.core.schedules import over_steps
 
@@ -48,6 +50,9 @@ class AgentTrainer(nn.Module, ABC, Generic[Settings]):
         self.relabel: Callable[[Batch], Batch] | None = None
         """For hindsight replay. Only the environment knows what another goal would have paid."""
         self.gamma = torch.tensor(agent.schedules["gamma"].start, device=device)
+        self.warmth = torch.ones((), device=device)
+        """The factor by which the learning rate's cooldown has lowered it."""
+        self._regret_tolerance = torch.zeros((), device=device)
         self.schedule_metrics = {
             name: torch.tensor(schedule.start, dtype=torch.float64)
             for name, schedule in agent.schedules.items()
@@ -76,13 +81,37 @@ class AgentTrainer(nn.Module, ABC, Generic[Settings]):
 
     def transitions(self, batch: Batch) -> Transitions:
         agent = self.agent
-        if agent.recurrent == "none":
-            return batch.transitions(self.gamma, agent.clip_rewards)
-        features = self.unroll(batch)
-        return sequence_transitions(batch, features, agent.n_step, self.gamma, agent.clip_rewards)
+        if agent.clip_rewards:
+            batch = replace(batch, rewards=batch.rewards.clamp(-1, 1))
+        cuts = self._is_off_policy if agent.cut_returns and agent.n_step > 1 else None
+        if agent.recurrent != "none":
+            return sequence_transitions(batch, self.unroll(batch), agent.n_step, self.gamma, cuts)
+        return (cut_windows(batch, cuts) if cuts else batch).transitions(self.gamma)
+
+    @torch.no_grad()
+    def _is_off_policy(
+        self, observations: Observations, actions: Tensor, masks: Tensor | None
+    ) -> Tensor:
+        return self.regrets(observations, actions, masks) > self.regret_tolerance()
+
+    def regret_tolerance(self) -> Tensor:
+        """Where a few huge rewards set the scale, the usual regrets are a small part of it."""
+        normalizer = self.get_submodule("acting_network.normalizer")
+        assert isinstance(normalizer, Normalizer)
+        resolution = normalizer.resolution()
+        return self._regret_tolerance if resolution is None else self._regret_tolerance * resolution
+
+    def regrets(self, observations: Observations, actions: Tensor, masks: Tensor | None) -> Tensor:
+        """How much less each action is worth than the policy's own choice. -> [B]"""
+        raise NotImplementedError
 
     def unroll(self, batch: Batch) -> Unrolled:
         raise NotImplementedError
+
+    def make_behaviour(self, normalizer: Normalizer) -> Behaviour | None:
+        if not self.agent.unseen_penalty:
+            return None
+        return Behaviour(normalizer, self.agent, self.agent.hidden[-1]).to(self.gamma.device)
 
     # Optimizers
 
@@ -171,8 +200,12 @@ class AgentTrainer(nn.Module, ABC, Generic[Settings]):
                 self.schedule_metrics[name].fill_(value)
             if name == "gamma":
                 self.gamma.fill_(value)
-            for optimizer in self._optimizers if name == "lr" else ():
-                optimizer.set_lr(value)
+            if name == "lr":
+                self.warmth.fill_(schedule.warmth(progress.env_steps))
+                share = value / max(schedule.start, schedule.end)
+                self._regret_tolerance.fill_(self.agent.regret_tolerance * share)
+                for optimizer in self._optimizers:
+                    optimizer.set_lr(value)
 
     # Checkpoints
 

@@ -104,7 +104,8 @@ class TrainedPolicy:
         if not hasattr(self._policy, "values"):
             raise RefusedError(
                 f"A policy of {self._run.config.algo} has no value for each action. Those of dqn, "
-                "qrdqn and rainbow do, and so does your own if it has a method values(inputs)."
+                "qrdqn, rainbow and muzero do, and so does your own if it has a method "
+                "values(inputs)."
             )
         masks, selector = self._read(observation, action_mask), self._selector
         latest, held = self._acted_on or (None, None)

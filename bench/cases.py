@@ -10,6 +10,7 @@ _AS_THE_PEERS = {
     "n_step": 1,
     "prioritized": False,
     "recency": 1,
+    "mean_head": False,
     "normalize_observations": False,
     "normalize_rewards": False,
 }
@@ -48,7 +49,7 @@ _DQN: dict[str, Any] = {"algo": "dqn", "settings": _PLAIN | {"max_grad_norm": 10
 _SAC: dict[str, Any] = {
     "algo": "sac",
     "env": "Pendulum-v1",
-    "settings": {"batch_norm": False, "unit_weights": False, "policy_share": 1, "lr": 3e-4},
+    "settings": {"layer_norm": False, "unit_weights": False, "policy_share": 1, "lr": 3e-4},
 }
 _ATARI: dict[str, Any] = {"batch_size": 32, "samples_per_insert": 8}
 _NATURE: dict[str, Any] = _ATARI | {"channels": 32, "hidden": (512,)}

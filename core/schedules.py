@@ -1,4 +1,7 @@
-"""Settings that move with the run's steps: `linear:START:END`, or `linear:START:END:STEPS`."""
+"""Settings that move with the run's steps: `linear:START:END`, or `linear:START:END:STEPS`.
+
+A number or a schedule may be followed by `,cooldown`, which lowers it towards 0 as the run ends.
+"""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
@@ -7,6 +10,11 @@ from ringrl.core.errors import RefusedError
 from ringrl.core.quantities import parse_count, parse_number
 
 _SCHEDULED_SETTINGS = ("lr", "gamma", "importance_exponent", "beta", "epsilon")
+_COOLDOWN = ",cooldown"
+_COOLING_SHARE = 0.5
+"""A cooldown takes this last part of the run."""
+_COLDEST = 0.005
+"""The factor at which it ends."""
 
 
 class Schedule(NamedTuple):
@@ -16,46 +24,59 @@ class Schedule(NamedTuple):
     end: float
     steps: int | None = None
     """None is the run's steps, until `over_steps` has filled them in."""
+    cold_at: int | None = None
+    """The step at which a cooldown ends. A run with no limit on its steps has none."""
 
     @classmethod
     def parse(cls, name: str, value: float | str) -> Self:
+        course, _, last_step = str(value).replace(" ", "").partition(_COOLDOWN)
         try:
-            match [part.strip() for part in str(value).split(":")]:
+            cold_at = parse_count(last_step.partition(":")[2]) if last_step else None
+            match course.split(":"):
                 case [constant]:
-                    return cls(parse_number(constant), parse_number(constant))
+                    return cls(parse_number(constant), parse_number(constant), None, cold_at)
                 case ["linear", start, end]:
-                    return cls(parse_number(start), parse_number(end))
+                    return cls(parse_number(start), parse_number(end), None, cold_at)
                 case ["linear", start, end, steps]:
-                    return cls(parse_number(start), parse_number(end), parse_count(steps))
+                    return cls(parse_number(start), parse_number(end), parse_count(steps), cold_at)
         except ValueError:
             pass
         raise RefusedError(
             f"--set {name} got {value!r}, but takes a number or a schedule: linear:START:END over "
-            "the run's steps, or linear:START:END:STEPS, such as linear:3e-4:0:100k."
+            "the run's steps, or linear:START:END:STEPS, such as linear:3e-4:0:100k. Each may "
+            f"be followed by {_COOLDOWN}."
         )
 
     @property
     def is_constant(self) -> bool:
-        return self.start == self.end
+        return self.start == self.end and self.cold_at is None
 
     def at(self, env_steps: int) -> float:
-        if self.steps is None:
-            return self.start
-        done = min(env_steps / self.steps, 1)
-        return (1 - done) * self.start + done * self.end
+        done = 0 if self.steps is None else min(env_steps / self.steps, 1)
+        return ((1 - done) * self.start + done * self.end) * self.warmth(env_steps)
+
+    def warmth(self, env_steps: int) -> float:
+        """The factor by which a cooldown lowers the value. It falls as a square, which leaves
+        many updates at small values in which the noise of the earlier ones can average out."""
+        if self.cold_at is None:
+            return 1.0
+        left = (1 - env_steps / self.cold_at) / _COOLING_SHARE
+        return max(min(max(left, 0), 1) ** 2, _COLDEST)
 
 
 def over_steps(settings: Mapping[str, Any], run_steps: int | None) -> dict[str, Any]:
     """Writes the run's steps into each schedule that names none. Stored so, a schedule keeps its
-    course when the run is resumed with more steps."""
+    course when the run is resumed with more steps. Only its cooldown moves to the new end."""
     settings = dict(settings)
     for name in _SCHEDULED_SETTINGS:
-        text = str(settings.get(name)).strip()
-        if text.startswith("linear:") and Schedule.parse(name, text).steps is None:
+        course, cooldown, _ = str(settings.get(name)).replace(" ", "").partition(_COOLDOWN)
+        if course.startswith("linear:") and Schedule.parse(name, course).steps is None:
             if run_steps is None:
                 raise RefusedError(
-                    f"--set {name}={text} runs over the run's steps, but this run has no limit on "
-                    f"them. Pass --steps, or give the schedule its own, such as {text}:100k."
+                    f"--set {name}={course} runs over the run's steps, but this run has no limit "
+                    f"on them. Pass --steps, or give the schedule its own, such as {course}:100k."
                 )
-            settings[name] = f"{text}:{run_steps}"
+            settings[name] = course = f"{course}:{run_steps}"
+        if cooldown:
+            settings[name] = course + cooldown + (f":{run_steps}" if run_steps else "")
     return settings

@@ -26,9 +26,14 @@ _ANY_AGENT = {
     "recency": 1,
     "recent_share": 1.0,
     "bf16_products": False,
+    "cut_returns": False,
+    "regret_tolerance": 0.1,
+    "clip_observations": True,
+    "unseen_penalty": 0.0,
+    "mean_head": False,
 }
 _VALUE_AGENT = _ANY_AGENT | {"epsilon": "auto", "tau": 1.0, "conservative": 0.0}
-_VALUE_AGENT |= {"advantage_learning": 0.0}
+_VALUE_AGENT |= {"advantage_learning": 0.0, "longest_hold": 1}
 ADDED_SETTINGS: dict[str, dict[str, Any]] = {
     "dqn": _VALUE_AGENT | {"graph": "auto", "noisy": False},
     "qrdqn": _VALUE_AGENT,
@@ -39,11 +44,11 @@ ADDED_SETTINGS: dict[str, dict[str, Any]] = {
     "sac": _ANY_AGENT
     | {"target_every": 1, "batch_norm": False, "unit_weights": False}
     | {"atoms": 0, "policy_share": 1.0, "choice_entropy": 0.2, "cloning": 0.0}
-    | {"damp_spikes": False, "noise_repeat": 0.0},
+    | {"damp_spikes": False, "noise_repeat": 0.0, "policy_batch_norm": True},
 }
 _ATARI = {"atari.eval_epsilon": 0.0, "atari.terminal_on_life_loss": False}
 
-# A run of a user's subclass names only the user's class. Its settings show which agent that extends.
+# A subclass's run names only the user's class. Its settings show which agent that extends.
 _SIGNATURES = {
     "dqn": {"dueling", "epsilon_final", "importance_exponent", "publish_every", "layer_norm"},
     "muzero": {"simulations", "dirichlet_share", "consistency_weight", "importance_exponent"},

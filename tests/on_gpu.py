@@ -118,7 +118,9 @@ class OnGpu(unittest.TestCase):
         self.check_equals_eager_cpu(DQN(target_every=5, max_grad_norm=0.5, **SMALL), FRAMES)
 
     def test_dqn_in_bf16(self):
-        self.check_equals_eager_cpu(DQN(double=False, **SMALL), FRAMES, torch.bfloat16, 0.04)
+        # Rounding can change an argmax or a cut, and with it a whole target.
+        dqn = DQN(double=False, cut_returns=False, **SMALL)
+        self.check_equals_eager_cpu(dqn, FRAMES, torch.bfloat16, 0.04)
 
     def test_dqn_with_its_default_network_for_images(self):
         def in_turn(low, high, shape, **options):  # a GPU draws other random numbers

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ringrl.agents.losses import only_allowed
 from ringrl.agents.muzero.networks import Model, at_zero
 from ringrl.agents.muzero.scalars import cross_entropy
 from ringrl.agents.muzero.search import Found, Search
@@ -22,9 +23,6 @@ from ringrl.core.specs import ArraySpec, EnvSpec, ReplaySpec
 if TYPE_CHECKING:
     from ringrl.core.algorithm import Actions
 
-_MOST_GREEDY_ACTIONS = 32
-"""Greedy values imagine each action, which with more would take most of an update."""
-
 
 @dataclass(frozen=True, kw_only=True)
 class MuZero(MuZeroSettings):
@@ -32,28 +30,33 @@ class MuZero(MuZeroSettings):
 
     @classmethod
     def env_defaults(cls, env: EnvSpec) -> dict[str, Any]:
-        small = {"channels": 16, "hidden": (128,), "layer_norm": True, "global_pool": True}
-        small |= {"simulations": 16, "temperature": 1.0, "latent_map": False}
-        for_images = small | {"lr": 5e-4, "projection": 128}
+        for_all: dict[str, Any] = {"gamma": 0.99, "n_step": 2, "unroll": 2, "greedy_values": True}
+        for_all |= {"search": "gumbel", "simulations": 8, "entropy": 0.05}
+        # Clipping the gradient would discount the batches that hold a rare, large reward.
+        for_all |= {"value_weight": 10.0, "max_grad_norm": 0.0, "layer_norm": True}
+        for_vectors = {
+            "lr": cls._default_lr("linear:1e-3:2e-4:100k,cooldown", 1e-3),
+            "target_every": 25,
+            "prioritized": False,
+            "epsilon": "linear:1:0.02:5k",
+            "consistency_weight": 0.0,
+        }
+        if env.observation.is_tabular:  # one category says nothing of another, so each needs visits
+            for_vectors |= {"epsilon": "linear:1:0.1:20k", "noise_repeat": 0.9}
+        small = {"channels": 16, "hidden": (128,), "global_pool": True}
+        small |= {"temperature": 1.0, "latent_map": False}
+        for_images = small | {"lr": cls._default_lr("5e-4,cooldown", 5e-4), "projection": 128}
         for_grids = small | {
-            "lr": cls._default_lr("linear:1e-3:2e-4:200k", 1e-3),
-            "gamma": 0.99,
-            "n_step": 2,
-            "unroll": 2,
+            "lr": cls._default_lr("linear:1e-3:2e-4:200k,cooldown", 1e-3),
             "target_every": 250,
-            "search": "gumbel",
-            "simulations": 8,
-            "entropy": 0.05,
             "noise_repeat": 0.9,
             "epsilon": "linear:1:0:40k",
-            "greedy_values": env.action_count <= _MOST_GREEDY_ACTIONS,
             "reanalyse": 0.25,
-            "value_weight": 10.0,
             "consistency_weight": 0.0,
         }
         space = env.observation
-        own = for_images if space.has_image else for_grids if space.has_grid else {}
-        return own | super().env_defaults(env)
+        own = for_images if space.has_image else for_grids if space.has_grid else for_vectors
+        return for_all | own | super().env_defaults(env)
 
     @classmethod
     def implied_settings(cls, chosen: Collection[str]) -> dict[str, Any]:
@@ -124,6 +127,16 @@ class Planner:
                 exploring = rng.random(len(found.actions)) < epsilon
                 found.actions[exploring] = self._at_random(inputs).actions[exploring]
         return found.actions, {POLICY: found.policies, ROOT_VALUE: found.values}
+
+    def values(self, inputs: PolicyInputs) -> Tensor:
+        """[N, actions]: one imagined step's reward and the value after it, in the rewards' own
+        units. Minus infinity where an action is masked."""
+        network, latents = self.network, self.network.represent(inputs.observations)
+        actions = torch.arange(self._action_count).expand(len(latents), -1)
+        q = network.action_values(
+            latents, actions, self.agent.schedules["gamma"].at(inputs.env_steps)
+        )
+        return only_allowed(network.normalizer.in_reward_units(q), inputs.action_masks)
 
     def tune(self, **settings: Any) -> None:
         self.agent = self.agent.with_settings(settings)

@@ -4,7 +4,7 @@ A latent state is a vector, or for an image a small map. There is no batch norm,
 the same function in an actor as in the learner. Residual branches begin at zero instead.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +15,7 @@ from ringrl.agents.muzero.settings import MuZeroSettings
 from ringrl.agents.networks.cnn import input_scale
 from ringrl.agents.networks.dense import dense_layers
 from ringrl.agents.networks.encoders import describe, make_encoder
-from ringrl.agents.networks.normalizer import Normalizer
+from ringrl.agents.networks.mean_head import MeanHead
 from ringrl.core.batch import Observations
 from ringrl.core.spaces import ImageLayout
 from ringrl.core.specs import EnvSpec
@@ -76,11 +76,13 @@ class Model(nn.Module):
 
     def __init__(self, muzero: MuZeroSettings, env: EnvSpec) -> None:
         super().__init__()
-        self.normalizer = Normalizer(env, muzero.normalize_observations, muzero.normalize_rewards)
+        self.normalizer = muzero.make_normalizer(env)
         env = self.normalizer.env
         layout = env.observation.image_layout if muzero.latent_map and not muzero.encoder else None
         self._is_map = is_map = layout is not None
         self._sizes = [env.action_count, *[2 * muzero.support + 1] * 2]
+        self.mean_head = MeanHead() if muzero.mean_head else None
+        self._sizes += [MeanHead.OUTPUTS] * 2 if muzero.mean_head else []
         self.register_buffer("support", torch.arange(-muzero.support, muzero.support + 1.0), False)
         reading: list[nn.Module] = []
         self.encoder: nn.Module
@@ -115,8 +117,21 @@ class Model(nn.Module):
         return self.norm(latents + self.dynamics(mixed.relu_()))  # type: ignore[no-any-return]
 
     def predict(self, latents: Tensor) -> tuple[Tensor, ...]:
-        """The logits of the policy, the value, and the reward of the step that led here."""
+        """The logits of the policy, the value, and the reward of the step that led here. With a
+        mean head, its outputs for the value and for the reward follow."""
         return self.head(self.reading(latents)).split(self._sizes, 1)  # type: ignore[no-any-return]
+
+    def scalars(self, predicted: Sequence[Tensor]) -> Tensor:
+        """The values and the rewards in what `predict` gave. -> [2, ...]"""
+        if self.mean_head is None:
+            return expected(torch.stack([*predicted[1:]]), self.support)
+        outputs = torch.stack([each[..., 0] for each in predicted[3:]])
+        return self.mean_head.values(outputs, self.normalizer.resolution())
+
+    def action_values(self, latents: Tensor, actions: Tensor, gamma: float | Tensor) -> Tensor:
+        """The reward of one imagined step, plus the value after it. [N, ...], [N, K] -> [N, K]"""
+        step = self.imagine(latents.repeat_interleave(actions.shape[1], 0), actions.flatten())
+        return (step.rewards + gamma * step.values).view(actions.shape)
 
     def look(self, observations: Observations) -> Guess:
         return self._guess(self.represent(observations))
@@ -125,6 +140,6 @@ class Model(nn.Module):
         return self._guess(self.advance(latents, actions))
 
     def _guess(self, latents: Tensor) -> Guess:
-        policy, *scalars = self.predict(latents)
-        values, rewards = expected(torch.stack(scalars), self.support)
-        return Guess(latents, rewards, policy.softmax(1), values)
+        predicted = self.predict(latents)
+        values, rewards = self.scalars(predicted)
+        return Guess(latents, rewards, predicted[0].softmax(1), values)

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ringrl.core.batch import Batch, Observations, without_single_history
-from ringrl.core.spaces import map_parts
+from ringrl.agents.returns import steps_until_cut
+from ringrl.core.batch import Batch
 
 
 class Unroll(NamedTuple):
@@ -43,40 +43,24 @@ def unroll_targets(
     gamma: float | Tensor,
     values_at: Callable[[Tensor], Tensor],
     clip_rewards: bool = False,
+    is_off_policy: Tensor | None = None,
 ) -> Unroll:
-    """`values_at` takes offsets [B, U + 1] from the start, and values the states there."""
+    """`values_at` takes offsets [B, U + 1] from the start, and values the states there. A return
+    is cut before a step for which `is_off_policy` [B, L] is true. These are the values of states,
+    so that goes for a return's first step too."""
     lookahead, device = batch.rewards.shape[1], batch.rewards.device
     rewards = batch.rewards.clamp(-1, 1) if clip_rewards else batch.rewards
     n_step, states = lookahead - unroll, torch.arange(unroll + 1, device=device)
     steps, terminated = batch.steps[:, None], batch.terminated[:, None]
     powers = gamma ** torch.arange(n_step + 1.0, device=device)
     ends = torch.minimum(states + n_step, steps)
+    if is_off_policy is not None:
+        ends = states + steps_until_cut(ends - states, is_off_policy.unfold(1, n_step, 1), first=0)
+    is_counted = torch.arange(n_step, device=device) < (ends - states)[..., None]
+    sums = (rewards.unfold(1, n_step, 1) * is_counted * powers[:-1]).sum(2)
     discounts = powers.take((ends - states).clamp_min(0)).masked_fill(
         terminated & (ends == steps), 0
     )
-    values = (rewards.unfold(1, n_step, 1) * powers[:-1]).sum(2) + discounts * values_at(ends)
+    values = sums + discounts * values_at(ends)
     happened = states < steps
     return Unroll(values, rewards[:, :unroll], happened, happened | terminated)
-
-
-def observations_at(batch: Batch, offsets: Tensor) -> Observations:
-    """The stacks so many steps after the first N starts. [N, K] -> [N x K, ...]."""
-    count, lookahead = batch.rewards.shape
-    window, device = batch.history + lookahead, offsets.device
-    oldest = offsets + window * torch.arange(len(offsets), device=device)[:, None]
-    picks = (oldest[..., None] + torch.arange(batch.history, device=device)).flatten()
-
-    def stacks(frames: Tensor) -> Tensor:
-        picked = frames.reshape(count * window, -1).index_select(0, picks)
-        return without_single_history(picked.view(-1, batch.history, *frames.shape[2:]))
-
-    return map_parts(stacks, batch.frames)
-
-
-def masks_at(batch: Batch, offsets: Tensor) -> Tensor | None:
-    """Their action masks. One that allows nothing, as at an episode's end, allows everything."""
-    if batch.action_masks is None:
-        return None
-    windows = torch.arange(len(offsets), device=offsets.device)[:, None]
-    masks = batch.action_masks[windows, offsets].flatten(0, 1)
-    return masks | ~masks.any(1, keepdim=True)

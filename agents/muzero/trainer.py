@@ -10,23 +10,20 @@ from torch import Tensor
 from ringrl.agents.losses import only_allowed
 from ringrl.agents.muzero.consistency import Consistency, augment
 from ringrl.agents.muzero.networks import Model
-from ringrl.agents.muzero.scalars import expected
 from ringrl.agents.muzero.search import Search
 from ringrl.agents.muzero.settings import MuZeroSettings
-from ringrl.agents.muzero.targets import (
-    Predictions,
-    Unroll,
-    masks_at,
-    observations_at,
-    unroll_targets,
-)
+from ringrl.agents.muzero.targets import Predictions, Unroll, unroll_targets
 from ringrl.agents.networks.encoders import precision
+from ringrl.agents.networks.mean_head import MeanHead
+from ringrl.agents.returns import masks_at, observations_at
 from ringrl.agents.trainer import AgentTrainer
 from ringrl.core.algorithm import Loss, Update
 from ringrl.core.batch import Batch, Observations
 from ringrl.core.specs import EnvSpec
 
 POLICY, ROOT_VALUE = "search_policy", "root_value"
+_MOST_IMAGINED_ACTIONS, _LIKELIEST_ACTIONS = 32, 8
+"""Imagining more actions would take most of an update, so then only the likeliest are tried."""
 
 
 class MuZeroTrainer(AgentTrainer[MuZeroSettings]):
@@ -63,19 +60,22 @@ class MuZeroTrainer(AgentTrainer[MuZeroSettings]):
         muzero, model = self.agent, self.acting_network
         batch = model.normalizer.observe(batch)
         with torch.no_grad():
-            values_at = partial(self._values_at, batch)
+            values_at, is_off_policy = self._bootstrap(batch)
             targets = unroll_targets(
-                batch, muzero.unroll, self.gamma, values_at, muzero.clip_rewards
+                batch, muzero.unroll, self.gamma, values_at, muzero.clip_rewards, is_off_policy
             )
         latents = self._imagine(batch, targets)
-        logits = model.predict(latents.flatten(0, 1))
-        predicted = Predictions(*(each.reshape(*latents.shape[:2], -1) for each in logits))
+        flat = model.predict(latents.flatten(0, 1))
+        outputs = [each.reshape(*latents.shape[:2], -1) for each in flat]
+        predicted, scalars = Predictions(*outputs[:3]), model.scalars(outputs)
 
         loss = muzero.loss(predicted, targets, batch.extras[POLICY][:, : muzero.unroll + 1])
         losses, errors, metrics = loss if isinstance(loss, Loss) else Loss(loss)
         metrics = {**metrics, "mean_target": targets.values[:, 0]}
         if errors is None:
-            errors = expected(predicted.values[:, 0].detach(), model.support) - targets.values[:, 0]
+            errors = scalars[0, :, 0].detach() - targets.values[:, 0]
+        if model.mean_head:
+            losses = losses + self._mean_loss(model.mean_head, outputs, scalars, targets)
         if muzero.consistency_weight:
             inconsistency = (self._inconsistency(batch, latents) * targets.happened[:, :-1]).mean(1)
             losses = losses + muzero.consistency_weight * inconsistency
@@ -84,6 +84,19 @@ class MuZeroTrainer(AgentTrainer[MuZeroSettings]):
         update = self.minimize(self.optimizer, Loss(losses, errors, metrics), batch.weights)
         self.move_targets()
         return update
+
+    def _mean_loss(
+        self, head: MeanHead, outputs: list[Tensor], scalars: Tensor, targets: Unroll
+    ) -> Tensor:
+        """For the values of all states, and the rewards of all steps. -> [B]"""
+        values, rewards = scalars
+        errors = torch.cat([values - targets.values, rewards[:, 1:] - targets.rewards], 1)
+        precisions = torch.cat([outputs[3][..., 1], outputs[4][:, 1:, 1]], 1)
+        is_known = torch.cat([targets.is_known, targets.is_known[:, :-1]], 1)
+        losses = head.loss(
+            errors * is_known, precisions, self.acting_network.normalizer.resolution()
+        )
+        return self.agent.value_weight * (losses * is_known).sum(1) / self.agent.unroll
 
     def _imagine(self, batch: Batch, targets: Unroll) -> Tensor:
         """[B, U + 1, ...]"""
@@ -111,6 +124,21 @@ class MuZeroTrainer(AgentTrainer[MuZeroSettings]):
         losses: Tensor = self.consistency(latents[:, 1:].flatten(0, 1), seen.flatten(0, 1))
         return losses.view(offsets.shape)
 
+    def _bootstrap(self, batch: Batch) -> tuple[Callable[[Tensor], Tensor], Tensor | None]:
+        """What values the states at offsets from each start, and where returns are cut."""
+        muzero = self.agent
+        if not (muzero.fresh_values and muzero.greedy_values):
+            return partial(self._values_at, batch), None
+        count, lookahead = batch.rewards.shape
+        offsets = torch.arange(lookahead + 1, device=self._device).minimum(batch.steps[:, None])
+        latents = self._each(batch, offsets, self.target_network.represent)
+        values = self._best_step(latents.flatten(0, 1), masks_at(batch, offsets)).view(count, -1)
+        if not muzero.cut_returns:
+            return partial(values.gather, 1), None
+        left, taken = latents[:, :-1].flatten(0, 1), batch.actions.reshape(-1, 1)
+        q = self.target_network.action_values(left, taken, self.gamma).view(count, -1)
+        return partial(values.gather, 1), values[:, :-1] - q > self.regret_tolerance()
+
     def _values_at(self, batch: Batch, ends: Tensor) -> Tensor:
         target = self.target_network
 
@@ -118,7 +146,7 @@ class MuZeroTrainer(AgentTrainer[MuZeroSettings]):
             latents = self._each(batch, offsets, target.represent).flatten(0, 1)
             if self.agent.greedy_values:
                 return self._best_step(latents, masks_at(batch, offsets)).view(offsets.shape)
-            return expected(target.predict(latents)[1], target.support).view(offsets.shape)
+            return target.scalars(target.predict(latents))[0].view(offsets.shape)
 
         if self.agent.fresh_values:
             return fresh(ends)
@@ -129,11 +157,13 @@ class MuZeroTrainer(AgentTrainer[MuZeroSettings]):
 
     def _best_step(self, latents: Tensor, masks: Tensor | None) -> Tensor:
         """[N, ...] -> [N]: the most that an imagined reward and the value after it come to."""
-        count = self._env.action_count
-        actions = torch.arange(count, device=self._device).repeat(len(latents))
-        step = self.target_network.imagine(latents.repeat_interleave(count, 0), actions)
-        returns = step.rewards + self.gamma * step.values
-        return only_allowed(returns.view(-1, count), masks).amax(1)
+        target, count = self.target_network, self._env.action_count
+        actions = torch.arange(count, device=self._device).expand(len(latents), -1)
+        if count > _MOST_IMAGINED_ACTIONS:
+            logits = only_allowed(target.predict(latents)[0], masks)
+            actions = logits.topk(_LIKELIEST_ACTIONS).indices
+            masks = None if masks is None else masks.gather(1, actions)
+        return only_allowed(target.action_values(latents, actions, self.gamma), masks).amax(1)
 
     def _each(
         self, batch: Batch, offsets: Tensor, represent: Callable[[Observations], Tensor]

@@ -25,6 +25,7 @@ class NoisyLinear(nn.Linear):
         self.bias_sigma = nn.Parameter(torch.full((outputs,), sigma))
         self.is_noisy = False
         """Not `training`: actors and target networks are in eval mode, and want noise."""
+        self.noise_scale: Tensor | float = 1.0
 
     def forward(self, inputs: Tensor) -> Tensor:
         if not self.is_noisy:
@@ -32,14 +33,15 @@ class NoisyLinear(nn.Linear):
         noise = self.weight.new_empty(self.in_features + self.out_features).normal_()
         noise = noise.abs().sqrt().copysign(noise)
         of_inputs, of_outputs = noise.split([self.in_features, self.out_features])  # type: ignore[no-untyped-call]
+        of_outputs = of_outputs * self.noise_scale
         weight = self.weight.addcmul(self.weight_sigma, of_outputs[:, None] * of_inputs)
         return nn.functional.linear(inputs, weight, self.bias.addcmul(self.bias_sigma, of_outputs))
 
 
-def set_noise(network: nn.Module, is_noisy: bool) -> None:
+def set_noise(network: nn.Module, is_noisy: bool, scale: Tensor | float = 1.0) -> None:
     for layer in network.modules():
         if isinstance(layer, NoisyLinear):
-            layer.is_noisy = is_noisy
+            layer.is_noisy, layer.noise_scale = is_noisy, scale
 
 
 def dense_layers(
@@ -76,9 +78,11 @@ def running_statistics(network: nn.Module) -> Iterator[None]:
 
 
 @torch.no_grad()
-def scale_rows_to_one(network: nn.Module) -> None:
-    """Under a norm, weights that grow only slow learning down. A lone output is left alone,
-    since it needs its scale."""
-    for layer in network.modules():
-        if isinstance(layer, nn.Linear) and layer.out_features > 1 and layer.weight.requires_grad:
-            layer.weight.div_(layer.weight.norm(dim=1, keepdim=True).clamp_min(1e-12))
+def scale_rows_to_one(network: nn.Module, value_rows: int = 0) -> None:
+    """Under a norm, weights that grow only slow learning down. A lone output needs its scale, and
+    is left alone. So are the last layer's last `value_rows` rows."""
+    layers = [layer for layer in network.modules() if isinstance(layer, nn.Linear)]
+    for layer in layers:
+        rows = layer.weight[: layer.out_features - value_rows * (layer is layers[-1])]
+        if len(rows) > 1 and layer.weight.requires_grad:
+            rows.div_(rows.norm(dim=1, keepdim=True).clamp_min(1e-12))

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ringrl.agents.losses import squashed_sample
 from ringrl.agents.networks.action_parts import ActionParts
+from ringrl.agents.networks.behaviour import SeenActions
 
 _LOG_STD_RANGE = (-20, 2)
 
@@ -50,6 +51,9 @@ class SquashedGaussian:
 
     def cloning_loss(self, actions: Tensor) -> Tensor:
         return (self.greedy() - actions).square().mean(1)
+
+    def unseen_loss(self, seen: SeenActions) -> Tensor:
+        return seen.distances(self.greedy())
 
 
 class Hybrid:
@@ -101,6 +105,12 @@ class Hybrid:
         if self._gaussian:
             return loss + self._gaussian.cloning_loss(actions[:, : self._numbers])
         return loss
+
+    def unseen_loss(self, seen: SeenActions) -> Tensor:
+        """The probability of options that the data lacks, and the distance of any Gaussian."""
+        is_unseen = self._parts.by_choice(seen.unseen_options().float(), self._masks) > 0
+        loss = (self._log_p.exp() * is_unseen).sum(2).mean(1)
+        return loss + self._gaussian.unseen_loss(seen) if self._gaussian else loss
 
     def _log_probability(self, actions: Tensor) -> Tensor:
         return self._log_p.gather(2, self._parts.choices(actions)[..., None]).sum((1, 2))

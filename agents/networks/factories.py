@@ -61,7 +61,7 @@ def _maker(reference: str, env: EnvSpec) -> Callable[[], nn.Module]:
         module = factory(*[env.observation_space, env.action_space][: len(required)])
         if not isinstance(module, nn.Module):
             raise RefusedError(f"{reference} made a {type(module).__name__}, not an nn.Module.")
-        return module
+        return module.cpu()  # a factory may end in .cuda(), but actors run on the CPU
 
     return make
 

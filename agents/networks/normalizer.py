@@ -17,8 +17,17 @@ from ringrl.core.errors import RingrlWarning
 from ringrl.core.spaces import Space, pick
 from ringrl.core.specs import EnvSpec
 
-CLIP = 10.0
-"""In standard deviations."""
+_CLIP = 10.0
+_LINEAR_RANGE = 5.0
+"""Past this many standard deviations, a normalised value grows as a logarithm."""
+_LEAST_SHARE = 2.0**-18
+"""The least weight of a new batch in the statistics. float32 would round a smaller one's effect
+to whole steps of its last bit, and those errors add up to a drift."""
+_MOST_REWARDS = 2.0**24
+"""For the same reason, the reward statistics count as this many rewards at most."""
+_HEAVY_TAIL = 16.0
+"""Rewards have a heavy tail once their root mean square is this many times their typical size."""
+_FINEST_RESOLUTION = 1e-6
 _MEAN_DEVIATION_OF_NORMAL = math.sqrt(2 / math.pi)
 
 
@@ -38,8 +47,10 @@ class Standardizer(nn.Module):
     variance: Tensor
     deviation: Tensor | None
 
-    def __init__(self, leaf: Space, damp_spikes: bool = False) -> None:
+    def __init__(self, leaf: Space, damp_spikes: bool = False, clips: bool = False) -> None:
         super().__init__()
+        self._clips = clips
+        self._rounding = 2 * float(np.finfo(leaf.dtype).eps) if "float" in leaf.dtype else 0.0
         exact = torch.float32 if np.can_cast(leaf.dtype, np.float32) else torch.float64
         self.register_buffer("count", torch.zeros((), dtype=torch.int64))
         self.register_buffer("origin", torch.zeros(leaf.shape, dtype=exact))
@@ -53,7 +64,12 @@ class Standardizer(nn.Module):
             scale = self.variance.sqrt()
         else:
             scale = self.variance / (self.deviation + 1e-30)
-        return (centred / (scale + 1e-30)).clamp(-CLIP, CLIP)
+        if self._clips:
+            return (centred / (scale + 1e-30)).clamp(-_CLIP, _CLIP)
+        # Rounding errors are not magnified into a signal.
+        scale = scale.maximum(self._rounding * self.origin.float().abs()) + 1e-30
+        # The network has learnt nothing about an element that never changed, so it never sees one.
+        return _compress_outliers(torch.where(self.variance > 0, centred / scale, 0.0))
 
     def observe(self, values: Tensor) -> None:
         """Merges the moments of [B, *shape] with those so far (Chan et al. 1979)."""
@@ -61,12 +77,25 @@ class Standardizer(nn.Module):
         values = (values - self.origin).float()
         mean = values.mean(0)
         variance = (values - mean).square().mean(0)
-        share, shift = len(values) / self.count.add_(len(values)), mean - self.mean
-        self.variance.copy_((1 - share) * (self.variance + share * shift**2) + share * variance)
+        share = (len(values) / self.count.add_(len(values))).clamp_min(_LEAST_SHARE)
+        shift = mean - self.mean
+        self.variance.copy_(_mix(self.variance, variance + (1 - share) * shift**2, share))
         self.mean.add_(share * shift)
         if self.deviation is not None:
             deviation = (values - self.mean).abs().mean(0) / _MEAN_DEVIATION_OF_NORMAL
-            self.deviation.copy_((1 - share) * self.deviation + share * deviation)
+            self.deviation.copy_(_mix(self.deviation, deviation, share))
+
+
+def _mix(old: Tensor, new: Tensor, share: Tensor) -> Tensor:
+    """The first batch replaces the initial value exactly, however much smaller it is."""
+    return torch.where(share < 1, old + share * (new - old), new)
+
+
+def _compress_outliers(values: Tensor) -> Tensor:
+    """Keeps rare readings small enough for a network. Unlike clipping, it keeps them apart."""
+    inner = values.clamp(-_LINEAR_RANGE, _LINEAR_RANGE)
+    excess = 2 * ((values - inner).abs() / 2).log1p()
+    return inner + torch.where(values < 0, -excess, excess)
 
 
 class RewardScale(nn.Module):
@@ -75,26 +104,46 @@ class RewardScale(nn.Module):
 
     count: Tensor
     mean_square: Tensor
+    mean_log: Tensor | None
 
-    def __init__(self) -> None:
+    def __init__(self, measures_tail: bool = False) -> None:
         super().__init__()
         self.register_buffer("count", torch.zeros(()))
         self.register_buffer("mean_square", torch.zeros(()))
+        self.register_buffer("mean_log", torch.zeros(()) if measures_tail else None)
 
     def forward(self) -> Tensor:
         return torch.where(self.mean_square > 0, self.mean_square, 1.0).sqrt()
 
+    def resolution(self) -> Tensor:
+        """1 for ordinary rewards. Where a few are far larger than the rest, it falls in proportion
+        to the typical reward, which is their geometric mean, in units of this scale."""
+        assert self.mean_log is not None
+        typical: Tensor = self.mean_log.exp() / self()
+        return (_HEAVY_TAIL * typical).clamp(_FINEST_RESOLUTION, 1.0)
+
     def observe(self, rewards: Tensor) -> None:
-        count = (rewards != 0).float().sum()
-        excess = rewards.square().sum() - count * self.mean_square
-        self.mean_square.add_(excess / self.count.add_(count).clamp_min(1))
+        is_paid = rewards != 0
+        count = is_paid.float().sum()
+        total = self.count.add_(count).clamp_max_(_MOST_REWARDS).clamp_min(1)
+        self.mean_square.add_((rewards.square().sum() - count * self.mean_square) / total)
+        if self.mean_log is not None:
+            logs = torch.where(is_paid, rewards.abs(), 1.0).log()
+            self.mean_log.add_((logs.sum() - count * self.mean_log) / total)
 
 
 class Normalizer(nn.Module):
     """With both switched off it has no state, and changes nothing."""
 
     def __init__(
-        self, env: EnvSpec, observations: bool, rewards: bool, damp_spikes: bool = False
+        self,
+        env: EnvSpec,
+        observations: bool,
+        rewards: bool,
+        *,
+        damp_spikes: bool = False,
+        clips: bool = False,
+        measures_tail: bool = False,
     ) -> None:
         super().__init__()
         self.raw_space = env.observation
@@ -107,8 +156,10 @@ class Normalizer(nn.Module):
                 RingrlWarning,
                 stacklevel=1,
             )
-        self.parts = nn.ModuleList(Standardizer(leaves[path], damp_spikes) for path in self._paths)
-        self.reward_scale = RewardScale() if rewards else None
+        self.parts = nn.ModuleList(
+            Standardizer(leaves[path], damp_spikes, clips) for path in self._paths
+        )
+        self.reward_scale = RewardScale(measures_tail) if rewards else None
         self.env = replace(env, observation=_standardized(env.observation)) if self._paths else env
         """The environment as the encoder sees it."""
 
@@ -132,6 +183,11 @@ class Normalizer(nn.Module):
         self.reward_scale.observe(batch.rewards[:, 0])
         return replace(batch, rewards=batch.rewards / self.reward_scale())
 
+    def resolution(self) -> Tensor | None:
+        """None unless it scales the rewards and measures their tail."""
+        scale = self.reward_scale
+        return None if scale is None or scale.mean_log is None else scale.resolution()
+
     def in_reward_units(self, values: Tensor) -> Tensor:
         return values if self.reward_scale is None else values * self.reward_scale()
 
@@ -139,6 +195,5 @@ class Normalizer(nn.Module):
 def _standardized(space: Space) -> Space:
     if space.parts:
         return replace(space, parts={key: _standardized(part) for key, part in space.parts.items()})
-    return (
-        Space(space.shape, "float32", "Box", (-CLIP,), (CLIP,)) if space.is_measurement else space
-    )
+    usual_range = (-_CLIP,), (_CLIP,)
+    return Space(space.shape, "float32", "Box", *usual_range) if space.is_measurement else space

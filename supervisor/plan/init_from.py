@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,8 @@ _NETWORK_SETTINGS = (
     *("hidden", "channels", "features", "small_cnn", "layer_norm", "batch_norm", "unit_weights"),
     *("dueling", "quantiles", "atoms", "blocks", "support", "recurrent", "recurrent_size"),
     *("normalize_observations", "normalize_rewards", "damp_spikes"),
-    *("subtract_background", "global_pool", "latent_map"),
+    *("subtract_background", "global_pool", "latent_map", "mean_head", "clip_observations"),
+    "policy_batch_norm",
 )
 
 
@@ -64,6 +66,11 @@ def _defaults_of_its_time(policy: StoredPolicy, algo: str) -> dict[str, Any]:
         settings |= {"layer_norm": False, "global_pool": False, "subtract_background": False}
         settings["normalize_observations"] = "variance" in parts
         settings["normalize_rewards"] = "reward_scale" in parts
+    if algo in ADDED_SETTINGS and "threshold" not in parts:
+        added = ADDED_SETTINGS[algo]
+        settings |= {
+            name: added[name] for name in added.keys() & {"mean_head", "clip_observations"}
+        }
     return settings
 
 
@@ -71,7 +78,9 @@ def initial_weights(run: RunSpec) -> dict[str, Array] | None:
     if run.config.init_from is None:
         return None
     path = _policy_path(run.config.init_from)
-    weights = read_policy(path, run.env).weights
+    # The weights are the same with and without masks, so those may differ.
+    has_masks = read_policy(path).env.has_action_masks
+    weights = read_policy(path, replace(run.env, has_action_masks=has_masks)).weights
     if difference := first_difference(specs_of(weights), run.weights):
         raise RefusedError(
             f"{path} was trained with weights {difference}. Give the --set flags of that run."

@@ -110,11 +110,11 @@ def test_a_loss_of_ones_own_gets_plain_critics():
             raise NotImplementedError
 
     own = Own.defaults_for(TORQUES)
-    assert (own.batch_norm, own.atoms, own.unit_weights) == (False, 0, True)
+    assert (own.mean_head, own.atoms, own.unit_weights) == (False, 0, True)
 
 
 def test_batch_norm_sees_both_kinds_of_pair_or_else_its_running_statistics():
-    sac = SAC(hidden=(8,))
+    sac = SAC(hidden=(8,), batch_norm=True, layer_norm=False)
     twins = [sac.make_head(5, 3) for _ in range(2)]
     critics = Critics(twins, torch.arange(3.0), True, ActionParts(TORQUES))
     stored, drawn = ((torch.randn(6, 4) + shift, torch.randn(6, 1)) for shift in (0, 3))
@@ -140,7 +140,7 @@ def test_the_categorical_target_has_the_plain_targets_mean(monkeypatch):
 
 
 def test_rows_keep_their_length_and_one_sample_is_refused():
-    sac = SAC(hidden=(8,), lr=0.1)
+    sac = SAC(hidden=(8,), lr=0.1, batch_norm=True, layer_norm=False)
     trainer = sac.make_trainer(TORQUES, CPU, torch.float32)
     before = trainer.critics.twins[0][-1].weight.clone()
     trainer.update(random_batch(sac, TORQUES, 8))
@@ -153,7 +153,8 @@ def test_rows_keep_their_length_and_one_sample_is_refused():
 
 
 def test_final_observations_do_not_move_the_policys_batch_statistics():
-    trainer = SAC(hidden=(8,), normalize_rewards=False).make_trainer(TORQUES, CPU, torch.float32)
+    sac = SAC(hidden=(8,), batch_norm=True, policy_batch_norm=True)
+    trainer = sac.make_trainer(TORQUES, CPU, torch.float32)
     batch = random_batch(trainer.agent, TORQUES, 8)
     batch.frames[:, 1:] = 1e6
     trainer.update(batch)
@@ -191,8 +192,8 @@ class OwnLoss(DQN):
         return online(step.observations).sum(1)
 
 
-@pytest.mark.parametrize(("kind", "share"), [(DQN, 0.7), (QRDQN, 0), (OwnLoss, 0)])
-def test_on_vectors_only_dqns_own_loss_has_advantage_learning(kind, share):
+@pytest.mark.parametrize(("kind", "share"), [(DQN, 0.7), (QRDQN, 0.7), (OwnLoss, 0)])
+def test_on_vectors_only_a_built_in_loss_has_advantage_learning(kind, share):
     assert kind.defaults_for(VECTORS).advantage_learning == share
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from ringrl.agents.dqn import DQN
+from ringrl.agents.held_noise import HeldNoise
 from ringrl.agents.networks.cnn import NatureCnn
 from ringrl.agents.networks.dense import NoisyLinear
 from ringrl.agents.networks.factories import example_inputs
@@ -211,6 +212,19 @@ def test_exploration_follows_the_runs_steps(env_steps, evaluation, epsilon):
     greedy = policy.network(inputs.observations[:1]).argmax()
     others = (policy.act(inputs) != greedy).float().mean()
     assert others == pytest.approx(epsilon * 2 / 3, abs=0.02)
+
+
+def test_a_held_action_keeps_epsilon_and_lasts_a_heavy_tailed_time():
+    policy = DQN(epsilon=0.3, longest_hold=8).make_policy(VECTORS, seed=0)
+    inputs = replace(example_inputs(VECTORS, 20_000), evaluation=False)
+    greedy = policy.network(inputs.observations[:1]).argmax()
+    actions = torch.stack([policy.act(inputs) for _ in range(9)])
+    np.testing.assert_allclose((actions != greedy).float().mean(1), 0.2, atol=0.01)
+    noise = HeldNoise(0, options=3, longest_hold=8)
+    draws = np.stack([noise.next(20_000, 1)[1][:, 0].copy() for _ in range(9)])
+    weights = np.arange(1, 9) ** -2.0
+    durations = np.bincount((draws == draws[0]).sum(0))[1:] / 20_000
+    np.testing.assert_allclose(durations, weights / weights.sum(), atol=0.01)
 
 
 def test_a_noisy_layer_has_the_papers_mean_and_variance():

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from types import SimpleNamespace
 
 import gymnasium
 import numpy as np
@@ -148,8 +147,7 @@ def test_a_policys_values_get_back_what_advantage_learning_took(sizes):
     outputs = network.outputs(inputs.observations)
     actions = network.best(outputs[..., 0], masks)
     actions.view(64, -1)[:, 0] = 1
-    step = SimpleNamespace(rewards=0, actions=actions, action_masks=masks)
-    taken_off = -agent._rewards(network, outputs, step)
+    taken_off = agent.widening(network.gaps(outputs[..., 0], actions, masks))
     assert (taken_off.min(), taken_off.max()) == (0, 0.7)
     values = policy.values(inputs).nan_to_num(neginf=0)[..., None]
     given_back = network.taken(values, actions) - network.taken(outputs, actions)

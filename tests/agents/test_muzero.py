@@ -13,10 +13,11 @@ from ringrl.agents.muzero import scalars
 from ringrl.agents.muzero.agent import MuZero
 from ringrl.agents.muzero.consistency import Consistency, augment
 from ringrl.agents.muzero.search import Search, SearchSettings
-from ringrl.agents.muzero.targets import observations_at, unroll_targets
+from ringrl.agents.muzero.targets import unroll_targets
 from ringrl.agents.networks.factories import example_inputs
 from ringrl.agents.optimizers import AdamW
 from ringrl.agents.registry import find_algorithm
+from ringrl.agents.returns import observations_at
 from ringrl.core.spaces import Space
 from ringrl.core.specs import RingShape
 from ringrl.envs.gym import GymEnvironments
@@ -189,10 +190,18 @@ def test_repeated_noise_holds_an_action_and_favours_none(search, repeat, held):
     np.testing.assert_allclose(np.bincount(third) / len(third), [1 / 3] * 3, atol=0.03)
 
 
-@pytest.mark.parametrize(("actions", "is_greedy"), [(6, True), (362, False)])
-def test_a_grids_values_are_greedy_unless_it_has_many_actions(actions, is_greedy):
-    env = replace(VECTORS, observation=Space((10, 10, 4), "bool"), action=Space.discrete(actions))
-    assert MuZero.defaults_for(env).greedy_values == is_greedy
+def test_of_many_actions_only_the_likeliest_allowed_ones_are_imagined():
+    torch.manual_seed(0)
+    env = replace(VECTORS, action=Space.discrete(40))
+    trainer = replace(SMALL, greedy_values=True).make_trainer(env, CPU, torch.float32)
+    model, masks = trainer.target_network, torch.rand(5, 40) < torch.tensor([[0.1]] * 2 + [[1]] * 3)
+    model.head.weight.normal_()
+    latents = model.represent(torch.randn(5, 4))
+    q = model.action_values(latents, torch.arange(40).expand(5, -1), trainer.gamma)
+    rows = zip(q, model.predict(latents)[0], masks, trainer._best_step(latents, masks), strict=True)
+    for values, logits, mask, found in rows:
+        tried = sorted(mask.nonzero()[:, 0].tolist(), key=lambda action: -logits[action])[:8]
+        assert found.item() == pytest.approx(values[tried].max().item(), rel=1e-4)
 
 
 def test_scalars_survive_their_encoding():

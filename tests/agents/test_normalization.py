@@ -41,8 +41,42 @@ def test_a_damped_spike_has_one_size_however_rare_and_a_normal_value_is_standard
     for part in (values * unit).split(1000):
         plain.observe(part), damped.observe(part)
     ones = torch.tensor([unit, unit, unit, 0])
-    assert plain(ones).tolist() == pytest.approx([10, 10, 1, 0], abs=0.06)
+    assert plain(ones).tolist() == pytest.approx([7.5, 10.3, 1, 0], abs=0.06)
     assert damped(ones).tolist() == pytest.approx([2.5, 2.5, 1, 0], abs=0.06)
+
+
+def standardized(seen, given, dtype="float32"):
+    standardizer = Standardizer(Space((1,), dtype))
+    standardizer.observe(torch.from_numpy(np.array(seen, dtype)[:, None]))
+    return standardizer(torch.from_numpy(np.array(given, dtype)[:, None]))[:, 0]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int32"])
+@pytest.mark.parametrize("constant", [0, 9.81])
+def test_a_reading_that_never_changed_is_ignored(constant, dtype):
+    assert not standardized([constant] * 50, [constant + 1e-6, constant - 7], dtype).any()
+
+
+def test_a_reading_that_only_flickers_by_a_rounding_error_stays_small():
+    usual, rounded = np.float32(9.81), np.nextafter(np.float32(9.81), np.float32(10))
+    assert standardized([usual] * 9999 + [rounded], [usual, rounded]).abs().max() < 0.5
+
+
+def test_rare_readings_stay_apart_and_small():
+    found = standardized([0] * 30_000 + [-2, 1, 2, 3], [-2, -1, 0, 1, 2, 3, 1e9])
+    assert found.diff().min() > 0.5
+    assert found[-1] < 60
+
+
+def test_the_statistics_neither_drift_nor_freeze_in_a_long_run():
+    standardizer, scale = Standardizer(Space((64,), "float32")), RewardScale()
+    standardizer.count.fill_(2**33), scale.count.fill_(2**33), scale.mean_square.fill_(1)
+    steady = torch.tensor([[1.0], [-1.0]]).repeat(64, 1) * torch.linspace(1, 2, 64)
+    standardizer.variance.copy_(steady[0] ** 2)
+    for _ in range(2000):
+        standardizer.observe(steady), scale.observe(torch.full((128,), 1.2))
+    torch.testing.assert_close(standardizer.variance, steady[0] ** 2, rtol=1e-6, atol=0)
+    assert scale.mean_square == pytest.approx(1.44 - 0.44 * (1 - 2**-17) ** 2000, rel=1e-4)
 
 
 def test_a_rare_reward_is_scaled_to_one():

@@ -188,7 +188,7 @@ def test_an_annotation_that_only_a_type_checker_knows_is_no_error(refer):
 def test_an_infinite_buffer_is_no_divergence(name, value):
     network, published = nn.BatchNorm1d(2), []
     network.register_buffer("mask", torch.tensor([0, -torch.inf]))
-    writer = type("Writer", (), {"publish": lambda _, weights, steps: published.append(weights)})
+    writer = type("Writer", (), {"publish": lambda _, weights, *label: published.append(weights)})
     publisher = Publisher(writer(), network)
     publisher.publish(0.0, 0, 0)
     assert published[0]["mask"].tolist() == [0, -np.inf]

@@ -81,7 +81,7 @@ def test_each_step_of_a_sequence_is_the_transition_that_a_window_from_there_give
     batch = random_batch(agent, replace(VECTORS, has_action_masks=True), 40)
     batch.rewards.mul_(torch.arange(8) < batch.steps[:, None])
     features = Unrolled(batch.frames, -batch.frames)
-    found = sequence_transitions(batch, features, 3, torch.tensor(0.9), clip_rewards=False)
+    found = sequence_transitions(batch, features, 3, torch.tensor(0.9), None)
     for row in range(40 * 6):
         (i, place), steps = divmod(row, 6), int(batch.steps[row // 6])
         now = place % steps

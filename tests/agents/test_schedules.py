@@ -7,7 +7,7 @@ from ringrl import DQN, SAC, MuZero, RefusedError
 from ringrl.agents.networks.factories import example_inputs
 from ringrl.agents.registry import find_algorithm
 from ringrl.core.errors import RingrlWarning
-from ringrl.core.schedules import over_steps
+from ringrl.core.schedules import Schedule, over_steps
 
 from rigs import CPU, TORQUES, VECTORS, random_batch
 
@@ -20,9 +20,8 @@ def test_a_schedule_equals_setting_each_value_in_turn(kind, env):
     trainer = scheduled.make_trainer(env, CPU, torch.float32)
     for step, done in [(0, 0), (1, 0.25), (3, 0.75), (99, 1)]:
         lr, batch = 0.01 - 0.008 * done, random_batch(scheduled, env, 8, step)
-        twin = kind(lr=lr, gamma=0.5 + 0.4 * done, hidden=(8,)).make_trainer(
-            env, CPU, torch.float32
-        )
+        plain = kind(lr=lr, gamma=0.5 + 0.4 * done, hidden=(8,), regret_tolerance=10 * lr)
+        twin = plain.make_trainer(env, CPU, torch.float32)
         twin.load_state_dict(trainer.state_dict())
         trainer.set_progress(step)
         for each in (twin, trainer):
@@ -75,6 +74,26 @@ def test_the_runs_steps_are_written_in_once():
         over_steps(given, None)
 
 
+@pytest.mark.parametrize("course", ["2e-3", "linear:1e-3:2e-3:100", "linear:2e-3:2e-3"])
+def test_a_cooldown_ends_with_the_run_however_often_that_is_extended(course):
+    def rates(settings):
+        return [Schedule.parse("lr", settings["lr"]).at(step) / 2e-3 for step in (500, 750, 1000)]
+
+    stored = over_steps({"lr": f"{course}, cooldown"}, 1000)
+    assert rates(stored) == pytest.approx([1, 0.25, 0.005])
+    assert rates(over_steps(stored, 1500)) == pytest.approx([1, 1, 4 / 9])
+    assert rates(over_steps(stored, None)) == pytest.approx([1, 1, 1])
+
+
+def test_sacs_temperature_cools_with_its_rate_and_is_then_no_longer_learnt():
+    agent = SAC(lr="1e-3,cooldown:100", temperature=0.4, hidden=(8,))
+    trainer = agent.make_trainer(TORQUES, CPU, torch.float32)
+    trainer.set_progress(75)
+    for _ in range(3):
+        metrics = trainer.update(random_batch(agent, TORQUES, 8)).metrics
+    assert (metrics["lr"], metrics["temperature"]) == pytest.approx((2.5e-4, 0.1))
+
+
 @pytest.mark.parametrize(
     "setting",
     [
@@ -88,6 +107,9 @@ def test_the_runs_steps_are_written_in_once():
         "lr=linear:1e-3:-1",
         "lr=linear:0:0",
         "lr=cosine:1e-3:0",
+        "lr=1e-3,cooldown:soon",
+        "lr=1e-3,cooldown5",
+        "lr=1e-3,warmup",
         "lr=0",
         "gamma=linear:0.9:1.1",
         "epsilon=linear:2:0",

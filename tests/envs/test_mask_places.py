@@ -190,3 +190,5 @@ def test_a_run_that_stored_no_masks_resumes_and_plays_as_it_did(nothing_left):
     log = (run.dir / "run.log").read_text()
     assert re.search(r"Resumed at step (\d+) with \1 transitions", log)
     assert "trained without" in log
+    new = ringrl.train(env=ByMethod, steps=30, init_from=run.dir, **QUICK)
+    assert max(new.history("episodes")["return"]) == 0

@@ -207,7 +207,7 @@ def test_every_image_part_is_compressed():
 @pytest.mark.parametrize("double", [False, True])
 def test_targets_take_only_allowed_actions(double):
     ring = played(GymEnvironments(partial(Zoo, "Discrete", masks=True), 1, None), 40, masks=True)
-    dqn = replace(DQN_SMALL, dueling=False, double=double, gamma=1.0)
+    dqn = replace(DQN_SMALL, dueling=False, double=double, gamma=1.0, cut_returns=False)
     trainer = dqn.make_trainer(ring.env, torch.device("cpu"), torch.float32)
     head = trainer.acting_network.head
     head.weight.data[:], head.bias.data[:] = 0, torch.tensor([100.0, 20.0, 0.0])

@@ -1,0 +1,52 @@
+"""The regression of expected returns: its minimum is the mean, whatever the rewards' tail."""
+
+import pytest
+import torch
+
+from ringrl.agents.networks.mean_head import MeanHead
+from ringrl.agents.networks.normalizer import RewardScale
+
+
+def scale_of(rewards):
+    scale = RewardScale(measures_tail=True)
+    scale.observe(torch.tensor(rewards))
+    return scale
+
+
+@pytest.mark.parametrize("resolution", [None, scale_of([1.0, -3, 10]).resolution()])
+def test_with_ordinary_rewards_it_is_a_squared_error(resolution):
+    head, outputs = MeanHead(), torch.randn(2, 50, requires_grad=True)
+    head.threshold.fill_(100)
+    targets = torch.randn(50)
+    found = head.loss(head.values(outputs[0], resolution) - targets, outputs[1], resolution)
+    expected = (outputs[0] - targets).square() / 2
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(x.sum(), outputs) for x in (found, expected)))
+
+
+def test_a_table_learns_the_means_of_rare_outcomes_at_every_scale():
+    """Each row has one outcome in 100 that is 300 times the others, and of the opposite sign."""
+    sizes = torch.tensor([[1.0], [1e2], [1e4]])
+    rewards = sizes * torch.tensor([1.0] * 99 + [-300])
+    head, scale = MeanHead(), scale_of([1.0] * 10_000 + [3e6])
+    table = torch.zeros(2, 3, 1, requires_grad=True)
+    optimizer = torch.optim.Adam([table], betas=(0.9, 0.9))
+    assert scale.resolution() < 1e-3
+    for lr in torch.logspace(-1, -3.5, 1500).tolist():
+        errors = head.values(table[0], scale.resolution()) - rewards / scale()
+        optimizer.param_groups[0]["lr"] = lr
+        optimizer.zero_grad()
+        head.loss(errors, table[1].expand_as(errors), scale.resolution()).mean().backward()
+        optimizer.step()
+    found = head.values(table[0], scale.resolution()).detach() * scale()
+    torch.testing.assert_close(found, -2.01 * sizes, rtol=0.01, atol=0)
+
+
+def test_one_huge_error_is_clipped_and_one_that_keeps_coming_is_not():
+    head, errors = MeanHead(), torch.tensor([0.5, -1e3], requires_grad=True)
+    slopes = [
+        torch.autograd.grad(head.loss(errors, errors, None).sum(), errors)[0] for _ in range(300)
+    ]
+    assert slopes[0].tolist() == [0.5, -1]
+    assert slopes[-1].tolist() == [0.5, -1e3]
+    assert head.threshold < 1.1e3
