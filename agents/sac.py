@@ -51,6 +51,9 @@ _MANY_NUMBERS = 12
 _BODY_INPUTS, _BODY_JOINTS = 10, 3
 """The observation and action dimensions from which critics have batch norm. It learns a gait much
 sooner than layer norm, but its noise costs the precision that small control tasks need."""
+_STANDBY_WEIGHT = 1e-4
+"""An unused mean head must be ready to take over. At this weight Adam trains its own rows at the
+full rate, and the layers below hardly notice it."""
 _PLAIN: dict[str, Any] = {"batch_norm": False, "layer_norm": True, "unit_weights": False}
 _PLAIN |= {"atoms": 0, "tau": 0.01, "recency": 1, "random_steps": 1_000, "bf16_products": False}
 _WITH_PLAIN_CRITICS = {"loss", "make_head", "recurrent", "her", "dataset", "demonstrations"}
@@ -188,9 +191,8 @@ class SAC(Agent):
             first, second = map(critics.logits, outputs)
             losses = cross_entropy(first, shares) + cross_entropy(second, shares)
             if critics.mean_head:
-                losses = losses + critics.mean_share() * (
-                    critics.mean_loss(outputs, targets) - losses
-                )
+                share, of_mean = critics.mean_share(), critics.mean_loss(outputs, targets)
+                losses = (1 - share) * losses + (share + _STANDBY_WEIGHT) * of_mean
         return Loss(losses, (q - targets[:, None]).abs().mean(1), {"mean_target": targets})
 
     def policy_loss(self, q: Tensor, log_densities: Tensor, temperature: Tensor) -> Tensor:
