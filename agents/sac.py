@@ -130,7 +130,9 @@ class SAC(Agent):
         numbers = env.action_coding.numbers
         # With fewer, a body may first learn to move on its back, and keep to that.
         for_vectors: dict[str, Any] = {"random_steps": 1_000 * min(max(numbers, 1), 5)}
-        for_vectors |= {"n_step": 3, "regret_tolerance": 1.0} if numbers >= _MANY_NUMBERS else {}
+        if numbers >= _MANY_NUMBERS:
+            # Such a body is still learning to stand when a cooldown would begin.
+            for_vectors |= {"n_step": 3, "regret_tolerance": 1.0, "lr": "linear:1e-3:3e-4:100k"}
         inputs = sum(math.prod(leaf.shape) for _, leaf in env.observation.leaves())
         if inputs >= _BODY_INPUTS and numbers >= _BODY_JOINTS:
             for_vectors |= {"batch_norm": True, "layer_norm": False}
