@@ -43,6 +43,9 @@ class MuZero(MuZeroSettings):
         }
         if env.observation.is_tabular:  # one category says nothing of another, so each needs visits
             for_vectors |= {"epsilon": "linear:1:0.1:20k", "noise_repeat": 0.9}
+            # A table's values are exact one step ahead. A deeper search averages in poor actions,
+            # and cannot see which of a step's random outcomes occurred.
+            for_vectors["simulations"] = min(env.action_count, cls.considered)
         small = {"channels": 16, "hidden": (128,), "global_pool": True}
         small |= {"temperature": 1.0, "latent_map": False}
         for_images = small | {"lr": cls._default_lr("5e-4,cooldown", 5e-4), "projection": 128}
