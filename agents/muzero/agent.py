@@ -117,6 +117,7 @@ class Planner:
         self.look, self.imagine = self.network.look, self.network.imagine
         self.search = Search(muzero.search_settings())
         self._action_count = env.action_count
+        self._looks_one_step = muzero.mean_head and muzero.simulations == env.action_count
         self._rng = np.random.default_rng(seed)
 
     def act(self, inputs: PolicyInputs) -> Actions:
@@ -126,6 +127,9 @@ class Planner:
             self.search.settings = self.agent.search_settings(inputs.env_steps)
             rng = None if inputs.evaluation else self._rng
             found = self.search.run(self, inputs.observations, inputs.action_masks, rng)
+            if inputs.evaluation and self._looks_one_step:
+                # One visit each is too few to outweigh a prior, so the values alone decide.
+                found.actions[:] = self.values(inputs).argmax(1).numpy()
             if rng and (epsilon := self.agent.schedules["epsilon"].at(inputs.env_steps)):
                 exploring = rng.random(len(found.actions)) < epsilon
                 found.actions[exploring] = self._at_random(inputs).actions[exploring]

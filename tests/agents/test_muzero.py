@@ -204,6 +204,18 @@ def test_of_many_actions_only_the_likeliest_allowed_ones_are_imagined():
         assert found.item() == pytest.approx(values[tried].max().item(), rel=1e-4)
 
 
+def test_with_one_simulation_for_each_action_evaluation_follows_the_values_and_not_the_prior():
+    torch.manual_seed(0)
+    policy = replace(SMALL, mean_head=True, search="gumbel", simulations=3).make_policy(VECTORS, 0)
+    policy.network.head.weight.normal_()
+    policy.network.head.bias[0] = 50
+    inputs = replace(example_inputs(VECTORS, 50), evaluation=True)
+    inputs.observations.normal_()
+    best = policy.values(inputs).argmax(1)
+    assert best.any()
+    assert policy.act(inputs)[0].tolist() == best.tolist()
+
+
 def test_scalars_survive_their_encoding():
     assert scalars.squash(torch.tensor([3.0, -8.0])).tolist() == pytest.approx([1.003, -2.008])
     values, support = torch.tensor([0, 0.01, -1, 3.7, -250, 900]), torch.arange(-30, 31.0)
