@@ -103,7 +103,7 @@ def test_a_limit_that_torch_alone_fills_still_gets_its_plan():
 
 def test_the_start_names_the_network_and_gives_memory_one_line_unless_it_is_tight():
     plan = plan_of(set={"hidden": "16", "dueling": False, "layer_norm": False})
-    assert f"Network: MLP 16, {4 * 16 + 16 + 16 * 2 + 2} parameters" in plan.describe()
+    assert f"Network: MLP 16, {4 * 16 + 16 + 16 * 4 + 4} parameters" in plan.describe()
     assert plan.describe().splitlines()[-1].startswith("Memory: ")
     tight = plan_of(memory_limit=int(1.5 * plan.memory.planned_bytes))
     assert "\n  total" in tight.describe()
