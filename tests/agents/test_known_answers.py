@@ -63,7 +63,7 @@ def test_an_answer_is_right_by_the_median_size_of_each_error():
         training("qrdqn", tabular.jackpot, 15_000),
         training("rainbow", tabular.bets, 20_000),
         training("rainbow", tabular.jackpot, 15_000),
-        training("muzero", tabular.ledge, 12_000),
+        training("muzero", tabular.ledge, 30_000),
         training("muzero", tabular.bets, 20_000),
     ],
 )
