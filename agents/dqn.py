@@ -183,6 +183,7 @@ class EpsilonGreedy:
         self.agent = agent
         self.network = agent.make_network(env).requires_grad_(False)
         self.recurrent_state_size = self.network.memory.state_size if self.network.memory else 0
+        self._parts = len(env.action_coding.choices)
         self._noise = HeldNoise(seed, env.action_coding.options, agent.longest_hold)
 
     def act(self, inputs: PolicyInputs) -> "Actions":
@@ -191,7 +192,7 @@ class EpsilonGreedy:
         actions = network.best(q, masks)
         if not inputs.evaluation:
             epsilon = self.agent.schedules["epsilon"].at(inputs.env_steps)
-            of_parts, of_options = self._noise.next(*actions.view(len(actions), -1).shape)
+            of_parts, of_options = self._noise.next(len(actions), self._parts)
             exploring = of_parts.reshape(actions.shape) < epsilon  # each part on its own
             if exploring.any():
                 at_random = network.best(torch.from_numpy(of_options), masks)
@@ -260,7 +261,9 @@ class DQNTrainer(AgentTrainer[DQN]):
     def _offline_loss(self, step: Transitions) -> Tensor:
         agent, online = self.agent, self.acting_network
         q = online(step.observations)
-        losses = agent.conservative * online.conservative_loss(q, step)
+        losses = torch.zeros_like(step.rewards)
+        if agent.conservative:
+            losses = agent.conservative * online.conservative_loss(q, step)
         if self.behaviour is None:
             return losses
         seen = self.behaviour(online.normalizer(step.observations))
