@@ -7,9 +7,9 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
+from ringrl.bench.learning.tasks import Step
 from ringrl.core.spaces import Array
 
-Step = tuple[Array, float, bool, bool, dict[str, Any]]
 Policy = Callable[[Array], Array]
 
 

@@ -17,7 +17,7 @@ from ringrl.bench.learning import control, tabular
 from ringrl.bench.learning.commands import ringrl
 from ringrl.bench.learning.targets import env_flags
 from ringrl.core.user_code.loading import load_object
-from ringrl.storage.run_folder import SUMMARY
+from ringrl.storage.run_folder import RunFolder
 
 TOLERANCE = 0.05
 GAMMA = 0.99
@@ -60,7 +60,7 @@ class Question(NamedTuple):
 
     def answer(self, seed: int, out: Path) -> Errors:
         folder, options = out / self.name / str(seed), dict(self.options)
-        if not (folder / SUMMARY).exists() or '"finished"' not in (folder / SUMMARY).read_text():
+        if RunFolder(folder).summary().get("status") != "finished":
             shutil.rmtree(folder, ignore_errors=True)
             flags = "--algo", self.algo, "--steps", self.steps, "--seed", seed, "--run-dir", folder
             ringrl("train", *env_flags(self.env, **options), *flags)
