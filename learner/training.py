@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ringrl.accel.apply import accelerate
-from ringrl.agents.hindsight import Hindsight
+from ringrl.agents.parts.hindsight import Hindsight
 from ringrl.agents.trainer import AgentTrainer
 from ringrl.core.algorithm import Algorithm, Trainer
 from ringrl.core.batch import Batch

@@ -24,7 +24,7 @@ import torch
 from ringrl.accel.capture import EAGER_CALLS
 from ringrl.agents.dqn import DQN
 from ringrl.agents.muzero.agent import MuZero
-from ringrl.agents.networks.factories import example_inputs
+from ringrl.agents.parts.factories import example_inputs
 from ringrl.agents.qrdqn import QRDQN
 from ringrl.agents.rainbow import Rainbow
 from ringrl.agents.sac import SAC

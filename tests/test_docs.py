@@ -75,9 +75,10 @@ def test_links_lead_somewhere_and_commands_parse(page):
             headings = re.findall(r"^#+ (.*)", CODE.sub("", target.read_text()), re.MULTILINE)
             anchors = [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
             assert anchor in anchors, link
-    folders = "|".join(path.name for path in ROOT.iterdir() if (path / "__init__.py").exists())
+    source = ROOT / "src/ringrl"
+    folders = "|".join(path.name for path in source.iterdir() if (path / "__init__.py").exists())
     for path in re.findall(rf"`((?:{folders}|tests|examples)/[\w/.]*)`", prose):
-        assert (ROOT / path).exists(), path
+        assert (ROOT / path).exists() or (source / path).exists(), path
     for words in commands_in(page):
         parse_arguments(words)
 

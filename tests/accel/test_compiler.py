@@ -23,7 +23,7 @@ from ringrl.accel.compiler.program import Program
 from ringrl.accel.compiler.schedule import Target, schedule
 from ringrl.accel.torch_internals import openmp_functions
 from ringrl.accel.trace import Trace
-from ringrl.agents.optimizers import AdamW
+from ringrl.agents.parts.optimizers import AdamW
 
 HOST = Target.host()
 

@@ -55,7 +55,9 @@ def test_nothing_keeps_a_built_in_update_from_a_cuda_graph(name, monkeypatch):
     # A literal tensor is a copy to the device, which the meta device leaves out.
     loads = (view for call in trace_of(name, CPU).calls for view in call.loads)
     assert not [view.buffer.key for view in loads if isinstance(view.buffer.key, str)]
-    monkeypatch.setattr("ringrl.agents.optimizers.adamw", lambda **_: None)  # it has no meta kernel
+    monkeypatch.setattr(
+        "ringrl.agents.parts.optimizers.adamw", lambda **_: None
+    )  # it has no meta kernel
     assert trace_of(name, META).obstacle is None
 
 

@@ -11,7 +11,7 @@ from ringrl import DQN, QRDQN, SAC, MuZero, Rainbow, RingrlWarning
 from ringrl.accel.apply import accelerate, accelerate_policy
 from ringrl.accel.capture import Inference
 from ringrl.accel.compiler.pointwise import POINTWISE
-from ringrl.agents.networks.factories import example_inputs
+from ringrl.agents.parts.factories import example_inputs
 from ringrl.core.networks import WeightsLoader, load_weights, weights_of
 from ringrl.core.spaces import Space, map_parts
 

@@ -18,7 +18,7 @@ from ringrl.accel.compiler.plan import Plan
 from ringrl.accel.compiler.program import Program
 from ringrl.accel.compiler.schedule import Target
 from ringrl.accel.trace import Trace
-from ringrl.agents.networks.factories import example_inputs
+from ringrl.agents.parts.factories import example_inputs
 from ringrl.core.networks import load_weights, weights_of
 from ringrl.core.spaces import Space
 

@@ -12,7 +12,7 @@ from ringrl.accel.capture import EAGER_CALLS, Captured
 from ringrl.accel.compiler.pointwise import POINTWISE, where
 from ringrl.accel.compiler.program import Program
 from ringrl.accel.trace import Trace
-from ringrl.agents.optimizers import AdamW
+from ringrl.agents.parts.optimizers import AdamW
 
 EXACT = {"atol": 0, "rtol": 0, "equal_nan": True}
 

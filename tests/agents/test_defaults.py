@@ -7,10 +7,10 @@ import torch
 from torch import nn
 
 from ringrl import DQN, QRDQN, SAC
-from ringrl.agents.networks.action_parts import ActionParts
-from ringrl.agents.networks.cnn import SmallCnn
-from ringrl.agents.networks.critics import Critics
-from ringrl.agents.networks.factories import example_inputs
+from ringrl.agents.parts.action_parts import ActionParts
+from ringrl.agents.parts.cnn import SmallCnn
+from ringrl.agents.parts.critics import Critics
+from ringrl.agents.parts.factories import example_inputs
 from ringrl.agents.registry import find_algorithm
 from ringrl.core.errors import RefusedError
 from ringrl.core.spaces import Space

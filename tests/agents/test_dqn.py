@@ -8,11 +8,11 @@ import torch
 from torch import nn
 
 from ringrl.agents.dqn import DQN
-from ringrl.agents.held_noise import HeldNoise
-from ringrl.agents.networks.cnn import NatureCnn
-from ringrl.agents.networks.dense import NoisyLinear
-from ringrl.agents.networks.factories import example_inputs
-from ringrl.agents.optimizers import AdamW
+from ringrl.agents.parts.cnn import NatureCnn
+from ringrl.agents.parts.dense import NoisyLinear
+from ringrl.agents.parts.factories import example_inputs
+from ringrl.agents.parts.held_noise import HeldNoise
+from ringrl.agents.parts.optimizers import AdamW
 from ringrl.agents.rainbow import Rainbow
 from ringrl.agents.registry import find_algorithm
 from ringrl.core.networks import WeightsLoader, weights_of

@@ -12,7 +12,7 @@ import torch
 
 from ringrl import DQN, QRDQN, SAC, MuZero, Rainbow, RefusedError, RingrlError
 from ringrl.agents.export import export_policy
-from ringrl.agents.networks.factories import example_inputs
+from ringrl.agents.parts.factories import example_inputs
 from ringrl.core.networks import load_weights, weights_of
 from ringrl.core.spaces import map_parts, pick
 from ringrl.core.specs import RingShape

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from ringrl import DQN, SAC, RefusedError, train
-from ringrl.agents.hindsight import Hindsight
+from ringrl.agents.parts.hindsight import Hindsight
 from ringrl.bench.learning.tasks import parking
 from ringrl.envs.goals import GoalRules
 from ringrl.envs.gym import GymEnvironments

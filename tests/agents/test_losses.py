@@ -18,7 +18,7 @@ from torch import distributions, tensor
 
 from ringrl.agents import losses
 from ringrl.agents.dqn import DQN
-from ringrl.agents.networks.factories import example_inputs
+from ringrl.agents.parts.factories import example_inputs
 from ringrl.agents.qrdqn import QRDQN
 from ringrl.agents.rainbow import Rainbow
 from ringrl.agents.sac import SAC

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from ringrl.agents.networks.mean_head import MeanHead
-from ringrl.agents.networks.normalizer import RewardScale
+from ringrl.agents.parts.mean_head import MeanHead
+from ringrl.agents.parts.normalizer import RewardScale
 
 
 def scale_of(rewards):

@@ -14,10 +14,10 @@ from ringrl.agents.muzero.agent import MuZero
 from ringrl.agents.muzero.consistency import Consistency, augment
 from ringrl.agents.muzero.search import Search, SearchSettings
 from ringrl.agents.muzero.targets import unroll_targets
-from ringrl.agents.networks.factories import example_inputs
-from ringrl.agents.optimizers import AdamW
+from ringrl.agents.parts.factories import example_inputs
+from ringrl.agents.parts.optimizers import AdamW
+from ringrl.agents.parts.returns import observations_at
 from ringrl.agents.registry import find_algorithm
-from ringrl.agents.returns import observations_at
 from ringrl.core.spaces import Space
 from ringrl.core.specs import RingShape
 from ringrl.envs.gym import GymEnvironments

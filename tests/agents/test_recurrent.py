@@ -11,8 +11,8 @@ import torch
 import ringrl as package
 from ringrl import DQN, QRDQN, SAC, MuZero, RefusedError
 from ringrl.agents.export import export_policy
-from ringrl.agents.networks.factories import example_inputs
-from ringrl.agents.sequences import Unrolled, sequence_priorities, sequence_transitions
+from ringrl.agents.parts.factories import example_inputs
+from ringrl.agents.parts.sequences import Unrolled, sequence_priorities, sequence_transitions
 from ringrl.core.networks import load_weights, weights_of
 from ringrl.core.specs import STATE, RingShape
 from ringrl.envs.gym import GymEnvironments

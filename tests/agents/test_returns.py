@@ -7,8 +7,8 @@ import torch
 
 from ringrl import DQN, SAC, MuZero
 from ringrl.agents.muzero.targets import unroll_targets
-from ringrl.agents.returns import cut_windows
-from ringrl.agents.sequences import Unrolled, sequence_transitions
+from ringrl.agents.parts.returns import cut_windows
+from ringrl.agents.parts.sequences import Unrolled, sequence_transitions
 
 from rigs import CPU, TORQUES, VECTORS, random_batch
 

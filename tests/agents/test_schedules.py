@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from ringrl import DQN, SAC, MuZero, RefusedError
-from ringrl.agents.networks.factories import example_inputs
+from ringrl.agents.parts.factories import example_inputs
 from ringrl.agents.registry import find_algorithm
 from ringrl.core.errors import RingrlWarning
 from ringrl.core.schedules import Schedule, over_steps

@@ -10,9 +10,9 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 import ringrl as package
 from ringrl import DQN, QRDQN, SAC, MuZero, Rainbow, RefusedError, RingrlError
 from ringrl.agents.export import export_policy
-from ringrl.agents.networks.action_parts import ActionParts
-from ringrl.agents.networks.distributions import Hybrid
-from ringrl.agents.networks.factories import example_inputs
+from ringrl.agents.parts.action_parts import ActionParts
+from ringrl.agents.parts.distributions import Hybrid
+from ringrl.agents.parts.factories import example_inputs
 from ringrl.core.action_masks import MaskReader
 from ringrl.core.spaces import map_parts, pick
 from ringrl.envs.gym import GymEnvironments

@@ -14,7 +14,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Se
 
 from ringrl.agents.dqn import DQN
 from ringrl.agents.export import export_policy
-from ringrl.agents.networks.factories import example_inputs
+from ringrl.agents.parts.factories import example_inputs
 from ringrl.agents.qrdqn import QRDQN
 from ringrl.agents.rainbow import Rainbow
 from ringrl.agents.sac import SAC

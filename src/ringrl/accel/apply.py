@@ -10,7 +10,7 @@ from ringrl.accel.capture import Captured, Inference
 from ringrl.accel.compiler.schedule import Target
 from ringrl.accel.torch_internals import what_is_missing
 from ringrl.agents.agent import Agent
-from ringrl.agents.optimizers import TorchOptimizer
+from ringrl.agents.parts.optimizers import TorchOptimizer
 from ringrl.agents.trainer import AgentTrainer
 from ringrl.core.algorithm import Policy, Trainer
 from ringrl.core.errors import RingrlWarning

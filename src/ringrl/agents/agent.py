@@ -8,9 +8,9 @@ from typing import Any, ClassVar, Literal, Self
 import torch
 from torch import nn
 
-from ringrl.agents.networks.memory import Memory, state_size
-from ringrl.agents.networks.normalizer import Normalizer
-from ringrl.agents.optimizers import AdamW, Optimizer
+from ringrl.agents.parts.normalizer import Normalizer
+from ringrl.agents.parts.optimizers import AdamW, Optimizer
+from ringrl.agents.parts.recurrent_core import Memory, state_size
 from ringrl.core.algorithm import Algorithm, RunDefaults
 from ringrl.core.errors import RefusedError
 from ringrl.core.schedules import Schedule

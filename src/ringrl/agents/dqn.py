@@ -13,11 +13,11 @@ import torch
 from torch import Tensor, nn
 
 from ringrl.agents.agent import Agent
-from ringrl.agents.held_noise import HeldNoise
 from ringrl.agents.losses import huber_loss, only_allowed
-from ringrl.agents.networks.dense import NoisyLinear, set_noise
-from ringrl.agents.q_network import LARGEST_GAP, QNetwork
-from ringrl.agents.sequences import Unrolled, unroll
+from ringrl.agents.parts.dense import NoisyLinear, set_noise
+from ringrl.agents.parts.held_noise import HeldNoise
+from ringrl.agents.parts.q_network import LARGEST_GAP, QNetwork
+from ringrl.agents.parts.sequences import Unrolled, unroll
 from ringrl.agents.trainer import AgentTrainer
 from ringrl.core.algorithm import Loss, PolicyInputs, RunDefaults, Update
 from ringrl.core.batch import Batch, Observations, Transitions

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import nn
 
-from ringrl.agents.networks.factories import build_module, example_inputs
+from ringrl.agents.parts.factories import build_module, example_inputs
 from ringrl.core.algorithm import Algorithm, PolicyInputs, Update, split_actions
 from ringrl.core.batch import Batch
 from ringrl.core.errors import RefusedError

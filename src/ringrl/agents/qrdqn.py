@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ringrl.agents.dqn import DQN
 from ringrl.agents.losses import quantile_huber_loss
-from ringrl.agents.q_network import QNetwork
+from ringrl.agents.parts.q_network import QNetwork
 from ringrl.core.batch import Transitions
 from ringrl.core.settings import require
 from ringrl.core.specs import EnvSpec

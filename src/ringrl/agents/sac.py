@@ -24,14 +24,14 @@ from ringrl.agents.losses import (
     soft_values,
     temperature_loss,
 )
-from ringrl.agents.networks.action_parts import ActionParts
-from ringrl.agents.networks.critics import Critics
-from ringrl.agents.networks.dense import dense_layers, running_statistics, scale_rows_to_one
-from ringrl.agents.networks.distributions import Exploration, Hybrid, SquashedGaussian
-from ringrl.agents.networks.encoders import describe, encode, make_encoder
-from ringrl.agents.networks.mean_head import MeanHead
-from ringrl.agents.networks.normalizer import Normalizer
-from ringrl.agents.sequences import Unrolled, unroll
+from ringrl.agents.parts.action_parts import ActionParts
+from ringrl.agents.parts.critics import Critics
+from ringrl.agents.parts.dense import dense_layers, running_statistics, scale_rows_to_one
+from ringrl.agents.parts.distributions import Exploration, Hybrid, SquashedGaussian
+from ringrl.agents.parts.encoders import describe, encode, make_encoder
+from ringrl.agents.parts.mean_head import MeanHead
+from ringrl.agents.parts.normalizer import Normalizer
+from ringrl.agents.parts.sequences import Unrolled, unroll
 from ringrl.agents.trainer import AgentTrainer
 from ringrl.core.algorithm import Loss, PolicyInputs, RunDefaults, Update
 from ringrl.core.batch import Batch, Observations, Transitions

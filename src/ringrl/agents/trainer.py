@@ -15,11 +15,11 @@ import torch
 from torch import Tensor, nn
 
 from ringrl.agents.agent import Agent
-from ringrl.agents.networks.behaviour import Behaviour
-from ringrl.agents.networks.normalizer import Normalizer
-from ringrl.agents.optimizers import Optimizer, TorchOptimizer
-from ringrl.agents.returns import cut_windows
-from ringrl.agents.sequences import Unrolled, sequence_priorities, sequence_transitions
+from ringrl.agents.parts.behaviour import Behaviour
+from ringrl.agents.parts.normalizer import Normalizer
+from ringrl.agents.parts.optimizers import Optimizer, TorchOptimizer
+from ringrl.agents.parts.returns import cut_windows
+from ringrl.agents.parts.sequences import Unrolled, sequence_priorities, sequence_transitions
 from ringrl.core.algorithm import Loss, Update
 from ringrl.core.batch import Batch, Observations, Transitions
 from ringrl.core.errors import RefusedError, RingrlWarning

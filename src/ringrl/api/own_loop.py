@@ -8,7 +8,7 @@ from typing import Any, Self, SupportsFloat, Unpack
 
 import torch
 
-from ringrl.agents.networks.factories import build_module
+from ringrl.agents.parts.factories import build_module
 from ringrl.api.arguments import Arguments, Factory, RunFlags
 from ringrl.api.callbacks import Callbacks, checked_callbacks
 from ringrl.api.hosted_run import HostedRun

@@ -12,7 +12,7 @@ import torch
 
 from ringrl.actors.playing import ActionSelector
 from ringrl.agents.export import export_policy
-from ringrl.agents.networks.factories import example_inputs
+from ringrl.agents.parts.factories import example_inputs
 from ringrl.agents.registry import find_algorithm
 from ringrl.core.action_masks import MASK_KEY, MaskReader
 from ringrl.core.algorithm import Policy

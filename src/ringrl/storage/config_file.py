@@ -13,8 +13,8 @@ import tomli_w
 from ringrl.core.config import FREE, Flags, RunConfig, parse_flags
 from ringrl.core.errors import RefusedError
 from ringrl.core.user_code import pickled_arguments, privacy
-from ringrl.storage.added_settings import with_added_settings
 from ringrl.storage.damage import DamagedError
+from ringrl.storage.migrations import with_added_settings
 
 FORMAT_VERSION = 2
 """Version 1 held the values that a script had set in its modules, and whole fingerprints."""

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from ringrl.agents.networks.dense import dense_layers
-from ringrl.agents.networks.shifts import shifted_images
+from ringrl.agents.parts.dense import dense_layers
+from ringrl.agents.parts.shifts import shifted_images
 from ringrl.core.batch import Observations, map_leaves
 from ringrl.core.spaces import PartPath, Space
 

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from ringrl.agents.muzero.scalars import expected
 from ringrl.agents.muzero.search import Guess
 from ringrl.agents.muzero.settings import MuZeroSettings
-from ringrl.agents.networks.cnn import input_scale
-from ringrl.agents.networks.dense import dense_layers
-from ringrl.agents.networks.encoders import describe, make_encoder
-from ringrl.agents.networks.mean_head import MeanHead
+from ringrl.agents.parts.cnn import input_scale
+from ringrl.agents.parts.dense import dense_layers
+from ringrl.agents.parts.encoders import describe, make_encoder
+from ringrl.agents.parts.mean_head import MeanHead
 from ringrl.core.batch import Observations
 from ringrl.core.spaces import ImageLayout
 from ringrl.core.specs import EnvSpec

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ringrl.agents.returns import steps_until_cut
+from ringrl.agents.parts.returns import steps_until_cut
 from ringrl.core.batch import Batch
 
 

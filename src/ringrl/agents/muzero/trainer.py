@@ -13,9 +13,9 @@ from ringrl.agents.muzero.networks import Model
 from ringrl.agents.muzero.search import Search
 from ringrl.agents.muzero.settings import MuZeroSettings
 from ringrl.agents.muzero.targets import Predictions, Unroll, unroll_targets
-from ringrl.agents.networks.encoders import precision
-from ringrl.agents.networks.mean_head import MeanHead
-from ringrl.agents.returns import masks_at, observations_at
+from ringrl.agents.parts.encoders import precision
+from ringrl.agents.parts.mean_head import MeanHead
+from ringrl.agents.parts.returns import masks_at, observations_at
 from ringrl.agents.trainer import AgentTrainer
 from ringrl.core.algorithm import Loss, Update
 from ringrl.core.batch import Batch, Observations

@@ -10,8 +10,8 @@ from ringrl.core.config import BY_SPACE, Flags
 from ringrl.core.errors import RefusedError
 from ringrl.core.spaces import Array
 from ringrl.core.specs import RunSpec, chosen_algo, first_difference, specs_of
-from ringrl.storage.added_settings import ADDED_SETTINGS, with_added_settings
 from ringrl.storage.config_file import read_config
+from ringrl.storage.migrations import ADDED_SETTINGS, with_added_settings
 from ringrl.storage.policy_file import FINAL_POLICY, StoredPolicy, read_policy
 from ringrl.storage.run_folder import CONFIG
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ringrl.agents.networks.memory import Memory
-from ringrl.agents.returns import IsOffPolicy, steps_until_cut
+from ringrl.agents.parts.recurrent_core import Memory
+from ringrl.agents.parts.returns import IsOffPolicy, steps_until_cut
 from ringrl.core.batch import Batch, Observations, Transitions, without_single_history
 from ringrl.core.spaces import map_parts
 from ringrl.core.specs import CONTINUES, STATE

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from ringrl.agents.losses import squashed_sample
-from ringrl.agents.networks.action_parts import ActionParts
-from ringrl.agents.networks.behaviour import SeenActions
+from ringrl.agents.parts.action_parts import ActionParts
+from ringrl.agents.parts.behaviour import SeenActions
 
 _LOG_STD_RANGE = (-20, 2)
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from ringrl.agents.losses import critic_loss
-from ringrl.agents.networks.action_parts import ActionParts
-from ringrl.agents.networks.mean_head import MeanHead
+from ringrl.agents.parts.action_parts import ActionParts
+from ringrl.agents.parts.mean_head import MeanHead
 
 Pairs = tuple[Tensor, Tensor]
 """Features [B, F] and a policy's actions."""

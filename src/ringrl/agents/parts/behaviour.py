@@ -10,10 +10,10 @@ import math
 import torch
 from torch import Tensor, nn
 
-from ringrl.agents.networks.action_parts import ActionParts
-from ringrl.agents.networks.dense import dense_layers
-from ringrl.agents.networks.encoders import EncoderSettings, make_encoder
-from ringrl.agents.networks.normalizer import Normalizer
+from ringrl.agents.parts.action_parts import ActionParts
+from ringrl.agents.parts.dense import dense_layers
+from ringrl.agents.parts.encoders import EncoderSettings, make_encoder
+from ringrl.agents.parts.normalizer import Normalizer
 from ringrl.core.batch import Observations
 
 _RAREST_OPTION = 0.002

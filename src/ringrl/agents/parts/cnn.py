@@ -6,8 +6,8 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
-from ringrl.agents.networks.dense import dense_layers
-from ringrl.agents.networks.shifts import shifted_patches
+from ringrl.agents.parts.dense import dense_layers
+from ringrl.agents.parts.shifts import shifted_patches
 from ringrl.core.spaces import SMALLEST_IMAGE, ImageLayout, Space
 
 PATCH = 4

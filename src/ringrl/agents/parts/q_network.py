@@ -6,12 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from ringrl.agents.losses import dueling, of_actions, only_allowed
-from ringrl.agents.networks.action_parts import ActionParts
-from ringrl.agents.networks.encoders import EncoderSettings, describe, encode, make_encoder
-from ringrl.agents.networks.mean_head import MeanHead
-from ringrl.agents.networks.memory import Memory
-from ringrl.agents.networks.normalizer import Normalizer
-from ringrl.agents.sequences import Unrolled
+from ringrl.agents.parts.action_parts import ActionParts
+from ringrl.agents.parts.encoders import EncoderSettings, describe, encode, make_encoder
+from ringrl.agents.parts.mean_head import MeanHead
+from ringrl.agents.parts.normalizer import Normalizer
+from ringrl.agents.parts.recurrent_core import Memory
+from ringrl.agents.parts.sequences import Unrolled
 from ringrl.core.batch import Observations, Transitions
 from ringrl.core.specs import EnvSpec
 

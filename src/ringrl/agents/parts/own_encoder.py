@@ -7,10 +7,10 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from ringrl.agents.networks.cnn import input_scale
-from ringrl.agents.networks.factories import build_module, example_observations
-from ringrl.agents.networks.hidden_state import fixed_seed, hidden_differences
-from ringrl.agents.networks.shifts import shifted_images
+from ringrl.agents.parts.cnn import input_scale
+from ringrl.agents.parts.factories import build_module, example_observations
+from ringrl.agents.parts.hidden_state import fixed_seed, hidden_differences
+from ringrl.agents.parts.shifts import shifted_images
 from ringrl.core.batch import Observations, map_leaves
 from ringrl.core.errors import RefusedError, RingrlWarning
 from ringrl.core.spaces import PartPath, Space, map_parts

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from ringrl.agents.networks.hidden_state import fixed_seed, hidden_differences
+from ringrl.agents.parts.hidden_state import fixed_seed, hidden_differences
 from ringrl.core.algorithm import PolicyInputs
 from ringrl.core.batch import Observations, without_single_history
 from ringrl.core.errors import RefusedError, RingrlWarning

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from ringrl.agents.networks.action_parts import ActionParts
-from ringrl.agents.networks.dense import dense_layers
+from ringrl.agents.parts.action_parts import ActionParts
+from ringrl.agents.parts.dense import dense_layers
 from ringrl.core.specs import CONTINUES, STATE, EnvSpec
 
 _WRITE, _KEEP = 0, 1

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ringrl.agents.networks.cnn import CnnSettings, NatureCnn, SmallCnn, input_scale
-from ringrl.agents.networks.dense import dense_layers
-from ringrl.agents.networks.memory import Memory
-from ringrl.agents.networks.normalizer import Normalizer
-from ringrl.agents.networks.own_encoder import OwnEncoder
+from ringrl.agents.parts.cnn import CnnSettings, NatureCnn, SmallCnn, input_scale
+from ringrl.agents.parts.dense import dense_layers
+from ringrl.agents.parts.normalizer import Normalizer
+from ringrl.agents.parts.own_encoder import OwnEncoder
+from ringrl.agents.parts.recurrent_core import Memory
 from ringrl.core.batch import Observations
 from ringrl.core.spaces import PartPath, Space, pick
 
