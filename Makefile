@@ -36,7 +36,7 @@ bench: .venv/ready-bench
 	$(BIN)/ringrl bench --parts all $(ARGS)
 
 marks: .venv/ready-dev-slow
-	$(BIN)/python -m ringrl.bench.learning $(ARGS)
+	$(BIN)/python -m tools.learning $(ARGS)
 
 # Or each of the tests' processes would compile the kernels.
 compiled: setup
@@ -54,7 +54,7 @@ test-slow: .venv/ready-dev-slow
 
 # Installs nothing: it uses the torch, numpy and numba that a GPU machine has.
 test-gpu:
-	$(PYTHON) tests/on_gpu.py $(ARGS)
+	$(PYTHON) -m tools.gpu $(ARGS)
 
 soak: setup
 	$(BIN)/pytest -m slow -k long_soak $(ARGS)

@@ -77,7 +77,7 @@ def test_links_lead_somewhere_and_commands_parse(page):
             assert anchor in anchors, link
     source = ROOT / "src/ringrl"
     folders = "|".join(path.name for path in source.iterdir() if (path / "__init__.py").exists())
-    for path in re.findall(rf"`((?:{folders}|tests|examples)/[\w/.]*)`", prose):
+    for path in re.findall(rf"`((?:{folders}|tests|examples|tools)/[\w/.]*)`", prose):
         assert (ROOT / path).exists() or (source / path).exists(), path
     for words in commands_in(page):
         parse_arguments(words)

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import ringrl
-from ringrl.bench.learning import control, tabular
-from ringrl.bench.learning.known_answers import GAMMA, TOLERANCE, Errors, errors_of, is_right
+from tools.learning import control, tabular
+from tools.learning.known_answers import GAMMA, TOLERANCE, Errors, errors_of, is_right
 
 pytestmark = pytest.mark.usefixtures("nothing_left")
 training = functools.partial(pytest.param, marks=pytest.mark.training)

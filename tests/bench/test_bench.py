@@ -12,9 +12,6 @@ import pytest
 
 from ringrl.bench import parts
 from ringrl.bench.figures import Curve
-from ringrl.bench.learning.__main__ import _scored, format_table
-from ringrl.bench.learning.race import Finish, Race, format_races
-from ringrl.bench.learning.targets import TARGETS
 from ringrl.bench.parts import PARTS, planning
 from ringrl.bench.parts.own_env import fewest_that_suffice
 from ringrl.bench.parts.replay import UNIFORM
@@ -23,6 +20,9 @@ from ringrl.bench.report import format_report
 from ringrl.bench.results import Bench, Cell
 from ringrl.bench.rings import RecordedRing
 from ringrl.reporting.console import Console
+from tools.learning.__main__ import _scored, format_table
+from tools.learning.race import Finish, Race, format_races
+from tools.learning.targets import TARGETS
 
 from rigs import read_everything
 from runs import strict_loads

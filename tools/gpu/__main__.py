@@ -1,6 +1,6 @@
 """The CUDA tests and the CUDA benchmark. They need torch, numpy and numba, and no installing:
 
-    python3 tests/on_gpu.py
+    python3 -m tools.gpu
 
 `--rehearse` runs the same checks on the CPU, over simulated streams, as CI does with `--no-peers`.
 """
@@ -12,11 +12,7 @@ import subprocess
 import sys
 import unittest
 from dataclasses import replace
-from pathlib import Path
 from unittest import mock
-
-TESTS = Path(__file__).resolve().parent
-sys.path[:0] = [str(TESTS.parent / "src"), str(TESTS / "support")]  # so it needs no install
 
 import numpy as np
 import torch
@@ -28,8 +24,6 @@ from ringrl.agents.parts.factories import example_inputs
 from ringrl.agents.qrdqn import QRDQN
 from ringrl.agents.rainbow import Rainbow
 from ringrl.agents.sac import SAC
-from ringrl.bench.bare_learner import BareLearner, made_up_play
-from ringrl.bench.gpu import GpuBench
 from ringrl.bench.rings import RecordedRing
 from ringrl.core.networks import weights_of
 from ringrl.core.spaces import Space
@@ -37,6 +31,8 @@ from ringrl.core.specs import EnvSpec
 from ringrl.learner.feed import STAGING_BUFFERS, make_feed
 from ringrl.learner.gpu.streams import CudaStreams
 from ringrl.shm.codec import FIRST, TERMINATED, TRUNCATED
+from tools.gpu.bare_learner import BareLearner, made_up_play
+from tools.gpu.benchmark import GpuBench
 
 from late_streams import HAS_COMPILER, LateStreams
 
@@ -194,7 +190,8 @@ class OnGpu(unittest.TestCase):
             self.assertIsNotNone(quick.reader.read_newer())
 
     def test_acting_makes_no_cuda_context(self):
-        done = subprocess.run([sys.executable, __file__, "--act"], capture_output=True, text=True)
+        command = [sys.executable, "-m", "tools.gpu", "--act"]
+        done = subprocess.run(command, capture_output=True, text=True)
         self.assertEqual(done.returncode, 0, done.stderr)
 
 

@@ -22,12 +22,13 @@ from ringrl.accel.capture import EAGER_CALLS, cuda_graph, on_side_stream
 from ringrl.agents.agent import Agent
 from ringrl.agents.dqn import DQN
 from ringrl.agents.sac import SAC
-from ringrl.bench.bare_learner import BareLearner
 from ringrl.core.batch import Batch
 from ringrl.core.spaces import Space
 from ringrl.core.specs import EnvSpec
 from ringrl.core.system import machine
 from ringrl.learner.gpu.streams import Streams
+from tools.gpu import SOURCE
+from tools.gpu.bare_learner import BareLearner
 
 TARGET = 0.95
 """The learner's rate over that of its bare graph."""
@@ -45,7 +46,6 @@ _NEEDED_FOR_RUNS = (
     "tomli_w",
     "zmq",
 )
-_SOURCE = Path(__file__).absolute().parents[2]
 
 
 @dataclass(frozen=True)
@@ -142,5 +142,5 @@ class GpuBench:
 
 def _ringrl(*words: str) -> str:
     """From this copy of ringrl, which need not be installed."""
-    command = ["env", f"PYTHONPATH={_SOURCE}", sys.executable, "-m", "ringrl", *words]
+    command = ["env", f"PYTHONPATH={SOURCE}", sys.executable, "-m", "ringrl", *words]
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout

@@ -14,16 +14,16 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from ringrl.bench.figures import Curve, draw_curves, require_matplotlib
-from ringrl.bench.learning.commands import ringrl
-from ringrl.bench.learning.known_answers import QUESTIONS, format_answers, is_right
-from ringrl.bench.learning.race import RACES, format_races
-from ringrl.bench.learning.targets import TARGETS, Target
 from ringrl.core.errors import RingrlError
 from ringrl.core.system import machine
 from ringrl.core.system.files import write_atomically
 from ringrl.storage.history import read_history
 from ringrl.storage.metrics_file import read_lines
 from ringrl.storage.run_folder import METRICS, SUMMARY
+from tools.learning.commands import ringrl
+from tools.learning.known_answers import QUESTIONS, format_answers, is_right
+from tools.learning.race import RACES, format_races
+from tools.learning.targets import TARGETS, Target
 
 _EPISODES, _EPISODES_FOR_A_SHARE = 30, 100
 _KNOWN_SEEDS = 3

@@ -7,8 +7,8 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from ringrl.bench.learning.tasks import Step
 from ringrl.core.spaces import Array
+from tools.learning.tasks import Step
 
 Policy = Callable[[Array], Array]
 

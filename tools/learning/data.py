@@ -7,7 +7,7 @@ from pathlib import Path
 import gymnasium
 import numpy as np
 
-from ringrl.bench.learning.commands import ringrl
+from tools.learning.commands import ringrl
 
 MIDDLING_HOPPER = 1_000
 _COLUMNS = "observations", "actions", "rewards", "next_observations", "terminated", "truncated"

@@ -13,11 +13,11 @@ import gymnasium
 import numpy as np
 
 from ringrl.api.policies import load_policy
-from ringrl.bench.learning import control, tabular
-from ringrl.bench.learning.commands import ringrl
-from ringrl.bench.learning.targets import env_flags
 from ringrl.core.user_code.loading import load_object
 from ringrl.storage.run_folder import RunFolder
+from tools.learning import control, tabular
+from tools.learning.commands import ringrl
+from tools.learning.targets import env_flags
 
 TOLERANCE = 0.05
 GAMMA = 0.99

@@ -6,10 +6,10 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from ringrl.bench.learning.commands import ringrl
 from ringrl.bench.peers.peer_training import sbx_learns
 from ringrl.core.system.files import write_atomically
 from ringrl.storage.run_folder import SUMMARY
+from tools.learning.commands import ringrl
 
 _MOST_STEPS, _LEAST_RATIO = 100_000, 3
 _RESULT = "race.json"

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ringrl.bench.learning import data
 from ringrl.bench.recording import PONG
+from tools.learning import data
 
 
 class Target(NamedTuple):
@@ -41,7 +41,7 @@ def env_flags(name: str, **kwargs: object) -> tuple[str, ...]:
 
 
 def _own(name: str, **kwargs: object) -> tuple[str, ...]:
-    return env_flags(f"ringrl.bench.learning.tasks:{name}", **kwargs)
+    return env_flags(f"tools.learning.tasks:{name}", **kwargs)
 
 
 def _by_id(group: str, algo: str, id: str, steps: int, least: float, seeds: int = 3) -> Target:
