@@ -1,1 +1,1 @@
-"""What Python programs call. Import these names from `ringrl` itself."""
+"""The Python API. Import its names from `ringrl` itself."""

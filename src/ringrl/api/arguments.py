@@ -1,4 +1,4 @@
-"""From Python's keyword arguments to a run's flags, and the objects that must travel with them."""
+"""Converts Python keyword arguments to a run's flags, and collects the objects to be pickled."""
 
 import os
 import sys
@@ -75,7 +75,7 @@ class RunFlags(TypedDict, total=False):
 
 
 class TrainFlags(RunFlags, total=False):
-    """With those that a user's own loop has no use for."""
+    """Adds the flags that apply to `ringrl.train` but not to a user's own loop."""
 
     algo: Factory | Algorithm
     encoder: Factory | None
@@ -90,7 +90,10 @@ class Arguments:
         self.objects: dict[str, Any] = {}
 
     def refer(self, key: str, code: Any) -> str:
-        """Code that can be imported is stored by name, so that the command line can find it too."""
+        """Returns a reference to `code`.
+
+        Importable code is stored by name, so the CLI can load it.
+        """
         if isinstance(code, str) and code.startswith("__main__:"):
             name = code.removeprefix("__main__:")
             code = getattr(sys.modules["__main__"], name, name)
@@ -107,7 +110,7 @@ class Arguments:
         return importable_name(code) or self._pickle(key, code)
 
     def flags(self, given: Mapping[str, Any]) -> Flags:
-        """For a run that is about to start, so the script's state goes with the objects."""
+        """Parses the flags of a run that is about to start, and captures the script's state."""
         flags = self.parse(given)
         code = [flags.get(key) for key in _CODE] + flags.get("wrapper", [])
         self.objects[pickled_arguments.SCRIPT_STATE] = capture(filter(None, code))
@@ -116,7 +119,8 @@ class Arguments:
     def parse(self, given: Mapping[str, Any]) -> Flags:
         written = {key: value for key, value in given.items() if value is not None}
         if not isinstance(written.get("algo", ""), str):
-            from ringrl.agents.registry import name_and_settings  # only now: it imports torch
+            # The import is lazy because it loads torch.
+            from ringrl.agents.registry import name_and_settings
 
             written["algo"], chosen = name_and_settings(written["algo"])
             written["set"] = chosen | dict(written.get("set", {}))

@@ -1,4 +1,4 @@
-"""Callbacks: a run's events in the program that started it, and what they may ask of the run."""
+"""Callbacks, which receive a run's events in the calling program and can steer the run."""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -20,7 +20,7 @@ from ringrl.storage.history import read_history
 
 
 class RunControl:
-    """`event.run`. A change reaches the run's processes between two of their steps or updates."""
+    """The object behind `event.run`. Each process applies a change between two steps or updates."""
 
     dir: Path
 
@@ -29,12 +29,15 @@ class RunControl:
     ) -> None:
         self.dir = run_dir
         self._spec, self._objects, self._link = spec, objects, link
-        self._sent, _ = read_calls(run_dir / CALLS)  # those that a resumed run begins with
+        self._sent, _ = read_calls(run_dir / CALLS)  # A resumed run begins with its stored calls.
 
     def set(self, **settings: Any) -> None:
-        """Changes settings of the algorithm, also for restarts and resumes. Raises RefusedError
-        for one that cannot change during a run, or for a value that it cannot take."""
-        from ringrl.agents.registry import find_algorithm  # which imports torch
+        """Changes settings of the algorithm. The change persists across restarts and resumes.
+
+        Raises RefusedError if a setting cannot change during a run, or if its value is invalid.
+        """
+        # The import is lazy because it loads torch.
+        from ringrl.agents.registry import find_algorithm
 
         config, env = self._spec.config, self._spec.env
         settings = over_steps({k: _plain(v) for k, v in settings.items()}, config.steps)
@@ -50,15 +53,18 @@ class RunControl:
         self._send(Adjustments(self._sent.version + 1, settings))
 
     def call(self, method: str, /, *args: Any, **kwargs: Any) -> None:
-        """Calls a method of every training environment, and of those that are made later, also
-        after a resume. It gives no result. The run fails if there is no such method."""
+        """Calls a method on every training environment, and discards the results.
+
+        The call is repeated on environments that are made later, even after a resume. The run fails
+        if the method does not exist.
+        """
         if not isinstance(method, str):
             raise RefusedError(f'event.run.call takes a name, such as "set_level", not {method!r}.')
         version = self._sent.version + 1
         self._send(Adjustments(version, calls=[Call.of(version, method, args, kwargs)]))
 
     def history(self, kind: HistoryKind = "episodes") -> dict[str, list[Any]]:
-        """As `Run.history`. The episodes of the last two seconds may be missing."""
+        """Works like `Run.history`. The episodes of the last two seconds may be missing."""
         return read_history(self.dir, kind)
 
     def _send(self, change: Adjustments) -> None:
@@ -70,7 +76,7 @@ class RunControl:
 
 @dataclass(frozen=True)
 class Event(RunEvent):
-    """What a callback gets."""
+    """The argument that a callback receives."""
 
     run: RunControl
 
@@ -91,19 +97,19 @@ def checked_callbacks(given: Callbacks) -> list[Callback]:
 
 
 def asks_to_stop(result: object) -> bool:
-    """Only False does, also as NumPy's or torch's. None and 0 do not."""
+    """Returns whether `result` is False, including NumPy's and torch's. None and 0 do not count."""
     return _plain(result) is False
 
 
 def _takes_an_event(callback: Any) -> bool:
-    # Calling one of these would run none of its body.
+    # Calling a coroutine or generator function would not run its body.
     if inspect.iscoroutinefunction(callback) or inspect.isgeneratorfunction(callback):
         return False
     try:
         signature_of(callback).bind(None)
     except TypeError:
         return False
-    except ValueError:  # it has no signature that can be read
+    except ValueError:  # Some callables have no readable signature.
         pass
     return True
 

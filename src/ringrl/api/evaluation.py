@@ -1,7 +1,6 @@
-"""Playing a stored policy for whole episodes: `ringrl.evaluate`, and the work of `ringrl eval`."""
+"""Evaluates a stored policy over whole episodes, for `ringrl.evaluate` and `ringrl eval`."""
 
 import contextlib
-import random
 import statistics
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,7 +8,6 @@ from dataclasses import replace
 from typing import Any
 
 import gymnasium
-import numpy as np
 import torch
 
 from ringrl.actors.evaluation import Played, play_episodes
@@ -24,11 +22,12 @@ from ringrl.core.user_code.loading import with_absolute_path
 from ringrl.envs import registrations
 from ringrl.envs.batched import Environments
 from ringrl.envs.interfaces import host
+from ringrl.envs.random_play import keeping_global_generators
 from ringrl.envs.sources import EnvFlags, EnvSource
 from ringrl.envs.wrappers import layers
 from ringrl.storage.run_folder import RunFolder
 
-_UNUSED_EPOCH = 0  # a run's begin at 1, so these episodes are new to the policy
+_UNUSED_EPOCH = 0  # A run's epochs begin at 1, so the policy has not trained on these seeds.
 
 
 def evaluate(
@@ -42,14 +41,16 @@ def evaluate(
     eval_max_steps: int | None = None,
     seed: int | None = None,
 ) -> dict[str, Any]:
-    """Plays greedily in this process, and gives what `ringrl eval --json` prints: "mean_return",
-    "returns", "lengths" and more.
+    """Plays greedy episodes in this process.
+
+    Returns the dict that `ringrl eval --json` prints: "mean_return", "returns", "lengths" and more.
 
     Args:
-        policy: from `load_policy`, or a run, or its folder.
-        env: an id, a class or a factory, which gets the run's wrappers; or an environment that
-            you made, which is played as it is and left open. By default, what the run evaluated on.
-        seed: picks the episodes. This and the other keywords default to the run's own.
+        policy: the result of `load_policy`, a run, or a run's folder.
+        env: an id, a class or a factory, to which the run's wrappers are applied. It may also be an
+            environment instance, which is used as it is and left open. The default is the run's
+            evaluation environment.
+        seed: selects the episodes. It and the other keywords default to the run's values.
     """
     if not isinstance(policy, TrainedPolicy):
         policy = TrainedPolicy(StoredRun(RunFolder(policy), None))
@@ -62,7 +63,11 @@ def evaluate(
         | {"max_episode_steps": max_episode_steps, "eval_max_steps": eval_max_steps}
         | {"seed": seed, "eval_episodes": episodes}
     )
-    with pickled_arguments.providing(arguments.objects), _keeping_random_state():
+    with (
+        pickled_arguments.providing(arguments.objects),
+        keeping_global_generators(),
+        torch.random.fork_rng(devices=[]),
+    ):
         evaluation = Evaluation(policy._run, given, in_script=True)
         with evaluation.borrowing(env) if is_made else evaluation.making() as environments:
             return evaluation.play(Player(environments, policy._policy, policy._history))
@@ -70,7 +75,7 @@ def evaluate(
 
 class Evaluation:
     def __init__(self, run: StoredRun, given: Flags, *, in_script: bool = False) -> None:
-        """`given` has `eval_episodes`, and whichever flags are to differ from the run's."""
+        """`given` holds `eval_episodes`, and any flags that override the run's."""
         self._run, self._episodes = run, given["eval_episodes"]
         self._in_script = in_script
         self._flags = _flags_to_play(EnvFlags.of(run.config), given, in_script)
@@ -91,10 +96,11 @@ class Evaluation:
                     f"--{key.replace('_', '-')} {'JSON' if 'kwargs' in key else 'FILE.py:NAME'}."
                 )
         source = EnvSource(flags, evaluation=True)
-        seed_process(self.seeds[0])  # importing the user's modules may have seeded the generators
-        if not self._in_script:  # whose own generators are not ours to change
+        # Importing the user's modules may have reseeded the generators.
+        seed_process(self.seeds[0])
+        if not self._in_script:  # A calling script's own generators must not be changed.
             generators.reseed_shared(self.seeds[0])
-        # Past the indices of the run's own environments, since it may be live.
+        # The run may still be live, so start after its environments' indices.
         first_index = config.streams + config.envs_per_actor
         count = 1 if rendering else len(self.seeds)
         with contextlib.closing(source.make(count, first_index, rendering=rendering)) as made:
@@ -103,6 +109,7 @@ class Evaluation:
 
     @contextlib.contextmanager
     def borrowing(self, env: Any) -> Iterator[Environments]:
+        """Adapts an environment that the caller made, and leaves it open afterwards."""
         present = {type(layer).__name__ for layer in layers(env)}
         names = [wrapper.rpartition(":")[2].partition("#")[0] for wrapper in self._flags.wrapper]
         if absent := [name for name in names if name not in present and name[0].isupper()]:
@@ -131,7 +138,7 @@ class Evaluation:
         if cut := sum(episode.was_cut for episode in self.played):
             _warn(
                 f"{cut} of {len(returns)} episodes were cut at --eval-max-steps {most}, so their "
-                "returns are partial. Raise it to play them out."
+                "returns are partial. Raise the limit to let them finish."
             )
         infos = [episode.info for episode in self.played]
         return {
@@ -173,17 +180,6 @@ def _flags_to_play(run: EnvFlags, given: Flags, in_script: bool) -> EnvFlags:
 
     state = {key: text for key, text in run.script_state.items() if not is_overruled(key, text)}
     return replace(flags, script_state=state, **changes)
-
-
-@contextlib.contextmanager
-def _keeping_random_state() -> Iterator[None]:
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(devices=[]):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
 
 
 def _warn(text: str) -> None:

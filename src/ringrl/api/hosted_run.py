@@ -1,6 +1,7 @@
-"""A Python program's hold on its run: the supervisor is a child process, on a lifeline.
+"""A Python program's handle on a run, whose supervisor is a child process.
 
-So the program's own threads, CUDA context, signal handlers and `__main__` play no part in a run.
+The program's own threads, CUDA context, signal handlers and `__main__` therefore do not affect the
+run. The supervisor ends the run if its link to the program closes.
 """
 
 import contextlib
@@ -43,8 +44,10 @@ class HostedRun:
         prefix: str = "",
         callbacks: Sequence[Callback] = (),
     ) -> None:
-        """Returns once the run has begun. Call `close`, whatever happens after that.
-        `quiet` drops all that the run prints, and `prefix` goes before each line of it."""
+        """Starts the run, and returns once it has begun. The caller must always call `close`.
+
+        `quiet` discards the run's output, and `prefix` is put before each line of it.
+        """
         self._quiet, self._prefix, self._callbacks = quiet, prefix, [*callbacks]
         has_bar = NotebookProgress.wanted() and not (quiet or prefix or flags.get("quiet"))
         wants_events = has_bar or bool(callbacks)
@@ -63,7 +66,7 @@ class HostedRun:
             stdout=None if has_terminal else subprocess.PIPE,
             stderr=None if has_terminal else subprocess.STDOUT,
             pass_fds=[far_end.fileno()],
-            start_new_session=True,  # an interrupt reaches it from here, and so only once
+            start_new_session=True,  # Only this process forwards Ctrl-C, so it arrives once.
             env=THREAD_SETTINGS | dict(os.environ) | {"PYTHONIOENCODING": "utf-8:backslashreplace"},
         )
         far_end.close()
@@ -72,7 +75,7 @@ class HostedRun:
         self._relay.start()
         self._ended: Ended | None = None
         self._failure: Exception | None = None
-        """For `wait` or `close` to raise, once."""
+        """The error that `wait` or `close` will raise, once."""
         self._bar: NotebookProgress | None = None
         self._has_begun = False
         try:
@@ -98,11 +101,11 @@ class HostedRun:
         return self._ended is not None
 
     def fileno(self) -> int:
-        """Readable when `poll` has something to do."""
+        """Returns a descriptor that is readable when `poll` has work to do."""
         return self._link.fileno()
 
     def poll(self) -> None:
-        """Hands the callbacks a batch of events, if one has come. Never waits for one."""
+        """Passes a batch of events to the callbacks if one has arrived. It does not block."""
         if not self.has_ended and self._link.readable():
             self._take_message()
 
@@ -110,7 +113,10 @@ class HostedRun:
         self._supervisor.send_signal(signal.SIGINT)
 
     def wait(self) -> None:
-        """Until the run has ended. Raises what a callback did, or RingrlError if the run failed."""
+        """Waits for the run to end.
+
+        Raises a callback's exception, or RingrlError if the run failed.
+        """
         while not self.has_ended:
             self._take_message()
         self._supervisor.wait()
@@ -120,8 +126,10 @@ class HostedRun:
             raise failure
 
     def close(self) -> None:
-        """A run that is still going saves a checkpoint and ends, or else this raises RingrlError.
-        An interrupt ends it at once."""
+        """Stops a live run after it saves a checkpoint, and raises RingrlError if that fails.
+
+        A KeyboardInterrupt during the wait ends the run at once.
+        """
         if self._link.fileno() < 0:
             return
         self._callbacks.clear()
@@ -179,7 +187,7 @@ class HostedRun:
         self._link.send(Handled())
 
     def _relay_output(self) -> None:
-        """Through `sys.stdout`, which in a notebook is the cell and not a descriptor."""
+        """Prints the supervisor's output to `sys.stdout`, which in a notebook has no descriptor."""
         with self._supervisor.stdout or contextlib.nullcontext(()) as lines:
             for line in lines:
                 self._last_lines.append(text := line.decode(errors="replace"))

@@ -1,4 +1,4 @@
-"""`ringrl.load_policy`."""
+"""Implements `ringrl.load_policy`."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -22,14 +22,14 @@ def load_policy(
     env: Factory | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
 ) -> TrainedPolicy:
-    """A run's best policy if it evaluated any, and else its final one.
+    """Loads a run's best policy, or its final policy if the run was never evaluated.
 
-    Code is not stored in a run's folder, so pass again whichever of `encoder`, `algo`, `network`
-    and `act` was defined in the program that trained. The spaces are stored, so `env` and
-    `env_kwargs` may be passed but are not needed.
+    A run's folder stores no code. If the training script defined `encoder`, `algo`, `network` or
+    `act`, pass it again. The spaces are stored, so `env` and `env_kwargs` are accepted but not
+    needed.
     """
     run = StoredRun(RunFolder(run_dir), policy)
-    if isinstance(algo, Algorithm):  # its settings are stored
+    if isinstance(algo, Algorithm):  # The instance's settings are already stored with the run.
         own_encoder = getattr(algo, "encoder", None)
         algo, encoder = type(algo), encoder or (own_encoder if callable(own_encoder) else None)
     given = {"encoder": encoder, "algo": algo, "network": network, "act": act}
@@ -43,5 +43,5 @@ def load_policy(
     with pickled_arguments.providing(objects):
         try:
             return TrainedPolicy(run)
-        finally:  # also after a failure, which this may explain
+        finally:  # Warn after a failure too, since a difference may explain it.
             script_modules.warn_of_differences(run.config.script_state, only_imported=True)

@@ -1,4 +1,4 @@
-"""`ringrl.Run`: what a run has left in its folder."""
+"""Implements `ringrl.Run`, which reads the results in a run's folder."""
 
 import os
 from dataclasses import dataclass
@@ -13,14 +13,14 @@ HistoryKind = Literal["episodes", "evaluations", "metrics"]
 
 @dataclass(frozen=True)
 class Run:
-    """`train` and `open_run` give one. It is also a path: `load_policy(run)` works."""
+    """The result of `train` and `open_run`. It is also path-like, so `load_policy(run)` works."""
 
     dir: Path
     summary: dict[str, Any]
     """The contents of `summary.json`, or of `status.json` if the run has not ended."""
 
     def history(self, kind: HistoryKind = "episodes") -> dict[str, list[Any]]:
-        """Columns of equal length, ready for `pandas.DataFrame`. None is a missing value."""
+        """Returns equal-length columns for `pandas.DataFrame`. A missing value is None."""
         return read_history(self.dir, kind)
 
     def __fspath__(self) -> str:
@@ -33,7 +33,7 @@ class Run:
 
 
 def open_run(path: str | os.PathLike[str]) -> Run:
-    """A stored run, as it is now. Raises RefusedError if the folder holds none."""
+    """Opens the current state of a stored run. Raises RefusedError if the folder holds no run."""
     folder = RunFolder(path)
     folder.require_started()
     is_live, summary = folder.is_live(), folder.last_status()

@@ -1,4 +1,4 @@
-"""What a script has set up in its own process, on its way to the run's processes."""
+"""Captures the process-wide state that a script has set up, for the run's processes to restore."""
 
 import contextlib
 import decimal
@@ -49,12 +49,18 @@ class ScriptState:
     settings: dict[str, Any]
     defaults: dict[str, Any]
     variables: dict[str, bool]
-    """Only the names of those that the script set. The run's own processes inherit the values."""
+    """The names of the environment variables that the script set.
+
+    Processes inherit their values.
+    """
     plain_ids: set[str]
-    """The registrations that hold nothing but numbers and the names of code."""
+    """The ids whose registrations hold only numbers and the names of code."""
 
     def only(self, used: Collection[str]) -> "ScriptState":
-        """What another machine gets. `used` has the keys of the run's `script_state`."""
+        """Returns the state to send to another machine.
+
+        `used` has the run's `script_state` keys.
+        """
         from ringrl.envs.registrations import PREFIX
 
         registry = {
@@ -82,7 +88,10 @@ class ScriptState:
 
 
 def capture(references: Iterable[str]) -> ScriptState:
-    """`references` name the run's code. Only what the script has imported can have changed."""
+    """Captures the script's state. `references` name the run's environment and algorithm code.
+
+    Only modules that the script has imported are examined, since no others can have changed.
+    """
     packages = {"ringrl", *references, *script_modules.environment_packages()}
     registry, plain_ids = {}, set()
     if gymnasium := sys.modules.get("gymnasium"):
@@ -97,14 +106,14 @@ def capture(references: Iterable[str]) -> ScriptState:
             settings |= {name: get()} if name.partition(".")[0] in sys.modules else {}
     instructions = [each for code in _calling_code() for each in dis.get_instructions(code)]
     assigned = {each.argval for each in instructions if each.opname == "STORE_ATTR"}
-    spelt = {each.argval for each in instructions if isinstance(each.argval, str)}
+    literals = {each.argval for each in instructions if isinstance(each.argval, str)}
     tops = {re.split("[.:]", name)[0] for name in packages}
     return ScriptState(
         modules=script_modules.take_snapshots(tops, assigned),
         registry=registry,
         settings=settings,
         defaults=library_defaults.unusual(),
-        variables={name: name in spelt for name in _changed_variables()},
+        variables={name: name in literals for name in _changed_variables()},
         plain_ids=plain_ids,
     )
 
@@ -115,7 +124,7 @@ def _changed_variables() -> Iterator[str]:
 
 
 def _calling_code() -> list[CodeType]:
-    """The user's code that is on the stack, with the functions that it defines."""
+    """Returns the user's code objects on the stack, and the functions nested in them."""
     users = {"__main__", *script_modules.users_modules()}
     codes: list[CodeType] = []
     frame: FrameType | None = sys._getframe()

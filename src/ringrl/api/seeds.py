@@ -1,8 +1,9 @@
-"""`--seeds N`: the same run from several seeds, as many at once as cores and memory allow.
+"""Implements `--seeds N`, which trains as many seeds at once as the cores and memory allow.
 
-The set's folder holds `seed-0` and so on, each an ordinary run, and `seeds.toml`, from which a
-resume starts those that had not begun. Flags that a resume changes go into that file too, and
-`pending.json` names those that each seed has yet to take, so that a stop loses none of them.
+The folder of a seed set holds one ordinary run per seed, named `seed-0` and so on. `seeds.toml` has
+the flags, so that a resume can start the seeds that had not begun. Flags changed by a resume are
+written there too. `pending.json` lists the changed flags that each seed has not yet applied, so
+that stopping again loses none of them.
 """
 
 import contextlib
@@ -37,12 +38,12 @@ _PENDING_VERSION = 1
 _NOT_INHERITED = {"resume", "run_dir", "quiet", "seed", "seeds", "set"}
 _SETTING = "set."
 _MOST_SEEDS = 10_000
-_USABLE_SHARE = 0.9
-"""Of the budget. With less than a tenth left, each run would take memory to be short."""
+_USABLE_FRACTION = 0.9
+"""The fraction of the memory budget to fill. A run treats under a tenth free as a shortage."""
 
 
 class Runs(list[Run]):
-    """What `train(seeds=N)` gives: each seed's run, in order. It is also their folder's path."""
+    """The result of `train(seeds=N)`: each seed's run, in order. It is also the path of the set."""
 
     def __init__(self, runs: Iterable[Run], folder: Path, report: Path) -> None:
         super().__init__(runs)
@@ -77,8 +78,10 @@ class SeedSet:
         self.has_begun = False
 
     def run(self) -> Runs:
-        """A seed that fails does not stop the others. Any other exception stops them all, each
-        with a checkpoint."""
+        """Trains every seed. One seed's failure does not stop the others.
+
+        Any other exception stops all the seeds, and each saves a checkpoint.
+        """
         if "run_dir" not in self._given:
             self._folder = (made := new_run_dir(self._flags.get("env", RunConfig.env))).resolve()
         elif not self._given.get("resume"):
@@ -89,7 +92,7 @@ class SeedSet:
             self._stop_all()
             if "run_dir" not in self._given:
                 with contextlib.suppress(OSError):
-                    os.removedirs(made)  # only if nothing was written
+                    os.removedirs(made)  # This removes the folder only if it is empty.
             raise
         report = write_report([self._folder], None, self._console.warn)
         self._console.say(f"The seeds are compared in {report}")
@@ -110,7 +113,9 @@ class SeedSet:
             except RingrlError as error:
                 if not self.has_begun:
                     raise
-                if self._running:  # they may hold what it lacks, such as a GPU's memory or a port
+                # The running seeds may hold a resource that this one needs, such as GPU memory or a
+                # port.
+                if self._running:
                     at_once = len(self._running)
                     self._console.warn(f"Seed {waiting[0]} waits for another to end. {error}")
                 else:
@@ -123,7 +128,7 @@ class SeedSet:
             _write_pending(self._folder / _PENDING_FILE, self._pending)
             if not self.has_begun:
                 self.has_begun = True
-                fitting = int(_USABLE_SHARE * run.budget_bytes / run.planned_bytes)
+                fitting = int(_USABLE_FRACTION * run.budget_bytes / run.planned_bytes)
                 bound = "memory allows" if fitting < at_once else f"{cores} cores allow"
                 at_once = max(min(at_once, fitting), 1)
                 count = len(waiting) + 1
@@ -140,7 +145,7 @@ class SeedSet:
         )
 
     def _changes_for(self, seed: int) -> Flags:
-        """The flags of this resume, over those of earlier ones that the seed has not run with."""
+        """Returns this resume's flags, merged over the seed's pending changes."""
         names = self._pending.get(seed, set())
         settings = {k: v for k, v in self._flags.get("set", {}).items() if _SETTING + k in names}
         pending = {key: value for key, value in self._flags.items() if key in names}
@@ -166,7 +171,8 @@ class SeedSet:
             for run in self._running:
                 run.interrupt()
             for run in [*self._running]:
-                with contextlib.suppress(Exception):  # a callback's, after the one being raised
+                # Another exception is already being raised, so a callback's is dropped.
+                with contextlib.suppress(Exception):
                     self._close(run)
         except BaseException as error:
             for run in self._running:
@@ -190,12 +196,12 @@ class SeedSet:
         return RunFolder(self._folder / f"seed-{seed}")
 
     def _is_done(self, seed: int) -> bool:
-        """Whether it has finished, and has been given no other goal since."""
+        """Returns whether the seed has finished and its stop criteria have not changed since."""
         try:
             if (folder := self._run_of(seed)).summary().get("status") != "finished":
                 return False
         except DamagedError:
-            return False  # its own resume says what is wrong
+            return False  # Resuming the seed will report the damage.
         config, changes = folder.config(), self._changes_for(seed)
         return all(getattr(config, key) == changes[key] for key in changes.keys() & STOP_CRITERIA)
 
@@ -218,7 +224,7 @@ class SeedSet:
         return merge_flags(stored | {"quiet": False}, self._given)
 
     def _store_flags(self, first_run: Path) -> None:
-        """Takes the values from the run that has just begun, since that has accepted them."""
+        """Writes `seeds.toml` from the config of the first run, which has validated the values."""
         path = self._folder / _SEEDS_FILE
         values = accepted = tomllib.loads((first_run / CONFIG).read_text("utf-8-sig"))
         if path.exists():
@@ -228,7 +234,7 @@ class SeedSet:
             values |= {key: accepted[key] for key in keys}
             values["set"] |= {key: accepted["set"][key] for key in settings}
             values["defaulted"] = [key for key in values["defaulted"] if key not in keys]
-            if "actors" in keys:  # there must be room for them
+            if "actors" in keys:  # `max_actors` must leave room for the new actors.
                 values["max_actors"] = max(values["max_actors"], values["actors"])
             names = keys | {_SETTING + key for key in settings}
             for seed in self._seeds if names else ():
@@ -238,7 +244,7 @@ class SeedSet:
 
 
 def _read_pending(path: Path) -> dict[int, set[str]]:
-    """By seed, the names of the flags in `seeds.toml` that it has not yet run with."""
+    """Returns the names of the flags in `seeds.toml` that each seed has not yet applied."""
     with reading(path, "Delete it, and pass the flags of the last resume again."):
         if not path.exists():
             return {}
@@ -261,12 +267,15 @@ def _seeds_of(flags: Flags) -> range:
     if flags.get("listen"):
         raise RefusedError("Actors join one run, so --listen cannot go with --seeds.")
     if (count := flags.get("seeds", 1)) > _MOST_SEEDS:
-        raise RefusedError(f"--seeds {count} asks for so many runs. For one seed, pass --seed.")
+        raise RefusedError(
+            f"--seeds {count} asks for {count:,} runs, and the limit is {_MOST_SEEDS:,}. "
+            "To choose one seed, pass --seed."
+        )
     return range(first := flags.get("seed", RunConfig.seed), first + count)
 
 
 def _busy_cores(flags: Flags) -> int:
-    """Under a replay ratio, a run's actors and its learner mostly take turns."""
+    """Estimates the cores that one run uses. Under a replay ratio, actors and learner alternate."""
     threads: int = flags.get("threads", 1)
     actors: int = 0 if flags.get("serial") else flags.get("actors", 1)
     return threads + actors if flags.get("samples_per_insert") == FREE else max(threads, actors)

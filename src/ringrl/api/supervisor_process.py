@@ -1,4 +1,4 @@
-"""A supervisor that a Python program starts, and that ends its run if that program goes away."""
+"""The supervisor process that a Python program starts. It ends the run if that program exits."""
 
 import os
 import signal
@@ -22,7 +22,7 @@ _LONGEST_ERROR = 30_000
 
 @dataclass(frozen=True)
 class Launch:
-    """Comes with the descriptor of the code that was given."""
+    """The program's first message. The descriptor of its pickled code is sent along with it."""
 
     flags: dict[str, Any]
     is_serial: bool
@@ -46,7 +46,7 @@ class Ended:
     exit_code: int
     error: str = ""
     run_dir: str = ""
-    """The folder may have been moved since the run began."""
+    """The run's final folder, which may have been moved since the run began."""
 
 
 class _HostedSupervisor:
@@ -95,7 +95,7 @@ class _HostedSupervisor:
         )
 
 
-def _stop_without(host: Link, signals: StopSignals) -> None:
+def _stop_when_host_exits(host: Link, signals: StopSignals) -> None:
     host.wait_until_closed()
     if signals.received is None:
         os.kill(os.getpid(), signal.SIGTERM)
@@ -107,13 +107,14 @@ def main(link_fd: str) -> NoReturn:
     supervisor, ended = _HostedSupervisor(host, signals), Ended(0)
     try:
         launch, (code_fd,) = host.receive_with_fds(Launch)
-        threading.Thread(target=_stop_without, args=(host, signals), daemon=True).start()
+        threading.Thread(target=_stop_when_host_exits, args=(host, signals), daemon=True).start()
         supervisor.supervise(launch, code_fd)
     except RingrlError as error:
         ended = Ended(error.exit_code, str(error)[-_LONGEST_ERROR:])
     except Interrupted as interruption:
         ended = Ended(interruption.exit_code)
-    with signals.deferred():  # the program closes its link as soon as it has heard this
+    # The program closes its link as soon as it receives `Ended`, which raises SIGTERM here.
+    with signals.deferred():
         if run := supervisor.run:
             ended = replace(ended, run_dir=str(run.folder.path))
             run.monitor.subscriber.catch_up()

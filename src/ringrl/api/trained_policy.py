@@ -1,4 +1,4 @@
-"""A run's stored policy, ready to act: in a user's program, in `ringrl eval`, or on its own."""
+"""Loads a run's stored policy for a user's program, for `ringrl eval`, or for export."""
 
 import contextlib
 import os
@@ -26,7 +26,7 @@ from ringrl.storage.run_folder import RunFolder
 
 class StoredRun:
     def __init__(self, folder: RunFolder, which: str | None) -> None:
-        """`which` is "best" or "final". By default it is the best, if the run evaluated any."""
+        """`which` is "best" or "final". The default is "best" if the run was ever evaluated."""
         folder.require_started()
         self.config = folder.config()
         self.which = which or ("best" if (folder.path / BEST_POLICY).exists() else "final")
@@ -41,9 +41,9 @@ class StoredRun:
         self.stored = read_policy(self.path)
 
     def make_policy(self, seed: int) -> tuple[Policy, int]:
-        """Also gives the length of its frame stack."""
+        """Returns the policy with its weights loaded, and the length of its frame stack."""
         env = self.stored.env
-        # Building a network draws random numbers, which are the caller's.
+        # Initialising a network must not advance the caller's random generator.
         with _in_float32(), torch.random.fork_rng(devices=[]):
             algorithm = find_algorithm(self.config.algo, self.config.set, env)
             policy, history = algorithm.make_policy(env, seed), algorithm.replay_spec(env).history
@@ -55,7 +55,7 @@ class StoredRun:
 
 
 class TrainedPolicy:
-    """Greedy play in one environment. Make one with `ringrl.load_policy`."""
+    """A policy that acts greedily in one environment. `ringrl.load_policy` creates it."""
 
     def __init__(self, run: StoredRun) -> None:
         self._run, self._env, self._env_steps = run, run.stored.env, run.stored.env_steps
@@ -65,21 +65,22 @@ class TrainedPolicy:
         self._store = ObservationStore(self._env.observation, self._observations)
         self._masks = None if self._env.is_continuous else MaskReader(self._env, is_end_to_end=True)
         self._acted_on: tuple[Any, bytes] | None = None
-        """The episode's latest observation, and what it held then."""
+        """The last observation that the policy acted on in this episode, and a copy of its bytes.
+        """
 
     @property
     def network(self) -> torch.nn.Module:
         return self._policy.network
 
     def reset(self) -> None:
-        """Call at each episode's start: the policy keeps its own frame stack and state."""
+        """Clears the frame stack and the recurrent state. Call it at the start of each episode."""
         self._acted_on = None
 
     def __call__(self, observation: Any, action_mask: Any = None) -> Any:
-        """The action for one observation, as the environment takes it.
+        """Returns the action for one observation, in the form that the environment takes.
 
-        A mask that is part of the observation is read from there. Pass any other as `action_mask`.
-        An Atari observation is a preprocessed frame, or a stack of which the last is taken.
+        A mask inside the observation is used automatically. Pass any other mask as `action_mask`.
+        An Atari observation is a preprocessed frame, or a stack whose last frame is used.
         """
         env, masks = self._env, self._read(observation, action_mask)
         if env.has_action_masks and action_mask is None and MASK_KEY not in env.observation.parts:
@@ -95,11 +96,12 @@ class TrainedPolicy:
         return env.action.unpack(env.env_actions(chosen)[0])
 
     def values(self, observation: Any, action_mask: Any = None) -> Array:
-        """A value agent's Q for each action, and -inf for one that the mask forbids.
+        """Returns a value-based agent's Q-value for each action, with -inf for masked actions.
 
-        It leaves the frame stack as it is. So ask just before or just after the policy is called
-        on the same observation. The actions of a MultiDiscrete or a MultiBinary are in the order of
-        `numpy.ravel_multi_index`. Past 4,096 of them, it has each part's options, end to end.
+        It does not advance the frame stack, so call it just before or just after calling the policy
+        on the same observation. MultiDiscrete and MultiBinary actions are in the order of
+        `numpy.ravel_multi_index`. With over 4,096 combinations, each part's values are
+        concatenated.
         """
         if not hasattr(self._policy, "values"):
             raise RefusedError(
@@ -122,7 +124,7 @@ class TrainedPolicy:
             export_policy(self._policy, self._env, inputs, self._env_steps, Path(path).expanduser())
 
     def _read(self, observation: Any, action_mask: Any) -> Array | None:
-        """Checks and keeps the observation, and gives the mask as a policy takes it."""
+        """Validates and stores the observation, and returns the mask in the policy's form."""
         env = self._env
         if env.is_atari and np.shape(observation) == (env.frame_stack, *env.observation.shape):
             observation = observation[-1]
@@ -147,7 +149,7 @@ class TrainedPolicy:
 
 @contextlib.contextmanager
 def _in_float32() -> Iterator[None]:
-    """As in the run's processes, whatever default the caller has set."""
+    """Uses float32 on the CPU, as a run's processes do, whatever defaults the caller has set."""
     before = torch.get_default_dtype()
     torch.set_default_dtype(torch.float32)
     try:

@@ -1,4 +1,4 @@
-"""`ringrl.train`."""
+"""Implements `ringrl.train`."""
 
 import contextlib
 from typing import Unpack, overload
@@ -21,14 +21,16 @@ def train(*, seeds: int, callback: Callbacks = None, **flags: Unpack[TrainFlags]
 def train(
     *, seeds: int | None = None, callback: Callbacks = None, **flags: Unpack[TrainFlags]
 ) -> Run | Runs:
-    """Does what `ringrl train` does, with the same flags, and returns when the run has ended.
+    """Trains like `ringrl train`, with the same flags, and returns when the run has ended.
 
     `env`, `encoder` and `algo` may be classes or functions, and `env_kwargs` may hold any object.
-    `callback`, or each of a list, is called here with every `Event` of the run, in order. It stops
-    the run by returning False. With `seeds`, it trains so many runs and gives a list of them.
+    `callback` is a function or a list of functions. Each is called in this process with every
+    `Event` of the run, in order, and may return False to stop the run. With `seeds=N`, N runs are
+    trained and returned as a list.
 
-    Raises RefusedError if the run cannot start, and RingrlError if it fails. On KeyboardInterrupt,
-    or an exception in a callback, the run saves a checkpoint and ends before that is raised again.
+    Raises RefusedError if the run cannot start, and RingrlError if it fails. After a
+    KeyboardInterrupt or an exception in a callback, the run saves a checkpoint and ends, and then
+    the exception is raised again.
     """
     callbacks, arguments = checked_callbacks(callback), Arguments()
     parsed = arguments.flags({**flags, "seeds": seeds})
