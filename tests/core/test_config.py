@@ -28,7 +28,7 @@ from rigs import COUNTING, make_config
         ("env_kwargs", ['{"a": true, "b": null}', "{'a': True, 'b': None}"], {"a": 1, "b": None}),
     ],
 )
-def test_values_as_people_write_them(key, spellings, value):
+def test_each_spelling_of_a_value_is_parsed(key, spellings, value):
     assert [parse_flags({key: text})[key] for text in spellings] == [value] * len(spellings)
 
 
@@ -134,7 +134,7 @@ def test_settings_of_other_annotations_read_back_as_they_are_stored():
         apply_settings(Annotated(), {"kind": "c"})
 
 
-def test_another_system_is_refused(monkeypatch, capsys):
+def test_a_system_other_than_linux_is_refused(monkeypatch, capsys):
     monkeypatch.setattr("sys.platform", "darwin")
     assert main(["train"]) == 2
     assert "WSL" in capsys.readouterr().err
@@ -176,7 +176,7 @@ CLEAN = 'steps = 1000000\nenvs_per_actor = 2\n[set]\n"atari.size" = 96\n'
         CLEAN.replace('"', ""),
     ],
 )
-def test_a_config_as_people_save_it(text, tmp_path):
+def test_a_config_is_read_whatever_its_line_endings_and_spellings(text, tmp_path):
     (tmp_path / "c.toml").write_bytes(text.encode())
     expected = {"steps": 10**6, "envs_per_actor": 2, "set": {"atari.size": 96}}
     assert read_config(tmp_path / "c.toml") == expected

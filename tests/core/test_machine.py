@@ -1,4 +1,4 @@
-"""Limits, read from copies of the kernel's files. Real cgroups are in test_memory."""
+"""Tests of memory and CPU limits on copies of the kernel's files. test_memory uses real cgroups."""
 
 import re
 import subprocess
@@ -47,7 +47,7 @@ def test_the_lower_of_memory_high_and_memory_max_counts(high, free, tmp_path):
 
 @pytest.fixture
 def forks():
-    """A process with 64 MiB of its own, and three forks of it that share them."""
+    """A process with 64 MiB of private memory, and three forks that share those pages."""
     code = "import os; x = b'x' * 2**26; os.fork(); os.fork(); os.write(1, b'.'); os.read(0, 1)"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-S", "-c", code], **pipes) as process:

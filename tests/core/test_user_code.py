@@ -1,8 +1,9 @@
-"""What a run takes from users' code: its variables, generators and libraries' defaults."""
+"""Tests of how a run handles users' environment variables, generators and library defaults."""
 
 import copy
 import importlib
 import random
+import subprocess
 import sys
 import textwrap
 
@@ -25,7 +26,7 @@ from ringrl.core.user_code.once_flags import once_flags
 
 @pytest.fixture
 def module(tmp_path, monkeypatch):
-    """Imports text as the user's only module, and leaves nothing of it in this process."""
+    """Imports source text as the user's only module, and removes it after the test."""
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(script_modules, "users_modules", lambda: {"mine": sys.modules["mine"]})
     monkeypatch.setattr(library_defaults, "of_users", {})
@@ -42,13 +43,13 @@ def module(tmp_path, monkeypatch):
     sys.modules.pop("mine", None)
 
 
-def test_a_checksum_fits_many_short_secrets_and_tells_values_apart():
+def test_a_checksum_has_collisions_but_distinguishes_most_values():
     sums = [privacy.checksum("PIN", str(pin)) for pin in range(20_000)]
     assert 19_700 < len(set(sums)) < 19_900  # 20 bits give about 190 collisions
     assert privacy.checksum("PIN", "1") != privacy.checksum("OTHER", "1")
 
 
-def test_only_what_a_module_sets_on_first_use_is_its_processs_own(module):
+def test_once_flags_are_only_the_lazily_initialised_attributes(module):
     mine = module("""
         def connect():
             global client
@@ -101,7 +102,7 @@ GENERATORS = """
 def test_each_process_draws_its_own_numbers_and_the_same_seed_draws_the_same(module, monkeypatch):
     def draws_of_a_process(seed, users_seed=0):
         mine, argument = module(GENERATORS), np.random.default_rng(users_seed)
-        twin = copy.deepcopy(argument)  # as one generator in two arguments arrives
+        twin = copy.deepcopy(argument)  # A generator passed in two arguments is unpickled twice.
         monkeypatch.setattr(pickled_arguments, "loaded", [{"rng": argument}, twin])
         generators.reseed_shared(seed)
         return [*mine.draw(), mine.modern.spawn(1)[0].random(), argument.random(), twin.random()]
@@ -183,3 +184,29 @@ def test_a_variable_that_cannot_be_sent_is_refused(value, words, monkeypatch):
         monkeypatch.setenv("FEE", value)
     with pytest.raises(RefusedError, match=f"FEE.*{words}"):
         variables.to_send(["FEE"])
+
+
+PATCHING = """
+import shutil, subprocess, sys
+from ringrl.agents import dqn
+from ringrl.api.script_state import capture
+from ringrl.core.user_code.pickled_arguments import dumps
+
+shutil.copy(dqn.__file__, "my_dqn.py")
+import my_dqn
+dqn.DQN.loss = my_dqn.DQN.loss = lambda self, *arguments: 0
+in_the_run = '''
+import pickle, sys
+pickle.load(sys.stdin.buffer).restore()
+import my_dqn, ringrl.agents.dqn
+from ringrl.core.user_code import script_modules
+print(*sorted(script_modules.changed))
+'''
+state = dumps("state", capture(["my_dqn:DQN"]))
+subprocess.run([sys.executable, "-W", "error::UserWarning", "-c", in_the_run], input=state)
+"""
+
+
+def test_a_copied_agent_and_a_built_in_one_get_the_scripts_patch_and_nothing_else(tmp_path):
+    done = subprocess.run([sys.executable, "-c", PATCHING], cwd=tmp_path, capture_output=True)
+    assert done.stdout.split() == [b"my_dqn.DQN.loss", b"ringrl.agents.dqn.DQN.loss"], done.stderr

@@ -131,7 +131,7 @@ def test_what_needs_every_combination_is_refused():
             agent.make_policy(spec_of("wide"), 0)
     with pytest.raises(RefusedError, match=r"have a Box.*--algo sac"):
         DQN().make_policy(spec_of("hybrid"), 0)
-    with pytest.raises(RingrlError, match="one of combinations"):
+    with pytest.raises(RingrlError, match="is over combinations"):
         MaskReader(spec_of("wide")).read(np.ones(15**4, bool))
     with pytest.raises(RingrlError, match=r"no mask for action\['tool'\]"):
         MaskReader(spec_of("hybrid")).read(np.ones(7, bool))

@@ -244,7 +244,7 @@ def test_an_exported_policy_runs_without_ringrl(tmp_path):
     [
         (Dict(a=Tuple([Discrete(2), Text(5)])), None, r"observation\['a'\]\[1\] is Text"),
         (Sequence(Discrete(2)), None, "observation is Sequence"),
-        (Dict(), None, "none empty"),
+        (Dict(), None, "None may be empty"),
         (Discrete(2), Box(-np.inf, np.inf, (2,)), r"Box\(-inf, inf.*finite bounds"),
         (Discrete(2), Dict(a=Text(5)), "Text"),
         (Discrete(2), Tuple([Discrete(2), Box(-np.inf, np.inf, (2,))]), "finite bounds"),

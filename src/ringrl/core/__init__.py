@@ -1,1 +1,1 @@
-"""Specs, flags, errors and the algorithm interface: what every part agrees on."""
+"""The definitions that every other package shares: specs, flags, errors and `Algorithm`."""

@@ -1,4 +1,4 @@
-"""Reading an action mask in each of its usual forms, and refusing what could mean two."""
+"""Reads action masks in their common formats, and refuses a mask whose format is ambiguous."""
 
 import functools
 import math
@@ -12,16 +12,21 @@ from ringrl.core.spaces import Array, PartPath, Space, part_name, pick
 from ringrl.core.specs import EnvSpec
 
 MASK_KEY = "action_mask"
-"""The mask's name in an `info`, and in a Dict observation."""
+"""The mask's key in an `info` dict or a Dict observation."""
 
 
 class MaskReader:
-    """Gives a flag for each option of each of the policy's choices. Where it has one choice among
-    combinations, the last element changes fastest."""
+    """Converts an environment's mask to the flat boolean mask that a policy takes.
+
+    The result has one entry per option of each of the policy's choices (see `ActionCoding`). If the
+    policy chooses among all combinations, they are in row-major order.
+    """
 
     def __init__(self, env: EnvSpec, *, is_end_to_end: bool = False) -> None:
-        """`is_end_to_end` says that a flat mask is in sb3-contrib's form, where its length would
-        also fit one flag for each combination."""
+        """Some flat masks have a length that fits two formats: the parts' masks concatenated, as in
+        sb3-contrib, or one entry per combination. `is_end_to_end` selects the first. Without it,
+        those masks are refused.
+        """
         coding = env.action_coding
         self._in_observation = env.observation.parts.get(MASK_KEY)
         self._is_one_choice = coding.is_one_choice
@@ -34,12 +39,15 @@ class MaskReader:
         return self._in_observation is not None
 
     def read_observation(self, stored: Any) -> Array | bool:
-        """The mask that is a part of one stored Dict observation."""
+        """Reads the mask from one stored Dict observation."""
         assert self._in_observation is not None
         return self.read(self._in_observation.unpack(stored[MASK_KEY]))
 
     def read(self, mask: Any) -> Array | bool:
-        """No mask, or one that allows nothing, as at an episode's end, allows everything."""
+        """A missing mask allows every action.
+
+        An all-false mask does too, since environments often give one at the end of an episode.
+        """
         if mask is None:
             return True
         masks = []
@@ -59,7 +67,7 @@ def _part_of(mask: Any, path: PartPath) -> Any:
     except (LookupError, TypeError, ValueError):
         raise RingrlError(
             f"The environment's action mask has no mask for {part_name(path, 'action')}. "
-            "Nest it as the actions are, with None for a part that is free."
+            "Nest the mask like the actions, with None for a part that is not masked."
         ) from None
     return mask
 
@@ -71,22 +79,22 @@ class _LeafReader:
         self._count = math.prod(self._sizes)
 
     def read(self, mask: Any, may_combine: bool) -> list[Array]:
-        """A mask for each element, or one for their combinations."""
+        """Returns one mask per element, or a single mask over their combinations."""
         if mask is None:
             return [np.ones(size, bool) for size in self._sizes]
         if (parts := self._split(mask)) is None and len(self._sizes) > 1 and not may_combine:
             raise RingrlError(
-                "The environment's action mask is one of combinations, but here each part "
-                f"of an action is chosen on its own. {self._advice()}"
+                "The environment's action mask is over combinations, but the policy chooses each "
+                f"part of an action independently. {self._advice()}"
             )
         return list(map(_allowed, parts or [mask]))
 
     def _split(self, mask: Any) -> list[Any] | None:
-        """The mask of each part, or None if it is a mask of combinations."""
+        """Returns one mask per element, or None if `mask` is over combinations."""
         sizes = self._sizes
         if len(sizes) > 1 and (rows := list(_rows(mask))):
             lengths = [len(row) for row in rows]
-            if isinstance(mask, tuple):  # as in Gymnasium, always one for each part
+            if isinstance(mask, tuple):  # Gymnasium's tuple format always has one mask per part.
                 if lengths != sizes:
                     raise RingrlError(
                         f"The environment's action mask has parts of lengths {lengths}. "
@@ -101,7 +109,7 @@ class _LeafReader:
         shape = _shape_of(mask)
         size = math.prod(shape) if shape else 0
         if self._space.kind == "MultiBinary" and shape == self._space.shape and _is_int8(mask):
-            # Gymnasium's form: 0 and 1 fix a switch, and 2 leaves it free.
+            # In Gymnasium's format, 0 and 1 force that value, and 2 allows both.
             return [[value != 1, value != 0] for value in mask.flat]
         if len(sizes) > 1 and shape == (sum(sizes),):
             if size == self._count and not self._is_end_to_end:
@@ -109,10 +117,10 @@ class _LeafReader:
             return np.split(np.asarray(mask), np.cumsum(sizes)[:-1])
         if size == self._count:
             return None
-        came = f"has {size} entries" if shape else f"is {mask!r:.80}"
+        found = f"has {size} entries" if shape else f"is {mask!r:.80}"
         by_part = f" {self._advice()}" if len(sizes) > 1 else ""
         raise RingrlError(
-            f"The environment's action mask {came}, but it has {self._count} actions." + by_part
+            f"The environment's action mask {found}, but it has {self._count} actions." + by_part
         )
 
     def _ambiguous(self, meanings: str) -> RingrlError:
@@ -126,7 +134,7 @@ class _LeafReader:
 
 
 def _rows(mask: Any) -> Iterator[Any]:
-    """The innermost sequences of nested ones. None for a flat mask."""
+    """Yields the innermost rows of a nested mask. A flat mask yields nothing."""
     if isinstance(mask, tuple | list) or np.ndim(mask) > 1:
         for item in mask:
             shape = _shape_of(item)
@@ -141,7 +149,7 @@ def _rows(mask: Any) -> Iterator[Any]:
 def _shape_of(mask: Any) -> tuple[int, ...] | None:
     try:
         return tuple(np.shape(mask))
-    except ValueError:  # rows of uneven length
+    except ValueError:  # The rows differ in length.
         return None
 
 

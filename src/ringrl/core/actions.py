@@ -1,13 +1,13 @@
-"""How an action of any space looks to a policy, and in the ring.
+"""Converts between an environment's actions and the form that policies and the ring use.
 
-Its Boxes are numbers from -1 to 1, end to end. Its discrete elements are choices, counted from 0.
+Boxes are rescaled to [-1, 1] and concatenated. Each discrete element is a choice, counted from 0.
 
-    only Boxes                      float32 [numbers]
-    few enough combinations         int64, one choice among them all
-    more                            int64 [choices]
-    Boxes and discrete elements     float32 [numbers + choices]
+    only Boxes                      float32 [dimensions]
+    up to 4,096 combinations        int64, one index over all combinations
+    more combinations               int64 [choices]
+    Boxes and discrete elements     float32 [dimensions + choices]
 
-A mask has a flag for each option of each choice, end to end.
+A mask has one entry per option of each choice, concatenated.
 """
 
 import math
@@ -25,16 +25,17 @@ class ActionCoding:
         self.boxes = {path: leaf for path, leaf in space.leaves() if leaf.kind == "Box"}
         self.discrete = {path: leaf for path, leaf in space.leaves() if leaf.kind != "Box"}
         self.numbers = sum(math.prod(leaf.shape) for leaf in self.boxes.values())
+        """The number of continuous action dimensions."""
         self.sizes = [size for leaf in self.discrete.values() for size in leaf.sizes()]
-        """Of each discrete element."""
+        """The number of values that each discrete element can take."""
         self.is_one_choice = not self.boxes and (
             len(self.sizes) == 1 or math.prod(self.sizes) <= MOST_COMBINATIONS
         )
         self.choices = [math.prod(self.sizes)] if self.is_one_choice else self.sizes
-        """The options of each."""
+        """The number of options in each choice that the policy makes."""
         self.options = sum(self.choices)
         self.width = self.numbers + self.options
-        """With each choice one-hot."""
+        """The length of an action when each choice is one-hot encoded."""
 
     @property
     def policy_space(self) -> Space:
@@ -48,7 +49,7 @@ class ActionCoding:
         return Space((len(low),), dtype, kind, low, high)
 
     def for_env(self, chosen: Array) -> Array:
-        """A policy's actions -> [N] values of the space, which are structured if it has parts."""
+        """Converts N policy actions to the environment's, structured if the space has parts."""
         if self.is_one_choice:
             chosen = np.stack(np.unravel_index(chosen, self.sizes), -1)
         chosen = chosen.reshape(len(chosen), -1)
@@ -57,15 +58,15 @@ class ActionCoding:
             low, high = leaf.bounds()
             values = chosen[:, first : (first := first + low.size)].reshape(-1, *low.shape)
             if leaf.kind == "Box":
-                shares = (values.astype(float) + 1) / 2
-                values = (low * (1 - shares) + high * shares).clip(low, high)
+                fractions = (values.astype(float) + 1) / 2
+                values = (low * (1 - fractions) + high * fractions).clip(low, high)
                 pick(actions, path)[...] = values if low.dtype.kind == "f" else values.round()
             else:
                 pick(actions, path)[...] = values.astype(np.int64) + low
         return actions
 
     def for_policy(self, taken: Array) -> Array:
-        """The reverse of `for_env`."""
+        """Converts the environment's actions to the policy's form. It inverts `for_env`."""
         columns = []
         for path, leaf in (self.boxes | self.discrete).items():
             values, (low, high) = pick(taken, path), leaf.bounds()
@@ -81,7 +82,7 @@ class ActionCoding:
         return chosen
 
     def random(self, rng: np.random.Generator, masks: Array) -> Array:
-        """A policy's action for each of the masks, which are [N, options]."""
+        """Draws a uniformly random allowed action for each row of `masks`, [N, options]."""
         columns = [rng.uniform(-1, 1, (len(masks), self.numbers))]
         draws = np.where(masks, rng.random(masks.shape), -1)
         for part in np.split(draws, np.cumsum(self.choices, dtype=int), 1)[:-1]:

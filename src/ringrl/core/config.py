@@ -1,4 +1,4 @@
-"""The flags of a run. The command line, config files and their help all come from one class."""
+"""The flags of a run. `RunConfig` defines the command line, the config files and their help."""
 
 import ast
 import json
@@ -23,10 +23,10 @@ Flags = dict[str, Any]
 """The flags that the user gave, parsed, under the names of RunConfig's fields."""
 
 FREE = math.inf
-"""The `samples_per_insert` that throttles neither side."""
+"""The `samples_per_insert` at which neither the actors nor the learner wait for the other."""
 
 BY_SPACE = "auto"
-"""The `algo` that stands for the action space's default, until the probe has seen that space."""
+"""The `algo` that means "the default for the action space". It is resolved after the probe."""
 
 OWN_LOOP = "own-loop"
 """The `algo` of a run whose learner is a user's own loop."""
@@ -35,16 +35,16 @@ NO_ENV = "none"
 """The `env` of a run that has only a data set."""
 
 CORES = "cores"
-"""Beside the flags of a run that shares the machine with other seeds: its share of the cores."""
+"""An internal flag that gives the number of cores a run may use when seeds train in parallel."""
 
 STOP_CRITERIA = frozenset({"steps", "updates", "time", "stop_return"})
 WHOLE_RUN = STOP_CRITERIA - {"stop_return"}
-"""A run that has reached one of these ends with an evaluation."""
+"""The stop criteria that trigger a final evaluation when a run reaches them."""
 
 
 def _parse_text(value: object) -> str:
     if not isinstance(value, str) or not value.strip():
-        raise ValueError("some text")
+        raise ValueError("a non-empty string")
     return value
 
 
@@ -97,7 +97,8 @@ def parse_keywords(value: object) -> dict[str, Any]:
             try:
                 value = json.loads(value)
             except ValueError:
-                value = ast.literal_eval(value.strip())  # Python's quotes, True and None
+                # Accept Python literals too: single quotes, True and None.
+                value = ast.literal_eval(value.strip())
         if isinstance(value, dict):
             return dict(json.loads(json.dumps(value)))
     except (ValueError, SyntaxError, TypeError):
@@ -106,14 +107,14 @@ def parse_keywords(value: object) -> dict[str, Any]:
 
 
 def storable(value: object) -> Any:
-    """A setting as TOML can hold it, and as `--set` reads it back."""
+    """Converts a setting to a value that TOML can hold and `--set` can read back."""
     if type(value) in (list, tuple):
         return list(map(storable, cast(Iterable[object], value)))
     return value if type(value) in (bool, int, float) else str(value)
 
 
 def _parse_settings(value: object) -> dict[str, Any]:
-    """Takes KEY=VALUE pairs or nested tables, and gives dotted keys."""
+    """Flattens KEY=VALUE pairs or nested tables into a dict with dotted keys."""
     if isinstance(value, list) and all(isinstance(pair, str) and "=" in pair for pair in value):
         value = dict(pair.split("=", 1) for pair in value)
     if not isinstance(value, dict):
@@ -137,8 +138,10 @@ _parse_count_or_zero = partial(parse_count, least=0)
 
 @dataclass(frozen=True, kw_only=True)
 class RunConfig:
-    """A run's flags with every default filled in. A field with no default here gets one from
-    the machine, the environment's spaces or the algorithm."""
+    """A run's flags, with every default filled in.
+
+    A field without a default here gets one from the machine, the spaces or the algorithm.
+    """
 
     env: str = _flag(
         _parse_text,
@@ -147,9 +150,11 @@ class RunConfig:
         default="CartPole-v1",
     )
     env_kwargs: dict[str, Any] = _flag(
-        parse_keywords, "JSON", "arguments for the environment", default_factory=dict
+        parse_keywords, "JSON", "the environment's keyword arguments", default_factory=dict
     )
-    max_episode_steps: int | None = _flag(parse_count, "N", "truncate episodes here", default=None)
+    max_episode_steps: int | None = _flag(
+        parse_count, "N", "truncate episodes after N steps", default=None
+    )
     wrapper: list[str] = _flag(
         _parse_texts,
         "WRAPPER",
@@ -157,7 +162,7 @@ class RunConfig:
         default_factory=list,
     )
     frame_stack: int | None = _flag(
-        parse_count, "N", "observations that the policy sees at once (Atari: 4)", default=None
+        parse_count, "N", "stack the last N observations (default: 4 for Atari)", default=None
     )
     algo: str = _flag(
         _parse_text,
@@ -166,7 +171,10 @@ class RunConfig:
         default=BY_SPACE,
     )
     encoder: str | None = _flag(
-        _parse_text, "FACTORY", "your own nn.Module: path/file.py:Name or module:Name", default=None
+        _parse_text,
+        "FACTORY",
+        "your own encoder, an nn.Module: path/file.py:Name or module:Name",
+        default=None,
     )
     set: dict[str, Any] = _flag(
         _parse_settings,
@@ -175,24 +183,26 @@ class RunConfig:
         default_factory=dict,
     )
 
-    actors: int = _flag(_parse_count_or_zero, "N", "actor processes (default: from the cores)")
+    actors: int = _flag(
+        _parse_count_or_zero, "N", "actor processes (default: based on the core count)"
+    )
     envs_per_actor: int = _flag(
-        parse_count, "N", "environments in each (default: up to 8; 1 if slow)"
+        parse_count, "N", "environments per actor (default: up to 8, or 1 if they are slow)"
     )
     max_actors: int = _flag(
-        _parse_count_or_zero, "N", "actors to leave room for, those of `ringrl actor` included"
+        _parse_count_or_zero, "N", "the most local actors, including any that `ringrl actor` adds"
     )
     listen: str | None = _flag(
-        parse_address, "HOST:PORT", "accept actors from other machines here", default=None
+        parse_address, "HOST:PORT", "accept remote actors at this address", default=None
     )
     remote_actors: int = _flag(
         _parse_count_or_zero,
         "N",
-        "more room, for remote actors (8 with --listen); Ray starts so many",
+        "the most remote actors (default: 8 with --listen); with Ray, the number to start",
         default=0,
     )
     ray_address: str | None = _flag(
-        _parse_text, "ADDRESS", "a Ray cluster, on which to place --remote-actors", default=None
+        _parse_text, "ADDRESS", "the Ray cluster that runs --remote-actors", default=None
     )
     send_env: list[str] = _flag(
         _parse_variables,
@@ -201,7 +211,7 @@ class RunConfig:
         default_factory=list,
     )
     serial: bool = _flag(
-        parse_switch, "", "everything in one process, reproducible from the seed", default=False
+        parse_switch, "", "run in one process, reproducibly from the seed", default=False
     )
 
     steps: int | None = _flag(parse_count, "N", "stop after this many agent steps", default=None)
@@ -210,26 +220,32 @@ class RunConfig:
     stop_return: float | None = _flag(
         parse_number,
         "R",
-        "stop at this mean return: of evaluation where that is on, else of training episodes",
+        "stop at this mean evaluation return, or mean training return if evaluation is off",
         default=None,
     )
     eval_env: str | None = _flag(
-        _parse_text, "ENV", "what evaluation plays (default: --env)", default=None
+        _parse_text, "ENV", "the evaluation environment (default: --env)", default=None
     )
     eval_env_kwargs: dict[str, Any] | None = _flag(
-        parse_keywords, "JSON", "its arguments (default: --env-kwargs, for --env)", default=None
+        parse_keywords,
+        "JSON",
+        "the evaluation environment's arguments (default: --env-kwargs, if it is --env)",
+        default=None,
     )
     eval_every: int = _flag(
-        _parse_count_or_zero, "N", "steps between greedy evaluations; 0 is never", default=0
+        _parse_count_or_zero, "N", "steps between greedy evaluations; 0 turns them off", default=0
     )
-    eval_episodes: int = _flag(parse_count, "N", "episodes in an evaluation", default=20)
+    eval_episodes: int = _flag(parse_count, "N", "episodes per evaluation", default=20)
     eval_max_steps: int = _flag(
-        parse_count, "N", "the longest that an evaluation episode may be", default=27_000
+        parse_count, "N", "truncate evaluation episodes after N steps", default=27_000
     )
 
-    seed: int = _flag(_parse_count_or_zero, "N", "the source of all randomness", default=0)
+    seed: int = _flag(_parse_count_or_zero, "N", "the random seed", default=0)
     seeds: int | None = _flag(
-        parse_count, "N", "so many runs, from --seed up, in seed-0 and so on", default=None
+        parse_count,
+        "N",
+        "train N runs with consecutive seeds from --seed, in folders seed-0, seed-1 and so on",
+        default=None,
     )
     device: str = _flag(
         _parse_matching(r"auto|cpu|cuda(:(0|[1-9]\d*))?", "auto, cpu, cuda or cuda:N"),
@@ -240,7 +256,7 @@ class RunConfig:
     precision: str = _flag(
         _parse_matching("auto|fp32|bf16", "auto, fp32 or bf16"),
         "TYPE",
-        "auto, fp32 or bf16; auto is bf16 for images on a device that has it",
+        "auto, fp32 or bf16; auto is bf16 for images on a device that supports it",
         default="auto",
     )
     accelerate: bool = _flag(
@@ -249,22 +265,30 @@ class RunConfig:
         "compile the update and the policy; off is plain eager PyTorch",
         default=True,
     )
-    threads: int = _flag(parse_count, "N", "the learner's threads (default: from the cores)")
+    threads: int = _flag(
+        parse_count, "N", "the learner's threads (default: based on the core count)"
+    )
     tune_threads: bool = _flag(
-        parse_switch, "", "use fewer threads while that is faster (default: without --threads)"
+        parse_switch,
+        "",
+        "use fewer threads when that is faster (default: on, unless --threads is given)",
     )
 
     replay_capacity: int | None = _flag(
-        parse_count, "N", "the replay buffer's transitions", default=None
+        parse_count, "N", "the replay buffer's size in transitions", default=None
     )
-    replay_memory: int | None = _flag(parse_size, "SIZE", "or its bytes", default=None)
+    replay_memory: int | None = _flag(
+        parse_size, "SIZE", "the replay buffer's size in bytes", default=None
+    )
     memory_limit: int | None = _flag(
-        parse_size, "SIZE", "a budget for the whole run (default: what is free)", default=None
+        parse_size, "SIZE", "the whole run's memory budget (default: the free memory)", default=None
     )
 
-    batch_size: int = _flag(parse_count, "N", "samples in an update")
+    batch_size: int = _flag(parse_count, "N", "samples per update")
     samples_per_insert: float = _flag(
-        _parse_ratio, "RATIO", "the replay ratio; 'free' throttles neither side"
+        _parse_ratio,
+        "RATIO",
+        "the replay ratio, in samples drawn per step collected; 'free' turns throttling off",
     )
     learning_starts: int = _flag(_parse_count_or_zero, "N", "steps before the first update")
 
@@ -283,18 +307,24 @@ class RunConfig:
     show_kwarg: list[str] = _flag(
         _parse_texts,
         "NAME",
-        "show this one of --env-kwargs in reports, trackers and exports; repeatable",
+        "show this key of --env-kwargs in reports, trackers and exports; repeatable",
         default_factory=list,
     )
     quiet: bool = _flag(parse_switch, "", "print only warnings and errors", default=False)
     run_dir: str | None = _flag(
-        _parse_text, "DIR", "where the run lives (default: a new folder in runs/)", default=None
+        _parse_text, "DIR", "the run's folder (default: a new folder in runs/)", default=None
     )
     resume: bool = _flag(
-        parse_switch, "", "continue the run in --run-dir; flags override its own", default=False
+        parse_switch,
+        "",
+        "continue the run in --run-dir; flags override the stored ones",
+        default=False,
     )
     init_from: str | None = _flag(
-        _parse_text, "DIR", "start from this run's weights, with an empty replay", default=None
+        _parse_text,
+        "DIR",
+        "start from this run's weights, with an empty replay buffer",
+        default=None,
     )
     prefill: str | None = _flag(
         _parse_text,
@@ -303,20 +333,32 @@ class RunConfig:
         default=None,
     )
     demonstrations: str | None = _flag(
-        _parse_text, "DATA", "such a data set, never evicted and in every batch", default=None
+        _parse_text,
+        "DATA",
+        "a data set that is never evicted and fills part of every batch",
+        default=None,
     )
     dataset: str | None = _flag(
-        _parse_text, "DATA", "learn offline from one, with no actors; --env evaluates", default=None
+        _parse_text,
+        "DATA",
+        "train offline on a data set, with no actors; --env is used only for evaluation",
+        default=None,
     )
     record: bool = _flag(
         parse_switch, "", "keep every transition on disk, for `export --recording`", default=False
     )
     script_state: dict[str, str] = _flag(parse_keywords, "", "", default_factory=dict)
-    """What the calling program had set up, such as a registered id. With no help, it is no flag."""
+    """Checksums of the calling script's state, such as registered ids.
+
+    It has no help text, so it is not a command-line flag.
+    """
     agents: int = _flag(parse_count, "", "", default=1)
-    """In each environment, as the probe found."""
+    """The number of agents in each environment, as found by the probe."""
     versions: dict[str, str] = _flag(parse_keywords, "", "", default_factory=dict)
-    """The packages that trained the run. One that changed at a resume reads "1.0, then 1.1"."""
+    """The versions of the packages that trained the run.
+
+    A version that changed on resuming reads "1.0, then 1.1".
+    """
 
     @property
     def streams_per_actor(self) -> int:
@@ -324,7 +366,7 @@ class RunConfig:
 
     @property
     def streams(self) -> int:
-        """The most that can write to the ring at once. A stream is one agent's steps."""
+        """The most streams that can write to the ring at once. A stream is one agent's steps."""
         return (self.max_actors + self.remote_actors) * self.streams_per_actor
 
 
@@ -342,7 +384,7 @@ def unknown_option(
     flags: Collection[str],
     settings: Collection[str],
 ) -> RefusedError:
-    """The error for an unknown flag, keyword or setting. It says what was meant, of any kind."""
+    """Builds the error for an unknown flag, keyword or setting, with the likely intended name."""
     unknown = f"Unknown {kind} {name!r}."
     if (found := meant_name(name, [*flags, *settings])) is None:
         listed = f" These are known: {', '.join(settings)}." if kind == "setting" else ""
@@ -365,7 +407,7 @@ def unknown_option(
 def merge_flags(stored: Flags, given: Flags) -> Flags:
     merged = stored | given | {"set": stored.get("set", {}) | given.get("set", {})}
     if "max_actors" not in given and merged.get("max_actors", math.inf) < given.get("actors", 0):
-        del merged["max_actors"]  # or the file would overrule the flag
+        del merged["max_actors"]  # The stored limit must not override the new --actors.
     return merged
 
 

@@ -1,4 +1,4 @@
-"""Errors whose message is all that the user needs: they are shown without a traceback."""
+"""Errors that are shown without a traceback, because their message is all that the user needs."""
 
 import contextlib
 from collections.abc import Iterable, Iterator
@@ -13,13 +13,16 @@ class RingrlError(Exception):
 
 
 class RefusedError(RingrlError):
-    """The run cannot start: bad input, or it does not fit."""
+    """The run cannot start, because its input is invalid or it does not fit in memory."""
 
     exit_code = 2
 
 
 class RingrlWarning(UserWarning):
-    """The run goes on, but may not do what the user expects. From any process, it reaches them."""
+    """The run continues, but may not do what the user expects.
+
+    Workers forward these to the user.
+    """
 
 
 def refuse_newer_format(path: object, found: int, known: int) -> None:
@@ -43,7 +46,7 @@ def needing_extra(extra: str, purpose: str) -> Iterator[None]:
 
 
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> RefusedError:
-    """The error for a misspelt name, with a related one if there is any."""
+    """Builds the error for an unknown name, and suggests the nearest known name if one is close."""
     nearest = nearest_name(name, known)
     hint = f" The nearest is {nearest!r}." if nearest else ""
     return RefusedError(f"Unknown {kind} {name!r}.{hint}")

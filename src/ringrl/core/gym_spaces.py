@@ -1,4 +1,4 @@
-"""Gymnasium's spaces to ringrl's and back. Those of the old `gym` package have the same names."""
+"""Converts between Gymnasium's spaces and `Space`. The old `gym` package's spaces work too."""
 
 import copy
 import math
@@ -13,10 +13,11 @@ from ringrl.core.errors import RefusedError
 from ringrl.core.spaces import Array, PartPath, Space, part_name
 
 _KINDS = ("Box", "Discrete", "MultiDiscrete", "MultiBinary", "Dict", "Tuple")
+_SUPPORTED = f"ringrl takes {', '.join(_KINDS)}. None may be empty, and Dict keys must be strings."
 _MOST_BOUNDS = 1024
 _MOST_SENT_BYTES = 170_000
 _LARGEST_ACTION = 1e18
-"""A bound beyond this stands for "none", as the greatest value of a type does."""
+"""A bound this large means "unbounded", as does the maximum of a wide integer type."""
 
 
 def read_observation_space(space: Any) -> Space:
@@ -39,10 +40,7 @@ def _read_action_leaf(space: Any, path: PartPath) -> Space:
     kind = _kind_of(space)
     what = f"The space of the {part_name(path, 'action')}" if path else "The action space"
     if kind in (None, "Dict", "Tuple"):
-        raise RefusedError(
-            f"{what} is {space}, but ringrl takes {', '.join(_KINDS)}: none empty, and with text "
-            "for keys."
-        )
+        raise RefusedError(f"{what} is {space}, but {_SUPPORTED}")
     actions = _read_leaf(str(kind), space, what)
     low, high = actions.bounds()
     if kind == "Box":
@@ -55,8 +53,8 @@ def _read_action_leaf(space: Any, path: PartPath) -> Space:
             )
         if not np.array_equal([low, high], [space.low, space.high]):
             raise RefusedError(
-                f"{what} is {space}, but ringrl takes at most {_MOST_BOUNDS:,} numbers "
-                "with bounds of their own. Wrap it in gymnasium.wrappers.RescaleAction."
+                f"{what} is {space}, but ringrl takes at most {_MOST_BOUNDS:,} dimensions "
+                "with differing bounds. Wrap it in gymnasium.wrappers.RescaleAction."
             )
     elif low.size > _MOST_BOUNDS:
         raise RefusedError(
@@ -77,7 +75,7 @@ def to_gymnasium(space: Space, stack: int = 1) -> spaces.Space[Any]:
         )
     dtype: Any = np.dtype(space.dtype)
     low, high = space.bounds()
-    if stack > 1:  # with the zeros that come before an episode's start
+    if stack > 1:  # The bounds must include the zeros that pad an episode's start.
         zero = dtype.type(0)
         low, high = (
             np.stack([np.minimum(low, zero)] * stack),
@@ -93,7 +91,7 @@ def to_gymnasium(space: Space, stack: int = 1) -> spaces.Space[Any]:
 
 
 def _sent_bytes(space: Space) -> int:
-    """At most, in the message that tells each process of the run."""
+    """An upper bound on the space's size in the message that describes the run to each process."""
     own = 30 + 9 * (len(space.low) + len(space.high)) + 3 * len(space.shape)
     return own + sum(len(name.encode()) + _sent_bytes(part) for name, part in space.parts.items())
 
@@ -124,7 +122,7 @@ def _read_observation_leaf(space: Any, path: PartPath) -> Space:
     )
     raise RefusedError(
         f"The space of the {part_name(path)} is {space!s:.100}, which has no fixed layout in "
-        f"memory. ringrl takes {', '.join(_KINDS)}: none empty, and with text for keys. {way_out}"
+        f"memory. {_SUPPORTED} {way_out}"
     )
 
 
@@ -144,7 +142,7 @@ def _is_gymnasiums(space: object) -> bool:
 
 
 def _read_leaf(kind: str, space: Any, what: str) -> Space:
-    """A constructor checks little, and nothing checks a subclass or a space changed later."""
+    """Also validates the space. Gymnasium checks little, and never a subclass or a later edit."""
     try:
         shape, dtype = tuple(map(int, space.shape)), np.dtype(space.dtype)
         if kind == "Box":
@@ -175,7 +173,7 @@ def _read_leaf(kind: str, space: Any, what: str) -> Space:
 
 
 def _require_usual_meaning(space: Any, actions: Space) -> None:
-    """A subclass may mean something else, such as numbers that sum to 1 or a one-hot vector."""
+    """Refuses a subclass that adds constraints, such as a simplex or a one-hot vector."""
     low, high = actions.bounds()
     rng = np.random.default_rng(0)
     between = low + rng.random((64, *low.shape)) * (high.astype(float) - low)
@@ -200,7 +198,8 @@ def _require_usual_meaning(space: Any, actions: Space) -> None:
 
 
 def _compact(bounds: Array, widest: Any) -> tuple[float, ...]:
-    ends = (bounds.min().item() + 0, bounds.max().item() + 0)  # + 0 makes a bool a number
+    """Returns one bound per element, or only the widest if they are all equal or too many."""
+    ends = (bounds.min().item() + 0, bounds.max().item() + 0)  # Adding 0 turns a bool into an int.
     if ends[0] == ends[1] or bounds.size > _MOST_BOUNDS:
         return (widest(ends),)
     return tuple(bound + 0 for bound in bounds.ravel().tolist())

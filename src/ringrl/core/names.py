@@ -1,7 +1,7 @@
-"""What to say of an unknown name: a related one, or nothing.
+"""Suggests the name that the user meant when a flag or a setting is unknown.
 
-A name may be misspelt, may be another library's, or may be of the other kind: an algorithm's
-setting that was given as a flag, or the reverse.
+The name may be misspelt, or come from another library. It may also be an algorithm's setting that
+was given as a flag, or the reverse.
 """
 
 import difflib
@@ -63,18 +63,18 @@ _OTHER_LIBRARIES = {
     "temperature": "ent_coef initial_alpha",
     "entropy_per_action": "target_entropy",
 }
-"""Ours, and what Stable-Baselines3, its Zoo, RLlib and CleanRL call it."""
+"""Maps each ringrl name to its equivalents in Stable-Baselines3, RL Zoo, RLlib and CleanRL."""
 _OURS = {theirs: ours for ours, names in _OTHER_LIBRARIES.items() for theirs in names.split()}
 
-_NOT_THE_SAME = {
+_CAUTIONS = {
     "checkpoint_every": "It is a duration.",
     "encoder": "It is an nn.Module. The built-in network follows the spaces, and its widths are "
     "the setting hidden.",
-    "entropy_per_action": "It is for each number in an action.",
+    "entropy_per_action": "It is per action dimension.",
     "epsilon_steps": "It counts steps.",
     "eval_every": "It counts the steps of all environments together.",
     "run_dir": "TensorBoard's events and the checkpoints are written there.",
-    "samples_per_insert": "It is the batch size times the updates for each environment step.",
+    "samples_per_insert": "It is the batch size times the updates per environment step.",
     "target_every": "It counts updates, not steps.",
 }
 
@@ -88,31 +88,40 @@ SETTINGS = (
     *("simulations", "target_every", "tau", "temperature", "unroll", "v_max", "v_min"),
     "weight_decay",
 )
-"""The built-in agents' better-known ones. A flag is read before any agent is loaded."""
+"""The built-in agents' common settings, listed here because flags are parsed before any agent is
+imported.
+"""
 
 
 def nearest_name(name: str, known: Iterable[str]) -> str | None:
-    """One that differs by a slip of the hand, or that has all of its words."""
-    plain, by_plain = _plain(name), {_plain(candidate): candidate for candidate in sorted(known)}
-    # In a short name one slip is a large share, so there the length must match instead.
-    as_long = [candidate for candidate in by_plain if len(candidate) == len(plain) <= 5]
+    """Returns the known name that differs by a typo, or that contains every word of `name`."""
+    plain, by_plain = (
+        _normalized(name),
+        {_normalized(candidate): candidate for candidate in sorted(known)},
+    )
+    # One typo is a large fraction of a short name, so short names of equal length get a lower
+    # cutoff.
+    same_length = [candidate for candidate in by_plain if len(candidate) == len(plain) <= 5]
     words = set(plain.split("_"))
     related = (
         difflib.get_close_matches(plain, by_plain, n=1, cutoff=0.8)
-        or difflib.get_close_matches(plain, as_long, n=1, cutoff=0.66)
+        or difflib.get_close_matches(plain, same_length, n=1, cutoff=0.66)
         or sorted((other for other in by_plain if words <= set(other.split("_"))), key=len)
     )
     return by_plain[related[0]] if related else None
 
 
 def meant_name(name: str, known: Iterable[str]) -> tuple[str, str] | None:
-    """As `nearest_name`, but it knows other libraries' too. Also gives a caution, or ""."""
+    """Works like `nearest_name`, but also recognises other libraries' names.
+
+    Returns ringrl's name, and a caution if its meaning differs or else "".
+    """
     known = list(known)
     found = nearest_name(name, [*known, *_OURS])
     if found is None or found in known:
         return None if found is None else (found, "")
-    return (_OURS[found], _NOT_THE_SAME.get(_OURS[found], "")) if _OURS[found] in known else None
+    return (_OURS[found], _CAUTIONS.get(_OURS[found], "")) if _OURS[found] in known else None
 
 
-def _plain(name: str) -> str:
+def _normalized(name: str) -> str:
     return "_".join(re.findall(r"[^\W_]+", name.lower()))

@@ -1,6 +1,6 @@
-"""Counts, sizes and durations, as people write and read them.
+"""Parses and formats counts, sizes and durations, such as "1M", "2GiB" and "30m".
 
-A parser takes text or a number, and raises a ValueError that says what is allowed.
+Each parser takes text or a number. On bad input it raises a ValueError that says what is allowed.
 """
 
 import math

@@ -1,7 +1,7 @@
-"""A Gymnasium space as plain data, which can be sent, stored, and laid out in memory.
+"""A Gymnasium space as plain data, which can be sent, stored and laid out in memory.
 
-An observation of any space is one item of one numpy dtype: a Dict or a Tuple is a structured one.
-So only what produces or consumes observations has to know of their parts.
+Every observation is one item of a numpy dtype, which is a structured dtype for a Dict or a Tuple.
+Only the code that produces or consumes observations needs to know about their parts.
 """
 
 import math
@@ -16,7 +16,7 @@ Array = NDArray[Any]
 PartPath = tuple[str, ...]
 
 SMALLEST_IMAGE = 36
-"""The default CNN's three convolutions leave one pixel of it."""
+"""The smallest side that the default CNN accepts. Its three convolutions reduce it to one pixel."""
 _SMALLEST_GRID, _LARGEST_GRID = 5, 64
 
 
@@ -31,14 +31,14 @@ class ImageLayout(NamedTuple):
 class Space:
     shape: tuple[int, ...]
     dtype: str
-    """Empty for a Dict or a Tuple."""
+    """The numpy dtype's name, which is empty for a Dict or a Tuple."""
     kind: str = "Box"
     """The name of Gymnasium's class."""
     low: tuple[float, ...] = (-math.inf,)
     high: tuple[float, ...] = (math.inf,)
-    """Inclusive. One for all elements, or one for each."""
+    """The bounds are inclusive. Each has one value for all elements, or one value per element."""
     parts: dict[str, "Space"] = field(default_factory=dict)
-    """A Tuple's are called "0", "1" and so on."""
+    """The subspaces of a Dict or a Tuple. A Tuple's are named "0", "1" and so on."""
 
     @classmethod
     def discrete(cls, count: int, start: int = 0) -> Self:
@@ -69,7 +69,10 @@ class Space:
 
     @property
     def image_layout(self) -> ImageLayout | None:
-        """Reads a Box as HW, HWC or CHW. None if it is no image, or too small for the CNN."""
+        """Reads a Box as HW, HWC or CHW.
+
+        Returns None if it is not an image that the CNN accepts.
+        """
         match self.kind, self.shape:
             case "Box", (height, width):
                 layout = ImageLayout(1, height, width, False)
@@ -83,8 +86,10 @@ class Space:
 
     @property
     def grid_layout(self) -> ImageLayout | None:
-        """Of an image that is too small for `image_layout`, such as a board. A Box of floats with
-        two dimensions is none: that is usually a table."""
+        """The layout of an image that is too small for `image_layout`, such as a game board.
+
+        A two-dimensional Box of floats does not count, since it is usually a table.
+        """
         if self.kind != "Box" or self.image_layout:
             return None
         match self.shape:
@@ -101,7 +106,7 @@ class Space:
 
     @property
     def is_measurement(self) -> bool:
-        """Numbers in units of their own: no category, bit, or image of bytes."""
+        """Whether the values have arbitrary units, unlike categories, booleans and uint8 images."""
         is_picture = self.image_layout is not None and self.dtype == "uint8"
         return self.kind == "Box" and self.dtype != "bool" and not is_picture
 
@@ -120,11 +125,11 @@ class Space:
             yield from part.leaves((*path, name))
 
     def nest(self, parts: dict[str, Any]) -> Any:
-        """Something for each of its parts, as a dict for a Dict and a tuple for a Tuple."""
+        """Arranges one value per part as a dict for a Dict space, or a tuple for a Tuple space."""
         return parts if self.kind == "Dict" else tuple(parts.values())
 
     def unpack(self, values: Any) -> Any:
-        """One stored value or an array of them, in dicts and tuples as Gymnasium has them."""
+        """Converts one stored value, or an array of them, to Gymnasium's dicts and tuples."""
         if not self.parts:
             return int(values) if self.kind == "Discrete" and not np.ndim(values) else values
         return self.nest({name: part.unpack(values[name]) for name, part in self.parts.items()})
@@ -135,12 +140,12 @@ class Space:
         return low.reshape(self.shape), high.reshape(self.shape)
 
     def sizes(self) -> list[int]:
-        """How many values each element can take, where they are whole numbers."""
+        """Returns the number of values that each element of an integer space can take."""
         low, high = self.bounds()
         return [int(b) - int(a) + 1 for a, b in zip(low.flat, high.flat, strict=True)]
 
     def __str__(self) -> str:
-        """All that a network depends on."""
+        """Describes only the properties of the space that a network depends on."""
         if self.parts:
             return f"{self.kind}({', '.join(f'{k}: {part}' for k, part in self.parts.items())})"
         if self.is_categorical:
@@ -150,7 +155,7 @@ class Space:
 
 
 def pick(values: Any, path: PartPath) -> Any:
-    """One part of a structured array, or of nested dicts and tuples."""
+    """Returns the part at `path` of a structured array, or of nested dicts and tuples."""
     for name in path:
         values = values[int(name) if isinstance(values, tuple | list) else name]
     return values

@@ -1,4 +1,4 @@
-"""What the processes of a run agree on before the first step."""
+"""The shapes and settings that all processes of a run agree on before the first step."""
 
 import math
 from collections.abc import Mapping
@@ -37,12 +37,13 @@ def specs_of(arrays: Mapping[str, Array]) -> dict[str, ArraySpec]:
 @dataclass(frozen=True, kw_only=True)
 class EnvSpec:
     observation: Space
-    """One frame, before stacking."""
+    """The space of a single frame, before stacking."""
     action: Space
     frame_stack: int = 1
     has_action_masks: bool = False
     is_atari: bool = False
-    """There it is the custom to learn from clipped rewards, and to call a stack an observation."""
+    """By Atari convention, agents learn from clipped rewards and an observation is a frame stack.
+    """
     solved_return: float | None = None
 
     @classmethod
@@ -62,7 +63,7 @@ class EnvSpec:
 
     @property
     def action_count(self) -> int:
-        """Discrete actions are 0 to `action_count - 1` everywhere but inside the environment."""
+        """The number of discrete actions. Outside the environment, they are numbered from 0."""
         self.require_one_choice()
         return self.action_coding.options
 
@@ -70,9 +71,9 @@ class EnvSpec:
         self.require_discrete()
         if not self.action_coding.is_one_choice:
             raise RefusedError(
-                f"This algorithm tells every action apart, but {self.action!s:.100} has more than "
+                f"This algorithm enumerates every action, but {self.action!s:.100} has more than "
                 f"{MOST_COMBINATIONS:,} combinations. Pass --algo dqn, qrdqn or sac, which choose "
-                "each part on its own."
+                "each part independently."
             )
 
     def require_discrete(self) -> None:
@@ -86,7 +87,10 @@ class EnvSpec:
 
     @property
     def action_size(self) -> int:
-        """A continuous action is so many numbers from -1 to 1, but inside the environment."""
+        """The number of continuous action dimensions.
+
+        Outside the environment, each is in [-1, 1].
+        """
         if not self.is_continuous:
             raise RefusedError(
                 f"This algorithm needs a Box of actions, but they are {self.action}. Pass "
@@ -96,33 +100,33 @@ class EnvSpec:
 
     @property
     def policy_action(self) -> Space:
-        """What a policy gives, and the ring stores."""
+        """The space of the actions that a policy returns and the ring stores."""
         return self.action_coding.policy_space
 
     @property
     def observation_space(self) -> "gymnasium.Space[Any]":
-        """Of what a policy sees: with a leading axis if there is a frame stack."""
+        """The space that a policy sees. It has a leading axis if frames are stacked."""
         from ringrl.core.gym_spaces import to_gymnasium
 
         return to_gymnasium(self.observation, self.frame_stack)
 
     @property
     def action_space(self) -> "gymnasium.Space[Any]":
-        """Of what a policy gives."""
+        """The Gymnasium form of `policy_action`."""
         from ringrl.core.gym_spaces import to_gymnasium
 
         return to_gymnasium(self.policy_action)
 
     def env_actions(self, chosen: Array) -> Array:
-        """A policy's actions -> [N, *shape], as the environment takes them."""
+        """Converts N policy actions to the environment's form, [N, *shape]."""
         return self.action_coding.for_env(chosen)
 
     def policy_actions(self, taken: Array) -> Array:
-        """The reverse of `env_actions`."""
+        """Converts the environment's actions to the policy's form. It inverts `env_actions`."""
         return self.action_coding.for_policy(taken)
 
     def spaces(self) -> dict[str, Any]:
-        """What a policy depends on, as JSON, under names that an error can use."""
+        """Returns the properties that a policy depends on, as JSON with keys fit for an error."""
         return {
             "observations": str(self.observation),
             "frame stack": self.frame_stack,
@@ -135,7 +139,7 @@ class EnvSpec:
 
 
 def first_difference(then: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
-    """Completes "It was trained with ..."."""
+    """Describes the first differing entry, in words that follow "It was trained with"."""
     for name in {**then, **now}:
         if then.get(name) != now.get(name):
             return f"{name} {then.get(name, 'absent')}, but this run has {now.get(name, 'none')}"
@@ -143,11 +147,14 @@ def first_difference(then: Mapping[str, Any], now: Mapping[str, Any]) -> str | N
 
 
 ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
-"""The parts of a goal environment's observation."""
+"""The keys of a goal-conditioned observation."""
 
 STATE, CONTINUES = "recurrent state", "continues an episode"
-"""A recurrent policy's extra columns. The first is renewed only where a burn-in begins, so that it
-takes no room in the rows between. The second is false only in an episode's first row."""
+"""The names of a recurrent policy's extra columns.
+
+STATE changes only in rows where a burn-in begins, so it compresses to nothing in the others.
+CONTINUES is false only in the first row of an episode.
+"""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -155,25 +162,26 @@ class ReplaySpec:
     """What an algorithm needs from the ring."""
 
     history: int = 1
-    """Observations in a window up to its start, the start included."""
+    """The number of observations in a window up to and including its start."""
     lookahead: int = 1
-    """Steps in a window after its start."""
+    """The number of steps in a window after its start."""
     extras: dict[str, ArraySpec] = field(default_factory=dict)
     """Columns that the policy fills beside each action."""
     priority_exponent: float = 0.0
-    """Alpha of Schaul et al. 2016. 0 is uniform sampling."""
+    """The alpha of Schaul et al. 2016. 0 means uniform sampling."""
     importance_exponent: float = 0.0
-    """Beta of the same paper."""
+    """The beta of Schaul et al. 2016."""
     stride: int = 1
-    """Windows start only at every so many steps of an episode."""
+    """A window may start only at every `stride`-th step of an episode."""
     burn_in: int = 0
-    """Further observations before the `history`, which a policy does not see again."""
+    """The number of observations before `history` that only warm up a recurrent core in training.
+    """
     demonstration_share: float = 0.5
-    """Of each batch, in a run that has demonstrations."""
+    """The fraction of each batch that is drawn from the demonstrations, if the run has any."""
     recency: int = 1
-    """Each sample is the newest of so many draws."""
+    """Biases sampling towards recent transitions: a sample is the newest of `recency` draws."""
     recent_share: float = 1.0
-    """Of each batch. The other samples are single draws."""
+    """The fraction of each batch that `recency` applies to. The other samples are single draws."""
 
     @property
     def past(self) -> int:
@@ -192,7 +200,7 @@ class RingShape:
     capacity: int | None = None
     """The most transitions to keep. None keeps all that fit."""
     offset: int = 0
-    """Where it begins in its shared memory."""
+    """The byte offset at which the ring begins in its shared memory."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -205,18 +213,19 @@ class RunSpec:
     ring: RingShape
     weights: dict[str, ArraySpec]
     working_dir: str
-    """Where the run was started: an environment's imports and relative paths begin here."""
+    """The folder in which the run was started. Imports and relative paths resolve against it."""
     demonstrations: RingShape | None = None
-    """Their own ring, after the other. Nothing is ever evicted from it."""
+    """The demonstrations' own ring, which follows the replay ring in memory and never evicts."""
     variables: dict[str, str] = field(default_factory=dict, repr=False)
     """The environment variables that `--send-env` names. They are never stored."""
 
     def fixed(self) -> dict[str, Any]:
-        """What a checkpoint depends on, as JSON, under names that an error can use."""
+        """Returns what a checkpoint depends on, as JSON with keys fit for an error."""
         arrays = {f"weights {name}": spec for name, spec in self.weights.items()}
         arrays |= {f"column {name}": spec for name, spec in self.replay.extras.items()}
         fixed = self.env.spaces() | {name: str(spec) for name, spec in arrays.items()}
-        if STATE in self.replay.extras:  # these decide which rows hold one
+        # These two settings decide which rows hold a recurrent state.
+        if STATE in self.replay.extras:
             fixed |= {"burn_in": self.replay.burn_in, "a sequence every": self.replay.stride}
         return fixed
 
@@ -227,7 +236,7 @@ class Lease(NamedTuple):
 
 
 class BlockRows(NamedTuple):
-    """How far a writer has come in a leased block."""
+    """A writer's progress in one leased block."""
 
     block: int
     generation: int

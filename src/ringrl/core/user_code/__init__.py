@@ -1,1 +1,1 @@
-"""Finding users' code, and bringing it and its state to a run's processes."""
+"""Loads users' code, and reproduces its state in a run's processes."""

@@ -1,4 +1,4 @@
-"""Telling a factory which of a run's environments it is making."""
+"""Tells an environment factory which of the run's environments it is making."""
 
 import contextlib
 from collections.abc import Iterator
@@ -7,10 +7,10 @@ _index = 0
 
 
 def env_index() -> int:
-    """The index of the environment that is being made: call it in a factory or a constructor.
+    """Returns the index of the environment being made. Call it in a factory or a constructor.
 
-    No two of a run's live environments have the same one, and an actor's successor gets the same
-    ones. The evaluator's come after the actors'. Outside a run it is 0.
+    Each live environment of a run has a unique index, and a restarted actor reuses the indices of
+    the actor it replaces. The evaluator's indices follow the actors'. Outside a run the index is 0.
     """
     return _index
 

@@ -1,8 +1,8 @@
-"""The process-wide defaults of torch and numpy, which users' code may set for itself.
+"""Isolates the process-wide defaults of torch and numpy that users' code changes.
 
-A physics package calls `torch.set_default_dtype(torch.float64)` as it is imported. Its environment
-needs that default, and ringrl's networks in the same process must not get it. So users' defaults
-hold while their modules are imported and their environments run, and at no other time.
+A physics package may call `torch.set_default_dtype(torch.float64)` on import. Its environment needs
+that default, but ringrl's networks in the same process must not get it. The user's defaults
+therefore apply only while the user's modules are imported or the user's environments run.
 """
 
 import contextlib
@@ -23,7 +23,10 @@ class _Default(NamedTuple):
     usual: Any
     get: Callable[[Any], Any]
     put: Callable[[Any, Any], object]
-    """Both take the library's module. Values are plain, so they can be sent without torch."""
+    """`get` and `put` take the library's module.
+
+    Values are plain data, so sending needs no torch.
+    """
 
 
 _DEFAULTS = {
@@ -47,52 +50,56 @@ _DEFAULTS = {
     ),
 }
 NAMES = tuple(_DEFAULTS)
-_CALLS_INTO_AN_ENVIRONMENT = ("reset", "step", "call", "render", "close")
+_ENVIRONMENT_METHODS = ("reset", "step", "call", "render", "close")
 
 of_users: dict[str, Any] = {}
-"""The defaults that users' code has changed, by the function that sets each."""
-_is_users_turn = False
+"""The defaults that users' code has changed, keyed by the name of the function that sets each."""
+_in_user_code = False
 
 
 def unusual() -> dict[str, Any]:
-    return {name: value for name, value in _present().items() if value != _DEFAULTS[name].usual}
+    """Returns the current defaults that differ from the libraries' own."""
+    return {name: value for name, value in _current().items() if value != _DEFAULTS[name].usual}
 
 
 def as_users_see(name: str) -> Any:
-    return (_present() | of_users).get(name)
+    return (_current() | of_users).get(name)
 
 
 @contextlib.contextmanager
 def users() -> Iterator[None]:
-    """Runs users' code under its own defaults, and keeps the changes that it makes for later."""
-    global _is_users_turn
-    if _is_users_turn:
+    """Runs users' code under the user's defaults, and records any that the code changes."""
+    global _in_user_code
+    if _in_user_code:
         yield
         return
-    with _holding(of_users):
-        at_start, _is_users_turn = _present(), True
+    with _applying(of_users):
+        at_start, _in_user_code = _current(), True
         try:
             yield
         finally:
-            _is_users_turn = False
-            for name, value in _present().items():
+            _in_user_code = False
+            for name, value in _current().items():
                 if value != at_start.get(name, _DEFAULTS[name].usual):
                     of_users[name] = value
 
 
 def usual() -> contextlib.AbstractContextManager[None]:
-    """For ringrl's own code in a user's process."""
-    return _holding({name: default.usual for name, default in _DEFAULTS.items()})
+    """Runs ringrl's code under the libraries' own defaults, inside a user's process."""
+    return _applying({name: default.usual for name, default in _DEFAULTS.items()})
 
 
 def for_environments(make: Callable[Arguments, Made]) -> Callable[Arguments, Made]:
-    """Decorates what makes `Environments`. If no default was changed, steps cost nothing more."""
+    """Decorates a factory of `Environments`, so that they run under the user's defaults.
+
+    If the user has changed no default, this adds nothing to the cost of a step.
+    """
 
     @functools.wraps(make)
     def make_as_user(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Made:
         with users():
             environments = make(*args, **kwargs)
-        for method in _CALLS_INTO_AN_ENVIRONMENT if of_users else ():
+        for method in _ENVIRONMENT_METHODS if of_users else ():
             setattr(environments, method, users()(getattr(environments, method)))
         return environments
 
@@ -101,12 +108,12 @@ def for_environments(make: Callable[Arguments, Made]) -> Callable[Arguments, Mad
 
 @contextlib.contextmanager
 def refusing_late_changes() -> Iterator[None]:
-    """Names a default that was set where `users` could not keep it from ringrl's networks."""
-    at_start = _present()
+    """Raises if a default is changed outside `users`, where it would affect ringrl's networks."""
+    at_start = _current()
     try:
         yield
     finally:
-        for name, value in _present().items():
+        for name, value in _current().items():
             if value != at_start.get(name, value):
                 raise RefusedError(
                     f"A step, a reset or a network called {name}, which would change that default "
@@ -115,7 +122,7 @@ def refusing_late_changes() -> Iterator[None]:
                 )
 
 
-def _present() -> dict[str, Any]:
+def _current() -> dict[str, Any]:
     return {
         name: default.get(library)
         for name, default in _DEFAULTS.items()
@@ -124,16 +131,16 @@ def _present() -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _holding(values: Mapping[str, Any]) -> Iterator[None]:
-    before = _present()
+def _applying(values: Mapping[str, Any]) -> Iterator[None]:
+    before = _current()
     _change(before, values)
     try:
         yield
     finally:
-        _change(_present(), before)
+        _change(_current(), before)
 
 
-def _change(present: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
+def _change(current: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
     for name, value in wanted.items():
-        if present.get(name, value) != value:
+        if current.get(name, value) != value:
             _DEFAULTS[name].put(sys.modules[name.partition(".")[0]], value)

@@ -1,4 +1,4 @@
-"""Finding users' code from `package.module:Name` or `path/file.py:Name`."""
+"""Loads users' code from a reference such as `package.module:Name` or `path/file.py:Name`."""
 
 import importlib
 import importlib.util
@@ -16,14 +16,14 @@ from ringrl.core.user_code import library_defaults, pickled_arguments, script_mo
 
 
 def with_absolute_path(reference: str) -> str:
-    """The same reference in a form that holds from any working folder."""
+    """Returns the reference in a form that is valid from any working directory."""
     source, _, name = reference.rpartition(":")
     return f"{Path(source).expanduser().resolve()}:{name}" if source.endswith(".py") else reference
 
 
 @library_defaults.users()
 def import_source(source: str) -> ModuleType:
-    """Imports a module or a file, once."""
+    """Imports a module name or a .py file. A second call returns the same module."""
     if source.endswith(".py"):
         return _import_file(Path(source).expanduser().resolve())
     if not all(part.isidentifier() for part in source.split(".")):
@@ -45,7 +45,7 @@ def load_object(reference: str) -> Any:
 
 
 def importable_name(code: Any) -> str | None:
-    """The reference by which another process would find this very class or function."""
+    """Returns the reference by which another process can import `code`, if there is one."""
     module, name = (
         getattr(code, "__module__", None) or "__main__",
         getattr(code, "__qualname__", ""),
@@ -56,7 +56,7 @@ def importable_name(code: Any) -> str | None:
 
 
 def signature_of(function: Callable[..., Any]) -> inspect.Signature:
-    """Leaves annotations unevaluated: a user's may name what is imported only for typing."""
+    """Returns the signature without evaluating annotations, which may name typing-only imports."""
     if sys.version_info >= (3, 14):
         import annotationlib
 
@@ -73,7 +73,7 @@ def public_names(module: ModuleType) -> list[str]:
 
 
 def _search_last(folder: Path) -> None:
-    # Last, so that a user's `random.py` or `torch.py` shadows nothing.
+    # The folder goes last, so that a user's `random.py` or `torch.py` shadows nothing.
     if str(folder) not in sys.path:
         sys.path.append(str(folder))
 
@@ -82,7 +82,8 @@ def _import_file(path: Path) -> ModuleType:
     name = f"_ringrl_user_{zlib.crc32(bytes(path)):08x}"
     if name in sys.modules:
         return sys.modules[name]
-    if imported := script_modules.name_of_file(path):  # a copy would lack what was changed in it
+    # A second copy of the module would lack the script's changes to it.
+    if imported := script_modules.name_of_file(path):
         return importlib.import_module(imported)
     spec = importlib.util.spec_from_file_location(name, path)
     if not path.is_file() or spec is None or spec.loader is None:
@@ -92,6 +93,6 @@ def _import_file(path: Path) -> ModuleType:
     try:
         spec.loader.exec_module(module)
     except BaseException:
-        del sys.modules[name]  # or a second try would find half a module
+        del sys.modules[name]  # Otherwise a retry would find a half-initialised module.
         raise
     return module

@@ -1,12 +1,12 @@
-"""Finding the attributes by which a module remembers what its own process has done.
+"""Finds the attributes that a module initialises lazily, once per process.
 
     def connect():
         global client
         if client is None:
             client = simulator.connect()
 
-If the script has called this, its `client` means nothing in an actor, and copying it there would
-keep the actor from connecting. Such an attribute is known by this shape of code, never by its name.
+If the script has called `connect`, its `client` is useless in an actor, and copying it there would
+stop the actor from connecting. These attributes are recognised by this code pattern, never by name.
 """
 
 import ast
@@ -20,7 +20,7 @@ _Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 @functools.cache
 def once_flags(module: ModuleType) -> set[str]:
-    """The names that one of the module's functions assigns only if they are false or None."""
+    """Returns the names that a function of the module assigns only while they are false or None."""
     try:
         tree = ast.parse(inspect.getsource(module))
     except (OSError, TypeError, SyntaxError):
@@ -40,7 +40,7 @@ def once_flags(module: ModuleType) -> set[str]:
 
 
 def _guarded(function: _Function) -> Iterator[tuple[str, Sequence[ast.stmt]]]:
-    """Yields a name, with the statements that run only while it is false or None."""
+    """Yields each tested name, with the statements that run only while it is false or None."""
     for node in ast.walk(function):
         match node:
             case ast.If(
@@ -55,8 +55,11 @@ def _guarded(function: _Function) -> Iterator[tuple[str, Sequence[ast.stmt]]]:
 
 
 def _assigned(function: _Function, statements: Sequence[ast.stmt]) -> Iterator[str]:
-    """Yields the globals and the class attributes that the statements assign. A value that comes
-    from an argument is a setting, which another process could not make for itself."""
+    """Yields the globals and class attributes that the statements assign.
+
+    An assignment from one of the function's arguments is skipped. That value is a setting, which
+    another process could not recreate.
+    """
     shared = {n for node in ast.walk(function) if isinstance(node, ast.Global) for n in node.names}
     arguments = {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)}
     for node in (node for statement in statements for node in ast.walk(statement)):
@@ -69,8 +72,8 @@ def _assigned(function: _Function, statements: Sequence[ast.stmt]) -> Iterator[s
                 continue
         used = {part.id for part in ast.walk(value) if isinstance(part, ast.Name)}
         for each in targets if not used & (arguments - {"self", "cls"}) else ():
-            is_of_class = isinstance(each, ast.Attribute) and _name_of(each.value) != "self"
-            if is_of_class or _name_of(each) in shared:
+            is_class_attribute = isinstance(each, ast.Attribute) and _name_of(each.value) != "self"
+            if is_class_attribute or _name_of(each) in shared:
                 yield _name_of(each)
 
 

@@ -1,8 +1,8 @@
-"""Code and arguments that were given from Python, on their way to a run's processes.
+"""Sends code and arguments that were passed from Python to a run's processes.
 
-This is the only use of pickle. It never holds transitions or weights, and it is never stored: it
-lies in a memfd that only the run's own processes are handed. The config has a reference in each
-object's place, such as "<python env>:Corridor".
+This is ringrl's only use of pickle. The pickle never holds transitions or weights, and is never
+stored: it lives in a memfd that only the run's own processes receive. In place of each object, the
+config holds a reference such as "<python env>:Corridor".
 """
 
 import contextlib
@@ -25,7 +25,7 @@ from ringrl.core.user_code import library_defaults, privacy
 _REFERENCE = re.compile(r"<python (.+?)>:(.*?)(?:#[0-9a-f]{5,8})?", re.DOTALL)
 
 SCRIPT_STATE = "script state"
-"""The key of an object whose `restore` is called in each process, before any other is loaded."""
+"""The key of the `ScriptState`, which each process restores before it loads any other object."""
 
 loaded: list[Any] = []
 """The code, arguments and registrations that this process has unpickled from the script."""
@@ -35,27 +35,36 @@ _pickled: dict[str, bytes] = {}
 
 
 def _pickler() -> Any:
-    import cloudpickle  # only now, so that the algorithms need nothing but torch, numpy and numba
+    # The import is lazy, so that the algorithms need only torch, numpy and numba.
+    import cloudpickle
 
     return cloudpickle
 
 
 def reference_to(key: str, value: Any) -> str:
-    """Ends in a checksum, by which a resumed run tells other data or code of the same name."""
+    """Returns the config's reference to `value`.
+
+    Its checksum lets a resumed run detect a change.
+    """
     named = value.func if isinstance(value, partial) else value
     name = getattr(named if callable(named) else None, "__name__", type(value).__name__)
     return shortened(f"<python {key}>:{name}{fingerprint(value)[0]}")
 
 
 def shortened(text: str) -> str:
-    """Replaces the fingerprint that ends a text with a checksum that may be stored. A closure may
-    hold a password, for which its fingerprint could be solved."""
+    """Replaces the fingerprint at the end of `text` with a checksum that is safe to store.
+
+    A closure may hold a password, and a CRC could be solved for it.
+    """
     return re.sub(r"#[0-9a-f]{8}$", lambda found: privacy.checksum("", found[0]), text)
 
 
 def fingerprint(value: Any) -> tuple[str, int]:
-    """A CRC that is the same for equal values in any process, such as "#1a2b3c4d", and about the
-    size of the value's pickle. The CRC is empty if there is no such pickle."""
+    """Returns a CRC such as "#1a2b3c4d", and the approximate size of the value's pickle.
+
+    Equal values have the same CRC in every process. The CRC is empty if the value cannot be
+    pickled.
+    """
 
     class Checksum:
         crc = size = 0
@@ -74,12 +83,15 @@ def fingerprint(value: Any) -> tuple[str, int]:
 
 
 def _stable_form(item: Any) -> bytes | None:
-    """For what pickles differently in each process. New bytes, since pickle notes identity."""
+    """Returns a stable stand-in for an item that would pickle differently in each process.
+
+    The bytes are always a new object, because pickle memoises by identity.
+    """
     kind = type(item)
     text: str
     if kind is str:
         text = item
-    elif issubclass(kind, type):  # one of the script's is pickled with a random id
+    elif issubclass(kind, type):  # A class defined in the script is pickled with a random id.
         text = f"{item.__module__}.{item.__qualname__}"
         for name, value in vars(item).items() if item.__module__ == "__main__" else ():
             if type(value) is FunctionType:
@@ -90,11 +102,13 @@ def _stable_form(item: Any) -> bytes | None:
         text = code_text(item)
     elif kind in (set, frozenset):
         text = repr(sorted(fingerprint(member) for member in item))
-    elif kind.__name__ in ("Generator", "RandomState", "Random"):  # seeded by the clock, often
+    # A generator's state often comes from the clock.
+    elif kind.__name__ in ("Generator", "RandomState", "Random"):
         text = kind.__name__
-    elif kind is dict and "_np_random" in item and "_shape" in item:  # a space, sampled or not
+    # Sampling from a Gymnasium space changes its generator.
+    elif kind is dict and "_np_random" in item and "_shape" in item:
         text = fingerprint({key: item[key] for key in item if key != "_np_random"})[0]
-    elif kind.__name__ == "TypedStorage":  # a tensor's, which is pickled with its address
+    elif kind.__name__ == "TypedStorage":  # A tensor's storage is pickled with its address.
         return bytes(sys.modules["torch"].ByteTensor(item.untyped().cpu()).numpy().data)
     else:
         return None
@@ -102,7 +116,7 @@ def _stable_form(item: Any) -> bytes | None:
 
 
 def code_text(code: CodeType) -> str:
-    """Without its file and lines, which differ between a notebook's cells."""
+    """Describes code without its file and line numbers, which differ between notebook cells."""
     constants = [_stable_form(constant) or constant for constant in code.co_consts]
     return repr((code.co_code, code.co_names, constants))
 
@@ -120,7 +134,7 @@ def is_reference(value: object) -> bool:
 
 
 def name_if_missing(value: object) -> str | None:
-    """Of the object that a reference stands for, if this process was not given it."""
+    """Returns the name of the object that `value` refers to, if this process did not receive it."""
     match = _REFERENCE.fullmatch(value) if isinstance(value, str) else None
     return match[2] if match and match[1] not in {*_objects, *_pickled} else None
 
@@ -129,7 +143,8 @@ def look_up(reference: str) -> Any:
     match = _REFERENCE.fullmatch(reference)
     assert match is not None
     key, name = match.groups()
-    if key in _pickled:  # only now, so that the learner never loads an environment's data
+    # Unpickling is lazy, so that the learner never loads an environment's data.
+    if key in _pickled:
         _objects[key] = loads(_pickled.pop(key))
         loaded.append(_objects[key])
     if key not in _objects:
@@ -151,12 +166,12 @@ def dumps(what: str, value: Any) -> bytes:
 
 
 def loads(data: bytes) -> Any:
-    with library_defaults.users():  # it may import their modules
+    with library_defaults.users():  # Unpickling may import the user's modules.
         return _pickler().loads(data)
 
 
 def pack(objects: Mapping[str, Any]) -> int:
-    """A descriptor for `unpack`. It also has this process's import path."""
+    """Pickles the objects and `sys.path` into a memfd, and returns its descriptor for `unpack`."""
     pickled = {key: dumps(key, value) for key, value in objects.items()}
     fd = libc.memfd_create("ringrl-code")
     with open(fd, "wb", closefd=False) as file:
@@ -165,7 +180,7 @@ def pack(objects: Mapping[str, Any]) -> int:
 
 
 def for_other_machines(fd: int, used: Collection[str]) -> bytes:
-    """What `pack` wrote, without the parts of the script's state that the run has not `used`."""
+    """Returns what `pack` wrote, keeping only the `used` parts of the script's state."""
     folders, pickled = _read(fd)
     if SCRIPT_STATE in pickled:
         pickled[SCRIPT_STATE] = dumps(SCRIPT_STATE, loads(pickled[SCRIPT_STATE]).only(used))
@@ -173,15 +188,15 @@ def for_other_machines(fd: int, used: Collection[str]) -> bytes:
 
 
 def _read(fd: int) -> tuple[list[str], dict[str, bytes]]:
-    # By name, since the descriptor's offset is shared with every other process.
+    # Reopen the file, because the descriptor's offset is shared with every other process.
     with open(f"/proc/self/fd/{fd}", "rb") as file:  # noqa: PTH123
         return _pickler().load(file)  # type: ignore[no-any-return]
 
 
 def unpack(fd: int) -> None:
     folders, pickled = _read(fd)
-    # As in the script, its folders go before the installed packages. Not before the standard
-    # library, or a user's profile.py would break torch.
+    # As in the script, the script's folders go before the installed packages. They stay after the
+    # standard library, or a user's profile.py would break torch.
     place = next((i for i, folder in enumerate(sys.path) if folder.endswith("-packages")), 0)
     first = list(itertools.takewhile(lambda folder: not folder.endswith("-packages"), folders))
     sys.path[place:place] = [folder for folder in first if folder not in sys.path]
@@ -193,7 +208,7 @@ def unpack(fd: int) -> None:
 
 @contextlib.contextmanager
 def providing(objects: Mapping[str, Any]) -> Iterator[None]:
-    """For the process that has the objects themselves."""
+    """Lets `look_up` resolve references to `objects` in the process that already holds them."""
     before = dict(_objects)
     _objects.update(objects)
     try:

@@ -1,10 +1,14 @@
-"""What a script has changed in the modules that it imported, such as `config.SCALE = 3`.
+"""Reproduces a script's changes to imported modules, such as `config.SCALE = 3`, in its run.
 
-A run's processes import those modules afresh. So the script takes a snapshot of their attributes,
-and each process compares a module with it as soon as it has imported that module. What differs is
-set to the script's value, or warned of by name. A process imports no module for this alone.
+A run's processes import those modules afresh. The script therefore takes a snapshot of their
+attributes, and an import hook in each process compares a module with its snapshot. An attribute
+that differs is set to the script's value, or else named in a warning. No module is imported only to
+be compared.
 
-No value is ever stored or printed, and another machine gets only those that the script changed.
+No value is ever stored or printed, and another machine receives only those that the script changed.
+
+`cloudpickle.register_pickle_by_value` cannot replace the hook. It patches nothing that is imported
+by name, such as a Gymnasium id's entry point, and it would send unchanged values to other machines.
 """
 
 import contextlib
@@ -37,40 +41,44 @@ _NOT_SENT = "another machine gets only the values that the run's first lines lis
 
 class Value(NamedTuple):
     checksum: str
-    """Equal for equal values, in any process."""
+    """The checksum is the same for equal values in every process."""
     pickled: bytes | None
     why_not: str = ""
+    """The reason why `pickled` is None, worded to follow "since" in a warning."""
     is_assigned: bool = False
     """Whether the script's own code assigns an attribute of this name."""
 
 
 class Snapshot(NamedTuple):
     values: dict[str, Value]
-    """Under paths such as "SCALE" and "Env.size"."""
+    """The module's attributes, keyed by paths such as "SCALE" and "Env.size"."""
     own_file: str | None = None
-    """Of a module that is the user's own, and not installed."""
+    """The source file, if the module is the user's own rather than an installed package's."""
     is_edited: bool = False
 
 
 changed: dict[str, str] = {}
-"""The checksum of each of the script's values that differed from this process's."""
+"""The checksum of each attribute that this process has set to the script's value."""
 after_imports: list[Callable[[], None]] = []
 
 _snapshots: dict[str, Snapshot] = {}
 
 
 def take_snapshots(packages: Collection[str], assigned: Collection[str]) -> dict[str, Snapshot]:
-    """Covers all that the user's own modules hold; the constants of the installed `packages`, and
-    of modules that the script names; and anywhere, the user's functions that were patched in.
-    `assigned` has the attributes that the script's own code assigns."""
+    """Records the module attributes that the script may have changed.
+
+    These are all attributes of the user's own modules, the constants of the installed `packages`
+    and of modules that the script imports directly, and user functions patched into any module.
+    `assigned` holds the attribute names that the script's own code assigns.
+    """
     modules = {
         name: module
         for name, module in list(sys.modules.items())
-        if type(module) is ModuleType and _may_matter(name)
+        if type(module) is ModuleType and _is_patchable(name)
     }
     own = {name: file for name, module in modules.items() if (file := _own_file(name, module))}
     named = {id(value) for value in vars(sys.modules["__main__"]).values()}
-    snapshots, homes = {}, {"__main__", *own}
+    snapshots, user_modules = {}, {"__main__", *own}
     with warnings.catch_warnings(action="ignore"):
         for name, module in modules.items():
             top = name.partition(".")[0]
@@ -78,10 +86,14 @@ def take_snapshots(packages: Collection[str], assigned: Collection[str]) -> dict
             values = {}
             for path, value in _attributes(module, with_defaults=name in own):
                 is_assigned = path.rpartition(".")[2] in assigned
-                # An installed package's private attributes are its caches, unless the script
-                # reaches in.
+                # An installed package's private attributes are caches, unless the script assigns
+                # them.
                 is_constant = has_constants and (is_assigned or not _PRIVATE.search(path))
-                if name in own or _home_of(value) in homes or (is_constant and _is_plain(value)):
+                if (
+                    name in own
+                    or _defining_module(value) in user_modules
+                    or (is_constant and _is_plain(value))
+                ):
                     values[path] = _value_of(f"{name}.{path}", value, is_assigned)
             if name in own:
                 snapshots[name] = Snapshot(values, own[name], _is_edited(module))
@@ -91,8 +103,10 @@ def take_snapshots(packages: Collection[str], assigned: Collection[str]) -> dict
 
 
 def only_changed(snapshots: Mapping[str, Snapshot], names: Collection[str]) -> dict[str, Snapshot]:
-    """Leaves out every value but those under `names`, which are the run's `changed`. The others
-    are what importing gives, and that may have come from this machine's variables or files."""
+    """Drops every value except those in `names`, which are the keys of the run's `changed`.
+
+    The other values come from importing, so they may hold this machine's variables or files.
+    """
     return {
         module: snapshot._replace(
             values={
@@ -107,7 +121,7 @@ def only_changed(snapshots: Mapping[str, Snapshot], names: Collection[str]) -> d
 
 
 def environment_packages() -> set[str]:
-    """The packages that define the environments and wrappers that this process has imported."""
+    """Returns the packages that define the environments and wrappers imported in this process."""
     gymnasium = sys.modules.get("gymnasium")
     kinds = [gymnasium.Env] if gymnasium else []
     for kind in kinds:
@@ -116,30 +130,30 @@ def environment_packages() -> set[str]:
 
 
 def users_modules() -> dict[str, ModuleType]:
-    """The user's own modules, and those of installed environments other than Gymnasium's."""
+    """Returns the user's own modules, and those of installed environments except Gymnasium's."""
     packages = environment_packages() - {"gymnasium", "ringrl"}
     return {
         name: module
         for name, module in _outside_modules().items()
-        if _may_matter(name) and (name.partition(".")[0] in packages or _own_file(name, module))
+        if _is_patchable(name) and (name.partition(".")[0] in packages or _own_file(name, module))
     }
 
 
 def restore(snapshots: Mapping[str, Snapshot]) -> None:
     _snapshots.update(snapshots)
-    sys.meta_path.insert(0, finder := _Finder())
+    sys.meta_path.insert(0, finder := _ImportHook())
     finder.imported += [name for name in snapshots if name in sys.modules]
     finder.compare_imported()
 
 
 def restore_defaults(values: Mapping[str, Any]) -> None:
-    """Takes the defaults of torch and numpy that the script had changed."""
+    """Adopts the defaults of torch and numpy that the script changed."""
     library_defaults.of_users.update(values)
     changed.update({name: _checksum(name, value)[0] for name, value in values.items()})
 
 
 def name_of_file(path: Path) -> str | None:
-    """Under which the script, or this process, has imported the file."""
+    """Returns the module name under which the script or this process imported `path`, if any."""
     files = {name: snapshot.own_file for name, snapshot in _snapshots.items()}
     files |= {name: vars(module).get("__file__") for name, module in _outside_modules().items()}
     same_name = {name: f for name, f in files.items() if f and f.endswith(os.sep + path.name)}
@@ -147,9 +161,9 @@ def name_of_file(path: Path) -> str | None:
 
 
 def warn_of_edits(since_s: float) -> None:
-    """For a process that has started in the middle of a run, as after a restart."""
+    """Warns of user modules edited since `since_s`. A process that starts mid-run calls this."""
     for name, module in _outside_modules().items():
-        if _may_matter(name) and (file := _own_file(name, module)):
+        if _is_patchable(name) and (file := _own_file(name, module)):
             with contextlib.suppress(OSError):
                 if since_s < Path(file).stat().st_mtime <= time.time():
                     _warn(
@@ -159,10 +173,13 @@ def warn_of_edits(since_s: float) -> None:
 
 
 def warn_of_differences(stored: Mapping[str, str], *, only_imported: bool = False) -> None:
-    """`stored` is what `changed` was in the run's first processes."""
+    """Warns of each value that the training script changed and that differs in this process.
+
+    `stored` is the content of `changed` in the run's first processes.
+    """
     for name, checksum in stored.items():
-        is_of_the_task = name.startswith(variables.PREFIX) or name in library_defaults.NAMES
-        if name.startswith(variables.PREFIX) or (is_of_the_task and only_imported):
+        affects_only_env = name.startswith(variables.PREFIX) or name in library_defaults.NAMES
+        if name.startswith(variables.PREFIX) or (affects_only_env and only_imported):
             continue
         now = changed.get(name) or _checksum_here(name)
         if now != checksum and (now or not only_imported):
@@ -174,7 +191,9 @@ def warn_of_differences(stored: Mapping[str, str], *, only_imported: bool = Fals
         variables.warn_of_differences(stored, "To keep the task, give {name} the value it had.")
 
 
-class _Finder:
+class _ImportHook:
+    """An import hook that compares each module with its snapshot once the module has run."""
+
     def __init__(self) -> None:
         self.imported: list[str] = []
         self._depth = 0
@@ -194,7 +213,7 @@ class _Finder:
         return spec
 
     def compare_imported(self) -> None:
-        with self._importing():  # a value may need more modules
+        with self._importing():  # Unpickling a value may import more modules.
             while self.imported:
                 _compare(self.imported.pop(0))
         for call in after_imports:
@@ -204,7 +223,8 @@ class _Finder:
         with self._importing():
             execute(module)
         self.imported.append(module.__name__)
-        if not self._depth:  # until then, a value's class may be in a module that is half run
+        # During a nested import, a value's class may be in a half-initialised module.
+        if not self._depth:
             self.compare_imported()
 
     @contextlib.contextmanager
@@ -249,26 +269,28 @@ def _compare(name: str) -> None:
                 privacy.remember(whole, loaded)
                 changed[whole] = value.checksum
                 continue
-            except Exception as error:  # its message may quote the value
+            # The error's message may quote the value, so only its type is shown.
+            except Exception as error:
                 why_not = f"setting it raised {type(error).__name__}"
         _warn(
-            f"{whole} has another value in the script than in the run's processes, which have it "
-            f"as importing {name} leaves it, since {why_not}. If that matters, set it inside the "
-            "factory, or pass it in env_kwargs."
+            f"{whole} has another value in the script than in the run's processes, since "
+            f"{why_not}. They use the value from importing {name}. If that matters, set it inside "
+            "the factory, or pass it in env_kwargs."
         )
 
 
 def _attributes(module: ModuleType, *, with_defaults: bool) -> Iterator[tuple[str, Any]]:
-    """Those of the module and of its classes, but for functions that are as it defined them."""
+    """Yields the attributes of the module and its classes, except functions defined in place."""
     file = vars(module).get("__file__")
-    of_the_process = {id(value) for value in (os.environ, sys.path, sys.argv, sys.modules)}
+    process_state = {id(value) for value in (os.environ, sys.path, sys.argv, sys.modules)}
 
     def walk(owner: Any, prefix: str) -> Iterator[tuple[str, Any]]:
         for name, value in list(vars(owner).items()):
             kind, path = type(value), f"{prefix}{name}"
             function = _function_in(value)
             if function and function.__code__.co_filename == file:
-                if with_defaults and function is value:  # these may have come from a constant
+                # A default argument may have come from a constant.
+                if with_defaults and function is value:
                     for defaults in ("__defaults__", "__kwdefaults__"):
                         if getattr(value, defaults):
                             yield f"{path}.{defaults}", getattr(value, defaults)
@@ -280,7 +302,7 @@ def _attributes(module: ModuleType, *, with_defaults: bool) -> Iterator[tuple[st
                     continue
             elif issubclass(kind, ModuleType) or (str(name).startswith("__") and not function):
                 continue
-            if id(value) not in of_the_process:
+            if id(value) not in process_state:
                 yield path, value
 
     return walk(module, "")
@@ -293,8 +315,8 @@ def _function_in(value: Any) -> FunctionType | None:
     return value if type(value) is FunctionType else None
 
 
-def _home_of(value: Any) -> str | None:
-    """The module in which a function was written, whatever `functools.wraps` has made it say."""
+def _defining_module(value: Any) -> str | None:
+    """Returns the name of the module that defined a function, ignoring `functools.wraps`."""
     function = _function_in(value)
     return function.__globals__.get("__name__") if function else None
 
@@ -310,8 +332,11 @@ def _value_of(name: str, value: Any, is_assigned: bool) -> Value:
 
 
 def _nameless(value: Any) -> Any:
-    """A function that has taken another's name and place would be pickled as that name alone."""
-    if type(value) is not FunctionType or _home_of(value) != "__main__":
+    """Copies a script's function without its name, which forces it to be pickled by value.
+
+    A patch that took the name of the function it replaced would otherwise be pickled by that name.
+    """
+    if type(value) is not FunctionType or _defining_module(value) != "__main__":
         return value
     copy = FunctionType(
         value.__code__, value.__globals__, None, value.__defaults__, value.__closure__
@@ -321,8 +346,10 @@ def _nameless(value: Any) -> Any:
 
 
 def _checksum(name: str, value: Any) -> tuple[str, int]:
-    """Also gives about the size of its pickle. The text that is hashed is what the first format
-    of config.toml stored, so those runs' values can still be compared."""
+    """Returns the value's checksum and the approximate size of its pickle.
+
+    The hashed text is what version 1 of config.toml stored, so those runs can still be compared.
+    """
     is_number = type(value) in (bool, int, float, type(None))
     if (is_number or type(value) is str) and sys.getsizeof(value) < 2 * _LONGEST_SUMMARY:
         return privacy.checksum(name, repr(value)), 0
@@ -354,14 +381,19 @@ def _is_plain(value: Any, depth: int = 4) -> bool:
 
 
 def _outside_modules() -> dict[str, ModuleType]:
-    """Those that may be the user's. A forked process copies the page of each that it touches."""
+    """Returns the modules that may be the user's.
+
+    It skips the large preloaded packages, since touching them would copy pages in a forked process.
+    """
     names = [n for n in list(sys.modules) if not _PRELOADED.match(n) and n != "__main__"]
     return {name: module for name in names if type(module := sys.modules.get(name)) is ModuleType}
 
 
-def _may_matter(name: str) -> bool:
+def _is_patchable(name: str) -> bool:
     top = name.partition(".")[0]
     if top == "ringrl":
+        # A script may patch a built-in agent, as in `ringrl.DQN.loss = my_loss`, just as it may
+        # patch an agent in its own modules. The rest of ringrl is not meant to be patched.
         return name.startswith("ringrl.agents.")
     return top not in sys.stdlib_module_names and not top.startswith("__")
 
@@ -375,11 +407,10 @@ def _own_file(name: str, module: ModuleType) -> str | None:
 
 
 def _is_edited(module: ModuleType) -> bool:
-    """Whether a function of the module has other code in the file now."""
+    """Returns whether the source of any of the module's functions changed after it was imported."""
     loader = vars(module).get("__loader__")
-    if (
-        type(loader) is not SourceFileLoader
-    ):  # another may have rewritten the code, as pytest's does
+    # Another loader may have rewritten the code, as pytest's does.
+    if type(loader) is not SourceFileLoader:
         return False
     try:
         codes = [loader.get_code(loader.name)]

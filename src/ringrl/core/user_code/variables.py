@@ -1,8 +1,8 @@
-"""The environment variables that a run's task depends on.
+"""Tracks the environment variables that a run's task depends on.
 
-A run's own processes inherit them. `ringrl eval`, a resume and an actor that joins do not, and
-would play another task without a sign. So the probe notes which variables the user's code reads,
-the run stores their names and checksums, and every later process compares its own with those.
+A run's own processes inherit the variables. `ringrl eval`, a resumed run and a joining actor do
+not, and could silently run a different task. The probe therefore records which variables the user's
+code reads, the run stores their names and checksums, and later processes compare their own values.
 """
 
 import contextlib
@@ -17,41 +17,45 @@ from ringrl.core.errors import RefusedError, RingrlWarning
 from ringrl.core.user_code import privacy
 
 PREFIX = "the variable "
-"""Begins a variable's key in a run's `script_state`."""
+"""The prefix of a variable's key in a run's `script_state`."""
 NOT_READ = ", not seen to be read"
-"""Follows the checksum of a variable that only a C library or a child process may have read."""
+"""The checksum suffix for a variable that only a C library or a child process can have read."""
 
 _LOOKUPS = ("get", "getenv", "getenvb", "__contains__")
-_NOT_THE_TASK = ("ringrl", "torch", "numpy", "numba", "llvmlite", *sys.stdlib_module_names)
+_IGNORED_READERS = ("ringrl", "torch", "numpy", "numba", "llvmlite", *sys.stdlib_module_names)
 
 set_by_script: dict[str, bool] = {}
-"""Each variable that the calling script set, and whether the script's own code spells its name."""
+"""Maps each variable that the script set to whether its name appears in the script's own code."""
 
 
 class Reads:
-    """Which modules looked up which variables by name."""
+    """Records which modules looked up which variables by name."""
 
     def __init__(self) -> None:
         self._at_start = dict(os.environ)
         self._readers: dict[str, set[str]] = {}
 
     def note(self, name: str, frame: FrameType | None) -> None:
-        while frame and frame.f_code.co_name in _LOOKUPS and _is_plumbing(frame):
+        while frame and frame.f_code.co_name in _LOOKUPS and _is_inside_environ(frame):
             frame = frame.f_back
-        if frame and not _is_plumbing(frame):  # or it copies or lists all the variables
+        # A lookup from within `os` is only copying or listing all the variables.
+        if frame and not _is_inside_environ(frame):
             self._readers.setdefault(name, set()).add(frame.f_globals.get("__name__", ""))
 
     def stored_form(self, users_modules: Collection[str]) -> dict[str, str]:
-        """What the run stores. Other packages count only for a variable that the script set."""
-        marks = {name: NOT_READ for name, is_spelt in set_by_script.items() if is_spelt}
+        """Returns the entries for `script_state`.
+
+        A read by a third-party package counts only if the script set that variable.
+        """
+        marks = {name: NOT_READ for name, is_named in set_by_script.items() if is_named}
         for name, modules in self._readers.items():
-            outside = [module for module in modules if module.split(".")[0] not in _NOT_THE_TASK]
+            outside = [module for module in modules if module.split(".")[0] not in _IGNORED_READERS]
             if modules & {"__main__", *users_modules} or (outside and name in set_by_script):
                 marks[name] = ""
         return {
             PREFIX + name: _checksum(name) + mark
             for name, mark in sorted(marks.items())
-            # One that the environment sets for itself, such as a port, is no input.
+            # A variable that the environment sets itself, such as a port, is not an input.
             if name.isprintable() and os.environ.get(name) == self._at_start.get(name)
         }
 
@@ -96,12 +100,12 @@ def warn_of_differences(
 
 
 def to_send(names: Iterable[str]) -> dict[str, str]:
-    """The values of the variables that `--send-env` names."""
+    """Returns the values of the variables that `--send-env` names."""
     values = {}
     for name in names:
         if name not in os.environ:
             raise RefusedError(
-                f"--send-env names {name}, which is not set here. Set it, if only to empty text."
+                f"--send-env names {name}, which is not set here. Set it. It may be empty."
             )
         values[name] = os.environ[name]
         try:
@@ -123,5 +127,5 @@ def _checksum(name: str) -> str:
     return privacy.checksum(name, repr(os.environ.get(name)))
 
 
-def _is_plumbing(frame: FrameType) -> bool:
+def _is_inside_environ(frame: FrameType) -> bool:
     return frame.f_globals.get("__name__") in ("os", "collections.abc", "_collections_abc")
