@@ -11,9 +11,9 @@ import torch
 
 from ringrl import DQN, SAC, RefusedError, train
 from ringrl.agents.parts.hindsight import Hindsight
-from ringrl.bench.learning.tasks import parking
 from ringrl.envs.goals import GoalRules
 from ringrl.envs.gym import GymEnvironments
+from tools.learning.tasks import parking
 
 from rigs import SMALL_RING, VECTORS, Ring, Writer, make_environments
 
