@@ -1,4 +1,4 @@
-"""What feeds a GPU, on streams that run as late as they may. `on_gpu.py` has the real ones."""
+"""What feeds a GPU, on streams that run as late as they may. `tools/gpu` has the real ones."""
 
 import os
 import subprocess
@@ -194,19 +194,19 @@ def on_a_bare_machine(folder, *arguments):
     others = "ale_py cloudpickle gymnasium msgpack pytest safetensors tomli_w zmq"
     for name in others.split():
         (folder / f"{name}.py").write_text("raise ImportError('not on a bare GPU machine')")
-    env = os.environ | {"PYTHONPATH": f"{folder}:{TESTS}"}
+    env = os.environ | {"PYTHONPATH": f"{folder}:{TESTS.parent}"}
     done = subprocess.run([sys.executable, *arguments], env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done
 
 
 def test_the_gpu_command_rehearses_with_only_torch_numpy_and_numba(tmp_path):
-    done = on_a_bare_machine(tmp_path, TESTS / "on_gpu.py", "--rehearse", "--no-peers")
+    done = on_a_bare_machine(tmp_path, "-m", "tools.gpu", "--rehearse", "--no-peers")
     assert "of its bare graph's rate" in done.stdout
 
 
 @pytest.mark.slow
 def test_the_gpu_command_rehearses_its_whole_runs_too():
-    command = [sys.executable, TESTS / "on_gpu.py", "--rehearse"]
-    done = subprocess.run(command, capture_output=True, text=True)
+    command = [sys.executable, "-m", "tools.gpu", "--rehearse"]
+    done = subprocess.run(command, cwd=TESTS.parent, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
