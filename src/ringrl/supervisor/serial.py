@@ -8,17 +8,13 @@ random numbers as if it had a process of its own.
 import contextlib
 import copy
 import os
-import random
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import cast
 
-import numpy as np
-import torch
-
 from ringrl.core.config import WHOLE_RUN, Flags
-from ringrl.core.system import libc
+from ringrl.core.system import global_generators, libc
 from ringrl.core.system.process_tree import descendants, end_descendants
 from ringrl.core.system.signals import StopSignals
 from ringrl.core.user_code import generators
@@ -38,26 +34,17 @@ _MEASURE_EVERY_S = 2.0
 
 
 class _OwnGenerators:
-    """A second state for the global generators of Python, NumPy and torch."""
+    """A second state for the global generators, so that evaluation does not change training."""
 
     def __init__(self) -> None:
-        self._idle = random.getstate(), np.random.get_state(), torch.get_rng_state()
+        self._state = global_generators.get_state()
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
-        self._swap()
-        try:
-            with generators.keeping_shared():
-                yield
-        finally:
-            self._swap()
-
-    def _swap(self) -> None:
-        python_state, numpy_state, torch_state = self._idle
-        self._idle = random.getstate(), np.random.get_state(), torch.get_rng_state()
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-        torch.set_rng_state(torch_state)
+        with global_generators.preserved(), generators.keeping_shared():
+            global_generators.set_state(self._state)
+            yield
+            self._state = global_generators.get_state()
 
 
 def call_here(job: Probe, result: type[Message], purpose: str) -> Message:
