@@ -5,18 +5,23 @@ import re
 import shutil
 import subprocess
 import sys
-import sysconfig
 import tomllib
+import venv
+from pathlib import Path
 
+import hatchling
 import jedi
 import pytest
+
+from ringrl.core.version import __version__
 
 from runs import TESTS, needs_command
 
 ROOT = TESTS.parent
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 ALONE = {"PYTHONPATH": ""}
-"""So that a command finds only what is installed."""
+"""Environment variables with which a command finds only what is installed."""
+SOURCES = ["zip", "wheel", "sdist", "git", "editable", "editable-from-zip"]
 
 
 def run(*argv, **options):
@@ -26,49 +31,113 @@ def run(*argv, **options):
 
 
 def pip(folder, *arguments):
-    run(folder / "venv/bin/pip", *arguments, env=os.environ | ALONE)
+    run(folder / "venv/bin/python", "-m", "pip", *arguments, env=os.environ | ALONE)
 
 
-@pytest.fixture
-def clone(tmp_path):
-    run("git", "clone", "--quiet", ROOT, tmp_path / "clone")
-    return tmp_path / "clone"
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("source", ["wheel", "sdist", "git", "editable"])
-def test_an_install_trains_and_keeps_the_torch_that_is_there(ringrl, clone, source):
-    folder = ringrl.folder
-    run(sys.executable, "-m", "venv", folder / "venv")
-    # The new environment sees this one's packages, but not the path to its editable ringrl.
+def make_venv(folder):
+    """Returns the site-packages of a new environment that sees this one's packages, except the
+    editable ringrl."""
+    venv.create(folder / "venv", symlinks=True)
     (packages,) = (folder / "venv").glob("lib/*/site-packages")
-    (packages / "outer.pth").write_text(sysconfig.get_path("purelib"))
-    what = {"git": [f"git+{clone.as_uri()}"], "editable": ["--editable", clone]}.get(source)
-    if what is None:
-        pip(folder, "install", "build")
-        run(folder / "venv/bin/python", "-m", "build", f"--{source}", "--outdir", "dist", cwd=clone)
-        what = [shutil.move(next((clone / "dist").iterdir()), folder)]
-        shutil.rmtree(clone)
-    pip(folder, "install", "--ignore-installed", "--no-deps", *what)
-    pip(folder, "install", *what)
-    assert not (packages / "torch").exists()
+    outer = dict.fromkeys(Path(module.__file__).parents[1] for module in (pytest, hatchling))
+    (packages / "outer.pth").write_text("\n".join(map(str, outer)))
+    return packages
 
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    """A bare git repository whose one commit is the working tree, uncommitted changes included."""
+    path = tmp_path_factory.mktemp("installing") / "ringrl.git"
+    run("git", "init", "--quiet", "--bare", path)
+    git = "git", f"--git-dir={path}", f"--work-tree={ROOT}", "-c", "core.looseCompression=0"
+    run(*git, "add", "--all", cwd=ROOT)
+    author = "-c", "user.name=tests", "-c", "user.email=tests@example.invalid"
+    run(*git, *author, "commit", "--quiet", "--no-gpg-sign", "--no-verify", "--message=Snapshot")
+    return path
+
+
+def pip_arguments(source, repository, folder):
+    """Makes one of SOURCES in `folder`, and returns the arguments that install it."""
+    if source == "git":
+        return [f"git+{repository.as_uri()}"]
+    tree = folder / "tree"
+    if "zip" in source:
+        run("git", "archive", "--format=zip", "-o", folder / "ringrl.zip", "HEAD", cwd=repository)
+        if source == "zip":
+            return [folder / "ringrl.zip"]
+        shutil.unpack_archive(folder / "ringrl.zip", tree)
+        assert (tree / "src/ringrl/shm").is_file(), "Python unzips a link as a text file"
+        return ["--editable", tree]
+    run("git", "clone", "--quiet", repository, tree)
+    if source == "editable":
+        return ["--editable", tree]
+    run(sys.executable, "-m", "hatchling", "build", "-t", source, "-d", folder / "dist", cwd=tree)
+    shutil.rmtree(tree)
+    return list((folder / "dist").iterdir())
+
+
+def contents(package):
+    return {
+        Path(folder, name).relative_to(package): Path(folder, name).read_bytes()
+        for folder, _, names in os.walk(package, followlinks=True)
+        for name in names
+        if "__pycache__" not in folder
+    }
+
+
+def installed_package(folder):
+    code = "import ringrl.protocol; print(ringrl.__path__[0])"
+    python = folder / "venv/bin/python"
+    return Path(run(python, "-c", code, cwd=folder, env=os.environ | ALONE).strip())
+
+
+def assert_trains(ringrl):
+    folder = ringrl.folder
     (folder / "learner.py").write_text("raise SystemExit('a file of the user was imported')")
     command = [folder / "venv/bin/ringrl", "train", "--steps", "2k", "--run-dir", "run"]
     assert ringrl.start(command, env=ALONE).exits(patience_s=600).summary["updates"] > 200
-    installed = clone / "src/ringrl" if source == "editable" else packages / "ringrl"
-    assert (installed / "py.typed").exists()
-    assert (installed / "shm/codec.cu").exists()
-    assert list((installed / "shm/__pycache__").glob("*.nbi"))
+    assert list((installed_package(folder) / "shm/__pycache__").glob("*.nbi"))
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_every_install_has_exactly_the_packages_files(ringrl, repository, source):
+    """Only the zip trains here, because a first run compiles the kernels. The other installs
+    are shown to have the same bytes, and the slow test below trains from each."""
+    folder, packages = ringrl.folder, make_venv(ringrl.folder)
+    offline = "--no-index", "--no-build-isolation", "--no-deps", "--no-cache-dir", "--no-compile"
+    arguments = pip_arguments(source, repository, folder)
+    pip(folder, "install", "--ignore-installed", *offline, *arguments)
+
+    package = installed_package(folder)
+    assert package == (folder / "tree/src" if "editable" in source else packages) / "ringrl"
+    found, expected = contents(package), contents(ROOT / "src/ringrl")
+    assert found.keys() == expected.keys()
+    assert [path for path in expected if found[path] != expected[path]] == []
+    assert [path.name for path in packages.iterdir() if "ringrl" not in path.name] == ["outer.pth"]
+    said = run(folder / "venv/bin/ringrl", "--version", cwd=folder, env=os.environ | ALONE)
+    assert said == f"ringrl {__version__}\n"
+    if source == "zip":
+        assert_trains(ringrl)
 
 
 @pytest.mark.slow
-def test_the_lowest_allowed_versions_train_and_export(ringrl, clone):
+@pytest.mark.parametrize("source", SOURCES)
+def test_an_install_trains_and_keeps_the_torch_that_is_there(ringrl, repository, source):
+    folder, packages = ringrl.folder, make_venv(ringrl.folder)
+    arguments = pip_arguments(source, repository, folder)
+    pip(folder, "install", "--ignore-installed", "--no-deps", *arguments)
+    pip(folder, "install", *arguments)
+    assert not (packages / "torch").exists()
+    assert_trains(ringrl)
+
+
+@pytest.mark.slow
+def test_the_lowest_allowed_versions_train_and_export(ringrl, repository):
     """PyPI's torch comes with CUDA, so this downloads about 3 GB."""
     folder = ringrl.folder
     run(sys.executable, "-m", "venv", folder / "venv")
     lowest = [requirement.replace(">=", "==") for requirement in PROJECT["dependencies"]]
-    pip(folder, "install", "--no-compile", *lowest, clone)
+    pip(folder, "install", "--no-compile", *lowest, f"git+{repository.as_uri()}")
     for name, flags in {
         "dqn": "--env ALE/Pong-v5",
         "qrdqn": "",
@@ -100,10 +169,14 @@ def test_every_requirement_of_development_is_pinned():
 
 
 @pytest.mark.slow
-def test_an_editor_follows_an_import_to_its_file():
-    script = jedi.Script("import ringrl\nringrl.DQN", project=jedi.Project(ROOT))
+@pytest.mark.parametrize(
+    ("name", "file"),
+    [("ringrl.DQN", "agents/dqn.py"), ("ringrl.shm.writer.RingWriter", "shm/writer.py")],
+)
+def test_an_editor_follows_an_import_to_its_file(name, file):
+    script = jedi.Script(f"import {name.rpartition('.')[0]}\n{name}", project=jedi.Project(ROOT))
     (found,) = script.goto(follow_imports=True)
-    assert found.module_path.resolve().parts[-2:] == ("agents", "dqn.py")
+    assert found.module_path.resolve().match(file)
 
 
 def test_make_refuses_an_old_python_in_one_line_and_leaves_nothing(tmp_path):
@@ -144,5 +217,5 @@ def test_a_read_only_install_with_no_home_compiles_once(tmp_path):
         return run(*prefix, sys.executable, install / "one.py", env=env).strip()
 
     assert [start(read_only, "a"), start(read_only, "a")] == ["compiled 4", "loaded 4"]
-    # As an image is built, and then started in a new container.
+    # The kernel is compiled while an image is built, and loaded in a new container.
     assert [start([], "b"), start(read_only, "c")] == ["compiled 4", "loaded 4"]
