@@ -1,4 +1,4 @@
-"""An ONNX file chooses as its policy does, through onnxruntime."""
+"""In onnxruntime, an exported policy chooses the same actions as the original."""
 
 import re
 import sys
@@ -22,7 +22,6 @@ from rigs import CPU, VECTORS, Ring, Writer
 from spaces_zoo import Zoo
 
 SMALL = {"hidden": (16,), "channels": 4, "normalize_observations": True}
-slow = pytest.mark.slow
 
 
 @pytest.mark.filterwarnings("ignore:normalize_observations has no effect")
@@ -30,14 +29,14 @@ slow = pytest.mark.slow
     ("agent", "observations", "actions", "history"),
     [
         (Rainbow(**SMALL), "nested", "Discrete", 2),
-        pytest.param(SAC(**SMALL), "float64", "Box", 1, marks=slow),
-        pytest.param(DQN(**SMALL), "HWC", "MultiDiscrete", 3, marks=slow),
-        pytest.param(DQN(**SMALL), "int16", "MultiBinary", 1, marks=slow),
-        pytest.param(DQN(encoder="torch.nn:Flatten"), "bool", "Discrete", 1, marks=slow),
-        pytest.param(QRDQN(**SMALL), "MultiDiscrete", "Discrete", 1, marks=slow),
-        pytest.param(QRDQN(**SMALL), "HW", "Discrete", 4, marks=slow),
-        pytest.param(SAC(**SMALL), "CHW", "whole", 1, marks=slow),
-        pytest.param(SAC(**SMALL), "Tuple", "scalar", 1, marks=slow),
+        (SAC(**SMALL), "float64", "Box", 1),
+        (DQN(**SMALL), "HWC", "MultiDiscrete", 3),
+        (DQN(**SMALL), "int16", "MultiBinary", 1),
+        (DQN(encoder="torch.nn:Flatten"), "bool", "Discrete", 1),
+        (QRDQN(**SMALL), "MultiDiscrete", "Discrete", 1),
+        (QRDQN(**SMALL), "HW", "Discrete", 4),
+        (SAC(**SMALL), "CHW", "whole", 1),
+        (SAC(**SMALL), "Tuple", "scalar", 1),
     ],
 )
 def test_onnx_chooses_as_the_policy_does(agent, observations, actions, history, tmp_path, capfd):
@@ -79,7 +78,7 @@ def test_onnx_chooses_as_the_policy_does(agent, observations, actions, history, 
 
 @pytest.mark.parametrize(
     ("agent", "actions"),
-    [(SAC(**SMALL), "Box"), pytest.param(DQN(**SMALL), "MultiDiscrete", marks=slow)],
+    [(SAC(**SMALL), "Box"), (DQN(**SMALL), "MultiDiscrete")],
 )
 def test_a_policy_of_float32_is_exported_without_float64_or_source_files(agent, actions, tmp_path):
     env = GymEnvironments(lambda: Zoo("Tuple", actions, False), 1, None, 0, 1).spec
