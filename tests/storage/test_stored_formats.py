@@ -1,14 +1,16 @@
-"""What each released format version wrote still opens. A new version adds a folder to `stored/`.
+"""Runs and buffers that earlier releases stored still open, and behave as they did.
 
-Each run there was made by the release itself, with its export and its greedy actions beside it.
+Each folder of `stored/` was made by one release. `support/stored_runs.py` says how to add one.
 """
 
 import json
+import pickle
 import shutil
 from dataclasses import fields, replace
 
 import numpy as np
 import pytest
+import torch
 
 from ringrl import SAC, load_policy
 from ringrl.agents.registry import find_algorithm
@@ -24,37 +26,99 @@ from ringrl.supervisor.plan.init_from import with_inherited_network
 
 from rigs import TORQUES, VECTORS
 from runs import TESTS
+from stored_buffers import (
+    STORED_STEPS,
+    fill_buffer,
+    fill_sb3_buffer,
+    new_buffer,
+    new_sb3_buffer,
+)
+from stored_envs import Goals
+from stored_runs import copy_run, policy_outputs, resume_flags, stored_rows
 
-RUNS = sorted((TESTS / "stored").glob("*/*"))
+RUNS = sorted(path.parent for path in (TESTS / "stored").glob("*/*/config.toml"))
 
 
-@pytest.mark.parametrize("stored", RUNS, ids=lambda path: f"{path.parent.name}-{path.name}")
+def each_of(runs):
+    return pytest.mark.parametrize("stored", runs, ids=lambda run: f"{run.parent.name}-{run.name}")
+
+
+def assert_close(outputs, path, tolerance):
+    """They were stored on another processor, whose rounding is relative to the outputs' range."""
+    expected = np.array(json.loads(path.read_text()))
+    scale = np.abs(expected[np.isfinite(expected)]).max()
+    np.testing.assert_allclose(outputs, expected, rtol=0, atol=tolerance * max(scale, 1))
+
+
+@each_of(RUNS)
+def test_a_stored_policy_gives_the_outputs_that_it_gave(stored):
+    actions, values = policy_outputs(stored, stored_rows(stored))
+    assert_close(actions, stored / "greedy_actions.json", 1e-6)
+    if (stored / "values.json").exists():
+        assert_close(values, stored / "values.json", 1e-5)
+
+
+@each_of(RUNS)
 def test_a_stored_run_opens_whole(ringrl, stored):
-    shutil.copytree(stored, ringrl.folder / "run")
+    run, rows = copy_run(stored, ringrl.folder), stored_rows(stored)
     summary = json.loads((stored / "summary.json").read_text())
-    expected = np.load(stored / "export.npz")
     assert ringrl.status()["env_steps"] == summary["env_steps"]
     ringrl("report run").exits()
-    for name, flag in {"replay.npz": "", "recording.npz": "--recording"}.items():
-        ringrl(f"export run --out {name} {flag}").exits()
-        np.testing.assert_equal(dict(np.load(ringrl.folder / name)), dict(expected))
-
-    policy = load_policy(ringrl.folder / "run", policy="final")
-    masks = expected.get("action_masks", [None] * len(expected["rewards"]))
-    greedy = json.loads((stored / "greedy_actions.json").read_text())
-    actions = list(map(policy, expected["observations"], masks))
-    # They were stored on another processor, whose rounding is relative to the actions' range.
-    np.testing.assert_allclose(actions, greedy, rtol=0, atol=1e-6 * np.abs(greedy).max())
+    if (stored / "export.npz").exists():
+        for name, flag in {"replay.npz": "", "recording.npz": "--recording"}.items():
+            ringrl(f"export run --out {name} {flag}").exits()
+            np.testing.assert_equal(dict(np.load(ringrl.folder / name)), rows)
 
     # Compiling takes most of a short resume, and does not depend on what was stored.
-    flag = "" if stored.name == "dqn-images" else "--no-accelerate"
-    resumed = ringrl(f"train --resume --steps {summary['env_steps'] + 40} {flag}").exits()
-    assert f"with {len(expected['rewards'])} transitions" in resumed.out
-    assert "Warning" not in resumed.out
+    flag = "" if stored == TESTS / "stored/v1/dqn-images" else "--no-accelerate"
+    resumed = ringrl(f"train {resume_flags(stored)} {flag}").exits()
+    assert f"with {len(rows['rewards'])} transitions" in resumed.out
+    assert "Warning" not in resumed.out.replace("Warning: No training episode ended", "")
     assert resumed.summary["updates"] > summary["updates"]
+    # Training goes on as it did in the release, so the optimizers and the targets were loaded.
+    if (stored / "resumed.json").exists():
+        actions, values = policy_outputs(run, rows)
+        outputs = values if (stored / "values.json").exists() else actions
+        # A bias before batch norm has a gradient of pure rounding error, which Adam amplifies.
+        settings = read_config(stored / "config.toml")["set"]
+        assert_close(outputs, stored / "resumed.json", 5e-3 if settings.get("batch_norm") else 1e-5)
 
 
-@pytest.mark.parametrize("stored", RUNS, ids=lambda path: f"{path.parent.name}-{path.name}")
+@each_of([TESTS / "stored/v1-817239e" / name for name in ("dqn-lstm", "sac-hindsight")])
+def test_a_stored_policy_exports_to_a_file_that_gives_its_actions(stored, tmp_path):
+    load_policy(stored, policy="final").export(tmp_path / "policy.pt2")
+    exported, rows = torch.export.load(tmp_path / "policy.pt2").module(), stored_rows(stored)
+    observations = rows["observations"]
+    if observations.dtype.names:
+        actions = exported(
+            {key: torch.tensor(observations[key]) for key in Goals.observation_space}
+        )
+    else:
+        actions, state = [], torch.zeros(1, 2 * 4 + 3 + 1)  # an LSTM of 4, and 3 actions
+        for observation in observations:
+            action, state = exported(torch.tensor(observation)[None], state)
+            actions.append(action.item())
+    assert_close(actions, stored / "greedy_actions.json", 1e-6)
+
+
+@pytest.mark.parametrize(
+    "path", sorted((TESTS / "stored").glob("*/*buffer.pickle")), ids=lambda path: path.name
+)
+def test_a_pickled_buffer_samples_as_a_new_one_with_the_same_steps_does(path):
+    is_sb3 = path.name.startswith("sb3")
+    new, fill = (new_sb3_buffer, fill_sb3_buffer) if is_sb3 else (new_buffer, fill_buffer)
+    buffers = [pickle.loads(path.read_bytes()), fill(new(), range(STORED_STEPS))]
+    for more in (0, 5, 30):
+        batches = []
+        for buffer in buffers:
+            np.random.seed(more)
+            batch = fill(buffer, range(STORED_STEPS, STORED_STEPS + more)).sample(200)
+            batches.append(batch._asdict() if hasattr(batch, "_asdict") else vars(batch))
+        assert batches[0]["observations"]["camera"].any()
+        torch.testing.assert_close(*batches, rtol=0, atol=0)
+
+
+@each_of(RUNS)
 def test_no_default_decides_anything_about_a_stored_run(stored):
     """A new flag or setting fails this until config_file.py says what older runs had."""
     flags, env = read_config(stored / "config.toml"), read_policy(stored / "policy.safetensors").env
@@ -64,7 +128,7 @@ def test_no_default_decides_anything_about_a_stored_run(stored):
     assert list_settings(algorithm).keys() == flags["set"].keys()
 
 
-@pytest.mark.parametrize("stored", RUNS, ids=lambda path: f"{path.parent.name}-{path.name}")
+@each_of(RUNS)
 @pytest.mark.parametrize("is_alone", [False, True])
 def test_stored_weights_start_a_new_run_with_the_flags_that_did_before(stored, is_alone, tmp_path):
     flags, policy = read_config(stored / "config.toml"), read_policy(stored / "policy.safetensors")

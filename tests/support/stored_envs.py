@@ -48,3 +48,64 @@ class Shapes(gymnasium.Env):
 
     def info(self):
         return {"action_mask": np.arange(3) != self.steps % 3} if self.masks else {}
+
+
+class Goals(gymnasium.Env):
+    """A point that moves on a line and is rewarded near its goal."""
+
+    observation_space = Dict(
+        achieved_goal=Box(-9, 9, (1,), np.float32), desired_goal=Box(-9, 9, (1,), np.float32)
+    )
+
+    def __init__(self, actions="Discrete"):
+        self.action_space = ACTIONS[actions]
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps = 0
+        self.place, self.goal = self.np_random.uniform(-2, 2, (2, 1)).astype(np.float32)
+        return {"achieved_goal": self.place, "desired_goal": self.goal}, {}
+
+    def step(self, action):
+        self.steps += 1
+        self.place = self.place + np.float32(np.sin(np.sum(action)))
+        reward = float(self.compute_reward(self.place, self.goal, {}))
+        observation = {"achieved_goal": self.place, "desired_goal": self.goal}
+        return observation, reward, False, self.steps == 7, {}
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return (np.abs(achieved_goal - desired_goal)[..., 0] < 0.5) - 1.0
+
+
+class Team:
+    """A PettingZoo parallel environment in which two agents each play their own `Shapes`."""
+
+    possible_agents = ("left", "right")
+
+    def __init__(self):
+        self.games = {name: Shapes("float64") for name in self.possible_agents}
+
+    def observation_space(self, agent):
+        return self.games[agent].observation_space
+
+    def action_space(self, agent):
+        return self.games[agent].action_space
+
+    def reset(self, seed=None, options=None):
+        self.agents = list(self.possible_agents)
+        return self.by_agent(
+            game.reset(seed=None if seed is None else 2 * seed + index)
+            for index, game in enumerate(self.games.values())
+        )
+
+    def step(self, actions):
+        results = self.by_agent(game.step(actions[name]) for name, game in self.games.items())
+        self.agents = [name for name, terminated in results[2].items() if not terminated]
+        return results
+
+    def close(self):
+        pass
+
+    def by_agent(self, results):
+        columns = zip(*results, strict=True)
+        return tuple(dict(zip(self.possible_agents, column, strict=True)) for column in columns)
