@@ -115,7 +115,7 @@ def test_a_damaged_line_is_skipped_and_named(tmp_path, name):
     session.publish("metrics", 1, 2).close()
     *before, last = (tmp_path / name).read_bytes().splitlines()
     damage = [b"\0\xff\0", b"[1]", b"1,2", b"3,x,1,1,1,1", b'{"elapsed_s": 1, "env_steps": "2"}']
-    # As an editor on Windows saves it.
+    # An editor on Windows saves the file in this form.
     (tmp_path / name).write_bytes(b"\xef\xbb\xbf" + b"\r\n".join([*before, *damage, b"", last]))
     with pytest.warns(RingrlWarning, match=f"5 damaged lines of .*{name}"):
         assert read_history(tmp_path, kind)["env_steps"] == [1, 2]

@@ -78,7 +78,7 @@ def as_dict(items):
 
 
 def mlflow_run(monkeypatch):
-    """The only one, and its greedy curve."""
+    """Returns the only MLflow run, and its greedy curve."""
     import mlflow
 
     monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")

@@ -1,1 +1,1 @@
-"""What a user sees of a run: the terminal, reports, videos and trackers."""
+"""A run's output for users: the terminal, reports, videos and trackers."""

@@ -30,15 +30,15 @@ def evaluation_scalars(row: Row) -> dict[str, float]:
 
 
 class EpisodeMeans:
-    """Gives each early episode a point, and later ones a mean over ever larger groups. A million
-    episodes make under 5,000 points."""
+    """Thins episodes for plotting: early episodes get a point each, and later ones are averaged in
+    growing groups. A million episodes make under 5,000 points."""
 
     def __init__(self) -> None:
         self._returns = self._lengths = 0.0
         self._count = 0
 
     def add(self, number: float, values: Row) -> dict[str, float] | None:
-        """None until a group is complete."""
+        """Returns the group's means if this episode completes a group, and otherwise None."""
         self._count += 1
         self._returns += values.get("return", math.nan)
         self._lengths += values.get("length", math.nan)

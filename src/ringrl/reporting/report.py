@@ -1,4 +1,4 @@
-"""`ringrl report`: one page about one run or several, with no script and nothing to fetch."""
+"""`ringrl report`: a self-contained HTML page, with no JavaScript, about one run or several."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -17,7 +17,7 @@ REPORT = "report.html"
 
 
 def report_html(paths: Sequence[Path]) -> str:
-    """The report as an element, for a notebook."""
+    """Returns the report as an HTML element, for a notebook."""
     return page.fragment(_report(paths, lambda _: None)[1])
 
 
@@ -39,7 +39,7 @@ def write_report(
 def _report(
     paths: Sequence[Path], warn: Warn, show_kwargs: Collection[str] = ()
 ) -> tuple[str, str]:
-    """Its title and its body, which also says what had to be skipped."""
+    """Returns the report's title and body. The body ends with notes on anything skipped."""
     notes: list[str] = []
     runs: dict[Path, RunData] = {}
     for path in (Path(path).expanduser().resolve() for path in paths):
@@ -62,7 +62,7 @@ def _report(
 
 
 def _runs_inside(path: Path) -> list[Path]:
-    """Such as seed-0 and seed-1, or all of `runs/`. Numbers sort by their value."""
+    """Finds the runs up to two levels below a folder, with seed-2 sorted before seed-10."""
     if any(path.glob(CONFIG)):
         return []
     found = [config.parent for depth in ("*", "*/*") for config in path.glob(f"{depth}/{CONFIG}")]

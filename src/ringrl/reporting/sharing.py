@@ -1,7 +1,7 @@
-"""What of a run's flags may leave its folder, in a report or for a tracker.
+"""Hides a run's possible secrets before its flags go into a report or to a tracker.
 
 The environment's arguments and the script's state may hold keys and passwords. Their names are
-shown, but neither their values nor their checksums, which would confirm a guess at a short one.
+shown. Their values are hidden, and so are their checksums, which could confirm a guessed value.
 """
 
 import json
@@ -15,7 +15,7 @@ HIDDEN = "hidden"
 _KWARGS = ("env_kwargs", "eval_env_kwargs")
 
 Label = Callable[[str, Any], str]
-"""Gives the text that stands for a value, from its name and the value."""
+"""A function from a name and its value to the text that replaces the value."""
 
 
 class Numbering:
@@ -53,7 +53,7 @@ def without_checksum(reference: str) -> str:
 
 
 def shared_status(status: dict[str, Any], flags: Flags) -> dict[str, Any]:
-    """An environment's errors may quote its arguments, as those of `gymnasium.make` do."""
+    """Hides the environment's arguments in error messages. `gymnasium.make` quotes them."""
     hidden = {
         f"{flag}.{name}": value
         for flag in _KWARGS
@@ -72,5 +72,5 @@ def hidden_kwargs(kwargs: dict[str, Any], shown: Collection[str]) -> dict[str, A
 
 
 def task_state(script_state: dict[str, str]) -> dict[str, str]:
-    """Leaves out the variables that the task was not seen to read, such as the choice of a GPU."""
+    """Drops the environment variables that the task did not read, such as the choice of a GPU."""
     return {key: v for key, v in script_state.items() if not v.endswith(variables.NOT_READ)}

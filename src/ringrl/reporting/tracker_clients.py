@@ -1,4 +1,4 @@
-"""A run in the terms of each tracker's own client. Their environment variables apply as usual."""
+"""Logs a run through the W&B or MLflow client, whose environment variables apply as usual."""
 
 import contextlib
 import fcntl
@@ -34,7 +34,7 @@ class WandbClient:
         name, group = _names(folder)
         os.environ.setdefault("WANDB_PROJECT", _PROJECT)
         for variable in ("WANDB_RUN_ID", "WANDB_NAME"):
-            if group and os.environ.get(variable):  # every seed has inherited the same one
+            if group and os.environ.get(variable):  # every seed inherits the same value
                 os.environ[variable] += f"-{folder.name}"
         os.environ.setdefault("WANDB_NAME", name)
         os.environ.setdefault("WANDB_DIR", str(folder))
@@ -46,7 +46,7 @@ class WandbClient:
             allow_val_change=True,
             settings=wandb.Settings(console="off"),
         )
-        # wandb's own step cannot go back, and an evaluation arrives after later steps have.
+        # wandb's own step cannot decrease, but an evaluation arrives after later steps' metrics.
         self._run.define_metric("*", step_metric="env_steps")
         self.run_id: str = self._run.id
         where = Path(self._run.dir).parent if self._run.offline else self._run.url
@@ -71,12 +71,12 @@ class MlflowClient:
         database = Path(found[1]) if (found := re.fullmatch(r"sqlite:///([^?%]+)", uri)) else None
         with _one_at_a_time((database or folder).parent) if is_local else contextlib.nullcontext():
             if database and not database.exists():
-                # Making its tables takes seconds, and a kill halfway would spoil it for good.
+                # Creating the tables takes seconds, and a kill halfway would corrupt the database.
                 with drafting(database) as draft:
                     mlflow.MlflowClient(f"sqlite:///{draft}").search_experiments()
             self._client = mlflow.MlflowClient()
             run = None
-            with contextlib.suppress(mlflow.MlflowException):  # it may be in another store
+            with contextlib.suppress(mlflow.MlflowException):  # the run may be in another store
                 run = run_id and self._client.get_run(run_id)
             if not run or run.info.lifecycle_stage != "active":
                 run = self._first_run(folder)
@@ -84,7 +84,7 @@ class MlflowClient:
         self.description = f"MLflow: run {self.run_id} in {without_credentials(uri)}"
         self._client.update_run(self.run_id, status="RUNNING")
 
-        # A parameter can never change, so what a resume changes becomes a tag.
+        # MLflow's parameters are immutable, so a setting that a resume changes becomes a tag.
         old = run.data.params
         given = {_mlflow_name(key): str(value)[:6000] for key, value in _settings(config).items()}
         params = [self._entities.Param(k, value) for k, value in given.items() if k not in old]
@@ -138,7 +138,7 @@ class MlflowClient:
 
     def _log_batches(self, kind: str, entities: list[Any]) -> None:
         if entities:
-            self._client.log_batch(self.run_id, **{kind: entities})  # it splits a large one
+            self._client.log_batch(self.run_id, **{kind: entities})  # MLflow splits large batches
 
 
 CLIENTS: dict[str, Callable[[Any, Path, dict[str, Any], str | None], Client]] = {
@@ -153,7 +153,7 @@ def without_credentials(text: str) -> str:
 
 
 def _names(folder: Path) -> tuple[str, str | None]:
-    """Of the run, and of its group if it is one of several seeds."""
+    """Returns the run's name, and its group's name if the run is one of several seeds."""
     if re.fullmatch(r"seed-\d+", folder.name):
         return f"{folder.parent.name}/{folder.name}", folder.parent.name
     return folder.name, None
@@ -179,8 +179,8 @@ def _dotted(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def _mlflow_name(name: str) -> str:
-    """MLflow takes few characters, and its folder store makes a path of a name. A name that had
-    to change ends in a checksum of the original, so that two names never become one."""
+    """Replaces the characters that MLflow refuses, or that its file store would read as a path.
+    A changed name ends in a checksum of the original, so that two names do not collide."""
     group, slash, rest = name.partition("/")
     parts = [re.sub(r"[^\w.\- :]|^\.", "_", part) for part in (group, rest) if part]
     if (allowed := slash.join(parts)) == name and len(name.encode()) <= _LONGEST_MLFLOW_NAME:
@@ -191,7 +191,7 @@ def _mlflow_name(name: str) -> str:
 
 @contextlib.contextmanager
 def _one_at_a_time(folder: Path) -> Iterator[None]:
-    """Seeds that start together would each set up the same local store, and damage it."""
+    """Locks a local store, because seeds that initialise it together would corrupt it."""
     folder.mkdir(parents=True, exist_ok=True)
     fd = os.open(folder, os.O_RDONLY)
     try:

@@ -1,4 +1,4 @@
-"""The process of one tracker. Its input is lines of JSON: points, and at last the summary."""
+"""The process of one tracker. It reads lines of JSON: the curves' points, then the summary."""
 
 import contextlib
 import importlib
@@ -24,13 +24,14 @@ from ringrl.storage.damage import set_aside
 from ringrl.storage.tensorboard import Scalars
 
 FORMAT_VERSION = 1
-"""Of `wandb.json` and `mlflow.json`, whose `run_id` lets a resumed run continue the same curves."""
+"""The version of `wandb.json` and `mlflow.json`. Their `run_id` lets a resumed run continue the
+same curves."""
 
 _ORPHAN_PATIENCE_S = 3.0
 
 
 def main(name: str, folder: Path) -> None:
-    # A scheduler signals every process of a job. This one still has the run's end to deliver.
+    # A scheduler signals every process of a job. This process must still send the summary.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=_end_with_the_supervisor, daemon=True).start()
@@ -55,7 +56,7 @@ def _track(name: str, folder: Path) -> None:
         try:
             client.log([Scalars(*message) for message in messages if isinstance(message, list)])
             _note("alive")
-        except Exception as error:  # its server may come back
+        except Exception as error:  # the tracker's server may recover
             if not has_failed:
                 _note("failed", f"misses some points: {_describe(error)}")
             has_failed = True
@@ -79,7 +80,7 @@ def _stored_id(path: Path) -> str | None:
 
 
 def _batches() -> Iterator[list[Any]]:
-    """All that has arrived, so that a slow server gets fewer and larger requests."""
+    """Yields all pending messages at once, so that a slow server gets fewer, larger requests."""
     unfinished = b""
     while data := os.read(0, 1 << 15):
         *lines, unfinished = (unfinished + data).split(b"\n")
@@ -89,7 +90,8 @@ def _batches() -> Iterator[list[Any]]:
 
 def _note(kind: str, text: str = "") -> None:
     with contextlib.suppress(BrokenPipeError):
-        os.write(1, NOTE + json.dumps([kind, text[:300]]).encode() + b"\n")  # short, so atomic
+        # The text is cut short, because only a short write to a pipe is atomic.
+        os.write(1, NOTE + json.dumps([kind, text[:300]]).encode() + b"\n")
 
 
 def _describe(error: Exception) -> str:

@@ -1,7 +1,7 @@
-"""Weights & Biases and MLflow, as the supervisor sees them.
+"""The supervisor's side of tracking with Weights & Biases and MLflow.
 
-Each client lives in a process of its own (`tracker_process.py`), behind pipes that never block. So
-its imports, threads, crashes and stalls cannot reach the run.
+Each client runs in its own process (`tracker_process.py`), behind non-blocking pipes, so its
+imports, threads, crashes and stalls cannot affect the run.
 """
 
 import contextlib
@@ -22,19 +22,19 @@ from ringrl.reporting.console import Console
 from ringrl.storage.tensorboard import Scalars
 
 NOTE = b"\0ringrl "
-"""Begins a line of the process's output that is meant for the supervisor."""
+"""This prefix marks a line of a tracker's output as a message to the supervisor."""
 
 _BYTES = {"wandb": 96 << 20, "mlflow": 192 << 20}
 _MOST_UNSENT_BYTES = 2 << 20
 _STALL_S = 6.0
-"""At the run's end, a tracker is given up once it has slept for this long without progress."""
+"""At the run's end, a tracker is killed after it has slept this long without progress."""
 _LONGEST_END_S = 30.0
-"""One that is busy loading or catching up, as after a very short run, gets this long."""
+"""At the run's end, a tracker that is still importing or catching up gets this long."""
 _POLL_S = 0.02
 
 
 def require_trackers(names: Iterable[str]) -> None:
-    """Imports nothing, so it is quick and leaves the caller as small as it was."""
+    """Refuses unknown or missing trackers, without the time and memory of importing them."""
     for name in names:
         if name not in _BYTES:
             raise RefusedError(f"--track got {name!r}, but takes {' or '.join(_BYTES)}.")
@@ -45,7 +45,7 @@ def require_trackers(names: Iterable[str]) -> None:
 
 
 def tracker_bytes(names: Iterable[str]) -> int:
-    """The private memory to plan for their processes."""
+    """Returns the private memory to plan for these trackers' processes."""
     return sum(_BYTES[name] for name in set(names))
 
 
@@ -53,7 +53,7 @@ class Tracker:
     def __init__(self, name: str, folder: Path, console: Console) -> None:
         self.name = name
         self.pid: int | None = None
-        """None once it has ended."""
+        """The pid is None once the process has ended."""
         self.stalled_s = 0.0
         self._console = console
         self._unsent = bytearray()
@@ -88,7 +88,7 @@ class Tracker:
             self._unsent += "".join(json.dumps(message) + "\n" for message in messages).encode()
 
     def exchange(self) -> None:
-        """Writes and reads what can be without waiting."""
+        """Sends queued messages and reads the process's output, without blocking."""
         if not self.pid:
             return
         with contextlib.suppress(BlockingIOError, BrokenPipeError):
@@ -108,7 +108,7 @@ class Tracker:
             self.end("ended unexpectedly")
 
     def is_busy(self) -> bool:
-        """Running, or waiting only for a CPU or the disk. A loaded machine is no stall."""
+        """Returns whether the process is running, or waiting for a CPU or the disk."""
         return stat_fields(self.pid or 0)[:1] in ([b"R"], [b"D"])
 
     def end(self, problem: str | None = None) -> None:

@@ -1,4 +1,4 @@
-"""Pictures to a video that browsers play: H.264 in `.mp4`, or VP9 in `.webm`."""
+"""Records a video that browsers can play: H.264 in `.mp4`, or VP9 in `.webm`."""
 
 import contextlib
 import ctypes.util
@@ -21,7 +21,7 @@ _LEAST_SIDE = 320
 
 
 def render_without_a_screen() -> None:
-    """Call before the environment's package is imported."""
+    """Selects headless rendering. Call this before importing the environment's package."""
     for name in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):
         os.environ.setdefault(name, "dummy")
     if not os.environ.get("DISPLAY"):
@@ -31,7 +31,7 @@ def render_without_a_screen() -> None:
 
 @contextlib.contextmanager
 def filming(path: Path, environments: Environments) -> Iterator[Callable[[], None]]:
-    """Gives a function that adds a picture of the first environment."""
+    """Yields a function that appends a frame of the first environment to the video."""
     suffix = path.suffix.lower()
     if suffix not in _CODECS:
         raise RefusedError(f"--video {path.name} must end in {' or '.join(_CODECS)}.")
@@ -57,7 +57,7 @@ def filming(path: Path, environments: Environments) -> Iterator[Callable[[], Non
 
 
 def _picture_of(environments: Environments) -> Array:
-    """[height, width, channels]: what it renders, or else an image in its observation."""
+    """Returns the rendered frame, or else an image in the observation, as [H, W, C]."""
     try:
         with needing_extra("video", "Rendering this environment"):
             picture = environments.render()
@@ -83,7 +83,7 @@ def _picture_of(environments: Environments) -> Array:
 
 
 def _enlarged(picture: Array) -> Array:
-    """In RGB bytes, with sharp pixels, and with even sides, which the codecs need."""
+    """Converts to RGB bytes, upscales by repeating pixels, and pads to the codecs' even sizes."""
     if picture.dtype != np.uint8:
         picture = (picture * (255 if picture.max() <= 1 else 1.0)).clip(0, 255).astype(np.uint8)
     picture = picture[..., :3] if picture.shape[2] >= 3 else picture[..., [-1] * 3]

@@ -1,1 +1,1 @@
-"""What reports and the notebook's progress are drawn with."""
+"""HTML and SVG for reports and for the notebook's progress display."""

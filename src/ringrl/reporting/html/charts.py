@@ -55,7 +55,7 @@ def chart(
     x_end: float = 0,
     restarts: Sequence[tuple[float, str]] = (),
 ) -> str:
-    """Nothing, if there are no points. Each restart is a vertical line with a tooltip."""
+    """Returns a figure, or "" if there are no points. A restart is drawn as a vertical line."""
     series = [finite for one in series if len((finite := one.finite()).x)]
     if not series:
         return ""
@@ -107,7 +107,7 @@ def chart(
 
 
 def _line(path: str, colour: int, kind: str, name: str = "") -> str:
-    """Once the colours run out, they come again with dashes."""
+    """Returns an SVG path. When the colours run out, they repeat with dashes."""
     lap, index = divmod(colour, len(COLOURS))
     dashes = f' stroke-dasharray="{max(10 - 4 * lap, 1)} 5"' if lap else ""
     tooltip = f"<title>{escape(name)}</title>" if name else ""
@@ -123,7 +123,7 @@ def _scale(low: float, high: float, begin: float, end: float) -> Callable[[float
 
 
 def _ticks(low: float, high: float) -> list[float]:
-    """Round numbers that span the range."""
+    """Returns round numbers that span the range."""
     if math.isclose(low, high, rel_tol=1e-6, abs_tol=1 / _LARGEST):
         margin = abs(low) / 2 if abs(low) > 1 / _LARGEST else 1
         low, high = low - margin * (low != 0), low + margin
@@ -133,10 +133,10 @@ def _ticks(low: float, high: float) -> list[float]:
 
 
 def _extremes(y: Numbers) -> list[int]:
-    """The ends, and each stretch's lowest and highest point, so that a spike stays visible."""
+    """Picks the indices to draw: both ends, and each bucket's extremes, so that spikes show."""
     size = math.ceil(2 * len(y) / _MOST_LINE_POINTS)
     kept = {0, len(y) - 1}
     for first in range(0, len(y), size):
-        stretch = y[first : first + size]
-        kept |= {first + int(stretch.argmin()), first + int(stretch.argmax())}
+        bucket = y[first : first + size]
+        kept |= {first + int(bucket.argmin()), first + int(bucket.argmax())}
     return sorted(kept)

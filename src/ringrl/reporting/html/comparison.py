@@ -1,4 +1,4 @@
-"""The report of several runs. Those that differ only in their seed make one curve with a band."""
+"""The report of several runs. Runs that differ only in their seed share one curve and band."""
 
 import dataclasses
 import json
@@ -81,7 +81,7 @@ def comparison_title(runs: Sequence[RunData]) -> str:
 
 
 def group_by_settings(runs: Sequence[RunData]) -> list[Group]:
-    """Defaults that came from the machine do not part two seeds: free memory, say, varies."""
+    """Groups runs by their chosen settings. Defaults that depend on the machine are ignored."""
     found: dict[frozenset[tuple[str, str]], Group] = {}
     numbering = Numbering()
     for run in runs:
@@ -108,8 +108,8 @@ def group_by_settings(runs: Sequence[RunData]) -> list[Group]:
 
 
 def over_seeds(label: str, curves: Sequence[Points], colour: int) -> Iterator[Series]:
-    """The mean is drawn only where every seed has data. A mean of those that ran longest would
-    mislead: with --stop-return, they are the worst ones."""
+    """Yields the seeds' mean and range, only where every seed has data. Beyond that a mean would
+    mislead, because with --stop-return the seeds that run longest are the worst."""
     curves = [(x, y) for x, y in curves if len(x)]
     if len(curves) < 2:
         yield from (Series(label, x, y, colour) for x, y in curves)
@@ -127,7 +127,7 @@ def over_seeds(label: str, curves: Sequence[Points], colour: int) -> Iterator[Se
 
 
 def _settings(flags: Flags) -> Settings:
-    """As text, under the names that users write: `steps`, `lr`, `env_kwargs.size`."""
+    """Flattens flags to text, with names such as `steps`, `lr`, `env_kwargs.size`."""
     values = {"env": flags["env"], "algo": flags["algo"]}
     for name, value in flags.items():
         if name == "set":
@@ -146,7 +146,7 @@ def _text(value: object) -> str:
 
 
 def _differing(settings: Sequence[Settings]) -> list[str]:
-    """Without those that differ only in that another algorithm has no such setting."""
+    """Returns the keys whose values differ, ignoring algorithms that lack the setting."""
     flags = {flag.name for flag in dataclasses.fields(RunConfig)}
     differing = []
     for key in {key: None for one in settings for key in one}:
@@ -188,7 +188,7 @@ def _differences(groups: Sequence[Group]) -> str:
 
 
 def _runs(groups: Sequence[Group]) -> str:
-    """Lists the machine's defaults, versions and a callback's changes that differ in a curve."""
+    """Tabulates the runs, with the defaults, versions and changes that differ within a group."""
     runs = [(colour, run) for colour, group in enumerate(groups) for run in group.runs]
     shown = {run: _settings(shared_flags(run.flags)) for _, run in runs}
     keys = {k: None for g in groups for k in _differing([shown[run] for run in g.runs])}

@@ -1,4 +1,4 @@
-"""The look of a report. Its style reaches only its own element, so it can sit in a notebook."""
+"""A report's HTML and CSS. The CSS is scoped to one element, so a notebook can embed it."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
@@ -74,7 +74,7 @@ def note(text: str) -> str:
 
 
 def table(head: Sequence[str], rows: Iterable[Sequence[str]], colours: Sequence[int] = ()) -> str:
-    """With `colours`, each row begins with a piece of its curve."""
+    """Returns a table. If `colours` is given, each row begins with its curve's swatch."""
     lines = ["".join(f"<th>{escape(name)}</th>" for name in head)]
     for index, row in enumerate(rows):
         cells = [escape(cell) for cell in row]

@@ -1,4 +1,4 @@
-"""What a report reads of one run."""
+"""Loads the data of one run for a report."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -29,11 +29,11 @@ class Table:
         return [name.removeprefix(prefix) for name in self.columns if name.startswith(prefix)]
 
     def points(self, x_name: str, y_name: str) -> Points:
-        """Those that are finite, from left to right."""
+        """Returns the finite points, sorted by x."""
         x = self.columns[x_name]
         y = self.columns.get(y_name, x * np.nan)
         keep = np.isfinite(x) & np.isfinite(y)
-        if self._kind == "metrics":  # a resume from an older checkpoint takes some steps again
+        if self._kind == "metrics":  # a resume from an older checkpoint repeats some steps
             keep &= x <= np.minimum.accumulate(x[::-1])[::-1]
         order = np.argsort(x[keep], kind="stable")
         return x[keep][order], y[keep][order]
@@ -61,13 +61,13 @@ class RunData:
         return " on ".join(reference.rpartition(":")[2] for reference in references)
 
     def training(self, x_name: str, name: str) -> Points:
-        """The moving mean of a column of the episodes. For the time before the first one that was
-        stored, which for an older ringrl's run is all of it, the metrics have such a mean."""
+        """Returns the moving mean of an episode column. Before the first stored episode, the means
+        come from metrics.jsonl. A run from a release without episodes.csv has only those."""
         x, y = self.episodes.points(x_name, name)
         key = f"mean_{name}" if name in ("return", "length") else f"episode_info.{name}"
         early_x, early_y = self.metrics.points(x_name, key)
         is_early = early_x < (x[0] if len(x) else np.inf)
-        is_last = np.diff(x, append=np.inf) > 0  # of the episodes that ended together
+        is_last = np.diff(x, append=np.inf) > 0  # keeps one point where episodes end together
         x, y = x[is_last], moving_mean(y, self.window)[is_last]
         return np.r_[early_x[is_early], x], np.r_[early_y[is_early], y]
 

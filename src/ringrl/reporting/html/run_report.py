@@ -13,7 +13,7 @@ from ringrl.reporting.sharing import shared_flags
 from ringrl.storage.config_file import as_written
 from ringrl.storage.csv_table import COLUMNS
 
-_MOST_ACTOR_LINES = 4
+_MOST_PROCESS_LINES = 8
 _MIB = 2**20
 
 
@@ -91,10 +91,9 @@ def _system_charts(run: RunData, by_time: Axis) -> Iterator[str]:
     yield draw("Memory, MiB", whole, _MIB, f"{planned} planned")
 
     sizes = {name: f"private_bytes.{name}" for name in run.metrics.names("private_bytes.")}
-    actors = [name for name in sizes if name.startswith("actor")]
-    actors.sort(key=lambda name: -run.metrics.points(TIME, sizes[name])[1].max(initial=0))
-    shown = {name: sizes[name] for name in sizes if name not in actors[_MOST_ACTOR_LINES:]}
-    largest = f"the {_MOST_ACTOR_LINES} largest actors" if len(shown) < len(sizes) else ""
+    by_size = sorted(sizes, key=lambda n: -run.metrics.points(TIME, sizes[n])[1].max(initial=0))
+    shown = {name: sizes[name] for name in sizes if name in by_size[:_MOST_PROCESS_LINES]}
+    largest = f"the {len(shown)} largest processes" if len(shown) < len(sizes) else ""
     yield draw("Private memory by process, MiB", shown, _MIB, largest)
 
     hosts = dict.fromkeys(name.rpartition(".")[0] for name in run.metrics.names("remote_hosts."))
@@ -127,6 +126,6 @@ def _restarts(run: RunData) -> str:
         return ""
     total = sum(count for key, count in run.status.items() if key.endswith("_restarts"))
     return (
-        f"<h2>Restarts</h2><p>{total} in all. The latest, which are the red lines above:</p>"
+        f"<h2>Restarts</h2><p>{total} in all. The red lines above mark the latest ones:</p>"
         f"{page.table(('Time', 'Step', 'Process', 'Why'), rows)}"
     )
