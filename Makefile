@@ -7,7 +7,7 @@ IS_NEW_ENOUGH := import sys; sys.exit(sys.version_info < (3, 11))
 
 setup: .venv/ready
 
-# One that works is kept, with whatever torch it has. Python's own pip is slow to resolve.
+# A working .venv is kept, with whatever torch it has. pip is upgraded because old ones are slow.
 venv:
 ifeq ($(shell $(BIN)/python -c 'import pip; $(IS_NEW_ENOUGH)' 2>/dev/null && echo works),)
 	$(if $(shell $(PYTHON) -c '$(IS_NEW_ENOUGH)' 2>/dev/null && echo yes),,$(error ringrl needs \
@@ -20,7 +20,7 @@ endif
 	$(INSTALL) '.[dev]'
 	touch $@ .venv/ready-to-run
 
-# Without the tools of development.
+# This installs ringrl without the development tools.
 .venv/ready-to-run: pyproject.toml constraints.txt | venv
 	$(INSTALL) .
 	touch $@
@@ -38,7 +38,7 @@ bench: .venv/ready-bench
 marks: .venv/ready-dev-slow
 	$(BIN)/python -m tools.learning $(ARGS)
 
-# Or each of the tests' processes would compile the kernels.
+# Compiles the kernels once, so that the test processes do not each compile them.
 compiled: setup
 	$(BIN)/python -m compileall -q src/ringrl/*/
 	$(BIN)/python -c 'import ringrl.supervisor.roles'
@@ -52,7 +52,7 @@ test-training: compiled
 test-slow: .venv/ready-dev-slow
 	$(BIN)/pytest -m slow $(ARGS)
 
-# Installs nothing: it uses the torch, numpy and numba that a GPU machine has.
+# This installs nothing: it uses the torch, numpy and numba that a GPU machine has.
 test-gpu:
 	$(PYTHON) -m tools.gpu $(ARGS)
 
@@ -63,5 +63,5 @@ lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --package ringrl
-	$(BIN)/mypy launch.py
+	$(BIN)/mypy launch.py tools
 	$(BIN)/lint-imports

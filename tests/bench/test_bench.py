@@ -1,4 +1,4 @@
-"""The benchmark's arithmetic and its tables. Its runs take minutes, and none is judged by time."""
+"""The arithmetic and tables of the benchmark and the learning targets. No test judges a timing."""
 
 import io
 import itertools
@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 
 from ringrl.bench import parts
-from ringrl.bench.figures import Curve
 from ringrl.bench.parts import PARTS, planning
 from ringrl.bench.parts.own_env import fewest_that_suffice
 from ringrl.bench.parts.replay import UNIFORM
@@ -20,7 +19,8 @@ from ringrl.bench.report import format_report
 from ringrl.bench.results import Bench, Cell
 from ringrl.bench.rings import RecordedRing
 from ringrl.reporting.console import Console
-from tools.learning.__main__ import _scored, format_table
+from tools.learning.__main__ import format_table, score_json
+from tools.learning.curves import Curve
 from tools.learning.race import Finish, Race, format_races
 from tools.learning.targets import TARGETS
 
@@ -66,12 +66,12 @@ def test_a_target_is_judged_by_the_median_and_every_seed_is_listed():
     assert row.endswith("| 475 | 470.0, missed | 500.0; 9.0; 470.0 | 1.5 |")
 
 
-def test_a_game_is_scored_by_the_episodes_that_ended_in_its_last_steps(tmp_path):
+def test_a_game_isscore_json_by_the_episodes_that_ended_in_its_last_steps(tmp_path):
     lines = ["number,env_steps,elapsed_s,return,length,format_version"]
     lines += [f"{i},{end},0,{end},1,1" for i, end in enumerate([10, 50, 60, 100])]
     (tmp_path / "episodes.csv").write_text("\n".join(lines) + "\n")
     target = TARGETS[0]._replace(steps=100, last_steps=50)
-    assert json.loads(_scored(target, tmp_path)) == {"mean_return": 80}
+    assert json.loads(score_json(target, tmp_path)) == {"mean_return": 80}
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""A learner's feed, update and publishing over a recorded ring, with no actor or socket.
+"""A learner that samples a recorded ring, updates and publishes, with no actors or sockets.
 
 It needs only torch, numpy and numba, so it runs on a bare GPU machine.
 """
@@ -26,8 +26,8 @@ _ROWS, _EPISODE_ROWS = 1000, 100
 _SPRITES, _SPRITE_SIZE = 4, 4
 
 
-def made_up_play(env: EnvSpec, replay: ReplaySpec) -> Recording:
-    """Random vectors, or a few squares that wander over a still picture, as in Pong."""
+def synthetic_recording(env: EnvSpec, replay: ReplaySpec) -> Recording:
+    """Makes random vectors, or frames in which a few squares move over a still background."""
     rng = np.random.default_rng(0)
     records = np.zeros(_ROWS, record_dtype(env, replay))
     frames, actions = records["observation"], records["action"]
@@ -60,7 +60,7 @@ class BareLearner:
         capacity: int = 2_000,
     ) -> None:
         replay, rng = algorithm.replay_spec(env), np.random.default_rng(0)
-        self.ring = RecordedRing(made_up_play(env, replay), replay, capacity)
+        self.ring = RecordedRing(synthetic_recording(env, replay), replay, capacity)
         self.feed = make_feed(self.ring.ledger, env, replay, batch_size, rng, streams)
         torch.manual_seed(0)
         device = streams.device if streams else torch.device("cpu")

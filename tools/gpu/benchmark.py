@@ -1,6 +1,7 @@
-"""All that is to be measured on a GPU, in under ten minutes. `make test-gpu` runs it.
+"""The GPU benchmark, which takes under ten minutes.
 
-The first part needs only torch, numpy and numba. The rest is left out where it cannot be imported.
+Timing the learners needs only torch, numpy and numba. Whole runs are skipped if their other
+dependencies are missing.
 """
 
 import contextlib
@@ -19,9 +20,9 @@ from pathlib import Path
 import torch
 
 from ringrl.accel.capture import EAGER_CALLS, cuda_graph, on_side_stream
-from ringrl.agents.agent import Agent
-from ringrl.agents.dqn import DQN
-from ringrl.agents.sac import SAC
+from ringrl.agents.registry import find_algorithm
+from ringrl.bench.cases import PONG, PONG_DQN
+from ringrl.core.algorithm import Algorithm
 from ringrl.core.batch import Batch
 from ringrl.core.spaces import Space
 from ringrl.core.specs import EnvSpec
@@ -31,7 +32,7 @@ from tools.gpu import SOURCE
 from tools.gpu.bare_learner import BareLearner
 
 TARGET = 0.95
-"""The learner's rate over that of its bare graph."""
+"""The least ratio of the learner's update rate to that of its CUDA graph on a fixed batch."""
 
 _FRAMES = EnvSpec(observation=Space((84, 84), "uint8"), action=Space.discrete(6), frame_stack=4)
 _JOINTS = EnvSpec(
@@ -52,37 +53,39 @@ _NEEDED_FOR_RUNS = (
 class GpuBench:
     make_streams: Callable[[], Streams]
     is_rehearsal: bool
-    """On a CPU and as briefly as possible, only to show that this code runs."""
+    """A rehearsal runs briefly on a CPU, only to show that this code works."""
 
     def measure_learners(self, with_compile: bool) -> bool:
-        """True if DQN's learner reaches the target at both batch sizes."""
+        """Returns whether DQN's learner reaches the target at both batch sizes."""
         torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.benchmark = True
         where = "A rehearsal on the CPU" if self.is_rehearsal else torch.cuda.get_device_name()
-        print(f"{where}, torch {torch.__version__}. Updates a second, on made-up data")
-        nature = DQN(channels=32, hidden=(512,), double=False, prioritized=True, publish_every=32)
-        name, sac = "DQN, Nature CNN, bf16, prioritized", SAC(hidden=(256, 256))
-        shares = [
+        print(f"{where}, torch {torch.__version__}. Updates a second, on synthetic data")
+        settings = PONG_DQN.agent_settings() | {"prioritized": True, "publish_every": 32}
+        nature = find_algorithm("dqn", settings, _FRAMES)
+        name = "DQN, Nature CNN, bf16, prioritized"
+        ratios = [
             self._measure(name, nature, _FRAMES, size, torch.bfloat16, with_compile and size < 512)
             for size in ([8] if self.is_rehearsal else [32, 512])
         ]
         if with_compile:
+            sac = find_algorithm("sac", {"hidden": (256, 256)}, _JOINTS)
             self._measure("SAC, 256x256", sac, _JOINTS, 256, torch.float32, with_compile)
-        return min(shares) >= TARGET
+        return min(ratios) >= TARGET
 
     def measure_runs(self) -> None:
-        """Whole runs beside Stable-Baselines3, then Pong three ways, to tell why a GPU waits."""
+        """Compares whole runs with other libraries, then runs Pong to show why the GPU idles."""
         if missing := [name for name in _NEEDED_FOR_RUNS if not find_spec(name)]:
             print(f"Whole runs are left out: they need {', '.join(missing)}.")
             return
         if not self.is_rehearsal:
             print(_ringrl("bench", "--parts=training", "--repeats=2"))
         actors = max(machine.available_cores() - 3, 1)
-        # Free actors show their own top rate. If that is far above the first run's, it is flow
-        # control that idles the GPU, and otherwise the actors; narrower ones answer sooner.
+        # The second run shows the actors' peak rate. If it is far above the first run's, flow
+        # control idles the GPU. Otherwise the actors do, and the third run cuts their latency.
         for flags in ([], ["--samples-per-insert=free"], ["--envs-per-actor=2"]):
             with tempfile.TemporaryDirectory() as folder:
                 _ringrl(
-                    *("train", "--env=PongNoFrameskip-v4", f"--actors={actors}", *flags),
+                    *("train", f"--env={PONG}", f"--actors={actors}", *flags),
                     *("--learning-starts=500", f"--time={8 if self.is_rehearsal else 25}"),
                     f"--run-dir={folder}",
                 )
@@ -92,7 +95,13 @@ class GpuBench:
             print(f"Pong, {actors} actors", *flags, {name: last[name] for name in names})
 
     def _measure(
-        self, name: str, agent: Agent, env: EnvSpec, size: int, dtype: torch.dtype, compiles: bool
+        self,
+        name: str,
+        agent: Algorithm,
+        env: EnvSpec,
+        size: int,
+        dtype: torch.dtype,
+        compiles: bool,
     ) -> float:
         streams, capacity = self.make_streams(), 2_000 if self.is_rehearsal else 1_000_000
         learner = BareLearner(agent, env, streams, batch_size=size, dtype=dtype, capacity=capacity)
@@ -109,17 +118,17 @@ class GpuBench:
             rounds = range(1 if self.is_rehearsal else 5)
             turns = [[self._updates_per_s(loop) for loop in loops.values()] for _ in rounds]
         rates = (statistics.median(each) for each in zip(*turns, strict=True))
-        shares = sorted(turn[0] / turn[1] for turn in turns)
+        ratios = sorted(turn[0] / turn[1] for turn in turns)
         print(
             f"{name}, batch {size}: "
             + ", ".join(f"{loop} {rate:,.0f}" for loop, rate in zip(loops, rates, strict=True))
-            + f". The learner has {statistics.median(shares):.0%} of its bare graph's rate "
-            f"({shares[0]:.0%} to {shares[-1]:.0%}); the target is {TARGET:.0%}."
+            + f". The learner has {statistics.median(ratios):.0%} of its bare graph's rate "
+            f"({ratios[0]:.0%} to {ratios[-1]:.0%}); the target is {TARGET:.0%}."
         )
-        return statistics.median(shares)
+        return statistics.median(ratios)
 
     def _compiled(self, learn: Callable[[Batch], object], batch: Batch) -> Callable[[], object]:
-        """LeanRL's recipe, on the same plain update."""
+        """Applies torch.compile and a CUDA graph to the eager update, as LeanRL does."""
         backend = "eager" if self.is_rehearsal else "inductor"
         update = partial(torch.compile(learn, backend=backend), batch)
         with contextlib.nullcontext() if self.is_rehearsal else on_side_stream():
@@ -128,7 +137,7 @@ class GpuBench:
         return update if self.is_rehearsal else cuda_graph(update)
 
     def _updates_per_s(self, update: Callable[[], object]) -> float:
-        """In bursts, since the host would otherwise run far ahead of a bare graph."""
+        """Synchronises after each burst, or the host would run far ahead of the GPU."""
         burst, duration_s = (2, 0.0) if self.is_rehearsal else (256, 0.5)
         updates, began_s = 0, time.perf_counter()
         while not updates or time.perf_counter() - began_s < duration_s:
@@ -141,6 +150,6 @@ class GpuBench:
 
 
 def _ringrl(*words: str) -> str:
-    """From this copy of ringrl, which need not be installed."""
+    """Runs this checkout's `ringrl` command, which need not be installed."""
     command = ["env", f"PYTHONPATH={SOURCE}", sys.executable, "-m", "ringrl", *words]
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout

@@ -1,1 +1,1 @@
-"""The learning targets of `make marks`."""
+"""The scores that the default agents must reach. `make marks` trains and checks them."""

@@ -1,7 +1,7 @@
-"""`make marks`: the learning targets, with default settings, over several seeds.
+"""Trains the default agents over several seeds, and checks their scores against the targets.
 
-A seed's score is the mean of new episodes with the run's last policy, unless its target says not.
-Finished runs in the folder are kept, so an interrupted command carries on.
+A seed's score is the final policy's mean return on new episodes, unless its target says otherwise.
+Finished runs in the output folder are reused, so an interrupted command can be repeated.
 """
 
 import argparse
@@ -13,7 +13,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from ringrl.bench.figures import Curve, draw_curves, require_matplotlib
+from ringrl.bench.figures import require_matplotlib
 from ringrl.core.errors import RingrlError
 from ringrl.core.system import machine
 from ringrl.core.system.files import write_atomically
@@ -21,11 +21,12 @@ from ringrl.storage.history import read_history
 from ringrl.storage.metrics_file import read_lines
 from ringrl.storage.run_folder import METRICS, SUMMARY
 from tools.learning.commands import ringrl
+from tools.learning.curves import Curve, draw_curves
 from tools.learning.known_answers import QUESTIONS, format_answers, is_right
 from tools.learning.race import RACES, format_races
 from tools.learning.targets import TARGETS, Target
 
-_EPISODES, _EPISODES_FOR_A_SHARE = 30, 100
+_EPISODES, _EPISODES_FOR_A_SUCCESS_RATE = 30, 100
 _KNOWN_SEEDS = 3
 _SCORE = "score.json"
 _making_data = threading.Lock()
@@ -34,14 +35,14 @@ _making_data = threading.Lock()
 def run_seed(target: Target, seed: int, out: Path) -> Curve:
     folder = out / target.name / str(seed)
     if not (folder / _SCORE).exists():
-        shutil.rmtree(folder, ignore_errors=True)  # a resumed run would not be a default one
+        shutil.rmtree(folder, ignore_errors=True)  # a resumed run would differ from a fresh one
         flags = {"algo": target.algo, "seed": seed, "run-dir": folder}
         if target.data:
             with _making_data:
                 flags[target.data[0]] = target.data[1](out)
         flags["updates" if "dataset" in flags else "steps"] = target.steps
         ringrl("train", *target.flags, *(f"--{key}={value}" for key, value in flags.items()))
-        write_atomically(folder / _SCORE, _scored(target, folder).encode())
+        write_atomically(folder / _SCORE, score_json(target, folder).encode())
     result = json.loads((folder / _SCORE).read_text())
     score = result["episode_info"][target.info] if target.info else result["mean_return"]
     print(f"{target.name}, seed {seed}: {score:.2f}", file=sys.stderr)
@@ -52,8 +53,8 @@ def run_seed(target: Target, seed: int, out: Path) -> Curve:
     return Curve(points, score)
 
 
-def _scored(target: Target, folder: Path) -> str:
-    """JSON that has `mean_return` and `episode_info`."""
+def score_json(target: Target, folder: Path) -> str:
+    """Scores a run. The JSON has `mean_return`, and `episode_info` if the target needs it."""
     if target.last_steps:
         episodes = read_history(folder, "episodes")
         ends = zip(episodes["env_steps"], episodes["return"], strict=True)
@@ -61,11 +62,11 @@ def _scored(target: Target, folder: Path) -> str:
         return json.dumps({"mean_return": statistics.fmean(last)})
     if not target.policy:
         return (folder / SUMMARY).read_text()
-    count = _EPISODES_FOR_A_SHARE if target.info else _EPISODES
+    count = _EPISODES_FOR_A_SUCCESS_RATE if target.info else _EPISODES
     return ringrl("eval", folder, f"--policy={target.policy}", "--episodes", count, "--json")
 
 
-def holds(target: Target, curves: list[Curve]) -> bool:
+def is_met(target: Target, curves: list[Curve]) -> bool:
     return target.least is None or statistics.median(c.score for c in curves) >= target.least
 
 
@@ -76,7 +77,7 @@ def format_table(results: dict[Target, list[Curve]]) -> str:
         scores = [curve.score for curve in curves]
         digits = 2 if max(map(abs, scores)) <= 10 else 1
         median = f"{statistics.median(scores):,.{digits}f}"
-        median += "" if holds(target, curves) else ", missed"
+        median += "" if is_met(target, curves) else ", missed"
         each = "; ".join(f"{score:,.{digits}f}" for score in scores)
         minutes = statistics.median(curve.points[-1][1] for curve in curves) / 60
         agent = ", ".join(filter(None, [target.algo, target.variant]))
@@ -101,8 +102,8 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="make marks", description=__doc__)
     parser.add_argument("only", nargs="*", help="words in a target's name, such as mujoco or Pong")
     parser.add_argument("--out", type=Path, default=Path("runs/marks"))
-    parser.add_argument("--jobs", type=int, default=machine.available_cores(), help="runs at once")
-    parser.add_argument("--seeds", type=int, default=sys.maxsize, help="at most, for each target")
+    parser.add_argument("--jobs", type=int, default=machine.available_cores(), help="parallel runs")
+    parser.add_argument("--seeds", type=int, default=sys.maxsize, help="the most seeds per target")
     arguments = parser.parse_args()
     names = [question.name for question in QUESTIONS] + [target.name for target in TARGETS]
     names += [race.name for race in RACES]
@@ -134,9 +135,9 @@ def main() -> int:
     races = {race: race.run(arguments.out) for race in RACES if race.name in chosen}
     if races:
         print(format_races(races))
-    is_met = all(holds(*result) for result in results.items())
-    is_met &= all(map(is_right, answers.values()))
-    return 0 if is_met and all(race.is_won(*pair) for race, pair in races.items()) else 1
+    passed = all(is_met(*result) for result in results.items())
+    passed &= all(map(is_right, answers.values()))
+    return 0 if passed and all(race.is_won(*pair) for race, pair in races.items()) else 1
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Running ringrl as a user does."""
+"""Runs the `ringrl` command in a subprocess."""
 
 import subprocess
 import sys

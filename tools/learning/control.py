@@ -14,7 +14,7 @@ Policy = Callable[[Array], Array]
 
 
 class Bandit(gymnasium.Env[Array, Array]):
-    """One step. It shows one of its `contexts`, and pays by the shape that `kind` names:
+    """A one-step task that shows one of its `contexts`. `kind` selects the reward:
 
     - "peak": 1 at one action, and less in proportion to the distance from it.
     - "edge": more for a larger action, up to an edge past which it pays nothing.
@@ -51,10 +51,10 @@ class Bandit(gymnasium.Env[Array, Array]):
         best = 1 + 2 * float(context[0])
         if self._kind == "peak":
             return float(1 - np.abs(action - [best, 3.5]).sum() / 4)
-        share = float(action[0]) / best
+        fraction = float(action[0]) / best
         if self._kind == "edge":
-            return share if share <= 1 else 0.0
-        return 2 * share - 50 * share**2 * is_unlucky
+            return fraction if fraction <= 1 else 0.0
+        return 2 * fraction - 50 * fraction**2 * is_unlucky
 
 
 class Regulator(gymnasium.Env[Array, Array]):
@@ -82,7 +82,7 @@ class Regulator(gymnasium.Env[Array, Array]):
         return self._state, reward, False, self._steps == self.STEPS, {}
 
     def optimum(self) -> float:
-        """From the discounted Riccati equation. The best forces stay within their bounds."""
+        """Solves the discounted Riccati equation. The optimal forces stay within the bounds."""
         a, b = self.MOVES * self.GAMMA**0.5, self.PUSHES * self.GAMMA**0.5
         cost = np.zeros((2, 2))
         for _ in range(self.STEPS):

@@ -1,4 +1,4 @@
-"""The data sets of the learning targets, each made in a folder."""
+"""Generates the data sets that some learning targets need."""
 
 import shutil
 import sys
@@ -14,7 +14,7 @@ _COLUMNS = "observations", "actions", "rewards", "next_observations", "terminate
 
 
 def scripted_car(folder: Path) -> Path:
-    """20 episodes of MountainCar, pushed the way that it is going."""
+    """Records 20 episodes of MountainCar that always push in the direction of travel."""
     env, steps = gymnasium.make("MountainCar-v0"), []
     for seed in range(20):
         observation, ends = env.reset(seed=seed)[0], [False]
@@ -30,7 +30,7 @@ def scripted_car(folder: Path) -> Path:
 
 
 def middling_hopper(folder: Path) -> Path:
-    """100,000 recorded steps of a SAC that was stopped early, with its exploration."""
+    """Records 100,000 exploring steps of a SAC policy whose training was stopped early."""
     if not (path := folder / "hopper.npz").exists():
         shutil.rmtree(runs := folder / "hopper", ignore_errors=True)
         train = "train", "--env=Hopper-v5"

@@ -1,4 +1,4 @@
-"""Tasks whose optimum is known, on which each agent's defaults must find it.
+"""Tasks with a known optimum, which each agent must find with its default settings.
 
 A policy's value is worked out exactly from the task's model, so no sampling noise hides a bias.
 """
@@ -24,12 +24,12 @@ GAMMA = 0.99
 
 
 class Errors(NamedTuple):
-    """Each is a difference from the optimum at an episode's start, over the optimum's size."""
+    """Relative errors against the optimal value at an episode's start."""
 
     policy: float
-    """Of the last policy's exact value."""
+    """The error of the final policy's exact value."""
     estimate: float | None
-    """Of the largest of `policy.values`, which SAC's policy does not have."""
+    """The error of the largest of `policy.values`. It is None for SAC, which has no `values`."""
 
 
 def errors_of(policy: Any, env: gymnasium.Env[Any, Any]) -> Errors:
@@ -90,7 +90,7 @@ QUESTIONS = [
 
 
 def is_right(answers: Sequence[Errors]) -> bool:
-    """Whether the median over the seeds of each error's size is within the tolerance."""
+    """Returns whether each error's median absolute value over seeds is within the tolerance."""
     columns = (column for column in zip(*answers, strict=True) if None not in column)
     return all(statistics.median(map(abs, column)) <= TOLERANCE for column in columns)
 

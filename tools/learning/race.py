@@ -1,4 +1,4 @@
-"""The time to a score, beside SBX. Each side has the whole machine, and its own defaults."""
+"""Races ringrl against SBX to a score. Each gets the whole machine and its own defaults."""
 
 import json
 import shutil
@@ -19,7 +19,7 @@ class Finish(NamedTuple):
     seconds: float
     steps: int
     mean_return: float
-    """Of the last 20 training episodes."""
+    """The mean over the last 20 training episodes."""
 
     def __str__(self) -> str:
         return f"{self.mean_return:,.0f} after {self.steps:,} steps, in {self.seconds:.0f} s"
@@ -28,14 +28,14 @@ class Finish(NamedTuple):
 class Race(NamedTuple):
     env: str
     score: float
-    """Plain SAC's published one, after the most steps that either side may take."""
+    """Plain SAC's published score after 100,000 steps, which is also each side's step limit."""
 
     @property
     def name(self) -> str:
         return f"race/{self.env}"
 
     def run(self, out: Path) -> tuple[Finish, Finish]:
-        """ringrl's finish, then SBX's."""
+        """Returns ringrl's result and SBX's."""
         result = out / self.name / _RESULT
         if not result.exists():
             shutil.rmtree(result.parent, ignore_errors=True)

@@ -10,11 +10,11 @@ from gymnasium import spaces
 from ringrl.core.spaces import Array
 
 Outcome = tuple[float, int, float, bool]
-"""Its probability, the next state, the reward, and whether the episode terminates."""
+"""An outcome is its probability, the next state, the reward, and whether the episode ends."""
 
 
 class Tabular(gymnasium.Env[Any, Any]):
-    """Has its model in the attributes that Gymnasium's toy text environments use."""
+    """An MDP that exposes its model as Gymnasium's toy text environments do."""
 
     def __init__(self, outcomes: Sequence[Sequence[Sequence[Outcome]]], starts: Array) -> None:
         self.P, self.initial_state_distrib = outcomes, starts
@@ -67,8 +67,8 @@ def ledge() -> Tabular:
 
 
 def bets() -> Tabular:
-    """One step, with a sure 2 or a bet. In state 0 the bet usually wins and is bad on average. In
-    state 1 it usually loses and is good. A median or a few quantiles get both wrong."""
+    """A one-step choice between a sure 2 and a bet. In state 0 the bet usually wins but is bad on
+    average. In state 1 it usually loses but is good. A median or a few quantiles get both wrong."""
 
     def choices(state: int, usual: float, rare: float) -> list[list[Outcome]]:
         return [[(1, state, 2.0, True)], [(0.99, state, usual, True), (0.01, state, rare, True)]]
@@ -77,8 +77,8 @@ def bets() -> Tabular:
 
 
 def jackpot(prize: float = 1e6) -> Tabular:
-    """One step, in which the right action pays 1. In a rare last state it pays `prize`, and the
-    others half of that. No single scale suits both."""
+    """A one-step task whose right action pays 1. In one rare state it pays `prize`, and the other
+    actions pay half of that. No single reward scale suits both cases."""
 
     def outcomes(state: int, action: int) -> list[Outcome]:
         is_right = action == state % 3
@@ -105,7 +105,7 @@ class Model:
                 self._moves[state, action, following] += gamma * probability * (not terminated)
 
     def action_values(self, policy: Sequence[int] | Array) -> Array:
-        """Of the policy that takes the action `policy[state]`. -> [states, actions]"""
+        """Returns the Q-values, [states, actions], of the policy that takes `policy[state]`."""
         states = np.arange(len(self.starts))
         system = np.eye(len(states)) - self._moves[states, policy]
         values = np.linalg.solve(system, self._rewards[states, policy])
@@ -116,7 +116,7 @@ class Model:
         return float(self.starts @ self.action_values(policy)[np.arange(len(policy)), policy])
 
     def best_policy(self) -> Array:
-        """Policy iteration."""
+        """Finds an optimal policy by policy iteration."""
         policy, states = np.zeros(len(self.starts), int), np.arange(len(self.starts))
         while True:
             q = self.action_values(policy)

@@ -1,35 +1,35 @@
-"""What each agent must score, and on what."""
+"""The table of tasks, and the score that each agent must reach on them."""
 
 import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ringrl.bench.recording import PONG
+from ringrl.bench.cases import PONG
 from tools.learning import data
 
 
 class Target(NamedTuple):
     group: str
-    """Its table, and its picture."""
+    """The name of the table and plot that show this target."""
     algo: str
     task: str
     steps: int
-    """Offline, updates."""
+    """Environment steps, or updates in an offline run."""
     least: float | None
-    """For the median over the seeds. A run that is there for comparison has none."""
+    """The least median score over seeds. It is None for a baseline run."""
     flags: tuple[str, ...]
     seeds: int = 3
     variant: str = ""
     info: str = ""
-    """The number in an episode's `info` that is the score, if that is not the return."""
+    """The key in an episode's `info` that holds the score. By default the return is the score."""
     policy: str = "final"
-    """Or "best", in a run that stops once its own evaluation is good enough. With none, the score
-    is of the last training episodes, as Atari's published ones are."""
+    """The policy to score: "final", or "best" for a run that stops on a good evaluation. If this
+    is empty, the last training episodes are scored, as in published Atari results."""
     last_steps: int = 0
-    """Those episodes are the ones that ended in so many steps, or else the run's last 20."""
+    """Training episodes count if they ended within this many final steps. 0 takes the last 20."""
     data: tuple[str, Callable[[Path], Path]] | None = None
-    """A flag, and what makes its file in a folder."""
+    """A data flag such as `dataset`, and the function that makes its file in a given folder."""
 
     @property
     def name(self) -> str:
@@ -48,7 +48,7 @@ def _by_id(group: str, algo: str, id: str, steps: int, least: float, seeds: int 
     return Target(group, algo, id, steps, least, (f"--env={id}",), seeds)
 
 
-def _beside_none(target: Target, setting: str) -> Sequence[Target]:
+def _with_baseline(target: Target, setting: str) -> Sequence[Target]:
     key, _, value = setting.partition("=")
     with_it = target._replace(flags=(*target.flags, f"--set={setting}"), variant=value)
     return with_it, target._replace(least=None, variant=f"no {key}")
@@ -60,7 +60,7 @@ def _pong(algo: str, steps: int, least: float) -> Target:
 
 
 def _sticky(game: str, least: float) -> Target:
-    """It runs to its end: in these games, some 20 episodes may pass the target by luck."""
+    """A game with sticky actions. It never stops early, because 20 episodes can pass by luck."""
     target = _by_id("atari", "dqn", f"ALE/{game}-v5", 500_000, least, 1)
     return target._replace(policy="", last_steps=50_000)
 
@@ -109,19 +109,19 @@ TARGETS = [
     _pong("dqn", 500_000, 18),
     _pong("qrdqn", 1_000_000, 10),
     *(_sticky(game, least) for game, least in _ATARI.items()),
-    *_beside_none(_BLIND_CARTPOLE, "recurrent=lstm"),
+    *_with_baseline(_BLIND_CARTPOLE, "recurrent=lstm"),
     _BLIND_CARTPOLE._replace(
         flags=(*_BLIND_CARTPOLE.flags, *_UNTIL_SOLVED), variant="lstm until solved", policy="best"
     ),
-    *_beside_none(
+    *_with_baseline(
         Target("memory", "sac", "Pendulum, no velocity", 20_000, -250, _BLIND_PENDULUM),
         "recurrent=lstm",
     ),
-    *_beside_none(
+    *_with_baseline(
         Target("memory", "dqn", "RepeatFirstEasy", 20_000, 0.9, _REPEAT_FIRST), "recurrent=lstm"
     ),
     Target("agents", "dqn", "simple_spread", 150_000, -60, _SPREAD),
-    *_beside_none(
+    *_with_baseline(
         Target("goals", "dqn", "15 bits", 20_000, 0.9, _own("BitFlipping"), info="is_success"),
         "her=future",
     ),

@@ -18,8 +18,8 @@ def without_velocities(id: str) -> gymnasium.Env[Any, Any]:
 
 
 def parking() -> gymnasium.Env[Any, Any]:
-    """highway-env's, which spends most of its time passing each observation through pandas. This
-    gives the same numbers without. It ends at its goal, and `compute_terminated` says so."""
+    """highway-env's parking task, patched to give the same observations without pandas, which
+    takes most of its time. It also gains a `compute_terminated` that is true at the goal."""
     from highway_env.envs.common.observation import KinematicsGoalObservation
 
     def observe(self: Any) -> dict[str, Array]:
@@ -66,8 +66,8 @@ class BitFlipping(gymnasium.Env[Any, Any]):
 
 
 class Dials(gymnasium.Env[Array, Any]):
-    """Ten steps, each of which pays up to 1 for an action that repeats what it shows: ten dials of
-    three places, or if `is_hybrid` one dial and one number. It also shows the time."""
+    """Each of ten steps pays up to 1 for an action that copies the observed dials. There are ten
+    three-way dials, or with `is_hybrid` one dial and one continuous value. Time is observed too."""
 
     def __init__(self, is_hybrid: bool = False) -> None:
         self.observation_space = spaces.Box(-1, 1, (3 if is_hybrid else 11,))

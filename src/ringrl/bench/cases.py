@@ -1,12 +1,10 @@
-"""The training set-ups that ringrl and its peers both run."""
+"""The training set-ups that ringrl and the other libraries (its peers) all run."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
-from ringrl.bench.recording import PONG
-
-CARTPOLE = "CartPole-v1"
-_AS_THE_PEERS = {
+CARTPOLE, PONG = "CartPole-v1", "PongNoFrameskip-v4"
+_LIKE_THE_PEERS = {
     "n_step": 1,
     "prioritized": False,
     "recency": 1,
@@ -25,21 +23,24 @@ class Case:
     samples_per_insert: int
     hidden: tuple[int, ...]
     channels: int = 0
-    """Of the CNN's first layer."""
+    """The width of the CNN's first layer, or 0 for an MLP."""
     settings: dict[str, Any] = field(default_factory=dict)
-    """Those of ringrl's that make its update the peer's."""
+    """The settings that make ringrl's update the same as the peer's."""
     least: float
     """The target, as a multiple of the fastest peer's rate."""
 
-    def flags(self) -> dict[str, Any]:
+    def agent_settings(self) -> dict[str, Any]:
         sizes = {"hidden": list(self.hidden), "channels": self.channels or 16}
+        return self.settings | sizes | _LIKE_THE_PEERS
+
+    def flags(self) -> dict[str, Any]:
         return {
             "algo": self.algo,
             "env": self.env,
             "envs_per_actor": 8,
             "batch_size": self.batch_size,
             "samples_per_insert": self.samples_per_insert,
-            "set": self.settings | sizes | _AS_THE_PEERS,
+            "set": self.agent_settings(),
         }
 
 
@@ -53,6 +54,7 @@ _SAC: dict[str, Any] = {
 }
 _ATARI: dict[str, Any] = {"batch_size": 32, "samples_per_insert": 8}
 _NATURE: dict[str, Any] = _ATARI | {"channels": 32, "hidden": (512,)}
+PONG_DQN = Case(name="DQN, Pong", env=PONG, least=3, **_DQN, **_NATURE)
 CASES = [
     Case(
         name="SAC, 256x256",
@@ -75,7 +77,7 @@ CASES = [
         **_DQN,
     ),
     Case(name="DQN, BattleZone", env="BattleZoneNoFrameskip-v4", least=2.5, **_DQN, **_NATURE),
-    Case(name="DQN, Pong", env=PONG, least=3, **_DQN, **_NATURE),
+    PONG_DQN,
 ]
 VARIANTS = [
     Case(

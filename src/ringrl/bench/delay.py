@@ -1,4 +1,4 @@
-"""A TCP relay on loopback that delays each direction, as distance does. It prints its port.
+"""A TCP relay on loopback that adds latency in each direction. It prints its port.
 
 python -m ringrl.bench.delay PORT SECONDS
 """

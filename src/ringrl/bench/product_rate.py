@@ -1,4 +1,4 @@
-"""The most arithmetic that this CPU does in a matrix product, by torch's kernel or by ours."""
+"""This CPU's peak GFLOP/s in a matrix product, with torch's kernel or the compiler's."""
 
 import functools
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from ringrl.accel.trace import Trace
 from ringrl.bench.timing import calls_per_s
 
 _ROWS, _TERMS, _COLUMNS = 1024, 256, 256
-"""Long enough to hide a call's cost, and small enough for the caches."""
+"""The product is large enough to hide a call's overhead, and small enough to fit in cache."""
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""Real Atari frames to measure with."""
+"""Records real Atari frames for the benchmark."""
 
 import contextlib
 import functools
@@ -14,7 +14,6 @@ from ringrl.envs.sources import EnvSource
 from ringrl.shm.codec import FIRST, TERMINATED, TRUNCATED
 from ringrl.shm.layout import record_dtype
 
-PONG = "PongNoFrameskip-v4"
 _ROWS = {"Pong": 2000}
 _USUAL_ROWS = 600
 

@@ -1,4 +1,4 @@
-"""`ringrl bench`: running the parts, and the tables that it prints."""
+"""Runs the parts of `ringrl bench`, and formats its tables."""
 
 import contextlib
 from collections.abc import Collection, Mapping
@@ -19,9 +19,9 @@ _PEERS = ("stable-baselines3", "sb3-contrib", "sbx-rl", "cpprb")
 def run_benchmark(
     parts: Collection[str], own_flags: Flags, time_s: float, repeats: int, console: Console
 ) -> dict[str, Any]:
-    """`own_flags` describe a user's environment, if they have given one."""
+    """`own_flags` describe the user's environment, and are empty without `--env`."""
     bench = Bench(time_s, repeats, console)
-    own = own_env.OwnEnv(own_flags) if own_flags else None  # refused now, not minutes from now
+    own = own_env.OwnEnv(own_flags) if own_flags else None  # refuses bad flags before measuring
     for name in PARTS:
         if name in parts:
             import_module(f"ringrl.bench.parts.{name}").measure(bench)
@@ -87,7 +87,7 @@ def _grid(rows: Mapping[str, Mapping[str, str]]) -> list[str]:
     cells = [["", *columns]]
     cells += ([name, *(row.get(column, "") for column in columns)] for name, row in rows.items())
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    sides = ["<", *(">" if column else "<" for column in columns)]  # an unnamed column is words
+    sides = ["<", *(">" if column else "<" for column in columns)]  # an unnamed column has text
     return [
         "".join(f"  {c:{s}{w}}" for c, s, w in zip(row, sides, widths, strict=True)).rstrip()
         for row in cells

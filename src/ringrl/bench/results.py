@@ -1,4 +1,4 @@
-"""What the benchmark has measured: tables of repeated figures, and ratios between them."""
+"""The benchmark's results: tables of repeated measurements, and ratios between them."""
 
 import statistics
 from collections import defaultdict
@@ -15,9 +15,9 @@ class Cell(NamedTuple):
     part: str
     """The table's title."""
     name: str
-    """Its row."""
+    """The row's label."""
     unit: str
-    """Its column."""
+    """The column's label."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Bench:
         self.recommended: dict[str, int] | None = None
 
     def take_turns(self, measures: Mapping[Cell, Callable[[], float]]) -> None:
-        """Round after round, so that a noisy spell touches all alike."""
+        """Interleaves the measurements, so that a noisy period affects all of them equally."""
         for _ in range(self.repeats):
             for cell, measure in measures.items():
                 self.values[cell].append(measure())
@@ -49,7 +49,7 @@ class Bench:
         scale: float = 1.0,
         length: float = 1.0,
     ) -> None:
-        """For rates that differ by less than the machine drifts: a round has several turns each."""
+        """Interleaves several turns a round, for rates that differ by less than the noise."""
         turn_s = length * self.time_s / _SHORT_TURNS / len(rates)
         for _ in range(self.repeats):
             turns = [[rate(turn_s) for rate in rates.values()] for _ in range(_SHORT_TURNS)]

@@ -1,4 +1,4 @@
-"""A full ring in this process, made from recorded rows. It needs only numpy and numba."""
+"""A full ring in this process, filled from recorded rows. This needs only numpy and numba."""
 
 import os
 import tempfile
@@ -27,20 +27,20 @@ _LEAST_WRITTEN_BLOCKS = 4
 
 @dataclass(frozen=True)
 class Recording:
-    """One environment's rows. The last ends an episode, so it can be looped."""
+    """One environment's rows. The last row ends an episode, so the recording can be looped."""
 
     env: EnvSpec
     records: Array
     flags: Array
 
     def stacks(self, first: int, count: int) -> Array:
-        """[count, frame stack, *shape], as other libraries store them."""
+        """Returns frame stacks as other libraries store them: [count, frame stack, *shape]."""
         rows = first + np.arange(count)[:, None] + np.arange(self.env.frame_stack)
         stacks: Array = self.records["observation"][rows % len(self.records)]
         return stacks
 
     def ring_shape(self, replay: ReplaySpec, capacity: int, streams: int = STREAMS) -> RingShape:
-        """The one that a run would plan, less its margin for frames that change more."""
+        """Returns the shape that a run would plan, with a smaller margin for worse compression."""
         words, rows = as_words(self.records), len(self.records)
         block = np.zeros(rows + words.size, np.int64)
         for row in range(rows):
@@ -55,7 +55,7 @@ class Recording:
 
 
 class RecordedRing:
-    """The recording goes through the writer once. Copies of those blocks fill the rest."""
+    """A ring whose first blocks are written from a recording, and copied to fill the rest."""
 
     def __init__(self, recording: Recording, replay: ReplaySpec, capacity: int) -> None:
         self.env, self.replay = recording.env, replay
@@ -77,7 +77,7 @@ class RecordedRing:
         return self.ledger.bytes_used() / self.ledger.transitions
 
     def samples_per_s(self, replay: ReplaySpec, batch_size: int, duration_s: float) -> float:
-        """Where sampling is prioritized, writing the priorities back is included."""
+        """Prioritized sampling includes the time to write the priorities back."""
         rng = np.random.default_rng()
         sampler = Sampler(self.ledger, Sample(self.env, replay, batch_size), rng)
         priorities = rng.random(batch_size)
@@ -90,7 +90,7 @@ class RecordedRing:
         return batch_size * calls_per_s(sample, duration_s)
 
     def save_and_load_s(self) -> tuple[float, float]:
-        """To the disk of the temporary folder and back, past the page cache."""
+        """Times a save to the temporary folder's disk and a load, bypassing the page cache."""
         env, replay, layout = self.env, self.replay, self.ledger.layout
         with tempfile.TemporaryDirectory(prefix="ringrl-bench-") as folder:
             path, began_s = Path(folder, "replay"), time.perf_counter()
@@ -104,7 +104,7 @@ class RecordedRing:
             return saved_s - began_s, time.perf_counter() - saved_s
 
     def _write(self, recording: Recording) -> list[tuple[bytes, int]]:
-        """Gives the closed blocks, each with its rows."""
+        """Returns each closed block's bytes and its number of rows."""
         ledger, words = self.ledger, as_words(recording.records)
         writer = RingWriter(self._fd, ledger.layout.shape, self.env, self.replay, streams=1)
         while len(ledger.blocks_by_age()) <= _LEAST_WRITTEN_BLOCKS:

@@ -1,7 +1,8 @@
 """Real runs in which this process is the learner or an actor.
 
-So a run and its bare loop take turns in one process, within a second of each other. Between its
-turns a run sleeps: flow control stops the actors.
+A "bare loop" does the same updates or environment steps with no ring, messages or weight
+publishing. A run and its bare loop take turns in one process, so machine noise affects both
+equally. Between the run's turns, flow control pauses its other processes.
 """
 
 import contextlib
@@ -38,8 +39,8 @@ from ringrl.protocol.messages import ACTOR, LEARNER
 from ringrl.supervisor import roles
 
 _GPU_BURST, _BARE_BATCHES = 64, 32
-_RUN_IN_S = 0.05
-"""Not timed: a turn begins with a full backlog and sleeping actors."""
+_WARM_UP_S = 0.05
+"""A turn's warm-up is not timed, because it starts with a full backlog and paused actors."""
 
 
 @contextlib.contextmanager
@@ -52,7 +53,7 @@ def joined(flags: Mapping[str, Any], role: str, *, own_actors: bool) -> Iterator
         stack.callback(run.abandon)
         membership = join(run.address, role)
         stack.callback(membership.close)
-        gc.freeze()  # as in a run's own processes, whose collections skip all that torch made
+        gc.freeze()  # a run's own processes also keep torch's objects out of garbage collection
         stack.callback(gc.unfreeze)
         yield membership
 
@@ -69,8 +70,8 @@ class LearnerTurns:
         self._tuner = roles.make_tuner(config)
         self._training = Training(learner, self._trainer, algorithm.publish_every, self._tuner)
         self._batches = learner.batches()
-        self.serving_shares: list[float] = []
-        """Of this thread's processor time in each turn, the part that went to messages."""
+        self.message_fractions: list[float] = []
+        """The fraction of this thread's CPU time that went to messages, in each turn."""
         for _ in range(WARM_UP_UPDATES):
             self._update()
         while self._tuner and self._tuner.is_trying:
@@ -89,31 +90,31 @@ class LearnerTurns:
             self._update()
 
     def steps_per_s(
-        self, time_s: float, threads: int | None = None, *, working_off: bool = False
+        self, time_s: float, threads: int | None = None, *, drain_backlog: bool = False
     ) -> float:
-        """From the updates, at the ratio that flow control holds: steps come in bursts.
-        `working_off` runs in for as long again, for a backlog that is large beside the rate."""
-        self._run_in(time_s if working_off else _RUN_IN_S, threads)
+        """Derives the step rate from the update rate, because steps arrive in bursts.
+        `drain_backlog` warms up for all of `time_s`, which a slow environment's backlog needs."""
+        self._warm_up(time_s if drain_backlog else _WARM_UP_S, threads)
         return calls_per_s(self._update, time_s) * self.steps_per_update
 
     def steps_per_s_over_bursts(self, time_s: float) -> float:
-        """Actors take their quotas in a burst, which slows the learner where they share its cores.
-        So this times whole cycles, each of a burst and the updates that it earns."""
+        """Times whole cycles of one burst of actor steps and the updates that it allows.
+        A burst slows the learner if they share cores, so a part of a cycle would be biased."""
         actors = self.config.actors
         steps = actors * FlowControl(self.config, 0).quota(0, actors)
         cycle, updates = max(round(steps / self.steps_per_update), 1), 0
-        self._run_in(_RUN_IN_S, threads=None)
+        self._warm_up(_WARM_UP_S, threads=None)
         served_s, worked_s = self._learner.progress().serving_s, time.thread_time()
         began_s = time.perf_counter()
         while (elapsed_s := time.perf_counter() - began_s) < time_s or updates % cycle:
             self._update()
             updates += 1
         served_s = self._learner.progress().serving_s - served_s
-        self.serving_shares.append(served_s / (time.thread_time() - worked_s))
+        self.message_fractions.append(served_s / (time.thread_time() - worked_s))
         return updates * self.steps_per_update / elapsed_s
 
     def copy_of_trainer(self, *, accelerate: bool) -> Trainer:
-        """Warm, and so compiled by now."""
+        """Returns a warmed-up copy, which is already compiled if `accelerate` is set."""
         trainer = self._make_trainer(replace(self.config, accelerate=accelerate))
         trainer.load_state_dict(copy.deepcopy(self._trainer.state_dict()))
         for _ in range(WARM_UP_UPDATES):
@@ -123,8 +124,8 @@ class LearnerTurns:
     def bare_steps_per_s(
         self, time_s: float, threads: int = 1, trainer: Trainer | None = None
     ) -> float:
-        """The same trainer on some of the run's batches, in a circle. No ring, message or weights.
-        One batch would be too easy: a CPU learns where its zeros are."""
+        """Times the trainer alone, cycling through stored batches of the run.
+        A single batch would be too fast, because the branch predictor learns its zeros."""
         if self.config.device == "cpu":
             memory, earlier = self._batch_memory(), itertools.cycle(self._earlier_batches)
             torch.set_num_threads(threads)
@@ -139,7 +140,7 @@ class LearnerTurns:
         return updates_per_s * self.steps_per_update
 
     def update_flop(self) -> int:
-        """Of the matrix products and convolutions, as torch counts them in a plain update."""
+        """Counts the FLOP of one eager update's matrix products and convolutions."""
         from torch.utils.flop_counter import FlopCounterMode
 
         trainer = self._make_trainer(replace(self.config, accelerate=False))
@@ -163,7 +164,7 @@ class LearnerTurns:
             self._trainer.update(self._batch)
         torch.cuda.synchronize()
 
-    def _run_in(self, time_s: float, threads: int | None) -> None:
+    def _warm_up(self, time_s: float, threads: int | None) -> None:
         self._training.tuner = None if threads else self._tuner
         torch.set_num_threads(threads or self.config.threads)
         calls_per_s(self._update, time_s)
@@ -196,8 +197,8 @@ class ActorTurns:
         self._stack.callback(environments.close)
         return BareLoop(environments, Player(environments, policy, run.replay.history))
 
-    def steps_per_s(self, time_s: float, run_in_s: float = 0.0) -> float:
-        calls_per_s(self._turn, run_in_s)
+    def steps_per_s(self, time_s: float, warm_up_s: float = 0.0) -> float:
+        calls_per_s(self._turn, warm_up_s)
         steps, began_s = self._actor.steps, time.perf_counter()
         calls_per_s(self._turn, time_s)
         return (self._actor.steps - steps) / (time.perf_counter() - began_s)
@@ -209,7 +210,7 @@ class ActorTurns:
 
 @contextlib.contextmanager
 def as_actor(**flags: Any) -> Iterator[ActorTurns]:
-    """Unthrottled, beside a learner that updates all the time on one thread."""
+    """Joins as an unthrottled actor, while the learner updates constantly on one thread."""
     alone = {"actors": 1, "samples_per_insert": "free", "threads": 1}
     with (
         joined(flags | alone, ACTOR, own_actors=False) as membership,
@@ -219,7 +220,7 @@ def as_actor(**flags: Any) -> Iterator[ActorTurns]:
 
 
 class BareLoop:
-    """Environments and their policy, with nothing stored or sent."""
+    """Steps environments with their policy, and stores and sends nothing."""
 
     def __init__(self, environments: Environments, player: Player) -> None:
         self._environments, self._player = environments, player
@@ -234,7 +235,7 @@ class BareLoop:
         return calls_per_s(self._play, time_s) * self._steps / self._calls
 
     def random_steps_per_s(self, time_s: float) -> float:
-        """Without the policy."""
+        """Times the environments alone, with random actions."""
         return self._environments.count * calls_per_s(self._play_at_random, time_s)
 
     def _play(self) -> None:

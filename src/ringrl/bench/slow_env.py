@@ -1,4 +1,4 @@
-"""An environment that spends its time waiting, as one behind a network or a device does."""
+"""An environment that mostly waits, like one that talks to a network or a device."""
 
 import time
 from typing import Any

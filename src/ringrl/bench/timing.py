@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 
 def calls_per_s(call: Callable[[], object], duration_s: float) -> float:
-    """After one call that is not timed, which warms the caches."""
+    """Measures the call rate, after one untimed call that warms the caches."""
     call()
     calls, began_s = 0, time.perf_counter()
     while (elapsed_s := time.perf_counter() - began_s) < duration_s or not calls:

@@ -1,15 +1,14 @@
-"""The benchmark's part for actors: one in a real run, beside its own bare loop."""
+"""Compares an actor in a real run with its bare loop."""
 
 from importlib.util import find_spec
 from typing import Any
 
-from ringrl.bench.cases import CARTPOLE
-from ringrl.bench.recording import PONG
+from ringrl.bench.cases import CARTPOLE, PONG
 from ringrl.bench.results import Bench, Cell
 from ringrl.bench.runs import as_actor
 
 _TITLE = "An unthrottled actor on one core: steps a second"
-# Actors explore at every step. Or a run's episodes would grow longer than the bare loop's.
+# Every action is random, so that episodes are equally long in the run and in the bare loop.
 _EXPLORING = {"set": {"epsilon_final": 1.0}}
 _ENVIRONMENTS: dict[str, tuple[str, dict[str, Any]]] = {
     "Pong": ("ale_py", {"env": PONG, **_EXPLORING}),

@@ -1,4 +1,4 @@
-"""The benchmark's compiler part: what each of its special cases is worth, by taking it out."""
+"""Measures what each of the compiler's optimisations gains, by disabling one at a time."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, closing
@@ -14,18 +14,18 @@ from ringrl.accel.capture import EAGER_CALLS
 from ringrl.accel.compiler import blocks, linking, plan, program, schedule
 from ringrl.actors.playing import ActionSelector
 from ringrl.agents.registry import find_algorithm
-from ringrl.bench.cases import CARTPOLE, CASES
-from ringrl.bench.recording import PONG, make_environments
+from ringrl.bench.cases import CARTPOLE, CASES, PONG
+from ringrl.bench.recording import make_environments
 from ringrl.bench.results import Bench, Cell
 from ringrl.bench.runs import LearnerTurns, as_learner
 from ringrl.bench.timing import calls_per_s
 from ringrl.core.algorithm import Trainer
 from ringrl.core.system import machine
 
-_TITLE = "The compiler: the bare update's time on {}, in % of its time with all of it"
+_TITLE = "The compiler: the bare update's time on {}, in % of the fully optimised time"
 _WITHOUT: dict[str, AbstractContextManager[object]] = {
     "no skipping": patch.object(schedule, "_skipping", return_value=()),
-    "nor blocks": patch.object(blocks, "_options", return_value=()),
+    "no skipping or blocks": patch.object(blocks, "_options", return_value=()),
     "no trimming": patch.multiple(
         plan, narrowed=lambda steps, _: steps, peeled=lambda step, _: [step]
     ),
@@ -33,7 +33,7 @@ _WITHOUT: dict[str, AbstractContextManager[object]] = {
 }
 _WITHOUT_FORKS = patch.object(plan, "with_forks", lambda steps, _: steps)
 _UNCACHED = patch.object(program, "executable_for", lambda *trace: linking.link(plan.Plan(*trace)))
-"""The cache knows the compiler by its files, and so not what was taken out of it."""
+"""The cache is keyed on the compiler's files, so it would not notice a disabled optimisation."""
 _STREAMS, _LATE_STEP = 8, 10**7
 _ACTING = f"The compiler: a policy's steps a second on one core, for {_STREAMS} environments"
 _POLICIES = ("dqn", CARTPOLE), ("dqn", PONG), ("sac", "Pendulum-v1"), ("muzero", CARTPOLE)
@@ -46,7 +46,7 @@ def measure(bench: Bench) -> None:
         bench.say(f"Measuring the compiler: {name}")
         with as_learner(**flags, device="cpu") as run:
             row, whole = f"{name}, {run.precision}", run.copy_of_trainer(accelerate=True)
-            others = {column: _compiled(run, taken_out) for column, taken_out in _WITHOUT.items()}
+            others = {column: _compiled(run, disabled) for column, disabled in _WITHOUT.items()}
             others["plain torch"] = run.copy_of_trainer(accelerate=False)
             _compare(bench, run, row, whole, others, threads=1)
             if machine.available_cores() > 1:
@@ -82,8 +82,8 @@ def _rows(bench: Bench) -> Iterator[tuple[str, dict[str, Any]]]:
         )
 
 
-def _compiled(run: LearnerTurns, taken_out: AbstractContextManager[object]) -> Trainer:
-    with taken_out, _UNCACHED:
+def _compiled(run: LearnerTurns, disabled: AbstractContextManager[object]) -> Trainer:
+    with disabled, _UNCACHED:
         return run.copy_of_trainer(accelerate=True)
 
 

@@ -1,4 +1,4 @@
-"""`ringrl bench --env`: a user's environment, and the process counts that suit it."""
+"""`ringrl bench --env`: measures a user's environment, and recommends process counts for it."""
 
 import contextlib
 import math
@@ -24,7 +24,8 @@ from ringrl.supervisor.plan import defaults
 WIDTHS = (1, 2, 4, 8, 16, 32)
 MOST_ACTORS = 64
 GOOD_ENOUGH = 0.9
-"""Of the best rate. Fewer processes and environments use less memory, and act on newer weights."""
+"""The fraction of the best rate that a recommendation must reach. Smaller counts are preferred,
+because they use less memory and act on newer weights."""
 _LEAST_TURN_STEPS = 16
 
 
@@ -49,7 +50,7 @@ class OwnEnv:
         rate, most = self._measure_run(bench, 1, width, turn_s)
         by_actors = {1: rate}
         if rate < GOOD_ENOUGH * most:
-            # More than the cores can help only an environment that waits.
+            # More actors than cores help only if the environment mostly waits.
             wanted = min(math.ceil(most / rate), MOST_ACTORS)
             busy = min(max(machine.available_cores() - 1, 1), wanted)
             for actors in sorted({busy, round(math.sqrt(busy * wanted)), wanted} - {1}):
@@ -62,11 +63,11 @@ class OwnEnv:
         bench.recommended = {"actors": actors, "envs_per_actor": width}
         bench.notes.append(
             f"For {self._flags['env']}, use --actors {actors} --envs-per-actor {width}. That gave "
-            f"{by_actors[actors]:,.0f} steps/s, of the {most:,.0f} that the learner could take."
+            f"{by_actors[actors]:,.0f} steps/s. The learner's limit is {most:,.0f}."
         )
 
     def _measure_widths(self, bench: Bench) -> dict[int, float]:
-        """Widens for as long as that pays."""
+        """Doubles the environments per actor until the rate stops rising."""
         part, rates = f"{self._flags['env']}: one actor's steps a second, bare", dict[int, float]()
         for width in WIDTHS:
             with contextlib.ExitStack() as stack:
@@ -86,7 +87,7 @@ class OwnEnv:
     def _measure_run(
         self, bench: Bench, actors: int, width: int, turn_s: float
     ) -> tuple[float, float]:
-        """Steps a second, and the most that its learner could take."""
+        """Returns the run's steps a second, and the most that its learner could consume."""
         bench.say(f"Measuring a run with --actors {actors}")
         with as_learner(
             **self._flags, actors=actors, envs_per_actor=width, learning_starts=0
@@ -96,7 +97,7 @@ class OwnEnv:
             bare = cell._replace(unit="bare update loop")
             bench.take_turns(
                 {
-                    cell: partial(run.steps_per_s, turn_s, working_off=True),
+                    cell: partial(run.steps_per_s, turn_s, drain_backlog=True),
                     bare: partial(run.bare_steps_per_s, bench.time_s / 4),
                 }
             )

@@ -1,4 +1,4 @@
-"""The benchmark's remote part: the gateway's ceiling, and a remote actor beside a local one."""
+"""Measures the gateway's peak rate, and compares a remote actor with a local one."""
 
 import contextlib
 import os
@@ -13,9 +13,10 @@ from functools import partial
 from pathlib import Path
 
 from ringrl.actors.remote_sink import RemoteSink
+from ringrl.bench.cases import PONG
 from ringrl.bench.parts import transport
 from ringrl.bench.peers.peer_transport import LOOK_EVERY_S, Route, transitions_per_s
-from ringrl.bench.recording import PONG, random_play
+from ringrl.bench.recording import random_play
 from ringrl.bench.results import Bench, Cell
 from ringrl.bench.rings import Recording
 from ringrl.bench.runs import ActorTurns, as_actor
@@ -37,8 +38,8 @@ DELAY_S = 0.02
 _GATEWAY = "Remote: the most rows a second that the gateway takes, over CURVE on loopback"
 _ACTOR = "Remote: an unthrottled actor's steps a second on Pong"
 _WIDTH = 8
-_RUN_IN_S = 0.15
-"""After a pause, a remote actor's window has to open again."""
+_WARM_UP_S = 0.15
+"""After a pause, a remote actor needs time to refill its send window."""
 
 
 def measure(bench: Bench) -> None:
@@ -60,7 +61,7 @@ def measure(bench: Bench) -> None:
         )
         cells = {Cell(_ACTOR, name, "steps/s"): actor for name, actor in actors.items()}
         rates = {
-            cell: partial(actor.steps_per_s, run_in_s=_RUN_IN_S) for cell, actor in cells.items()
+            cell: partial(actor.steps_per_s, warm_up_s=_WARM_UP_S) for cell, actor in cells.items()
         }
         bench.take_short_turns(rates, length=2)
     first, *others = cells
@@ -74,7 +75,7 @@ def _hello(machine: str) -> Hello:
 
 @contextlib.contextmanager
 def _gateway_route(recording: Recording) -> Iterator[Route]:
-    """The gateway shares its process with the learner's service, which understates it a little."""
+    """The gateway shares a process with the learner's service here, which lowers its rate a bit."""
     with contextlib.ExitStack() as stack:
         slot, serve = stack.enter_context(transport.ring_and_service(recording, _WIDTH))
         port = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
@@ -111,7 +112,7 @@ def _delayed(address: str) -> Iterator[str]:
 
 
 def _remote_actor(local: Membership, address: str, stack: contextlib.ExitStack) -> ActorTurns:
-    """With a thread for its relay, so that its weights cross the network too."""
+    """Makes a remote actor, with a thread that fetches its weights over the network."""
     key = Key.read(Path(local.run.config.run_dir or "", ACTOR_KEY))
     connection = stack.enter_context(contextlib.closing(Connection(Caller(address, key))))
     is_over = threading.Event()

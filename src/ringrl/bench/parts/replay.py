@@ -1,4 +1,4 @@
-"""The benchmark's replay part: what a transition costs, and how fast it can be sampled."""
+"""Measures the bytes that a transition takes, and the sampling rate."""
 
 import contextlib
 from collections.abc import Callable
@@ -19,7 +19,7 @@ SCROLLING_GAMES = ("Enduro", "Riverraid", "BattleZone")
 UNIFORM = ReplaySpec(history=4, lookahead=3)
 PRIORITIZED = replace(UNIFORM, priority_exponent=0.6, importance_exponent=0.4)
 BATCH_SIZES = (32, 512)
-TIME_SHARE = 0.04
+TIME_FRACTION = 0.04
 _CAPACITY = 100_000
 _TITLE = "Replay: bytes a transition, and thousand samples a second (stacks of 4, 3 steps)"
 _TAKE = "np.take of the same frames"
@@ -27,7 +27,7 @@ _TAKE = "np.take of the same frames"
 
 def measure(bench: Bench) -> None:
     bench.say("Measuring replay")
-    time_s, pong = bench.time_s * TIME_SHARE, random_play("Pong")
+    time_s, pong = bench.time_s * TIME_FRACTION, random_play("Pong")
     recordings = {game: random_play(game) for game in GAMES + SCROLLING_GAMES} | {"noise": noise()}
     rates: dict[Cell, Callable[[], float]] = {}
     with contextlib.ExitStack() as stack:
@@ -68,7 +68,7 @@ def _samples_per_s(sample: Callable[[int], object], batch_size: int, time_s: flo
 
 
 def _bare_take(recording: Recording) -> peer_replay.Buffer:
-    """Uncompressed frames, with no actions, rewards, episodes or priorities."""
+    """A baseline that gathers raw frames, with no actions, rewards, episodes or priorities."""
     single = recording.records["observation"]
     frames = single[np.arange(peer_replay.CAPACITY) % len(single)]
     rng, offsets = np.random.default_rng(0), np.arange(UNIFORM.window)

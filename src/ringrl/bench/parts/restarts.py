@@ -1,11 +1,10 @@
-"""The benchmark's restarts part: how long a run stands still when its learner is killed."""
+"""Measures how long a run stalls when its learner is killed."""
 
 import os
 import signal
 import time
 
-from ringrl.bench.cases import CARTPOLE
-from ringrl.bench.recording import PONG
+from ringrl.bench.cases import CARTPOLE, PONG
 from ringrl.bench.results import Bench, Cell
 from ringrl.bench.runs import joined
 from ringrl.core.errors import RingrlError
@@ -15,9 +14,9 @@ from ringrl.shm.layout import RingLayout
 from ringrl.storage.run_folder import RunFolder
 from ringrl.supervisor.processes.worker_pool import SETTLED_AFTER_S
 
-_TITLE = "Restarts: ms from a learner's kill until its successor has done so many updates"
+_TITLE = "Restarts: ms from killing a learner until its successor has done 1, 10 and 100 updates"
 _FLAGS = {"actors": 1, "max_actors": 2, "learning_starts": 1000, "checkpoint_every": "2s"}
-"""This process joins as an actor that never acts, to see the ring's count of updates."""
+"""This process joins as an actor that never acts, so that it can read the ring's update counter."""
 _PATIENCE_S = 120
 
 
@@ -29,7 +28,7 @@ def measure(bench: Bench) -> None:
             folder = RunFolder(membership.run.config.run_dir or "")
             _wait_for(1, counters)
             for _ in range(bench.repeats):
-                time.sleep(SETTLED_AFTER_S)  # or the restart would be put off
+                time.sleep(SETTLED_AFTER_S)  # a younger learner is restarted after a delay
                 learner, killed_s = _learner_pid(folder), time.monotonic()
                 os.kill(learner, signal.SIGKILL)
                 begun = int(counters["updates"])
@@ -45,9 +44,9 @@ def _learner_pid(folder: RunFolder) -> int:
 
 
 def _wait_for(updates: int, counters: Array) -> None:
-    """An update is counted as it begins, so this waits for the next."""
+    """Waits until `updates` have finished. The counter rises when an update begins."""
     deadline_s = time.monotonic() + _PATIENCE_S
     while counters["updates"] <= updates:
         if time.monotonic() > deadline_s:
-            raise RingrlError(f"The benchmark's run stood still for {_PATIENCE_S} s.")
+            raise RingrlError(f"The benchmark's run made no update for {_PATIENCE_S} s.")
         time.sleep(0.002)

@@ -1,4 +1,4 @@
-"""The benchmark's part for `ringrl.sb3.ReplayBuffer`: its size, and its speed beside SB3's own."""
+"""Measures the size of `ringrl.sb3.ReplayBuffer`, and compares its speed with SB3's buffer."""
 
 import copy
 import importlib.util
@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from ringrl.bench.recording import PONG
+from ringrl.bench.cases import PONG
 from ringrl.bench.results import Bench, Cell
 
 FULL_CAPACITY = 1_000_000
-_TIMED_CAPACITY = 10_000  # for which SB3's own buffer takes 0.6 GB
+_TIMED_CAPACITY = 10_000  # SB3's own buffer takes 0.6 GB at this capacity
 _RECORDED_STEPS = 2000
-_TIME_SHARE = 0.5
+_TIME_FRACTION = 0.5
 _TITLE = "Stable-Baselines3's buffer: thousand calls a CPU second, and bytes a transition"
 
 Step = tuple[Any, ...]
@@ -42,18 +42,18 @@ def measure(bench: Bench) -> None:
             for column, amounts in work.items():
                 call = partial(_use, buffer, endless, *amounts)
                 rates[Cell(_TITLE, row, column)] = partial(_calls_per_cpu_s, call)
-        bench.take_short_turns(rates, 1 / 1000, _TIME_SHARE)
+        bench.take_short_turns(rates, 1 / 1000, _TIME_FRACTION)
         ours, theirs = (Cell(_TITLE, row, "update") for row in rows)
         name = f"SB3 buffer, {env_id}: one update's adds and sample"
         bench.compare(name, ours, theirs, 1 if env_id == PONG else None, "SB3's own")
         if env_id == PONG:
-            # A tenth gives nearly the same figure as the full million, which a slow test fills.
+            # A tenth of the capacity gives nearly the same figure. A slow test fills all of it.
             size = filled(sb3.ReplayBuffer, spaces, steps, count := FULL_CAPACITY // 10).nbytes
             bench.values[Cell(_TITLE, f"{env_id}: ringrl", "bytes")] = [size / count]
 
 
 def record(env_id: str) -> tuple[tuple[Any, Any], list[Step]]:
-    """The spaces, and random play as SB3 hands it to its buffer, with its own Atari wrappers."""
+    """Returns the spaces, and random steps in the form that SB3 passes to its buffer."""
     from stable_baselines3.common import env_util, vec_env
 
     if env_id == PONG:

@@ -1,10 +1,11 @@
-"""The benchmark's scaling part: ringrl beside itself, with more actors and with larger rings."""
+"""Measures how ringrl scales to more actors and larger rings."""
 
 import contextlib
 from functools import partial
 
-from ringrl.bench.parts.replay import BATCH_SIZES, PRIORITIZED, TIME_SHARE, in_thousands
-from ringrl.bench.recording import PONG, random_play
+from ringrl.bench.cases import PONG
+from ringrl.bench.parts.replay import BATCH_SIZES, PRIORITIZED, TIME_FRACTION, in_thousands
+from ringrl.bench.recording import random_play
 from ringrl.bench.results import Bench, Cell
 from ringrl.bench.rings import RecordedRing
 from ringrl.bench.runs import as_learner
@@ -32,7 +33,7 @@ def measure(bench: Bench) -> None:
 
 
 def _measure_rings(bench: Bench) -> None:
-    pong, time_s = random_play("Pong"), 2 * bench.time_s * TIME_SHARE
+    pong, time_s = random_play("Pong"), 2 * bench.time_s * TIME_FRACTION
     rates, rings = {}, {}
     with contextlib.ExitStack() as stack:
         for capacity in CAPACITIES:
@@ -63,5 +64,5 @@ def _measure_actors(bench: Bench, actors: int) -> None:
     with as_learner(env=PONG, actors=actors, envs_per_actor=width) as run:
         run.wait_for_actors(actors)
         bench.take_turns({cell: partial(run.steps_per_s_over_bursts, bench.time_s)})
-    shares = [100 * share for share in run.serving_shares]
-    bench.values[cell._replace(unit="learner's time on messages, %")] = shares
+    percents = [100 * fraction for fraction in run.message_fractions]
+    bench.values[cell._replace(unit="learner's time on messages, %")] = percents

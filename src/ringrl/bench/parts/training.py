@@ -1,4 +1,4 @@
-"""The benchmark's training part: whole runs, beside a peer and beside their own bare loops."""
+"""Compares whole training runs with other libraries, and with their own bare loops."""
 
 import contextlib
 import subprocess
@@ -77,7 +77,7 @@ def measure_case(bench: Bench, case: Case) -> None:
 
 
 def _measure_arithmetic(bench: Bench, case: Case, run: LearnerTurns, cores: int) -> None:
-    """How close the bare update comes to doing nothing but matrix products."""
+    """Compares the bare update's GFLOP/s with the CPU's peak in a single matrix product."""
     flop, precision = run.update_flop(), run.precision
     for threads in sorted({1, cores}):
         row = f"{case.name}, {precision}, threads {threads}"
@@ -89,12 +89,12 @@ def _measure_arithmetic(bench: Bench, case: Case, run: LearnerTurns, cores: int)
             }
         )
         rates = [rate / run.steps_per_update * flop / 1e9 for rate in bench.values[update]]
-        shares = [100 * own / most for own, most in zip(rates, bench.values[peak], strict=True)]
-        bench.values[update], bench.values[update._replace(unit="share, %")] = rates, shares
+        percents = [100 * own / most for own, most in zip(rates, bench.values[peak], strict=True)]
+        bench.values[update], bench.values[update._replace(unit="% of peak")] = rates, percents
 
 
 def _solve_cartpole(seed: int) -> tuple[float, float]:
-    """Seconds until the log tells of the first update, and until the command has ended."""
+    """Returns the seconds until the log reports the first update, and until the command ends."""
     with tempfile.TemporaryDirectory(prefix="ringrl-bench-") as folder:
         command = [sys.executable, "-P", "-m", "ringrl", "train", f"--seed={seed}"]
         log, began_s = Path(folder, "run.log"), time.monotonic()

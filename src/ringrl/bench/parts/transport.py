@@ -1,4 +1,4 @@
-"""The benchmark's transport part: Pong's transitions, from one process into another's replay."""
+"""Measures how fast Pong transitions move from one process into another's replay buffer."""
 
 import contextlib
 import os
@@ -31,13 +31,13 @@ from ringrl.supervisor.plan.ring_sizing import ring_bytes
 
 WIDTHS = (1, 16)
 _TITLE = "Transport: Pong's transitions a second, from one process into another's replay"
-_TIME_SHARE = 0.25
+_TIME_FRACTION = 0.25
 _CAPACITY = 100_000
 
 
 def measure(bench: Bench) -> None:
     bench.say("Measuring transport")
-    pong, time_s = random_play("Pong"), bench.time_s * _TIME_SHARE
+    pong, time_s = random_play("Pong"), bench.time_s * _TIME_FRACTION
     routes = {"ringrl": _ring_route} | peer_transport.installed(bench.notes)
     cells = {n: [Cell(_TITLE, n, f"{width} at a time") for width in WIDTHS] for n in routes}
     bench.take_turns(
@@ -54,7 +54,7 @@ def measure(bench: Bench) -> None:
 
 @contextlib.contextmanager
 def _ring_route(recording: Recording, width: int) -> Iterator[Route]:
-    """An actor's own sink, and the learner's own service."""
+    """ringrl's route: the real actor sink, writing to the real learner service."""
     with ring_and_service(recording, width) as (membership, serve):
         yield Route(
             lambda: send(Sink(membership, width), recording, width),
@@ -66,7 +66,7 @@ def _ring_route(recording: Recording, width: int) -> Iterator[Route]:
 def ring_and_service(
     recording: Recording, width: int
 ) -> Iterator[tuple[Membership, Callable[[float], Iterator[int]]]]:
-    """A slot for one actor, and a loop that waits so long for its commits and counts its steps."""
+    """Yields one actor's membership, and `serve(wait_s)`, which yields the committed step count."""
     config = RunConfig(
         actors=1,
         max_actors=1,

@@ -1,4 +1,4 @@
-"""The benchmark's variants part: the training part's measures, for other networks and agents."""
+"""Repeats the training benchmark with other networks and agents."""
 
 from ringrl.bench.cases import VARIANTS
 from ringrl.bench.parts.training import measure_case

@@ -1,1 +1,1 @@
-"""Other libraries, each in its fastest set-up."""
+"""The peers: other libraries that ringrl is compared with, each in its fastest set-up."""

@@ -11,7 +11,7 @@ from ringrl.core.system import libc
 from ringrl.core.system.machine import read_numbers
 
 CAPACITY = 20_000
-"""Smaller than ringrl's, to save time and memory. That can only help them."""
+"""The peers' buffers are smaller than ringrl's, to save time and memory. That favours them."""
 _PIECE = 500
 
 
@@ -45,7 +45,7 @@ def _stable_baselines(recording: Recording, is_lean: bool) -> Buffer:
         env.action_space,
         "cpu",
         optimize_memory_usage=is_lean,
-        handle_timeout_termination=not is_lean,  # it cannot do both
+        handle_timeout_termination=not is_lean,  # SB3 does not support both options
     )
     zero = np.zeros(1)
     for row in range(CAPACITY):
@@ -64,7 +64,7 @@ def _cpprb(recording: Recording, is_prioritized: bool, is_lean: bool) -> Buffer:
     import cpprb
 
     kind = cpprb.PrioritizedReplayBuffer if is_prioritized else cpprb.ReplayBuffer
-    shape = (*recording.env.observation.shape, recording.env.frame_stack)  # its stacks come last
+    shape = (*recording.env.observation.shape, recording.env.frame_stack)  # cpprb stacks last
     before = _resident_bytes()
     if is_lean:
         buffer = kind(CAPACITY, cpprb_columns(shape, "obs"), next_of="obs", stack_compress="obs")

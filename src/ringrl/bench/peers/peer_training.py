@@ -1,4 +1,4 @@
-"""Stable-Baselines3, sb3-contrib and SBX at their fastest: 8 environments, and fused Adam."""
+"""Trains with Stable-Baselines3, sb3-contrib and SBX, using 8 environments and fused Adam."""
 
 import math
 import statistics
@@ -23,7 +23,7 @@ _EVALUATE_EVERY, _EPISODES, _MOST_STEPS = 2_560, 20, 150_000
 
 
 def peers_for(case: Case) -> list[str]:
-    """The names of those that are installed, and have this case's agent and network."""
+    """Returns the installed peers that implement this case's agent and network."""
     names = (
         [SB3_CONTRIB] if case.algo == "qrdqn" else [SB3, SBX] if case.channels in (0, 32) else [SB3]
     )
@@ -41,7 +41,7 @@ class PeerTurns:
             env: Any = VecFrameStack(make_atari_env(case.env, _ENVS, seed=0), 4)
         else:
             env = make_vec_env(case.env, _ENVS, seed=0)
-        if peer == SBX:  # it compiles a whole burst of updates, so long ones suit it
+        if peer == SBX:  # SBX compiles a whole burst of updates, so long bursts suit it
             rounds = 1 if case.channels else _SBX_SAC_ROUNDS if case.algo == "sac" else 32
         else:
             rounds = 1 if case.channels or case.algo == "sac" else 8
@@ -78,8 +78,8 @@ class PeerTurns:
 
 
 def seconds_to_solve_cartpole(seed: int) -> float:
-    """With the settings of RL Baselines3 Zoo. Neither its start nor its evaluations are timed. A
-    run that never gets there counts with the time that it was given."""
+    """Times SB3's DQN with the settings of RL Baselines3 Zoo, without start-up and evaluations.
+    A run that never solves the task counts with the time that it spent."""
     import stable_baselines3 as sb3
     from stable_baselines3.common.env_util import make_vec_env
     from stable_baselines3.common.evaluation import evaluate_policy
@@ -102,7 +102,7 @@ def seconds_to_solve_cartpole(seed: int) -> float:
             device="cpu",
         )
     )
-    # The zoo's schedule is a share of 50,000 steps, and `learn` is called for fewer at a time.
+    # The zoo's schedule spans 50,000 steps, but each call of `learn` runs fewer.
     epsilon = LinearSchedule(1.0, 0.04, 0.16)
     model.exploration_schedule = lambda _: epsilon(1 - model.num_timesteps / 50_000)
     tests, spent_s = make_vec_env(CARTPOLE, _EPISODES, seed=seed + 1), 0.0
@@ -116,8 +116,8 @@ def seconds_to_solve_cartpole(seed: int) -> float:
 
 
 def sbx_learns(env: str, score: float, most_steps: int) -> tuple[int, float]:
-    """Its SAC with an update a step, until the last training episodes have that mean. Gives the
-    steps that it took, and their mean."""
+    """Trains SBX's SAC, at one update a step, until its recent training episodes average `score`.
+    Returns the steps taken and that mean return."""
     from stable_baselines3.common.env_util import make_vec_env
 
     burst, envs = _ENVS * _SBX_SAC_ROUNDS, make_vec_env(env, _ENVS, seed=0)
@@ -135,7 +135,7 @@ def sbx_learns(env: str, score: float, most_steps: int) -> tuple[int, float]:
 def _quiet(model: Any) -> Any:
     from stable_baselines3.common.logger import Logger
 
-    model.set_logger(Logger(None, []))  # its own makes a folder for each call of `learn`
+    model.set_logger(Logger(None, []))  # the default logger makes a folder for each call of `learn`
     return model
 
 
@@ -145,7 +145,7 @@ def _cnn_for(case: Case) -> type:
     width, (features,) = case.channels, case.hidden
 
     class Cnn(BaseFeaturesExtractor):  # type: ignore[misc]
-        """Its NatureCNN, at any width."""
+        """SB3's NatureCNN, with a configurable width."""
 
         def __init__(self, space: Any) -> None:
             super().__init__(space, features)

@@ -1,6 +1,6 @@
-"""The usual ways from an actor process to a replay buffer, and timing any such route.
+"""Common routes from an actor process to a replay buffer, and the timing of a route.
 
-These send whole transitions, with two stacks each, as programs that use them do.
+The peers' routes send whole transitions with two frame stacks each, as their users do.
 """
 
 import contextlib
@@ -36,9 +36,9 @@ _FORK = multiprocessing.get_context("fork")
 
 class Route(NamedTuple):
     send: Callable[[], Iterator[None]]
-    """Runs in a process of its own."""
+    """The sending loop, which runs in its own process."""
     receive: Callable[[], Iterator[int]]
-    """Gives the transitions that have arrived so far."""
+    """The receiving loop, which yields the number of transitions received so far."""
 
 
 MakeRoute = Callable[[Recording, int], AbstractContextManager[Route]]
@@ -71,7 +71,7 @@ def transitions_per_s(make: Callable[[], AbstractContextManager[Route]], time_s:
             if not sender.is_alive() or not first:
                 raise RingrlError("One of the benchmark's senders failed.")
             stop.value = 1
-            # What is left in a queue would keep its files in /dev/shm.
+            # Drain the queue, because unread tensors would leave their files in /dev/shm.
             while sender.is_alive() and time.monotonic() - ended_s < _LEAVING_S:
                 next(counts)
             _receive_for(counts, LOOK_EVERY_S)
