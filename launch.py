@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 if __name__ == "__main__":
-    # Use this interpreter if it has ringrl, and else the one that `make` set up.
+    # Use this interpreter if it has ringrl, and otherwise the one that `make` set up.
     python = sys.executable if find_spec("ringrl") else Path(__file__).parent / ".venv/bin/python"
     if not Path(python).exists():
         print("ringrl is not installed. Run `make setup` or `pip install .` here.", file=sys.stderr)

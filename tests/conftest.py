@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, settings
 from ringrl.core.system.machine import THREAD_SETTINGS
 from ringrl.core.system.signals import ABANDON, STOP_SIGNALS
 
-_set_handler = signal.signal  # a test may patch that
+_set_handler = signal.signal  # a test may patch signal.signal
 os.environ.update(THREAD_SETTINGS | {"OMP_NUM_THREADS": "1"})
 # A background job ignores SIGINT, and nohup SIGHUP. The tests' commands would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -31,16 +31,16 @@ settings.load_profile("seeded")
 def pytest_xdist_setupnodes():
     import warm
 
-    warm.start_origin()  # it imports while the workers do
+    warm.start_origin()  # its imports overlap with the workers' own
 
 
 def pytest_collection_finish():
-    gc.freeze()  # or each full collection would walk all that the tests' libraries have made
+    gc.freeze()  # spares each full collection from walking the imported libraries' objects
 
 
 @pytest.fixture(autouse=True)
 def _own_signal_handlers():
-    """A command that a test runs in its own process takes these over."""
+    """Restores the signal handlers that an in-process command replaces."""
     handlers = {number: signal.getsignal(number) for number in (*STOP_SIGNALS, ABANDON)}
     yield
     for number, handler in handlers.items():
@@ -60,13 +60,13 @@ def ringrl(tmp_path):
 
 @pytest.fixture
 def nothing_left(tmp_path, monkeypatch, request):
-    """For runs that the test's own process starts: they start warm, and must leave no process."""
+    """Starts the test's in-process runs warm, and fails if they leave a process behind."""
     import warm
 
     warm.start_template()
     monkeypatch.setattr(subprocess, "Popen", warm.Popen)
     monkeypatch.chdir(tmp_path)
-    # Or each would count as the user's own code, and be pickled for every run.
+    # Other test modules would count as the user's code, and be pickled for every run.
     for name in [name for name in sys.modules if name.startswith("test_")]:
         if name != request.module.__name__:
             monkeypatch.delitem(sys.modules, name)

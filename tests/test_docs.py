@@ -1,4 +1,4 @@
-"""The manual, held to the product: its code runs, its names exist, and its links lead somewhere."""
+"""Checks the manual against the product: its code runs, its names exist, and its links work."""
 
 import dataclasses
 import re

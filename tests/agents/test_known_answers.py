@@ -1,6 +1,6 @@
 """With no setting changed, each agent finds optima that are known exactly.
 
-These are the quick ones. `make marks ARGS=known` has more tasks, and three seeds of each.
+These are the quick tasks. `make marks ARGS=known` has more tasks, and three seeds of each.
 """
 
 import functools

@@ -96,7 +96,7 @@ class CountingAgents:
 
 
 def check_batch(batch, cuts=False):
-    """Every value of every window. With `cuts`, an episode may also end where its actor died."""
+    """Checks every value of every window. `cuts` allows episodes that end at an actor's death."""
     frames, history = batch.frames.numpy(), batch.history
     steps, lookahead = batch.steps.numpy(), batch.rewards.shape[1]
     identity, episode, start = frames[:, history - 1, :3].T
@@ -197,7 +197,7 @@ def starts_in(batch):
 
 
 def count_gaps(starts, stride=1):
-    """How often, within one environment, a start is not followed by the next."""
+    """Counts the window starts that are not followed by their environment's next start."""
     ordered = sorted(starts)
     gaps = 0
     for (identity, episode, step), following in itertools.pairwise(ordered):

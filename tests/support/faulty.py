@@ -20,7 +20,7 @@ from counting import Checker, CheckingTrainer, Counting
 
 
 class Faulty(Counting):
-    """At its step number `at`: always, or in the first actor only."""
+    """Fails at step `at`: in every process, or with `once` only in the first actor."""
 
     def __init__(self, fault, at=50, once=False, step_s=0.0):
         super().__init__(step_s)
@@ -47,7 +47,7 @@ class Faulty(Counting):
 
     def close(self):
         if self.once and self.steps == self.at:
-            time.sleep(1000)  # on a simulator that is gone
+            time.sleep(1000)  # as if waiting for a dead simulator
 
 
 class Unseeded(Counting):
@@ -104,7 +104,7 @@ class Leaky(Counting):
 
 
 class WithSimulators(Counting):
-    """One is a child, and one has made itself a daemon."""
+    """Starts two simulator processes: a child and a daemon."""
 
     def __init__(self):
         super().__init__(step_s=0.002)

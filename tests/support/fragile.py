@@ -1,4 +1,4 @@
-"""An agent whose state shows what a successor got, and that fails in chosen ways."""
+"""An agent that fails in chosen ways, and whose state shows what a restarted learner loaded."""
 
 import os
 import signal
@@ -26,7 +26,7 @@ class Fragile(Checker):
 
 
 class FragileTrainer(CheckingTrainer):
-    """The file `kept` says how many updates the first snapshot that had any held."""
+    """Writes to the file `kept` the update count of the first snapshot that has updates."""
 
     def __init__(self, agent):
         super().__init__(agent)

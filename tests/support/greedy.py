@@ -19,7 +19,7 @@ class Greedy(CartPoleEnv):
             subprocess.run([sys.executable, "-S", "-c", _GROWING.format(mb)], check=True)
         else:
             self.held = [b"x" * 10**7 for _ in range(mb // 10)]
-        # Untouched, as a simulator's arena or a runtime's heap is.
+        # This memory is reserved but never touched, like a simulator's arena.
         self.reserved = [
             time.sleep(0.3) or np.empty(100 << 20, np.uint8) for _ in range(reserved_mb // 100)
         ]

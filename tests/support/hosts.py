@@ -23,13 +23,13 @@ needs_hosts = needs_command(*UNSHARE, "ip", "link", "add", "name", "one", "type"
 
 class Host:
     def __init__(self, ringrl, name, number, hidden=()):
-        """It has its own /mnt and /dev/shm, and cannot see into the `hidden` folders."""
+        """The host has its own /mnt and /dev/shm, and cannot see into the `hidden` folders."""
         self.ringrl, self.name, self.address = ringrl, name, f"10.77.0.{number}"
         self._holder = ringrl.start([*UNSHARE, "sleep", "infinity"])
         children = Path(f"/proc/{self._holder.pid}/task/{self._holder.pid}/children")
         self.pid = int(wait_for(children.read_text))
         wait_for(lambda: Path(f"/proc/{self.pid}/comm").read_text() == "sleep\n")
-        # Or its cable would go some time after a power-off, and the other end's address with it.
+        # Keeps the network namespace alive after a power-off, or the peer would lose its address.
         ringrl.start(["nsenter", f"--target={self.pid}", "-n", "sleep", "infinity"])
         proxies = [f"--unset={name}" for name in os.environ if name.lower().endswith("_proxy")]
         self.prefix = ["nsenter", f"--target={self.pid}", "-n", "-u", "-m", "-p"]
@@ -47,12 +47,12 @@ class Host:
             subprocess.run([*self.prefix, *shlex.split(line)], check=True)
 
     def power_off(self):
-        """Its cable goes first, so that nothing can say goodbye."""
+        """Takes the link down first, so that the peer sees no connection close."""
         self.run("ip link set cable down")
         os.kill(self.pid, signal.SIGKILL)
 
     def cable_bytes(self):
-        """Received and sent, with every header."""
+        """Returns the bytes received and sent, headers included."""
         lines = Path(f"/proc/{self.pid}/net/dev").read_text().splitlines()
         (numbers,) = (line.partition(":")[2].split() for line in lines if "cable:" in line)
         return int(numbers[0]), int(numbers[8])

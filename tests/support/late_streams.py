@@ -1,4 +1,4 @@
-"""CUDA's streams on a CPU, at their most awkward: nothing is copied until something must wait."""
+"""Worst-case CUDA streams, simulated on a CPU: nothing runs until something waits on it."""
 
 import ctypes
 import functools

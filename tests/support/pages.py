@@ -1,4 +1,4 @@
-"""What a browser would find in a report."""
+"""Parses a report's HTML into its tags, text, table rows and charts."""
 
 from html.parser import HTMLParser
 

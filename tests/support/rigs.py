@@ -1,4 +1,4 @@
-"""A ring with its writers and its ledger in one process, for tests that need no other."""
+"""A ring with its writers and its ledger in one process, for single-process tests."""
 
 import os
 import weakref
@@ -44,7 +44,7 @@ def read_everything(ledger, env, replay):
 
 
 def random_batch(algorithm, env, count, seed=0, device=CPU):
-    """Its images are noise for an odd seed, and mostly black for an even one."""
+    """Makes a batch whose images are noise for an odd seed, and mostly black for an even one."""
     rng, replay = np.random.default_rng(seed), algorithm.replay_spec(env)
     sample = Sample(env, replay, count)
     windows = sample.windows
@@ -93,7 +93,7 @@ class Ring:
 
 
 class Writer:
-    """What an actor does, with the ledger called directly."""
+    """Writes rows as an actor does, but calls the ledger directly."""
 
     def __init__(self, ring, epoch=1, streams=2, environments=None, policy=None):
         self.ring, self.epoch = ring, epoch

@@ -60,7 +60,7 @@ def strict_loads(text):
 
 class Command:
     def __init__(self, argv, folder, run_dir, cold=False, **options):
-        """See warm.py for when a command has to start `cold`. One with a prefix always does."""
+        """See warm.py for when a command has to start `cold`. A prefixed command always does."""
         self.run_dir = run_dir
         name = uuid.uuid4().hex[:8]
         self._out, self._error = folder / f"{name}.out", folder / f"{name}.err"
@@ -149,7 +149,7 @@ class Commands:
         return strict_loads(self(f"status {run_dir} --json").exits().out)
 
     def processes(self):
-        """The name of each live one, by its id."""
+        """Returns the name of each live process, by its pid."""
         found = {}
         for folder in Path("/proc").glob("[0-9]*"):
             with contextlib.suppress(OSError):

@@ -64,15 +64,15 @@ class Node:
 
 
 def slow_search(model, state, priors, noise, settings):
-    """Gives the root, the best action and the policy to learn."""
+    """Returns the root, the best action and the policy to learn."""
     root, gamma, left = Node(model.look(state)), settings.gamma, settings.simulations
     root.priors, root.values, seen = priors, [root.value], [root.value]
 
     def choose(node):
         if not settings.is_gumbel:
             return node.by_puct(gamma, seen)
-        shares = node.visits() / (1 + node.visits().sum())
-        return (node.improved_policy(gamma, settings.entropy) - shares).argmax()
+        visit_fractions = node.visits() / (1 + node.visits().sum())
+        return (node.improved_policy(gamma, settings.entropy) - visit_fractions).argmax()
 
     def simulate(node, action):
         if action in node.children:

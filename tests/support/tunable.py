@@ -14,7 +14,7 @@ UNLUCKY = 13_000_000
 
 
 class Telling(Counting):
-    """Its last info says which episode that was, and what a callback has changed."""
+    """Its info identifies the episode, and shows what a callback has changed."""
 
     level = tuned = 0
 

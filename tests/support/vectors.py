@@ -12,5 +12,5 @@ DISTANT = {
     "async, same step": partial(AsyncVectorEnv, context="fork", autoreset_mode="SameStep"),
     "subprocesses": partial(SubprocVecEnv, start_method="fork"),
 }
-"""Those whose members are in other processes."""
+"""These vector environments run their members in other processes."""
 VECTORS = NEAR | DISTANT

@@ -50,7 +50,7 @@ _ALSO_IMPORTED = (
 _REAP_EVERY_S = 0.02
 _ColdPopen = subprocess.Popen
 _requests = None
-"""The socket to the template. Its forks have it too."""
+"""The socket to the template. The template's forks inherit it."""
 _template_pid = None
 
 
@@ -62,7 +62,7 @@ _SETTINGS = _import_settings(os.environ)
 
 
 def _without_flags(argv):
-    """What follows the interpreter, or nothing if a fork cannot stand in for this command."""
+    """Returns the arguments after the interpreter, or [] if a fork cannot run this command."""
     words = [str(word) for word in argv] if isinstance(argv, list) else []
     if words[:1] != [sys.executable]:
         return []
@@ -72,8 +72,8 @@ def _without_flags(argv):
 
 
 def start(argv, first="", **options):
-    """As `subprocess.Popen`, which it falls back on for whatever a fork cannot do. `first` is code
-    that runs in the new process before the program, with the modules that this one imports."""
+    """Starts a program as a fork, or with `subprocess.Popen` where a fork cannot do. `first` is
+    code that runs in the new process before the program, and sees this module's imports."""
     words, env = _without_flags(argv), options.get("env") or os.environ
     if words and options.keys() <= _SUPPORTED and _import_settings(env) == _SETTINGS:
         return _Fork(argv, first, **options)
@@ -81,7 +81,7 @@ def start(argv, first="", **options):
 
 
 class Popen(_ColdPopen):
-    """In place of `subprocess.Popen`: ringrl's own programs start warm, and all others cold."""
+    """Replaces `subprocess.Popen`: ringrl's own programs start warm, and all others cold."""
 
     def __new__(cls, argv, *more, **options):
         if _without_flags(argv)[:2] == ["-m", "ringrl.api.supervisor_process"]:
@@ -97,8 +97,8 @@ class Popen(_ColdPopen):
 
 
 def start_origin():
-    """The process that does the imports, once for all of pytest's workers, which inherit its
-    address. Each worker gets a fork of it as its own template."""
+    """Starts the process that does the imports once for all of pytest's workers, which inherit
+    its address. Each worker gets a fork of it as its own template."""
     if _ORIGIN in os.environ:
         return
     os.environ[_ORIGIN] = f"ringrl-tests-{uuid.uuid4().hex}"
@@ -111,7 +111,7 @@ def start_origin():
 
 
 def start_template():
-    """Again if it has died: a run in the tests' own process ends all that process's children."""
+    """Starts the template, or restarts it: an in-process run kills all of pytest's children."""
     global _requests, _template_pid
     if _requests is None or (__name__ != "__main__" and select.select([_requests], [], [], 0)[0]):
         _requests = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
