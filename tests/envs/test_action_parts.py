@@ -1,4 +1,4 @@
-"""Actions with parts: past 4,096 combinations, in a Dict or a Tuple, and beside a Box."""
+"""Tests of composite actions: over 4,096 combinations, Dicts and Tuples, and mixed with a Box."""
 
 from dataclasses import replace
 
@@ -67,7 +67,7 @@ def spec_of(name):
         *((name, SAC(**SMALL)) for name in SPACES),
     ],
 )
-def test_actions_keep_to_their_masks_and_come_back_from_the_ring(name, agent, tmp_path):
+def test_actions_respect_their_masks_and_round_trip_through_the_ring(name, agent, tmp_path):
     taking = Taking(name)
     environments = GymEnvironments(lambda: taking, 1, None)
     env = replace(environments.spec, has_action_masks=bool(taking.info))
@@ -125,7 +125,7 @@ def test_the_gradient_of_a_choice_is_that_of_its_expected_value():
     torch.testing.assert_close(found, expected, atol=0.02, rtol=0)
 
 
-def test_what_needs_every_combination_is_refused():
+def test_an_agent_or_mask_that_needs_every_combination_is_refused():
     for agent in (Rainbow(), MuZero()):
         with pytest.raises(RefusedError, match="more than 4,096 combinations"):
             agent.make_policy(spec_of("wide"), 0)

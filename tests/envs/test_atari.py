@@ -37,7 +37,7 @@ def make(env, count=1, max_episode_steps=None, **settings):
 
 
 @pytest.mark.parametrize(("env", "sticky"), [("ALE/Pong-v5", 0.25), ("PongNoFrameskip-v4", 0)])
-def test_each_spelling_equals_ales_own_stacks_with_its_sticky_actions(env, sticky):
+def test_each_id_gives_ales_own_stacks_and_sticky_actions(env, sticky):
     assert game_options(gymnasium.spec(env), {})["repeat_action_probability"] == sticky
     plain = AtariVectorEnv(
         "pong", 1, num_threads=1, repeat_action_probability=sticky, use_fire_reset=False
@@ -51,7 +51,7 @@ def test_each_spelling_equals_ales_own_stacks_with_its_sticky_actions(env, stick
             decision, _ = player.step(0, evaluation=False)
             np.testing.assert_array_equal(policy.stacks[-1], expected)
             expected, *_, info = plain.step(decision.actions)
-    assert 480 <= info["episode_frame_number"][0] <= 480 + 31  # frames are skipped once
+    assert 480 <= info["episode_frame_number"][0] <= 480 + 31  # Frame skip is applied only once.
 
 
 def test_an_episode_is_a_whole_game_with_its_unclipped_score():
@@ -63,7 +63,7 @@ def test_an_episode_is_a_whole_game_with_its_unclipped_score():
         assert max(rewards) >= 10
         assert environments.episode_returns[0] == sum(rewards) + environments.rewards[0]
         assert environments.terminated[0]
-        assert len(rewards) > 270  # one life is shorter
+        assert len(rewards) > 270  # A single life would be shorter.
 
 
 @pytest.mark.parametrize("env_kwargs", [{}, {"mode": 0}], ids=["vector", "one by one"])
@@ -157,7 +157,7 @@ def test_an_own_id_keeps_its_mode_difficulty_observations_and_time_limit(monkeyp
     assert [steps_until_the_end(each, 0, 30) for each in (environments, usual, ram)] == [7] * 3
 
 
-def test_a_wrapper_goes_round_the_preprocessed_game():
+def test_a_wrapper_is_applied_after_preprocessing():
     wrapper = ["gymnasium.wrappers:RecordEpisodeStatistics"]
     environments = make_environments("ALE/Pong-v5", wrapper=wrapper)
     assert steps_until_the_end(environments, 0, 5) == environments.first.episode_lengths == 5

@@ -1,4 +1,4 @@
-"""An environment that breaks its own protocol gives true transitions, or an error that says how."""
+"""An environment that breaks its protocol must give correct transitions or a clear error."""
 
 import contextlib
 
@@ -35,7 +35,7 @@ class Clock(gymnasium.Env):
 
 
 def times_seen(make, steps=40):
-    """For each stream, its observation after each step that counts."""
+    """Returns each stream's observation after every step in which it acted."""
     with contextlib.closing(host(make, 1, None, 0, 1)) as environments:
         seen = [[] for _ in range(environments.count)]
         for _ in play_randomly(environments, steps):
@@ -51,12 +51,12 @@ def assert_counts_to(lengths, seen):
 
 
 @pytest.mark.parametrize("kind", [*NEAR, "async"])
-def test_a_reused_array_does_not_cost_the_final_observation(kind):
+def test_a_reused_array_does_not_lose_the_final_observation(kind):
     assert_counts_to([3, 3], times_seen(lambda: VECTORS[kind]([Clock] * 2)))
 
 
 @pytest.mark.parametrize(("kind", "steps"), [("async, same step", 3), ("subprocesses", 15)])
-def test_one_that_was_overwritten_in_another_process_is_named(kind, steps):
+def test_a_final_observation_overwritten_in_a_subprocess_is_an_error(kind, steps):
     with pytest.raises(RingrlError, match=r"final_obs.*overwritten"):
         times_seen(lambda: VECTORS[kind]([Clock] * 2), steps)
     copying = gymnasium.wrappers.TransformObservation
@@ -91,7 +91,7 @@ def test_a_single_environment_that_resets_itself_gives_its_final_observation():
 
 
 class Clocks(gymnasium.vector.VectorEnv):
-    """Two clocks, which count to 3 and to 4, and may not reset as they say."""
+    """Two clocks that count to 3 and to 4. Their real autoreset mode may differ from the declared one."""
 
     num_envs, single_observation_space, single_action_space = 2, TIME, Discrete(2)
 
@@ -118,7 +118,7 @@ class Clocks(gymnasium.vector.VectorEnv):
 
 @pytest.mark.parametrize("real", [mode.name for mode in AutoresetMode])
 @pytest.mark.parametrize("declared", [mode.name for mode in AutoresetMode])
-def test_a_vector_that_resets_in_another_way_than_it_declares_is_named(declared, real):
+def test_a_vector_that_contradicts_its_autoreset_mode_is_an_error(declared, real):
     if declared == real:
         assert_counts_to([3, 4], times_seen(lambda: Clocks(declared, real)))
         return
@@ -152,7 +152,7 @@ def test_only_what_has_an_entry_for_each_environment_is_reported(mode):
     assert first_infos(lambda: Clocks(mode, mode, info=info)) == {"score": 5, "nested.lives": 2}
 
 
-def test_envpools_ids_are_no_result():
+def test_envpools_ids_are_not_reported():
     ids = {"env_id": np.arange(2)}
     pool = Clocks("NEXT_STEP", "NEXT_STEP", info=ids | {"players": ids, "lives": [2, 3]})
     pool.all_env_ids, pool.is_async = ids["env_id"], False
@@ -188,7 +188,7 @@ class Lingering:
         return observations, rewards, self.flags(self.t), {}, {}
 
 
-def test_agents_that_stay_listed_are_neither_stored_nor_paid_past_their_end():
+def test_ended_agents_that_stay_listed_add_no_steps_or_rewards():
     assert_counts_to([3, 5], times_seen(Lingering))
     environments = host(Lingering, 1, None, 0, 1)
     for _ in play_randomly(environments, 5):
@@ -196,10 +196,10 @@ def test_agents_that_stay_listed_are_neither_stored_nor_paid_past_their_end():
     assert environments.infos[0] == {"return.a": 3, "return.b": 5}
 
 
-def test_one_flag_may_end_them_all():
+def test_rllibs_all_flag_ends_every_agent():
     assert_counts_to([4, 4], times_seen(lambda: Lingering(lambda t: {"__all__": t == 4})))
 
 
-def test_an_agent_that_ends_and_goes_on_is_named():
+def test_an_agent_that_continues_after_its_end_is_an_error():
     with pytest.raises(RingrlError, match=r"'a' stayed in env\.agents"):
         times_seen(lambda: Lingering(lambda t: {"a": t == 3, "b": t == 5}))

@@ -22,7 +22,7 @@ from rigs import FLOATS, ONE, Ring, Scripted, Writer, make_config, make_environm
     "dtype", ["bool", "uint8", "int8", "uint16", "int32", "uint64", "float16", "float64"]
 )
 def test_any_box_goes_through_the_ring_and_an_update(shape, dtype):
-    reused = np.zeros(shape, dtype)  # the same array each step, changed in place
+    reused = np.zeros(shape, dtype)  # Every step returns this array, changed in place.
 
     def observe(t):
         reused[...] = t % 2
@@ -61,7 +61,7 @@ def test_float64_lists_and_scalars_are_converted(space, observation):
     ],
 )
 @pytest.mark.filterwarnings("ignore:overflow")
-def test_a_wrong_observation_says_what_was_declared_and_what_came(space, observation, words):
+def test_a_wrong_observation_says_what_was_declared_and_returned(space, observation, words):
     with pytest.raises(RingrlError, match=words):
         stepped(Scripted(space, lambda _: observation))
 

@@ -1,4 +1,4 @@
-"""Hindsight's rewards, held to what the wrapped environment really pays for the other goal."""
+"""Compares relabelled rewards with what the wrapped environment gives for the new goal."""
 
 import contextlib
 from functools import partial
@@ -20,7 +20,7 @@ PLACE = Box(0, 9, (1,))
 
 
 class Slots(gymnasium.Env):
-    """The action is the slot to go to. A hit pays 0, a miss -1, and slot 7 costs `price` more."""
+    """The action picks a slot. The goal gives 0, a miss -1, and slot 7 costs `price` more."""
 
     observation_space = Dict(achieved_goal=PLACE, desired_goal=PLACE, other=PLACE)
     action_space = Discrete(8)
@@ -102,7 +102,7 @@ def rules_of(make):
 
 
 def all_steps(env):
-    """The achieved goals, desired goals and rewards of each action for each goal, as [8, 8]."""
+    """Returns the achieved goal, desired goal and reward per goal and action, each [8, 8]."""
     steps = []
     for goal, action in np.ndindex(8, 8):
         env.reset(seed=0)
@@ -113,7 +113,7 @@ def all_steps(env):
 
 
 def assert_pays_as(rules, now, then=None):
-    """Gives each step of `then` every other goal, and compares it with that step of `now`."""
+    """Relabels each step of `then` with every goal, and compares it with that step of `now`."""
     achieved, given, paid = (part.reshape(64, *part.shape[2:]) for part in all_steps(then or now))
     _, goals, expected = all_steps(now)
     for shift in range(8):
@@ -136,7 +136,7 @@ def assert_pays_as(rules, now, then=None):
         lambda: KnowsItsUnits(shrunk(Slots())),
     ],
 )
-def test_a_new_goal_is_paid_what_the_wrapped_environment_would_pay(make):
+def test_a_relabelled_reward_equals_the_wrapped_environments(make):
     with rules_of(make) as rules:
         assert_pays_as(rules, make())
 
@@ -166,7 +166,7 @@ def test_a_vector_wrappers_scale_counts_too():
         (Dense, [1, 4, 2]),
     ],
 )
-def test_steps_from_before_each_call_are_paid_by_the_present_rule(make, tolerances):
+def test_steps_from_before_a_call_are_relabelled_by_the_current_rule(make, tolerances):
     now, then = make(), make()
     with rules_of(make) as rules:
         for tolerance in tolerances:
@@ -224,7 +224,7 @@ class Twice(gymnasium.Wrapper):
     [
         (lambda: shrunk(Slots()), "a wrapper changes (achieved|desired)_goal"),
         (lambda: VECTORS["SAME_STEP"]([lambda: shrunk(Slots())] * 2), "a wrapper changes"),
-        (lambda: VECTORS["subprocesses"]([lambda: times(Slots())]), "for a step that paid"),
+        (lambda: VECTORS["subprocesses"]([lambda: times(Slots())]), "for a step whose reward was"),
         (lambda: wrappers.ClipReward(Dense(), -3, 0), "more than a fixed scale"),
         (lambda: Shaped(Slots()), "more than a fixed scale"),
         (lambda: Twice(Slots()), "several of its steps"),
@@ -242,7 +242,7 @@ def test_rules_that_hindsight_would_get_wrong_are_refused(make, cause):
 
 class Telling(Slots):
     def compute_reward(self, achieved, desired, info):
-        if np.ndim(achieved) > 1:  # only hindsight gives a batch
+        if np.ndim(achieved) > 1:  # Only hindsight passes a batch.
             with open("tolerances", "a") as file:  # noqa: PTH123
                 print(self.settings["tolerance"], file=file)
         return super().compute_reward(achieved, desired, info)

@@ -1,4 +1,4 @@
-"""PettingZoo's parallel environments, whose agents come and go."""
+"""Tests of PettingZoo's parallel environments, whose agents join and leave."""
 
 import importlib
 import os

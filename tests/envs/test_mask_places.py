@@ -26,7 +26,7 @@ def mask_at(t):
 
 
 class Turns(gymnasium.Env):
-    """Allows one action in each step, and pays for any other. It reuses its mask's array."""
+    """Allows one action per step, and rewards any other. It reuses its mask's array."""
 
     observation_space, action_space = Dict(t=TIME), Discrete(4)
 
@@ -115,7 +115,7 @@ def test_members_in_other_processes_are_asked_and_a_lost_mask_is_named():
         check_play(lambda: VECTORS["subprocesses"]([ByMethod] * 2))
 
 
-def test_a_vector_environments_own_method_gives_a_row_for_each():
+def test_a_vector_environments_own_method_gives_a_mask_per_member():
     class Masked(gymnasium.vector.VectorWrapper):
         def action_masks(self):
             return np.array([env.allowed for env in self.unwrapped.envs])
@@ -156,14 +156,14 @@ def test_each_of_many_agents_has_its_mask(make):
     check_play(make)
 
 
-def test_the_method_gives_the_parts_masks_end_to_end():
+def test_the_method_gives_the_parts_masks_concatenated():
     env = Scripted(actions=MultiDiscrete([2, 2]))
     env.action_masks = lambda: [True, False, True, True]
     assert stepped(env).action_masks[0].tolist() == [True, True, False, False]
 
 
 @pytest.mark.parametrize("env", [ByMethod, InObservation])
-def test_training_evaluation_and_the_loaded_policy_keep_to_it(env, nothing_left):
+def test_training_evaluation_and_the_loaded_policy_respect_the_mask(env, nothing_left):
     run = ringrl.train(env=env, steps=90, eval_every=45, eval_episodes=2, **QUICK)
     assert (max(run.history("episodes")["return"]), run.summary["best_eval_return"]) == (0, 0)
     assert ringrl.evaluate(run, env, episodes=2)["mean_return"] == 0

@@ -11,7 +11,7 @@ from rigs import ONE, Scripted
 
 
 def allowed(space, mask):
-    """The actions that the policy may take, as the environment would get them."""
+    """Returns the actions that the policy may take, in the environment's form."""
     env = Scripted(actions=space)
     env.reset = lambda seed: ([0, 0], {"action_mask": mask})
     environments = GymEnvironments(lambda: env, 1, None)
@@ -50,8 +50,8 @@ def test_every_form_allows_the_same_actions(form, parts):
         (MultiDiscrete([3, 3]), np.array([[1, 0, 0], [0, 0, 1]]), {(0, 2)}),
         (MultiDiscrete([2, 3]), ([0, 1], [0, 0, 0]), {(1, 0), (1, 1), (1, 2)}),
         (MultiDiscrete([[2], [3]]), (([0, 1],), ([1, 0, 0],)), {(1, 0)}),
-        (MultiBinary(3), np.int8([0, 1, 2]), {(0, 1, 0), (0, 1, 1)}),  # as Gymnasium's sample()
-        (MultiBinary(3), [1, 0, 0, 1, 1, 1], {(0, 1, 0), (0, 1, 1)}),  # as SB3's
+        (MultiBinary(3), np.int8([0, 1, 2]), {(0, 1, 0), (0, 1, 1)}),  # Gymnasium's format
+        (MultiBinary(3), [1, 0, 0, 1, 1, 1], {(0, 1, 0), (0, 1, 1)}),  # SB3's format
         (Discrete(4, start=1), np.array([[0.0, 1], [0, 1]]), {(2,), (4,)}),
     ],
 )
@@ -74,6 +74,6 @@ def test_the_other_usual_forms_are_obeyed(space, mask, expected):
         (Discrete(3), {0, 1}, r"is \{0, 1\}"),
     ],
 )
-def test_a_mask_that_could_mean_something_else_is_an_error(space, mask, words):
+def test_an_ambiguous_or_malformed_mask_is_an_error(space, mask, words):
     with pytest.raises(RingrlError, match=words):
         allowed(space, mask)

@@ -1,4 +1,4 @@
-"""Statistics that change what an agent sees or is paid are refused, and all others are not."""
+"""Running statistics are refused only if they affect the observations or the rewards."""
 
 import contextlib
 from functools import partial
@@ -108,7 +108,7 @@ def test_running_statistics_are_refused_by_name(make, name, setting):
         lambda: vector("subprocesses"),
     ],
 )
-def test_statistics_that_are_fixed_or_only_logged_or_an_episodes_own_are_taken(make):
+def test_frozen_logged_or_per_episode_statistics_are_accepted(make):
     assert check(make).observations.any()
 
 

@@ -107,7 +107,7 @@ open("sent", "wb").write(for_other_machines(pack({SCRIPT_STATE: capture([])}), u
 
     episodes = open_run(run.run_dir).history()
     assert [{*episodes[name]} for name in ("return", "scale", "bits")] == [{3}, {5}, {64}]
-    assert {*episodes["has_password"]} == {0, 1}  # only the actor on this machine has it
+    assert {*episodes["has_password"]} == {0, 1}  # Only the local actor has it.
     sent = (ringrl.folder / "sent").read_bytes()
     assert set(re.findall(rb"secret-[a-z]{6}", sent)) == {b"secret-public", b"secret-privat"}
     for name in ("of_module", "of_numpy", "of_script"):

@@ -1,4 +1,4 @@
-"""Every kind of space: through the ring, DQN, both exports, prefill and `torch.export`."""
+"""Tests each kind of space with the ring, DQN, both data set formats, prefill and export."""
 
 import shutil
 import sys
@@ -69,7 +69,8 @@ def prefilled(path, env, replay, shape=SHAPE):
 
 def assert_same_windows(one, other):
     batches = [vars(ring.everything()) for ring in (one, other)]
-    for batch in batches if one.env.is_continuous else ():  # as the environment took them
+    # Compare them in the environment's units.
+    for batch in batches if one.env.is_continuous else ():
         happened = torch.arange(batch["rewards"].shape[1]) < batch["steps"][:, None]
         taken = one.env.env_actions(batch["actions"][happened].numpy())
         batch["actions"] = torch.from_numpy(taken).double().round(decimals=4)
@@ -84,7 +85,7 @@ def test_exports_equal_what_happened_and_prefill_the_same_ring(
     env = Zoo(**case)
     ring = played(GymEnvironments(lambda: env, 1, None, 0, frame_stack), 40, env.masks)
     space, log = env.observation_space, env.log
-    log[-1] = (*log[-1][:3], True)  # the data set breaks off there
+    log[-1] = (*log[-1][:3], True)  # The data set ends in the middle of this episode.
 
     data = dict(np.load(exported(ring, tmp_path / "data.npz")))
     assert {len(column) for column in data.values()} == {len(log)}
@@ -185,7 +186,7 @@ def test_a_bad_data_set_is_refused(change, words, tmp_path):
     good |= {"terminated": np.zeros(3), "truncated": np.zeros(3, bool)}
     env = stepped(Scripted()).spec
     np.savez(tmp_path / "good.npz", **good)
-    # No transition leads to the next, so no window may run on into it.
+    # These transitions are unrelated, so no window may span two of them.
     ring = prefilled(tmp_path / "good.npz", env, DQN_SMALL.replay_spec(env))
     assert ring.everything().steps.tolist() == [1, 1, 1]
     np.savez(tmp_path / "bad.npz", **{k: v for k, v in (good | change).items() if v is not None})
@@ -333,21 +334,21 @@ def test_a_space_that_is_valid_only_in_name_is_refused(role, space, words):
     ],
     ids=lambda value: type(value).__name__,
 )
-def test_actions_that_mean_something_else_are_refused(space, words):
+def test_an_action_space_with_extra_constraints_is_refused(space, words):
     with pytest.raises(RefusedError, match=words):
         GymEnvironments(lambda: Scripted(actions=space), 1, None)
 
 
 @pytest.mark.filterwarnings("ignore:.*Casting input")
 @pytest.mark.parametrize("name", ACTIONS)
-def test_a_subclass_with_the_usual_meaning_is_taken(name):
+def test_a_subclass_with_the_usual_meaning_is_accepted(name):
     space = ACTIONS[name]()
     expected = read_action_space(space)
     space.__class__ = type("Named", (type(space),), {})
     assert read_action_space(space) == expected
 
 
-def test_any_observation_space_that_is_taken_fits_in_a_message():
+def test_any_accepted_observation_space_fits_in_a_message():
     bounds = np.arange(1000, dtype=np.float32)
     for space in (Tuple([Box(-bounds, bounds)] * 30), Tuple([Box(-0.5, 0.5, (1,))] * 2500)):
         read = read_observation_space(space)

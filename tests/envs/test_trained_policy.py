@@ -1,4 +1,4 @@
-"""A trained policy in its user's hands: evaluated, asked for its values, exported and filmed."""
+"""Tests of evaluating, querying, exporting and filming a trained policy."""
 
 import ctypes.util
 import json
@@ -97,7 +97,7 @@ def test_an_algorithms_instance_is_stored_as_its_name_and_the_chosen_settings():
     assert flags["encoder"] == "torch.nn.modules.flatten:Flatten"
 
 
-def test_a_reference_tells_other_data_but_not_equal_data():
+def test_a_reference_changes_only_when_its_data_does():
     def references(price):
         values = (pandas.DataFrame({"a": [price]}), lambda: price, torch.tensor([price]))
         return np.array([pickled_arguments.reference_to("env", value) for value in values])
@@ -129,7 +129,7 @@ def test_eval_shows_its_progress_and_says_what_it_cut(monkeypatch, capsys):
     assert "Played 0 of 3 episodes" in capsys.readouterr().err
 
 
-def test_what_a_policy_cannot_do_is_one_line(tmp_path):
+def test_a_misused_policy_gives_a_one_line_error(tmp_path):
     policy = api.load_policy(STORED / "sac-vectors")
     with pytest.raises(api.RefusedError, match="sac has no value for each action"):
         policy.values(None)

@@ -1,4 +1,4 @@
-"""Vector environments, in each way that they reset, held to what the environments did."""
+"""Compares the stored rows of vector environments with their real steps, in each autoreset mode."""
 
 from dataclasses import replace
 
@@ -54,7 +54,7 @@ def test_no_transition_joins_two_episodes_and_final_observations_are_true(kind):
 
 @each_kind
 @pytest.mark.parametrize("max_steps", [99, 9])
-def test_evaluation_gives_each_environment_its_share_and_cuts_long_episodes(kind, max_steps):
+def test_evaluation_divides_episodes_evenly_and_truncates_long_ones(kind, max_steps):
     played, player = [], Player(hosted(kind, Masked), RandomPolicy(0), 1)
     play_episodes(player, 8, max_steps, [4, 5, 6], 0, on_episode=played.append)
     shares = {5: 3, 6: 3, 7: 2}
@@ -79,7 +79,7 @@ def test_a_call_reaches_each_environment(kind):
     assert [env.level for env in environments.first.envs] == [3, 3, 3]
 
 
-def test_what_would_go_wrong_unseen_is_named():
+def test_a_setup_that_would_fail_silently_is_an_error():
     with pytest.raises(RefusedError, match="its own max_episode_steps"):
         hosted("NEXT_STEP", limit=5)
     vector = NEAR["NEXT_STEP"]([Counting])

@@ -1,4 +1,4 @@
-"""Wrappers, validation environments, and what an environment's make-up means for a run."""
+"""Tests of wrappers, validation environments and shared simulators."""
 
 import contextlib
 from functools import partial

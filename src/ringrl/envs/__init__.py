@@ -1,1 +1,1 @@
-"""Any environment, behind one batched interface."""
+"""Presents every kind of environment through one batched interface."""

@@ -1,4 +1,4 @@
-"""Atari through ALE's C++ vector environment, with the preprocessing of Mnih et al. 2015."""
+"""Runs Atari in ALE's C++ vector environment, with the preprocessing of Mnih et al. 2015."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -32,12 +32,15 @@ class AtariSettings:
     frame_skip: int = 4
     frame_stack: int = 4
     noop_max: int = 30
-    """An episode begins with up to this many frames of doing nothing."""
+    """The most no-op frames at the start of an episode."""
     terminal_on_life_loss: bool = True
-    """Whether each life is an episode to the agent. Scores are those of whole games either way."""
+    """Whether the agent sees each life as an episode. Reported scores are always per game."""
     eval_epsilon: float = 0.05
-    """The share of random actions in evaluation, as in Mnih et al. 2015. Without them, a policy
-    that never presses FIRE waits in Breakout until the episode is cut."""
+    """The probability of a random action in evaluation, as in Mnih et al. 2015.
+
+    Without random actions, a Breakout policy that never presses FIRE waits until the episode is
+    truncated.
+    """
 
     def __post_init__(self) -> None:
         positive = ("size", "frame_skip", "frame_stack")
@@ -50,7 +53,7 @@ def is_atari(registration: Registration) -> bool:
 
 
 def game_options(registration: Registration, env_kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """Every argument of ALE's own environment, as `gymnasium.make` would pass it."""
+    """Returns every argument that `gymnasium.make` would pass to ALE's `AtariEnv`."""
     defaults = {name: parameter.default for name, parameter in parameters_of(AtariEnv).items()}
     for key in env_kwargs.keys() - defaults.keys():
         raise unknown_name(f"key in --env-kwargs for {registration.id}:", key, defaults)
@@ -70,7 +73,7 @@ def atari_settings(options: Mapping[str, Any], given: Mapping[str, Any]) -> Atar
 
 
 def fits_vector_env(registration: Registration, options: Mapping[str, Any]) -> bool:
-    """ALE's quick vector environment has only each game's usual mode, and takes no wrapper."""
+    """Whether ALE's fast vector environment can run the id: a default mode, with no wrappers."""
     return not (
         registration.additional_wrappers
         or any(options[key] for key in ("continuous", "sound_obs"))
@@ -81,7 +84,7 @@ def fits_vector_env(registration: Registration, options: Mapping[str, Any]) -> b
 def make_preprocessed(
     registration: Registration, settings: AtariSettings, **options: Any
 ) -> gymnasium.Env[Any, Any]:
-    """One game with the same preprocessing, for what the vector environment cannot do."""
+    """Makes one preprocessed game, for the cases that the vector environment cannot run."""
     options |= {"frameskip": 1, "disable_env_checker": True, "max_episode_steps": -1}
     bare = Registration(registration.id, registration.entry_point)
     env: gymnasium.Env[Any, Any] = gymnasium.wrappers.AtariPreprocessing(
@@ -98,10 +101,13 @@ def make_preprocessed(
 
 
 class Games(Environments):
-    """An episode is a whole game, and rewards are the game's own score. A stream may also end with
-    each life, and begin again where the game stands."""
+    """Atari games, in which an episode is a whole game and the reward is the game's own score.
 
-    def _follow(self, settings: AtariSettings) -> None:
+    With `terminal_on_life_loss`, a stream's episode also ends at each lost life. Its next episode
+    continues the same game.
+    """
+
+    def _track_lives(self, settings: AtariSettings) -> None:
         self.frames_per_s = 60 / settings.frame_skip
         self.has_stream_episodes = settings.terminal_on_life_loss
         self._lives, self._lost_life = np.zeros(self.count, np.int64), np.zeros(self.count, bool)
@@ -124,7 +130,7 @@ class Games(Environments):
 
 
 class HostedGames(Games, GymEnvironments):
-    """Each from `make_preprocessed`."""
+    """Games made by `make_preprocessed` and stepped one at a time."""
 
     def __init__(
         self,
@@ -136,7 +142,7 @@ class HostedGames(Games, GymEnvironments):
     ) -> None:
         super().__init__(make, count, max_episode_steps, first_index, settings.frame_stack)
         self.spec = replace(self.spec, is_atari=True)
-        self._follow(settings)
+        self._track_lives(settings)
 
     def _lives_left(self) -> Array:
         return np.array([layers(env)[-1].ale.lives() for env in self._made])
@@ -158,17 +164,17 @@ class VectorGames(Games):
             frameskip=settings.frame_skip,
             maxpool=settings.frame_skip > 1,
             noop_max=settings.noop_max,
-            stack_num=1,  # the ring stores single frames, and the actor stacks them as it does
+            stack_num=1,  # The ring stores single frames, and the actor stacks them.
             reward_clipping=False,
             use_fire_reset=False,
-            # To ALE's own environment, 0 is no limit. This one would truncate every step.
+            # In `AtariEnv`, 0 means no limit. Here it would truncate every step.
             max_num_frames_per_episode=options["max_num_frames_per_episode"] or _NO_FRAME_LIMIT,
             **{key: options[key] for key in _VECTOR_OPTIONS},
         )
         self._ale = make(
             img_height=settings.size, img_width=settings.size, grayscale=settings.grayscale
         )
-        # ALE shows only what it has preprocessed. With the same seeds, a twin plays the same game.
+        # ALE returns only preprocessed frames, so a full-size twin plays the same game for videos.
         self._twin = make(img_height=210, img_width=160, grayscale=False) if rendering else None
         self._screens: Any = None
         frame_shape = (settings.size, settings.size) + (() if settings.grayscale else (3,))
@@ -179,7 +185,7 @@ class VectorGames(Games):
             is_atari=True,
         )
         super().__init__(spec, count, max_episode_steps)
-        self._follow(settings)
+        self._track_lives(settings)
 
     def render(self) -> Array | None:
         return None if self._screens is None else np.asarray(self._screens[0, 0])

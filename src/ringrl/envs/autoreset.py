@@ -1,8 +1,9 @@
-"""When a vector environment resets an ended episode, and the signs that it does something else.
+"""Finds a vector environment's autoreset mode, and detects when its behaviour contradicts it.
 
-disabled    when it is asked to
-same step   at once. It returns the new observation, and has the final one in its info
-next step   in the step after, whose action it ignores. The stream sits that step out
+- Disabled: an ended environment is reset only on request.
+- Same step: it is reset at once. The step returns the next episode's first observation, and puts
+  the final observation in the info.
+- Next step: the following step resets it and ignores its action. The stream is idle in that step.
 """
 
 import contextlib
@@ -16,12 +17,16 @@ from ringrl.core.spaces import Array, PartPath, Space, part_name, pick
 from ringrl.envs.wrappers import layers
 
 _SUSPECT_ENDS = 10
-"""So many truncations in a row that end just where the next episode begins are no coincidence."""
+"""A buffer counts as overwritten after this many truncations whose final observation equals the
+next episode's first."""
 
 
 def declared_mode(env: Any) -> AutoresetMode:
-    """Gymnasium's own vector environments go by an attribute. In some of its versions they share
-    their metadata, so that making one changes what the others declare."""
+    """Returns the autoreset mode, from the attribute if there is one and else from the metadata.
+
+    In some Gymnasium versions vector environments share their metadata, so making one changes what
+    the others declare.
+    """
     if isinstance(mode := getattr(layers(env)[-1], "autoreset_mode", None), AutoresetMode):
         return mode
     try:
@@ -33,24 +38,24 @@ def declared_mode(env: Any) -> AutoresetMode:
         ) from None
 
 
-def wrong_mode(mode: AutoresetMode, sign: str) -> RingrlError:
+def wrong_mode(mode: AutoresetMode, symptom: str) -> RingrlError:
     return RingrlError(
-        f"The vector environment's metadata['autoreset_mode'] is {mode.name}, but {sign}. Its "
+        f"The vector environment's metadata['autoreset_mode'] is {mode.name}, but {symptom}. Its "
         "transitions would join two episodes. Declare the mode that it has, or correct it."
     )
 
 
 class OverwrittenFinals:
-    """An environment that reuses its observation's array overwrites the final observation as it
-    resets. From outside, that shows only as a final observation that is the next first one.
+    """Detects an environment that reuses its observation buffer, so a reset overwrites the final
+    observation. The only symptom is a final observation that equals the next episode's first.
 
-    Where a member can be made in this process, that settles it. Otherwise it takes many such ends
-    in a row, and only truncations count: many environments give a placeholder at a termination,
-    and no target reads it.
+    If one member can be made in this process, it is tested directly. Otherwise the symptom must
+    appear many times in a row. Only truncations count, since many environments return a placeholder
+    on termination, where no target reads it.
     """
 
     def __init__(self, space: Space, vector: Any) -> None:
-        # A Discrete's value is a plain number, which nothing can overwrite.
+        # A Discrete value is a plain number, which cannot be overwritten.
         self._suspect_ends = {path: 0 for path, leaf in space.leaves() if leaf.shape}
         self._make_member = next(iter(getattr(vector, "env_fns", ())), None)
 
@@ -59,7 +64,7 @@ class OverwrittenFinals:
         return bool(self._suspect_ends)
 
     def judge(self, before: Array, final: Array, first: Array, is_terminated: bool) -> None:
-        """Takes an episode's last two observations, and the first of the next."""
+        """Checks one episode's end, from its last two observations and the next episode's first."""
         for path in list(self._suspect_ends):
             if not np.array_equal(pick(final, path), pick(first, path)):
                 del self._suspect_ends[path]
@@ -72,7 +77,11 @@ class OverwrittenFinals:
                     raise overwritten(part_name(path))
 
     def _is_reused(self, path: PartPath) -> bool | None:
-        """None if it cannot be tried. The trial's random action may be a forbidden one."""
+        """Tests a new member for buffer reuse.
+
+        Returns None if no member can be made, or if the test fails, as it may when its random
+        action is masked.
+        """
         with contextlib.suppress(Exception):
             if self._make_member:
                 with contextlib.closing(self._make_member()) as env:

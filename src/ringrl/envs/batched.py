@@ -1,4 +1,4 @@
-"""Several environments stepped together: what the actor needs of them, whatever their kind."""
+"""The interface through which an actor steps a batch of environments of any kind."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -13,21 +13,23 @@ from ringrl.core.system import heartbeat
 
 
 class Environments(ABC):
-    """Nothing resets by itself, so after an episode's last step `observations` holds its true
-    final observation. Results land in the arrays below, which every call reuses.
+    """A batch of environments that never resets automatically.
 
-    A stream is one agent of one environment. Episodes are an environment's, and all else is a
-    stream's. With one agent in each, the two are the same.
+    After an episode's last step, `observations` therefore holds the true final observation. Every
+    call writes its results into the same arrays.
+
+    A stream is one agent in one environment. Episode statistics are indexed by environment, and all
+    other arrays by stream. The two are the same when each environment has one agent.
     """
 
     has_stream_episodes = False
-    """Whether a stream's episode can differ from its environment's: an agent that has left, a lost
-    life, or a reset that comes a step late. Then call `reset` after every step, to learn which
-    have begun."""
+    """Whether a stream's episodes can differ from its environment's, as when an agent leaves, a
+    life is lost or an autoreset comes a step late. If true, call `reset` after every step to learn
+    which streams have begun an episode."""
     is_vector = False
-    """Whether the user's environment decided how many there are."""
+    """Whether the user's environment is a vector, which sets the batch size itself."""
     shared_simulator: str | None = None
-    """The class of an object that can be stepped, and that another environment holds too."""
+    """The class name of a simulator object that two environments share, if there is one."""
 
     def __init__(
         self, spec: EnvSpec, envs: int, max_episode_steps: int | None, agents: int = 1
@@ -35,31 +37,36 @@ class Environments(ABC):
         self.spec = spec
         self.envs, self.agents = envs, agents
         self.count = count = envs * agents
-        """Of the streams."""
+        """The number of streams."""
         self.observations = np.zeros(count, spec.observation.stored)
         self.action_masks = np.ones((count, spec.action_coding.options), bool)
         self.gives_action_masks = False
-        """Known after the first reset."""
+        """Whether the environment provides masks. This is known after the first reset."""
         self._reads_only_info_masks = False
         self.outcomes = np.zeros((3, count), bool)
         self.acted, self.terminated, self.truncated = self.outcomes
-        """`acted` has the streams that took part in the last step. Only their results count."""
+        """`acted` marks the streams that took part in the last step.
+
+        Only their results are valid.
+        """
         self.acted[:] = True
         self.rewards = np.zeros(count)
         self.infos: list[Mapping[str, float]] = [{}] * envs
-        """The numbers in the last `info` of an episode that has just ended."""
+        """The numeric entries of the last `info`, for each episode that has just ended."""
         self.episode_returns = np.zeros(envs)
         self.episode_steps = np.zeros(envs, np.int64)
         self.frames_per_s = 30.0
-        """At which a video of it should play."""
+        """The frame rate for videos."""
         self.epsilon = 0.0
-        """The probability that an action is replaced by a random one. Only for evaluation."""
+        """The probability that an action is replaced by a random one. Only evaluation sets it."""
         self._max_episode_steps = max_episode_steps
         self._rng = np.random.default_rng(0)
 
     def reset(self, which: Array, seeds: Sequence[int] | None = None) -> Array:
-        """Starts a new episode where the mask is true. `seeds` has one for each of those. Gives a
-        mask of the streams that now have a first observation."""
+        """Resets the environments that `which` marks. `seeds` has one seed per marked environment.
+
+        Returns a mask of the streams that now hold a first observation.
+        """
         heartbeat.reach(heartbeat.Stage.STEPPING)
         if self.epsilon and seeds is not None:
             self._rng = np.random.default_rng([*seeds, 1])
@@ -68,11 +75,11 @@ class Environments(ABC):
         return self._reset(which, seeds)
 
     def reset_all(self, seeds: Sequence[int] | None) -> Array:
-        """A vector environment needs only the first seed."""
+        """Resets every environment. A vector environment uses only the first seed."""
         return self.reset(np.ones(self.envs, bool), seeds)
 
     def step(self, actions: Array) -> Array:
-        """Gives a mask of the episodes that ended."""
+        """Steps every stream, and returns a mask of the environments whose episodes ended."""
         # ALE hangs on an action that is out of range.
         count = self.action_masks.shape[1]
         if actions.ndim == 1 and (actions.min() < 0 or actions.max() >= count):
@@ -84,20 +91,25 @@ class Environments(ABC):
         return self._count_step()
 
     def match_masks_of(self, trained: EnvSpec) -> None:
-        """Call it before the first reset. Stored runs exist that read masks only from
-        `info["action_mask"]`. Their replay has no masks, and their policies play without them."""
+        """Reads masks the way a stored run did. Call this before the first reset.
+
+        Older runs read masks only from `info["action_mask"]`. If their environment puts masks
+        elsewhere, their replay has none, and their policies must keep playing without them.
+        """
         self._reads_only_info_masks = not trained.has_action_masks
 
     def random_actions(self, rng: np.random.Generator) -> Array:
         return self.spec.action_coding.random(rng, self.action_masks)
 
     def layers(self) -> list[Any]:
-        """The first environment's wrappers from the outside in, and last the environment itself,
-        as far as they are objects in this process."""
+        """Returns the first environment's wrappers, outermost first, and then the environment.
+
+        Layers that live in another process are left out.
+        """
         return []
 
     def method(self, name: str) -> Callable[..., Any] | None:
-        """Of the first environment, if it has one of that name."""
+        """Returns the first environment's method of that name, or None."""
         return None
 
     def call(self, method: str, /, *args: Any, **kwargs: Any) -> None:
@@ -109,7 +121,7 @@ class Environments(ABC):
 
     @abstractmethod
     def render(self) -> Array | None:
-        """A picture of the first environment, if it was made for rendering and can give one."""
+        """Returns an RGB image of the first environment, or None if it cannot render."""
 
     @abstractmethod
     def close(self) -> None: ...

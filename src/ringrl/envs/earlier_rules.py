@@ -1,8 +1,8 @@
-"""The reward rules that were in force before a callback's calls changed the environment.
+"""Remembers the reward functions that applied before a callback changed the environment.
 
-Replay keeps the rewards that were paid, and does not say under which rule. Without the earlier
-rules, a hit under yesterday's wide tolerance would look like a miss with a bonus, and hindsight
-would add that bonus to every other goal.
+Replay stores each reward, but not the function that produced it. Suppose that a curriculum narrows
+the goal tolerance. An old success would then look like a failure plus a bonus, and hindsight would
+add that bonus to the reward for every relabelled goal.
 """
 
 import contextlib
@@ -22,13 +22,13 @@ _LARGEST_SETTING_BYTES = 64 << 10
 
 
 class EarlierRule:
-    """The attributes that an environment and its wrappers had, which can be put back a while."""
+    """A snapshot of an environment's and its wrappers' attributes, to swap in temporarily."""
 
     def __init__(self, layers: list[Any], answers: Array) -> None:
         self.answers = answers
-        """Its rewards for some fixed pairs of goals."""
+        """The rule's rewards for a fixed set of goal pairs."""
         self._attributes = [
-            (layer, {name: _kept(value) for name, value in vars(layer).items()})
+            (layer, {name: _snapshot(value) for name, value in vars(layer).items()})
             for layer in layers
             if hasattr(layer, "__dict__")
         ]
@@ -48,8 +48,10 @@ class EarlierRule:
 
 
 def worth_keeping(rules: list[EarlierRule], present_answers: Array) -> list[EarlierRule]:
-    """The first, and the newest of those that pay some pair of goals what no other does. Of any
-    number of tolerances, that leaves the widest and the narrowest."""
+    """Keeps the first rule, and the newest rules that give some goal pair a unique reward.
+
+    Among any number of tolerances, this keeps the widest and the narrowest.
+    """
     kept = rules[:1]
     for rule in reversed(rules[1:]):
         known = np.array([present_answers, *(other.answers for other in kept)])
@@ -58,11 +60,11 @@ def worth_keeping(rules: list[EarlierRule], present_answers: Array) -> list[Earl
     return kept
 
 
-def _kept(value: Any, depth: int = 3) -> Any:
-    """A call may change small containers of settings in place, so those are copied."""
+def _snapshot(value: Any, depth: int = 3) -> Any:
+    """Copies small containers of settings, which a callback's call may change in place."""
     if not depth or sys.getsizeof(value) > _LARGEST_SETTING_BYTES:
         return value
     if type(value) is dict:
-        return {key: _kept(part, depth - 1) for key, part in value.items()}
+        return {key: _snapshot(part, depth - 1) for key, part in value.items()}
     is_plain = isinstance(value, dict | list | np.ndarray | SimpleNamespace)
     return copy.copy(value) if is_plain or dataclasses.is_dataclass(value) else value

@@ -1,11 +1,11 @@
-"""Checking `compute_reward` against real steps, before hindsight replay relies on it.
+"""Checks `compute_reward` against real steps before hindsight replay relies on it.
 
-Hindsight replaces a reward r by r + scale * (compute_reward(new goal) - compute_reward(old goal)),
-later, in another process and with an empty info. That is right only if
+Hindsight replaces a reward r by r + scale * (compute_reward(new goal) - compute_reward(old goal)).
+It does this later, in another process and with an empty info. The result is correct only if:
 
-1. the stored goals are those that `compute_reward` expects,
-2. the difference does not depend on the step's info or on the environment's state, and
-3. wrappers pass a change of the reward on, times one fixed scale.
+1. The stored goals are in the form that `compute_reward` expects.
+2. The difference depends on neither the step's info nor the environment's state.
+3. The wrappers multiply any change in the reward by one fixed scale.
 """
 
 import contextlib
@@ -24,14 +24,17 @@ from ringrl.envs.results import as_reward
 from ringrl.envs.wrappers import intercepting, owner_of
 
 Rule = Callable[[Array, Array], Array]
-"""Takes achieved and desired goals, [N, ...] each, and gives [N]."""
+"""A function from achieved and desired goals, both [N, ...], to [N] results."""
 
-_LEAST_STEPS, _MOST_STEPS, _PATIENCE_S = 4, 128, 0.5
+_LEAST_STEPS, _MOST_STEPS, _TIME_LIMIT_S = 4, 128, 0.5
 _LEAST_FOR_A_SLOPE = 3
-"""Steps with an unusual reward. One or two might differ by the price of a crash."""
-_ON_THE_WRAPPER = (
-    "Give the outermost wrapper a compute_reward of its own, which takes the goals that it shows "
-    "and gives the reward that it pays."
+"""The fewest steps with an atypical reward that can establish a scale.
+
+One or two such steps could be explained by a crash penalty.
+"""
+_WRAPPER_ADVICE = (
+    "Give the outermost wrapper its own compute_reward, which takes the goals that it observes and "
+    "returns the reward that it gives."
 )
 
 
@@ -42,8 +45,8 @@ class Step(NamedTuple):
 
 
 class GoalTrial:
-    """Plays, and keeps the first stream's steps, both as they would be stored and as they left
-    the layer that has `compute_reward`."""
+    """Plays randomly and records the first stream's steps twice: as replay would store them, and as
+    the layer that defines `compute_reward` returned them."""
 
     def __init__(self, environments: Environments, compute: Callable[..., Any]) -> None:
         self._environments, self._compute = environments, compute
@@ -51,21 +54,24 @@ class GoalTrial:
         self._owner = owner_of("compute_reward", found)
         self._is_wrapped = not found or self._owner is not found[0]
         self._answers: list[tuple[Array, Array, list[Array]]] = []
-        """For each step: its achieved goal, some goals, and their rewards at that moment."""
-        self._stored, self._inner = self._play(self._ask_at_once, _MOST_STEPS, _PATIENCE_S)
+        """Each step's achieved goal, a few desired goals, and their rewards during that step."""
+        self._stored, self._inner = self._play(
+            self._compute_during_step, _MOST_STEPS, _TIME_LIMIT_S
+        )
         self.achieved, self.desired, self.paid = map(np.array, zip(*self._stored, strict=True))
 
     def goal_pairs(self) -> tuple[Array, Array]:
-        """Achieved and desired goals: real pairs, hits, neighbours, and pairs at every distance."""
+        """Returns test pairs of goals: real pairs, exact hits, neighbours and a range of
+        distances."""
         achieved, desired = self.achieved[:32], self.desired[:32]
         goals = [desired, achieved, np.roll(achieved, 1, 0)]
         if desired.dtype.kind == "f":
-            shares = np.geomspace(1e-3, 1, len(desired))
-            goals.append(achieved + ((desired - achieved).T * shares).T)
+            fractions = np.geomspace(1e-3, 1, len(desired))
+            goals.append(achieved + ((desired - achieved).T * fractions).T)
         return np.concatenate([achieved] * len(goals)), np.concatenate(goals).astype(desired.dtype)
 
     def scale(self, rule: Rule) -> float:
-        """What the agent is paid for each unit of `compute_reward`. Refuses where no number is."""
+        """Returns the agent's reward per unit of `compute_reward`, or refuses if that varies."""
         if not self._inner:
             self._require_agreement_from_outside(rule)
             scale = _slope(rule(self.achieved, self.desired), self.paid)
@@ -79,9 +85,9 @@ class GoalTrial:
         return float(f"{scale:.6g}")
 
     def _play(
-        self, change: Callable[[Any, Step], Any], steps: int, patience_s: float = np.inf
+        self, change: Callable[[Any, Step], Any], steps: int, time_limit_s: float = np.inf
     ) -> tuple[list[Step], list[Step]]:
-        """`change` may replace the results of the layer that has `compute_reward`."""
+        """Returns the stored and the inner steps. `change` may alter the inner step's results."""
         environments, stored, inner = self._environments, list[Step](), list[Step]()
 
         def watch(results: Any) -> Any:
@@ -89,7 +95,7 @@ class GoalTrial:
                 inner.append(_step_of(results := change(results, step)) or step)
             return results
 
-        deadline_s = time.monotonic() + patience_s
+        deadline_s = time.monotonic() + time_limit_s
         with contextlib.ExitStack() as stack:
             if hasattr(self._owner, "__dict__") and not hasattr(self._owner, "num_envs"):
                 stack.enter_context(intercepting(self._owner, "step", watch))
@@ -105,19 +111,19 @@ class GoalTrial:
                     break
         return stored, inner
 
-    # The goals
+    # Condition 1: the goals
 
     def _require_same_goals(self) -> None:
         if len(self._inner) != len(self._stored):
-            raise _refusal("a wrapper takes several of its steps in one", _ON_THE_WRAPPER)
+            raise _refusal("a wrapper takes several of its steps in one", _WRAPPER_ADVICE)
         for inner, stored in zip(self._inner, self._stored, strict=True):
             for name, own, shown in zip((ACHIEVED, DESIRED), inner[:2], stored[:2], strict=True):
                 if own.size != shown.size or not _close(own.ravel(), shown.ravel()):
                     cause = f"a wrapper changes {name} from {own!s:.60} to {shown!s:.60}"
-                    raise _refusal(cause, _ON_THE_WRAPPER)
+                    raise _refusal(cause, _WRAPPER_ADVICE)
 
     def _require_goals_to_matter(self, rule: Rule) -> None:
-        """One answer is right only while every goal is within a wide tolerance."""
+        """Refuses a constant reward, unless the cause is a tolerance that covers every goal."""
         if np.ptp(answers := rule(*self.goal_pairs())):
             return
         with contextlib.suppress(Exception):
@@ -126,45 +132,52 @@ class GoalTrial:
                 return
         raise _refusal(
             f"it gives {answers[0]:g} whether or not a goal is reached",
-            "Have it work from the two goals alone, in the units of the observation.",
+            "Compute it from the two goals alone, in the units of the observation.",
         )
 
-    # The info, and the environment's state
+    # Condition 2: the info and the environment's state
 
-    def _ask_at_once(self, results: Any, step: Step) -> Any:
-        """A flag in the info may be set too seldom for a trial to see, so each is also flipped."""
+    def _compute_during_step(self, results: Any, step: Step) -> Any:
+        """Calls `compute_reward` during a step, with that step's info.
+
+        A boolean in the info may change too rarely for a trial to see, so each is also tried
+        flipped.
+        """
         info = dict(results[-1] or {})
         flags = [key for key, value in info.items() if isinstance(value, bool | np.bool_)]
         earlier = self._answers[-1][0] if self._answers else step.achieved
         goals, answers = np.array([step.desired, step.achieved, earlier]), []
         for each in [info, *(info | {key: not info[key]} for key in flags)]:
-            with contextlib.suppress(Exception):  # it will only ever get an empty info
-                answers.append(np.array([self._ask(step.achieved, goal, each) for goal in goals]))
+            with contextlib.suppress(Exception):  # In training it only ever gets an empty info.
+                answers.append(
+                    np.array([self._reward(step.achieved, goal, each) for goal in goals])
+                )
         self._answers.append((step.achieved, goals, answers))
         return results
 
     def _require_same_answers(self, rule: Rule) -> None:
         for achieved, goals, answers in self._answers:
             later = rule(np.array([achieved] * len(goals)), goals)
-            # Some take the step's own result from the info, and work it out only if it is absent.
+            # Some environments read the step's result from the info, and compute it only if it is
+            # absent.
             if answers and np.ptp(later) and _close(answers[0], later[0]):
                 continue
             for then in answers:
                 if not _close(then - then[0], later - later[0], np.abs(then).max()):
                     raise _refusal(
-                        "what it pays for a goal depends on info or on the environment's state, "
-                        f"which replay does not store (for three goals it gave {then} during a "
-                        f"step, and {later} afterwards, with an empty info)",
-                        "Put what it needs into the goals, and add any other price in step().",
+                        "a goal's reward depends on info or on the environment's state, which "
+                        f"replay does not store (for three goals it gave {then} during a step, and "
+                        f"{later} afterwards, with an empty info)",
+                        "Put what it needs into the goals, and add other reward terms in step().",
                     )
 
-    def _ask(self, achieved: Array, goal: Array, info: Mapping[str, Any]) -> float:
+    def _reward(self, achieved: Array, goal: Array, info: Mapping[str, Any]) -> float:
         return as_reward(self._compute(achieved, goal, info))
 
-    # The wrappers' rewards
+    # Condition 3: the wrappers' rewards
 
     def _wrappers_scale(self) -> float:
-        """Plays the same steps again, as if every other one had reached its goal."""
+        """Measures the wrappers' scale by replaying the steps, with every second one a success."""
         is_hit = False
 
         def reach_goal(results: Any, step: Step) -> Any:
@@ -172,7 +185,7 @@ class GoalTrial:
             if not (is_hit := not is_hit):
                 return results
             observation, reward, *ends, info = results
-            hit, real = (self._ask(step.achieved, goal, {}) for goal in step[:2])
+            hit, real = (self._reward(step.achieved, goal, {}) for goal in step[:2])
             observation = {**observation, DESIRED: step.achieved.astype(step.desired.dtype)}
             success = {"is_success": True} if "is_success" in (info or {}) else {}
             return observation, reward + hit - real, *ends, {**(info or {}), **success}
@@ -186,20 +199,23 @@ class GoalTrial:
             scale = given @ paid / (given @ given) if given.any() else 1.0
             if _close(scale * given, paid, np.abs(self.paid).max()):
                 return float(scale)
-        cause = "a wrapper changes its rewards by more than a fixed scale and a price of its own"
-        raise _refusal(cause, _ON_THE_WRAPPER)
+        cause = "a wrapper changes its rewards by more than a fixed scale and an added term"
+        raise _refusal(cause, _WRAPPER_ADVICE)
 
     def _require_agreement_from_outside(self, rule: Rule) -> None:
-        """Where its own steps cannot be watched, a part of the reward that it does not explain
-        may as well be the work of a wrapper or of the info."""
-        self._ask(self.achieved[0], self.desired[0], info := _WatchedInfo())
+        """Requires `compute_reward` to explain the whole reward when inner steps cannot be
+        observed.
+
+        An unexplained remainder could then come from a wrapper or from the info.
+        """
+        self._reward(self.achieved[0], self.desired[0], info := _WatchedInfo())
         computed = rule(self.achieved, self.desired)
         if (self._is_wrapped or info.is_read) and not _close(computed, self.paid):
             worst = np.abs(computed - self.paid).argmax()
             raise _refusal(
-                f"it gives {computed[worst]:g} for a step that paid {self.paid[worst]:g}",
-                "Have it give the whole reward from the observation's two goals, or train on "
-                "single environments, where the rest of a reward can be told apart.",
+                f"it gives {computed[worst]:g} for a step whose reward was {self.paid[worst]:g}",
+                "Have it compute the whole reward from the observation's two goals, or train on "
+                "single environments, where ringrl can separate the other reward terms.",
             )
 
 
@@ -224,7 +240,7 @@ def _step_of(results: Any) -> Step | None:
 
 
 def _slope(computed: Array, paid: Array) -> float:
-    """An environment's own step() may pay a multiple of what it computes. 1 unless that shows."""
+    """Returns the factor between `compute_reward` and step()'s reward, or 1 if it is unclear."""
     if np.count_nonzero(computed != np.median(computed)) < _LEAST_FOR_A_SLOPE or not np.ptp(paid):
         return 1.0
     slope, offset = np.polyfit(computed, paid, 1)
@@ -233,7 +249,7 @@ def _slope(computed: Array, paid: Array) -> float:
 
 
 def _close(one: Any, other: Any, size: float = 0) -> bool:
-    """To within float32's rounding, also of the numbers of that `size` that they come from."""
+    """Compares to within float32 rounding. `size` is the magnitude of the values' operands."""
     return bool(np.allclose(one, other, rtol=1e-5, atol=1e-7 + 1e-5 * size))
 
 

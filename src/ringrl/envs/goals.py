@@ -1,4 +1,4 @@
-"""What a goal environment would have paid, had it been given another goal."""
+"""Computes the rewards and terminations that a step would have had with another goal."""
 
 import contextlib
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from ringrl.envs.gym import GymEnvironments
 
 
 def in_this_process(environments: Environments, index: int) -> Environments:
-    """One member of an asynchronous vector has the rules of all, and is far quicker to ask."""
+    """Replaces an AsyncVectorEnv with one local member, whose methods are much faster to call."""
     match environments.layers():
         case [vector] if type(vector) is AsyncVectorEnv:
             environments.close()
@@ -25,8 +25,7 @@ def in_this_process(environments: Environments, index: int) -> Environments:
 
 
 class GoalRules:
-    """`rewards` takes achieved and desired goals, [N, ...] each, and gives [N] rewards, in the
-    units in which the agent is paid."""
+    """A goal environment's reward and termination functions, for hindsight relabelling."""
 
     def __init__(self, environments: Environments) -> None:
         if (compute := environments.method("compute_reward")) is None:
@@ -39,8 +38,10 @@ class GoalRules:
         self._pairs = trial.goal_pairs()
         self._rule = _batched("compute_reward", compute, *self._pairs)
         self._scale = trial.scale(self._rule)
-        self._usual_rest = np.median(trial.paid - self.rewards(trial.achieved, trial.desired))
-        """The part of a reward that does not depend on the goal, in most steps."""
+        self._typical_remainder = np.median(
+            trial.paid - self.rewards(trial.achieved, trial.desired)
+        )
+        """The median of the part of the reward that does not depend on the goal."""
         self._earlier: list[EarlierRule] = []
         self._is_rule_lost = False
 
@@ -49,27 +50,33 @@ class GoalRules:
             rule = _batched("compute_terminated", compute, *self._pairs)
             self._terminated = rule if rule(*self._pairs).any() else None
         self._ends_at_goal: bool | None = None
-        """Without `compute_terminated`, replay tells: None until it has a step that is a hit."""
+        """Whether reaching the goal ends an episode, as inferred from replay when there is no
+        `compute_terminated`. It is None until a sampled step has reached its goal."""
 
     def rewards(self, achieved: Array, desired: Array) -> Array:
+        """Maps achieved and desired goals, both [N, ...], to [N] rewards on the agent's scale."""
         return self._scale * self._rule(achieved, desired)
 
     def call(self, method: str, /, *args: Any, **kwargs: Any) -> None:
-        """Makes a callback's call here too, as the actors do."""
+        """Applies a callback's call to this environment, as the actors do to theirs."""
         layers = self._environments.layers()
         before = EarlierRule(layers, self.rewards(*self._pairs))
         self._environments.call(method, *args, **kwargs)
         answers = self.rewards(*self._pairs)
         self._earlier = worth_keeping([*self._earlier, before], answers)
-        with before.in_force():  # a rule in another process, say, cannot be put back
+        # A rule that is kept elsewhere, such as in another process, cannot be restored.
+        with before.in_force():
             self._is_rule_lost |= not np.array_equal(self.rewards(*self._pairs), before.answers)
 
     def relabel(
         self, achieved: Array, given: Array, new: Array, paid: Array, terminated: Array
     ) -> tuple[Array, Array]:
-        """The rewards and terminations of N steps, had the new goals been the given ones. What
-        does not depend on the goal stays, such as the price of a crash, and the crash."""
-        for_given, for_new = self._paid_for(achieved, given, paid), self.rewards(achieved, new)
+        """Returns the rewards and terminations of N steps, with the goals `new` in place of
+        `given`.
+
+        Anything that does not depend on the goal is kept, such as a crash and its penalty.
+        """
+        for_given, for_new = self._goal_term(achieved, given, paid), self.rewards(achieved, new)
         if self._terminated:
             by_given = self._ended_by(self._terminated, achieved, given)
             terminated = (terminated & ~by_given) | (self._terminated(achieved, new) > 0)
@@ -82,9 +89,9 @@ class GoalRules:
                 terminated = (terminated & ~by_given) | by_new
         return paid - for_given + for_new, terminated
 
-    def _paid_for(self, achieved: Array, goals: Array, paid: Array) -> Array:
-        """The part of each reward that was for its goal, by the rule that explains it best."""
-        part, expected = self.rewards(achieved, goals), paid - self._usual_rest
+    def _goal_term(self, achieved: Array, goals: Array, paid: Array) -> Array:
+        """Returns the goal-dependent part of each reward, under the rule that explains it best."""
+        part, expected = self.rewards(achieved, goals), paid - self._typical_remainder
         if self._is_rule_lost:
             return np.asarray(expected)
         for earlier in self._earlier:
@@ -105,7 +112,10 @@ class GoalRules:
 
 
 def _batched(name: str, compute: Callable[..., Any], *trial: Array) -> Rule:
-    """One that was written for a single goal may give a batch a wrong answer, and no error."""
+    """Returns a batched form of `compute`, which loops unless a trial shows that batches work.
+
+    A method written for a single goal may silently give a wrong result for a batch.
+    """
 
     def one_by_one(achieved: Array, desired: Array) -> Array:
         each = [compute(*goals, {}) for goals in zip(achieved, desired, strict=True)]

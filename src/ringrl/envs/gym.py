@@ -1,4 +1,4 @@
-"""Gymnasium's environments and the old gym's, stepped one after another."""
+"""Steps a list of Gymnasium or old-gym environments one after another."""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -59,7 +59,7 @@ class GymEnvironments(HostedEnvironments):
             self._store.put(i, observation)
             self._store_mask(i, info, is_first=False)
             self.rewards[i] = as_reward(reward)
-            # Read at once, since the next environment may fill the same dict.
+            # Read the info now, since the next environment may reuse the same dict.
             if info and (terminated or truncated or (limit and self.episode_steps[i] + 1 >= limit)):
                 self.infos[i] = numbers_in(info)
         self._check_step()

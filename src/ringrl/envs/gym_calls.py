@@ -1,4 +1,4 @@
-"""Calling an environment of Gymnasium's API or the old gym's, with Gymnasium's results."""
+"""Calls a Gymnasium or old-gym environment, and returns results in Gymnasium's format."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,7 +11,7 @@ class GymCalls:
     def __init__(self, env: Any) -> None:
         self.env = env
         self._action_space = env.action_space
-        # Old wrappers pass any keyword on, so only the innermost `reset` tells.
+        # Old wrappers forward any keyword, so only the innermost `reset` shows if `seed` is taken.
         innermost = parameters_of(getattr(env, "unwrapped", env).reset)
         takes_any = any(p.kind is p.VAR_KEYWORD for p in innermost.values())
         self._takes_seed = "seed" in innermost or takes_any
@@ -40,8 +40,8 @@ class GymCalls:
             case (observation, reward, terminated, truncated, info):
                 return observation, reward, terminated, truncated, info or {}
             case (observation, reward, done, Mapping() | None as info):
-                cut = bool(done and info and info.get("TimeLimit.truncated"))
-                return observation, reward, done and not cut, cut, info or {}
+                truncated = bool(done and info and info.get("TimeLimit.truncated"))
+                return observation, reward, done and not truncated, truncated, info or {}
         raise RingrlError(
             "The environment's step() must return (observation, reward, terminated, truncated, "
             "info), or the old gym's (observation, reward, done, info)."

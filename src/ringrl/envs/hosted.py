@@ -1,5 +1,7 @@
-"""What all environments that a user's Python makes have in common, whatever their interface: what
-they return is checked against what they declare."""
+"""The base class for environments that users' Python code makes, whatever their interface.
+
+It checks what the environments return against the spaces that they declare.
+"""
 
 import contextlib
 import warnings
@@ -60,11 +62,11 @@ class HostedEnvironments(Environments):
         self._mask_place: MaskPlace | None = None
         self._has_looked_for_masks = False
         self._watch: StatisticsWatch | None = None
-        self._is_tabled = spec.action_coding.is_one_choice
-        if self._is_tabled:
+        self._has_action_table = spec.action_coding.is_one_choice
+        if self._has_action_table:
             self._actions = spec.env_actions(np.arange(spec.action_count))
         self._begin()
-        self._watch = StatisticsWatch(self.first, self._distant_attribute)
+        self._watch = StatisticsWatch(self.first, self._subprocess_attribute)
         _open.add(self)
 
     @property
@@ -79,7 +81,7 @@ class HostedEnvironments(Environments):
         return next(filter(callable, found), None)
 
     def take_statistics_watch(self) -> StatisticsWatch:
-        """For a caller that judges the wrappers itself, in place of the first step's warning."""
+        """Hands over the watch to a caller that checks it, which suppresses the first warning."""
         watch, self._watch = self._watch, None
         assert watch is not None
         return watch
@@ -107,7 +109,7 @@ class HostedEnvironments(Environments):
         return picture if isinstance(picture, np.ndarray) else None
 
     def release(self) -> None:
-        """Leaves the environments open, for their owner to use again."""
+        """Stops tracking the environments without closing them, so their owner can reuse them."""
         _open.discard(self)
 
     def close(self) -> None:
@@ -118,18 +120,18 @@ class HostedEnvironments(Environments):
 
     @abstractmethod
     def _spaces_of(self, env: Any) -> tuple[Any, Any]:
-        """One stream's observations and actions."""
+        """Returns one stream's observation space and action space."""
 
     def _size_of(self, env: Any, count: int) -> tuple[int, int]:
-        """The environments, and the agents in each."""
+        """Returns the number of environments, and the number of agents in each."""
         return count, 1
 
     @abstractmethod
     def _begin(self) -> None:
-        """Once the environments have been made."""
+        """Sets up the subclass's state, after the environments have been made."""
 
-    def _distant_attribute(self, name: str) -> Any:
-        """An attribute of a vector environment's first member in another process, or None."""
+    def _subprocess_attribute(self, name: str) -> Any:
+        """Returns an attribute of a vector's first member if it is in a subprocess, or None."""
         return None
 
     def _spec_of(self, env: Any, frame_stack: int) -> EnvSpec:
@@ -141,10 +143,10 @@ class HostedEnvironments(Environments):
         )
 
     def _env_actions(self, chosen: Array) -> Array:
-        return self._actions[chosen] if self._is_tabled else self.spec.env_actions(chosen)
+        return self._actions[chosen] if self._has_action_table else self.spec.env_actions(chosen)
 
     def _each_action(self, chosen: Array) -> Any:
-        """As one stream's environment takes it."""
+        """Returns one action per stream, in the form that a single environment takes."""
         actions, space = self._env_actions(chosen), self.spec.action
         if space.parts:
             return list(map(space.unpack, actions))
@@ -157,7 +159,7 @@ class HostedEnvironments(Environments):
             self._watch = None
 
     def _store_mask(self, index: int, info: Mapping[str, Any], is_first: bool) -> None:
-        """Call it once the stream's observation and `terminated` have been stored."""
+        """Stores a stream's mask. Call it after storing the observation and `terminated`."""
         if self._mask_place is None and (is_first or MASK_KEY in info):
             self._find_masks(info, is_first)
         if self._masks is None or self._mask_place is None:
@@ -171,7 +173,11 @@ class HostedEnvironments(Environments):
             self.action_masks[index] = self._masks.read(info.get(INFO_KEYS[self._mask_place]))
 
     def _asked_mask(self, index: int, is_terminated: bool) -> Any:
-        """sb3-contrib never asks in a terminal state, so a correct method may fail there."""
+        """Calls `action_masks()`.
+
+        Errors are ignored in a terminal state, where sb3-contrib never calls it, so a correct
+        method may fail.
+        """
         with contextlib.suppress(Exception) if is_terminated else contextlib.nullcontext():
             return self._ask_for_mask(index)
         return None
@@ -181,10 +187,10 @@ class HostedEnvironments(Environments):
 
     @abstractmethod
     def _ask_for_mask(self, index: int) -> Any:
-        """What `action_masks()` gives for one stream."""
+        """Returns the result of `action_masks()` for one stream."""
 
     def _find_masks(self, info: Mapping[str, Any], is_first: bool) -> None:
-        """The first reset shows where the masks are. A mask in `info` may also come later."""
+        """Locates the masks at the first reset. A mask that first appears in a step is an error."""
         if self.spec.is_continuous:
             return
         place = next((at for at, key in INFO_KEYS.items() if info.get(key) is not None), None)
@@ -199,7 +205,7 @@ class HostedEnvironments(Environments):
         if self._reads_only_info_masks and place is not MaskPlace.INFO:
             warnings.warn(
                 f"The environment has a mask in {place.value}, but this run was trained without "
-                "it, and goes on that way. Start a new run to use it, with --init-from.",
+                "it, and continues without it. To use the mask, start a new run with --init-from.",
                 RingrlWarning,
                 stacklevel=1,
             )

@@ -1,4 +1,4 @@
-"""Telling from a user's environment which interface it has."""
+"""Detects which interface a user's environment has."""
 
 from collections.abc import Callable
 from typing import Any
@@ -17,7 +17,7 @@ def host(
     first_index: int,
     frame_stack: int,
 ) -> HostedEnvironments:
-    """A vector environment is made once, whatever the `count`."""
+    """Makes `count` environments behind the right adapter. A vector environment is made once."""
     with making(first_index):
         unused = [first := make()]
     kind: type[HostedEnvironments] = GymEnvironments

@@ -1,11 +1,11 @@
-"""PettingZoo's parallel environments, in which one policy plays every agent.
+"""Adapts PettingZoo's parallel environments, with one policy playing every agent.
 
-An agent's stream begins an episode when it appears in `env.agents`, and ends it when it is
-terminated or truncated, or leaves. The episode that a run reports is the environment's: it lasts
-while any agent plays, and its return is the sum of all the agents'.
+An agent's stream begins an episode when the agent appears in `env.agents`. That episode ends when
+the agent is terminated, is truncated or leaves. A run reports the environment's episode, which
+lasts while any agent plays and whose return is the sum over the agents.
 
-An agent that has ended should leave `env.agents`. One that lingers there is still given actions,
-since the environment may expect them, but nothing more of it is stored.
+An agent that has ended should leave `env.agents`. If it lingers there, it still gets actions, since
+the environment may expect them, but its steps are not stored.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -69,7 +69,7 @@ class ManyAgentEnvironments(HostedEnvironments):
             own = slice(index * self.agents, (index + 1) * self.agents)
             self._is_playing[own] = self._has_joined[own] = self._lingers[own] = False
             self._returns[index] = dict.fromkeys(env.possible_agents, 0.0)
-            self._admit(index, observations, infos)
+            self._add_new_agents(index, observations, infos)
         begun, self._has_joined = self._has_joined, np.zeros(self.count, bool)
         if begun.any():
             self._store.check_values()
@@ -98,8 +98,9 @@ class ManyAgentEnvironments(HostedEnvironments):
                 self._is_playing[i] = not (self.terminated[i] or self.truncated[i])
                 self._lingers[i] = name in present and not self._is_playing[i]
                 self.rewards[i] = as_reward(rewards.get(name, 0))
-                if name in observations or not self.terminated[i]:  # no target reads a terminal one
-                    self._see(name, i, observations, infos, is_first=False)
+                # No target reads a terminal observation, so one may be missing.
+                if name in observations or not self.terminated[i]:
+                    self._store_observation(name, i, observations, infos, is_first=False)
             for name, i in lingering.items():
                 self._lingers[i] = name in present
                 if name in present and name in terminated:
@@ -110,7 +111,7 @@ class ManyAgentEnvironments(HostedEnvironments):
             if self._is_over[index]:
                 self.infos[index] = numbers_in({"return": self._returns[index], **infos})
             else:
-                self._admit(index, observations, infos)
+                self._add_new_agents(index, observations, infos)
         self._check_step()
 
     def _count_step(self) -> Array:
@@ -128,15 +129,17 @@ class ManyAgentEnvironments(HostedEnvironments):
         env = self._made[index // self.agents]
         return mask_of_agent(env, list(env.possible_agents)[index % self.agents])
 
-    def _admit(self, index: int, observations: Any, infos: Any) -> None:
+    def _add_new_agents(self, index: int, observations: Any, infos: Any) -> None:
         for name in self._made[index].agents:
             if (i := self._streams[index].get(name)) is None:
                 raise RingrlError(f"The agent {name!r} is not one of possible_agents.")
             if not (self._is_playing[i] or self._lingers[i]):
-                self._see(name, i, observations, infos, is_first=True)
+                self._store_observation(name, i, observations, infos, is_first=True)
                 self._has_joined[i] = True
 
-    def _see(self, name: Any, i: int, observations: Any, infos: Any, is_first: bool) -> None:
+    def _store_observation(
+        self, name: Any, i: int, observations: Any, infos: Any, is_first: bool
+    ) -> None:
         if name not in observations:
             raise RingrlError(f"The environment returned no observation for the agent {name!r}.")
         self._store.put(i, observations[name])
@@ -146,8 +149,11 @@ class ManyAgentEnvironments(HostedEnvironments):
 def _ends_of(
     name: Any, terminated: Mapping[Any, Any], truncated: Mapping[Any, Any]
 ) -> tuple[bool, bool]:
-    """Environments that were written for RLlib end every agent with the one key "__all__". They
-    also set it when each agent has ended in its own way, so an agent's own flags come first."""
+    """Returns an agent's terminated and truncated flags.
+
+    RLlib environments end every agent with the key "__all__". They also set it once every agent has
+    ended individually, so an agent's own flags take precedence.
+    """
     key = name if terminated.get(name) or truncated.get(name) else "__all__"
     return bool(terminated.get(key)), bool(truncated.get(key))
 

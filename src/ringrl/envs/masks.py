@@ -1,4 +1,4 @@
-"""The places where environments put their action masks."""
+"""Finds where an environment puts its action masks."""
 
 from collections.abc import Callable, Mapping
 from enum import Enum
@@ -13,7 +13,7 @@ MASK_METHOD = "action_masks"
 
 
 class MaskPlace(Enum):
-    """An environment's masks are read from the first of these that it has."""
+    """The places that may hold masks, in order of precedence."""
 
     INFO = "info['action_mask']"
     PLURAL_INFO = "info['action_masks']"
@@ -29,8 +29,10 @@ def has_mask_method(env: Any) -> bool:
 
 
 def mask_method(env: Any) -> Callable[[], Any]:
-    """sb3-contrib's `action_masks()`, from the outermost wrapper that has it. Some environments
-    have a property or an attribute of that name instead."""
+    """Returns sb3-contrib's `action_masks()` from the outermost wrapper that has it.
+
+    Some environments have a property or an attribute of that name instead.
+    """
     owner = owner_of(MASK_METHOD, layers(env))
 
     def ask() -> Any:
@@ -41,7 +43,11 @@ def mask_method(env: Any) -> Callable[[], Any]:
 
 
 def mask_of_agent(env: Any, agent: Any) -> Any:
-    """PettingZoo defines no such method, so it may take the agent, or give a dict of them all."""
+    """Returns one agent's mask.
+
+    PettingZoo does not define `action_masks`, so this accepts a method that takes the agent, or one
+    that returns a dict keyed by agent.
+    """
     found = getattr(owner_of(MASK_METHOD, layers(env)), MASK_METHOD)
     if callable(found) and parameters_of(found):
         return found(agent)

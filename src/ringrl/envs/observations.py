@@ -1,4 +1,4 @@
-"""Taking what an environment returned into an array of its space, or saying why it does not fit."""
+"""Copies an environment's observations into arrays, and checks them against their space."""
 
 import math
 from typing import Any
@@ -13,11 +13,12 @@ class ObservationStore:
     def __init__(self, space: Space, observations: Array) -> None:
         self._parts = [(path, leaf, pick(observations, path)) for path, leaf in space.leaves()]
         for _, leaf, stored in self._parts:
-            if leaf.is_categorical:  # a stream that has not begun is shown to the policy too
+            # The policy also sees streams that have not begun, so their values must be valid.
+            if leaf.is_categorical:
                 stored[...] = leaf.bounds()[0]
 
     def put(self, index: int | slice, observation: Any) -> None:
-        """With a slice, the observation is a batch."""
+        """Stores one observation, or a batch of them if `index` is a slice."""
         for path, leaf, stored in self._parts:
             try:
                 value = pick(observation, path)
@@ -29,7 +30,7 @@ class ObservationStore:
             _put_part(path, leaf, stored[index, ...], value)
 
     def check_values(self) -> None:
-        """Of all environments at once, which is cheaper."""
+        """Checks for NaN, infinity and invalid categories. Checking the whole batch is cheaper."""
         for path, leaf, stored in self._parts:
             if stored.dtype.kind == "f" and not np.isfinite(stored).all():
                 raise RingrlError(
@@ -42,24 +43,30 @@ class ObservationStore:
 
 
 def _put_part(path: PartPath, leaf: Space, target: Array, value: Any) -> None:
-    if hasattr(value, "detach"):  # a tensor, perhaps on a simulator's GPU
+    if hasattr(value, "detach"):  # A tensor may be on a simulator's GPU.
         value = value.detach().cpu()
     try:
-        came = np.asarray(value)
+        returned = np.asarray(value)
     except ValueError:
         raise _mismatch(path, leaf, f"a {type(value).__name__} of uneven shape") from None
-    fits = came.shape == target.shape or (came.size == target.size and math.prod(leaf.shape) == 1)
-    if fits and came.dtype.kind in "biuf":
-        target[...] = came = came.reshape(target.shape)
-        # Rounding to a narrower float is expected. Losing a fraction or wrapping is not.
-        if came.dtype == target.dtype or target.dtype.kind == "f" or (target == came).all():
+    fits = returned.shape == target.shape or (
+        returned.size == target.size and math.prod(leaf.shape) == 1
+    )
+    if fits and returned.dtype.kind in "biuf":
+        target[...] = returned = returned.reshape(target.shape)
+        # Rounding to a narrower float is allowed, but truncation and overflow are not.
+        if returned.dtype == target.dtype or target.dtype.kind == "f" or (target == returned).all():
             return
-    values = f" from {came.min()} to {came.max()}" if fits and came.dtype.kind in "iuf" else ""
-    raise _mismatch(path, leaf, f"{came.dtype} {list(came.shape)}{values}")
+    values = (
+        f" from {returned.min()} to {returned.max()}"
+        if fits and returned.dtype.kind in "iuf"
+        else ""
+    )
+    raise _mismatch(path, leaf, f"{returned.dtype} {list(returned.shape)}{values}")
 
 
-def _mismatch(path: PartPath, leaf: Space, came: str) -> RingrlError:
+def _mismatch(path: PartPath, leaf: Space, returned: str) -> RingrlError:
     return RingrlError(
-        f"The environment's space declares {part_name(path)} as {leaf}, but it returned {came}. "
-        "Correct the space or the observation."
+        f"The environment's space declares {part_name(path)} as {leaf}, but it returned "
+        f"{returned}. Correct the space or the observation."
     )

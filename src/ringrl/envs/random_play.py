@@ -1,4 +1,4 @@
-"""Random play that is the same each time, for checks that compare two plays."""
+"""Reproducible random play, for checks that compare two rollouts."""
 
 import contextlib
 import random
@@ -10,8 +10,11 @@ from ringrl.envs.batched import Environments
 
 
 def play_randomly(environments: Environments, steps: int) -> Generator[None, None, None]:
-    """Yields after each step, before any reset. Some environments draw from the global
-    generators, so those are seeded too, and restored once the iterator is exhausted or closed."""
+    """Takes random actions, and yields after each step, before any reset.
+
+    Some environments use the global generators, so those are seeded too. They are restored when the
+    iterator is exhausted or closed.
+    """
     with keeping_global_generators():
         random.seed(0)
         np.random.seed(0)
@@ -27,7 +30,7 @@ def play_randomly(environments: Environments, steps: int) -> Generator[None, Non
 def outcomes_of_play(
     environments: Environments, steps: int, between: Callable[[], object] = lambda: None
 ) -> list[bytes]:
-    """Each step's observations and rewards."""
+    """Returns each step's observations and rewards as bytes. `between` runs after each step."""
     outcomes = []
     for _ in play_randomly(environments, steps):
         outcomes.append(environments.observations.tobytes() + environments.rewards.tobytes())
@@ -37,6 +40,7 @@ def outcomes_of_play(
 
 @contextlib.contextmanager
 def keeping_global_generators() -> Iterator[None]:
+    """Restores the global generators of Python and NumPy on exit."""
     python, numpy = random.getstate(), np.random.get_state()
     try:
         yield

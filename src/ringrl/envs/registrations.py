@@ -1,4 +1,4 @@
-"""Ids that a script registered with Gymnasium: in the run's processes, and in its folder."""
+"""Carries the Gymnasium ids that a script registered to the run's processes and its folder."""
 
 import contextlib
 import dataclasses
@@ -18,19 +18,19 @@ from ringrl.core.user_code import pickled_arguments, privacy, script_modules
 from ringrl.core.user_code.loading import importable_name
 
 PREFIX = "the id "
-"""Of an id's key in a run's `script_state`."""
+"""The prefix of an id's key in a run's `script_state`."""
 
 _LONGEST_STORED = 4096
 _NOT_STORED = "given from Python"
 
-_scripts: dict[str, Registration] = {}
+_script_ids: dict[str, Registration] = {}
 _own: dict[str, Registration] = {}
-"""What this process's own imports had registered, in the place of the script's."""
+"""The registrations from this process's own imports that the script's have replaced."""
 _used: list[str] = []
 
 
 def pack_registry() -> dict[str, bytes | str]:
-    """Each registration pickled, or else why it cannot be: that matters only if it is used."""
+    """Pickles each registration. One that fails gets its error, which is raised only on use."""
     packed: dict[str, bytes | str] = {}
     for name, spec in gymnasium.registry.items():
         points = [spec.entry_point, *(wrapper.entry_point for wrapper in spec.additional_wrappers)]
@@ -44,7 +44,7 @@ def pack_registry() -> dict[str, bytes | str]:
 
 
 def plain_ids() -> set[str]:
-    """The ids whose registrations hold no text and no object, so no secret either."""
+    """Returns the ids whose registrations hold no strings or objects, and hence no secrets."""
     return {
         name
         for name, spec in gymnasium.registry.items()
@@ -53,39 +53,41 @@ def plain_ids() -> set[str]:
 
 
 def restore_registry(packed: Mapping[str, bytes | str]) -> None:
-    importlib.import_module("ale_py")  # so that its ids count as this process's own
-    _scripts.update({name: _Unloaded(name, pickled) for name, pickled in packed.items()})
+    importlib.import_module("ale_py")  # This makes the Atari ids count as this process's own.
+    _script_ids.update({name: _LazyRegistration(name, pickled) for name, pickled in packed.items()})
     warnings.filterwarnings("ignore", ".*Overriding environment")
-    _put_back()
-    script_modules.after_imports.append(_put_back)  # a module may register its ids as it loads
+    _apply_script_ids()
+    script_modules.after_imports.append(_apply_script_ids)  # An import may register its ids again.
 
 
 def own_registry() -> dict[str, Registration]:
-    """What this process would have without the script."""
-    _put_back()
+    """Returns the registrations that this process would have without the script."""
+    _apply_script_ids()
     return dict(_own)
 
 
 def used_ids(own: Mapping[str, Registration]) -> dict[str, str]:
-    """What a run stores of the script's ids that were used, and that `own` does not have."""
+    """Returns the `script_state` entries of the script's used ids that differ from `own`."""
     return {
-        PREFIX + name: without_text(_stored_form(_scripts[name]))
+        PREFIX + name: without_text(_stored_form(_script_ids[name]))
         for name in _used
-        if name in _scripts
-        and (name not in own or _stored_form(own[name]) != _stored_form(_scripts[name]))
+        if name in _script_ids
+        and (name not in own or _stored_form(own[name]) != _stored_form(_script_ids[name]))
     }
 
 
 @contextlib.contextmanager
 def registering(script_state: Mapping[str, str]) -> Iterator[dict[str, str]]:
-    """Registers a stored run's ids, but for those that the present script has registered anew.
-    Gives those that it took."""
+    """Temporarily registers a stored run's ids, and yields the entries that it registered.
+
+    An id that the current script has registered again is skipped.
+    """
     taken, before = {}, {}
     for key, text in script_state.items():
         name = key.removeprefix(PREFIX)
-        if name == key or (name in _scripts and not _is_own(name)):
+        if name == key or (name in _script_ids and not _is_own(name)):
             continue
-        _scripts.pop(name, None)
+        _script_ids.pop(name, None)
         taken[key], before[name] = text, gymnasium.registry.get(name)
         gymnasium.registry[name] = _from_stored_form(name, text)
     try:
@@ -105,8 +107,10 @@ def is_stored_whole(text: str) -> bool:
 
 
 def without_text(stored: str) -> str:
-    """Gives a checksum in the place of a registration with text among its arguments. That text
-    may be a key that the script read from its variables."""
+    """Replaces a stored registration with a checksum if any of its arguments is a string.
+
+    The string may be an API key that the script read from an environment variable.
+    """
     with contextlib.suppress(ValueError, TypeError, KeyError):
         values = json.loads(stored)
         arguments = [each["kwargs"] for each in (values, *values["additional_wrappers"])]
@@ -115,9 +119,11 @@ def without_text(stored: str) -> str:
     return stored
 
 
-class _Unloaded(Registration):
-    """Becomes the registration when more than its name is asked for. So a process loads the
-    classes and the data of only those ids that it uses."""
+class _LazyRegistration(Registration):
+    """A registration that is unpickled when anything but its name is first accessed.
+
+    Each process therefore loads the classes and data of only the ids that it uses.
+    """
 
     def __init__(self, name: str, pickled: bytes | str) -> None:
         self.id, self._pickled = name, pickled
@@ -138,19 +144,19 @@ class _Unloaded(Registration):
         return object.__getattribute__(self, attribute)
 
 
-def _put_back() -> None:
-    for name, spec in _scripts.items():
+def _apply_script_ids() -> None:
+    for name, spec in _script_ids.items():
         if (present := gymnasium.registry.get(name)) is not spec:
             _own.update({name: present} if present else {})
             gymnasium.registry[name] = spec
 
 
 def _is_own(name: str) -> bool:
-    return name in _own and _stored_form(_own[name]) == _stored_form(_scripts[name])
+    return name in _own and _stored_form(_own[name]) == _stored_form(_script_ids[name])
 
 
 def _stored_form(spec: Registration) -> str:
-    """JSON, if the command line could make it again, and else a checksum."""
+    """Returns JSON if the command line could recreate the registration, or else a checksum."""
     values = _values_of(spec)
     return _as_json(values) or pickled_arguments.shortened(
         _NOT_STORED + pickled_arguments.fingerprint(values)[0]

@@ -1,4 +1,4 @@
-"""An environment's rewards and infos, as what a run keeps of them."""
+"""Converts an environment's rewards and infos to the values that a run keeps."""
 
 import itertools
 import math
@@ -14,22 +14,25 @@ MOST_INFO_NUMBERS, LONGEST_INFO_NAME = 16, 64
 LARGEST_REWARD = float(np.finfo(np.float32).max)
 
 FINAL_OBSERVATION_KEYS = ("final_obs", "final_observation", "terminal_observation")
-"""Gymnasium's name, the one that it had before 1.0, and Stable-Baselines3's."""
+"""The keys used by Gymnasium, by Gymnasium before 1.0, and by Stable-Baselines3."""
 
 _DEEPEST_INFO = 3
 
 
 def final_observation(info: Mapping[str, Any], otherwise: Any = None) -> Any:
-    """What an environment that resets within a step leaves in that step's info."""
+    """Returns the final observation that a same-step autoreset left in `info`, or `otherwise`."""
     found = (info.get(key) for key in FINAL_OBSERVATION_KEYS)
     return next((value for value in found if value is not None), otherwise)
 
 
 def numbers_in(info: Mapping[str, Any]) -> dict[str, float]:
-    """The first finite numbers, with nested ones under dotted names. `info["episode"]` goes first:
-    under a reward wrapper, it is where RecordEpisodeStatistics and Monitor leave the raw return."""
+    """Returns the first finite numbers in `info`, with nested ones under dotted names.
+
+    `info["episode"]` goes first, because RecordEpisodeStatistics and Monitor put the raw return
+    there when a wrapper changes the reward.
+    """
     if isinstance(episode := info.get("episode"), Mapping):
-        # Its "t" is the wall clock, which would make a serial run's results differ.
+        # "t" is wall-clock time, which would make a serial run's results irreproducible.
         info = {"episode": None, **info} | {"episode": {k: episode[k] for k in episode if k != "t"}}
     found = dict(itertools.islice(_named_numbers(info, ""), MOST_INFO_NUMBERS + 1))
     if len(found) > MOST_INFO_NUMBERS:

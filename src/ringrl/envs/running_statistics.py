@@ -1,8 +1,8 @@
-"""Finding wrappers that normalise by running statistics.
+"""Detects wrappers that normalise with running statistics.
 
-Each copy of such an environment has statistics of its own. They start afresh in evaluation, after
-a restart and after a resume, and the saved policy has none of them. So one state has many
-observations in replay, and the policy meets yet others once it is loaded.
+Each copy of a wrapped environment has its own statistics. They start afresh in evaluation, after a
+restart and after a resume, and the saved policy does not include them. One state therefore has many
+observations in replay, and a loaded policy sees different ones again.
 """
 
 import contextlib
@@ -20,17 +20,17 @@ _STATISTIC = re.compile(
     r"(^|_)(means?|mu|avg|rms|var|variance|std|sigma|m2|moments?|scaler|normali[sz]er)($|_)", re.I
 )
 _NORMALIZING_CLASS = re.compile(r"normali[sz]|standardi[sz]|whiten|running|scaler", re.I)
-_GYMNASIUMS = {"obs_rms": "NormalizeObservation", "return_rms": "NormalizeReward"}
+_GYMNASIUM_NORMALIZERS = {"obs_rms": "NormalizeObservation", "return_rms": "NormalizeReward"}
 _COMPARED_STEPS = 16
 
 
 class Suspect(NamedTuple):
-    """A layer of an environment in which something that looks like a statistic has changed."""
+    """An environment layer with a changing attribute that looks like a running statistic."""
 
     name: str
     attribute: str
     is_certain: bool
-    """Whether it is a normaliser's running mean. Any other may be kept only for logging."""
+    """Whether it is certainly a normaliser's running mean. Others may exist only for logging."""
 
     def __str__(self) -> str:
         is_rewards = re.search("reward|ret(urn|_)", f"{self.name} {self.attribute}", re.I)
@@ -43,29 +43,29 @@ class Suspect(NamedTuple):
 
 
 class StatisticsWatch:
-    """Sees which statistics have changed since the environment was made."""
+    """Finds the statistics that have changed since the environment was made."""
 
-    def __init__(self, env: Any, distant_attribute: Callable[[str], Any]) -> None:
-        """`distant_attribute` reads a vector environment's member in another process."""
-        self._layers, self._distant_attribute = layers_to_first_member(env), distant_attribute
+    def __init__(self, env: Any, subprocess_attribute: Callable[[str], Any]) -> None:
+        """`subprocess_attribute` reads an attribute of a vector's member in another process."""
+        self._layers, self._subprocess_attribute = layers_to_first_member(env), subprocess_attribute
         self._before = [self._statistics(layer) for layer in self._layers]
 
     def suspects(self) -> list[Suspect]:
-        """The certain ones come first."""
+        """Returns the suspects, with the certain ones first."""
         found = []
         for layer, before in zip(self._layers, self._before, strict=True):
             for name, numbers in self._statistics(layer).items():
                 if numbers != before.get(name):
                     is_certain = self._normalizes(layer) and _is_running_mean(vars(layer)[name])
                     found.append(Suspect(type(layer).__name__, name, is_certain))
-        if self._distant_attribute("update_running_mean"):
-            for name, wrapper in _GYMNASIUMS.items():
-                if self._distant_attribute(name) is not None:
+        if self._subprocess_attribute("update_running_mean"):
+            for name, wrapper in _GYMNASIUM_NORMALIZERS.items():
+                if self._subprocess_attribute(name) is not None:
                     found.append(Suspect(wrapper, name, is_certain=True))
         return sorted(found, key=lambda suspect: not suspect.is_certain)
 
     def warn_of_normalizers(self) -> None:
-        """For a stored run that was trained with one, which must still resume and be evaluated."""
+        """Warns rather than refuses, so that a stored run with a normaliser can still be used."""
         for suspect in self.suspects():
             if suspect.is_certain:
                 warnings.warn(str(suspect), RingrlWarning, stacklevel=1)
@@ -96,11 +96,14 @@ def _is_running_mean(value: Any) -> bool:
 
 
 class StatisticsCheck:
-    """Refuses statistics that change what the agent sees or is paid. Where the names leave a doubt,
-    a used environment and a new one play from the same seed, and must give the same."""
+    """Refuses running statistics that affect the agent's observations or rewards.
+
+    If the names are inconclusive, a used and a new environment play from the same seed. Their
+    outcomes must be equal.
+    """
 
     def __init__(self, watch: StatisticsWatch | None = None) -> None:
-        """With no watch, it checks nothing."""
+        """Without a `watch`, the check always passes."""
         self._watch = watch
         self._suspects: list[Suspect] = []
         self._played: list[bytes] = []
@@ -112,7 +115,7 @@ class StatisticsCheck:
         self._played = outcomes_of_play(used, _COMPARED_STEPS) if self._suspects else []
 
     def play_new(self, make: Callable[[], Environments]) -> None:
-        """Call it once the used environment is closed, since a simulator may allow only one."""
+        """Call this after closing the used environment, since a simulator may allow only one."""
         if self._suspects:
             with contextlib.closing(make()) as new:
                 if outcomes_of_play(new, _COMPARED_STEPS) != self._played:

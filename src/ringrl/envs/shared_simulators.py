@@ -1,4 +1,4 @@
-"""Environments that hold one and the same simulator, which may or may not keep them apart."""
+"""Checks that environments which share one simulator object do not affect each other."""
 
 import contextlib
 from collections.abc import Iterator
@@ -11,8 +11,10 @@ _STEPS = 8
 
 
 def require_independent(first: Environments, second: Environments, simulator: str) -> None:
-    """The first must play the same whether or not the second steps in between. One that does not
-    even repeat its own play cannot be judged."""
+    """Refuses if stepping `second` changes the outcomes of `first`.
+
+    The check is skipped if `first` is not reproducible on its own.
+    """
     if (alone := outcomes_of_play(first, _STEPS)) != outcomes_of_play(first, _STEPS):
         return
 

@@ -1,4 +1,4 @@
-"""From `--env` in any of its forms to running environments."""
+"""Makes environments from `--env` in any of its forms."""
 
 import contextlib
 import sys
@@ -26,7 +26,7 @@ _ATARI_DEFAULTS = list_settings(atari.AtariSettings(), ATARI_PREFIX)
 
 @dataclass(frozen=True, kw_only=True)
 class EnvFlags:
-    """The flags of a run that decide its environments."""
+    """The flags of a run that determine its environments."""
 
     env: str
     env_kwargs: Mapping[str, Any] = field(default_factory=dict)
@@ -50,7 +50,11 @@ class EnvFlags:
         return self.eval_env is not None or self.eval_env_kwargs is not None
 
     def for_evaluation(self) -> Self:
-        """The same environment keeps those of its arguments that are not given anew."""
+        """Returns the evaluation environment's flags.
+
+        If it is the training environment, it inherits the arguments that `eval_env_kwargs` does not
+        override.
+        """
         env = self.eval_env or self.env
         kwargs = {**(self.env_kwargs if env == self.env else {}), **(self.eval_env_kwargs or {})}
         return replace(self, env=env, env_kwargs=kwargs, eval_env=None, eval_env_kwargs=None)
@@ -64,7 +68,7 @@ class EnvSource:
         self._is_evaluation = evaluation
         if flags.env == NO_ENV:
             raise RefusedError(
-                "This run learnt from a data set alone. Name one to play, with --env."
+                "This run was trained on a data set alone. Pass --env to name an environment."
             )
         self._kwargs = {
             key: pickled_arguments.look_up(value)
@@ -77,7 +81,8 @@ class EnvSource:
             if ":" in flags.env and not pickled_arguments.is_reference(flags.env):
                 source, _, name = flags.env.rpartition(":")
                 import_source(source)
-                key = registrations.PREFIX + name  # if it could not be stored, this is the way out
+                # A file that registers the id replaces a registration that could not be stored.
+                key = registrations.PREFIX + name
                 if name in gymnasium.registry and not registrations.is_stored_whole(
                     self._stored.get(key, "")
                 ):
@@ -89,7 +94,7 @@ class EnvSource:
         self._game: dict[str, Any] = {}
         self._atari = self._read_atari_settings()
         self.settings = list_settings(self._atari, ATARI_PREFIX) if self._atari else {}
-        """The `--set` keys that it uses, defaults included."""
+        """The `--set` keys that this environment uses, with their defaults filled in."""
 
     @library_defaults.for_environments
     def make(self, count: int, first_index: int = 0, *, rendering: bool = False) -> Environments:
@@ -112,8 +117,11 @@ class EnvSource:
             environments.reset_all([0])
 
     def script_state(self) -> dict[str, str]:
-        """What the run stores of the script's ids and changes. Call it once the environments and
-        the policy have been made. It warns of earlier changes that this process does not have."""
+        """Returns the `script_state` entries for the script's ids and module changes.
+
+        Call it after making the environments and the policy. It warns of stored changes that this
+        process lacks.
+        """
         script_modules.warn_of_differences(registrations.without_ids(self._stored))
         ids = registrations.used_ids(self._own_ids) | self._stored_ids
         return ids | script_modules.changed
@@ -126,7 +134,7 @@ class EnvSource:
                 if flags.frame_stack is not None:
                     given[f"{ATARI_PREFIX}frame_stack"] = flags.frame_stack
                 return atari.atari_settings(self._game, given)
-        # A stored config lists every setting, so those at their defaults may be left over.
+        # A stored config lists every setting, so Atari settings at their defaults are ignored.
         for key in (key for key, value in given.items() if value != _ATARI_DEFAULTS.get(key)):
             raise RefusedError(f"--set {key} needs an Atari id with images, not {flags.env!r}.")
         return None
@@ -137,7 +145,7 @@ class EnvSource:
             make, count, flags.max_episode_steps, first_index, flags.frame_stack or 1
         )
         if rendering:
-            _switch_to_pictures(environments.first)
+            _enable_rendering(environments.first)
         elif not self._is_evaluation and self._is_registered_task():
             by_factory = not isinstance(self._found, Registration)
             solved = solved_return(environments.first, by_factory=by_factory)
@@ -169,13 +177,15 @@ class EnvSource:
             creator = found.entry_point
             if isinstance(creator, str):
                 creator = gymnasium.envs.registration.load_env_creator(creator)
-            # The limit goes to `make` too, so that it can be longer than the id's own.
+            # Passing the limit to `make` lets it exceed the id's own limit.
             limit = self._flags.max_episode_steps
             found = partial(gymnasium.make, found, limit, disable_env_checker=True)
         flag = "--eval-env-kwargs" if self._is_evaluation else "--env-kwargs"
         parameters = _check_arguments(f"{flag} for {self._flags.env}", creator, kwargs)
-        # MuJoCo's environments take it through **kwargs.
-        if rendering and ("render_mode" in parameters or ("**" in parameters and _draws(creator))):
+        # MuJoCo's environments take `render_mode` through **kwargs.
+        if rendering and (
+            "render_mode" in parameters or ("**" in parameters and _can_render(creator))
+        ):
             kwargs = {**kwargs, "render_mode": "rgb_array"}
         return partial(found, **kwargs)
 
@@ -187,7 +197,7 @@ class EnvSource:
         return env
 
     def _is_registered_task(self) -> bool:
-        """Whether the flags leave the task as it was when its solved return was set."""
+        """Whether the flags leave the task unchanged, so that its `reward_threshold` applies."""
         flags = self._flags
         own_limit = getattr(self._found, "max_episode_steps", None)
         return not (
@@ -214,7 +224,8 @@ def _find(env: str) -> Registration | Callable[..., Any]:
     named = [spec for key, spec in gymnasium.registry.items() if name in (key, _unversioned(spec))]
     if named:
         return max(named, key=lambda spec: spec.version or 0)
-    if (old_gym := sys.modules.get("gym")) is not None:  # the module may have registered it there
+    # The module may have registered the id with the old gym.
+    if (old_gym := sys.modules.get("gym")) is not None:
         with contextlib.suppress(old_gym.error.Error):
             return partial(old_gym.make, old_gym.spec(name).id)
     unknown = unknown_name("environment", name, [*gymnasium.registry, *factories])
@@ -247,7 +258,7 @@ def _find_wrapper(reference: str) -> Callable[[Any], Any]:
 
 
 def _check_arguments(what: str, creator: Any, kwargs: Mapping[str, Any]) -> list[str]:
-    """Refuses a misspelt argument, and gives the names of all that it takes, with "**" for any."""
+    """Refuses an unknown argument. Returns the parameter names, with "**" for **kwargs."""
     try:
         parameters = parameters_of(creator)
     except (TypeError, ValueError):
@@ -259,15 +270,15 @@ def _check_arguments(what: str, creator: Any, kwargs: Mapping[str, Any]) -> list
     return list(parameters)
 
 
-def _draws(env: Any) -> bool:
+def _can_render(env: Any) -> bool:
     metadata = getattr(env, "metadata", None)
     return isinstance(metadata, Mapping) and "rgb_array" in metadata.get("render_modes", ())
 
 
-def _switch_to_pictures(env: Any) -> None:
-    """For a factory that takes no `render_mode`. Most environments read it only as they render."""
+def _enable_rendering(env: Any) -> None:
+    """Sets `render_mode` when the factory cannot. Most environments read it only in `render`."""
     inner = layers(env)[-1]
-    if _draws(inner) and getattr(inner, "render_mode", None) is None:
+    if _can_render(inner) and getattr(inner, "render_mode", None) is None:
         with contextlib.suppress(AttributeError):
             inner.render_mode = "rgb_array"
 

@@ -1,6 +1,6 @@
-"""A vector environment: Gymnasium's in each autoreset mode, EnvPool's, or Stable-Baselines3's.
+"""Adapts the vector environments of Gymnasium, EnvPool and Stable-Baselines3.
 
-Each resets an ended episode in its own way, which this hides.
+Each library and autoreset mode resets an ended episode differently. This module hides that.
 """
 
 import contextlib
@@ -30,7 +30,7 @@ from ringrl.envs.vector_infos import info_of, only_masks
 from ringrl.envs.wrappers import attributes_of, intercepting, layers, members, owner_of
 
 _ALL = slice(None)
-_NO_RESULTS = (*FINAL_OBSERVATION_KEYS, "TimeLimit.truncated")
+_UNREPORTED_KEYS = (*FINAL_OBSERVATION_KEYS, "TimeLimit.truncated")
 _ENVPOOLS_IDS = ("env_id", "players")
 
 
@@ -38,18 +38,18 @@ class VectorEnvironments(HostedEnvironments):
     is_vector = True
 
     def method(self, name: str) -> Callable[..., Any] | None:
-        """The vector environment's own method, or else that of its first member."""
+        """Returns the vector environment's own method, or else that of its first member."""
         if own := super().method(name):
             return own
         if self._members:
             return getattr(owner_of(name, layers(self._members[0])), name, None)
-        if not self._distant_members_have(name):
+        if not self._subprocess_members_have(name):
             return None
         only_first = {"indices": 0} if self._is_sb3 else {}
         return lambda *args: self._call_members(name, *args, **only_first)[0]
 
     def call(self, method: str, /, *args: Any, **kwargs: Any) -> None:
-        """The vector environment's own method, or else that of each environment in it."""
+        """Calls the vector environment's own method, or else that of each member."""
         if super().method(method) or self._call_members is None:
             super().call(method, *args, **kwargs)
         else:
@@ -87,17 +87,20 @@ class VectorEnvironments(HostedEnvironments):
                 "itself. Give that environment the limit, as its own max_episode_steps."
             )
         self.has_stream_episodes = self._mode == AutoresetMode.NEXT_STEP
-        self._everyone = np.ones(self.count, bool)
+        self._all_streams = np.ones(self.count, bool)
         self._has_ended = np.zeros(self.count, bool)
         self._is_ready = np.zeros(self.count, bool)
-        """Whether the next episode's first observation is known."""
+        """Marks the streams whose next episode's first observation is already known."""
         self._firsts = self.observations.copy() if self._mode == AutoresetMode.SAME_STEP else None
         self._first_masks = self.action_masks.copy()
         self._is_wrapped = env is not inner
-        """A wrapper may change the results of a stream that is idle."""
-        self._no_results = _NO_RESULTS + _ENVPOOLS_IDS * is_envpool
+        """A wrapper may change an idle stream's results, so they are checked only if unwrapped."""
+        self._unreported_keys = _UNREPORTED_KEYS + _ENVPOOLS_IDS * is_envpool
         self._statistics_keys = {attributes_of(x).get("_stats_key", "episode") for x in layers(env)}
-        """Under which vector wrappers report an episode, beside the next one's first info."""
+        """The info keys under which vector wrappers put an ended episode's statistics.
+
+        They are in the next episode's first info, not in `final_info`.
+        """
 
         self._members = members(env)
         self._call_members: Any = super().method("env_method" if self._is_sb3 else "call")
@@ -110,7 +113,7 @@ class VectorEnvironments(HostedEnvironments):
             self._interceptions.enter_context(intercepting(member, "step", keep))
 
     def _keep_final_results(self, i: int, results: Any) -> Any:
-        """Runs between a member's last step and its reset, which may overwrite its arrays."""
+        """Copies a member's final results before its reset can overwrite their arrays."""
         observation, reward, *ends, info = results
         if not any(ends):
             return results
@@ -119,10 +122,10 @@ class VectorEnvironments(HostedEnvironments):
         masks = {key: copy.deepcopy(info[key]) for key in INFO_KEYS.values() if key in info}
         return copy.deepcopy(observation), reward, *ends, {**info, **masks}
 
-    # Members in other processes
+    # Members in subprocesses
 
-    def _distant_members_have(self, name: str) -> bool:
-        """Asking for an attribute that is missing would end the members' processes."""
+    def _subprocess_members_have(self, name: str) -> bool:
+        """Checks for an attribute safely. Reading a missing one would kill the subprocesses."""
         if self._members or self._call_members is None:
             return False
         with contextlib.suppress(AttributeError, NotImplementedError):
@@ -131,8 +134,8 @@ class VectorEnvironments(HostedEnvironments):
             return bool(self._call_members("has_wrapper_attr", name)[0])
         return False
 
-    def _distant_attribute(self, name: str) -> Any:
-        if not self._distant_members_have(name):
+    def _subprocess_attribute(self, name: str) -> Any:
+        if not self._subprocess_members_have(name):
             return None
         values = self.first.get_attr(name, 0) if self._is_sb3 else self._call_members(name)
         return values[0] if values else None
@@ -140,8 +143,8 @@ class VectorEnvironments(HostedEnvironments):
     # Masks
 
     def _has_mask_method(self) -> bool:
-        is_near = any(map(has_mask_method, [self.first, *self._members[:1]]))
-        return is_near or self._distant_members_have(MASK_METHOD)
+        is_local = any(map(has_mask_method, [self.first, *self._members[:1]]))
+        return is_local or self._subprocess_members_have(MASK_METHOD)
 
     @cached_property
     def _member_mask_methods(self) -> list[Callable[[], Any]]:
@@ -159,7 +162,7 @@ class VectorEnvironments(HostedEnvironments):
     # Stepping
 
     def _reset(self, which: Array, seeds: Sequence[int] | None) -> Array:
-        # Only evaluation cuts an episode short, and then there is no way but to reset them all.
+        # Only evaluation cuts an episode short. With autoreset, that needs a reset of all members.
         is_cut = (which > self._has_ended).any() and self._mode != AutoresetMode.DISABLED
         if is_cut or seeds is not None:
             return self._reset_all(None if seeds is None else seeds[0])
@@ -175,7 +178,7 @@ class VectorEnvironments(HostedEnvironments):
     def _reset_some(self, which: Array) -> Array:
         others = self.observations[~which]
         observations, info = self.first.reset(options={"reset_mask": which.copy()})
-        self._take(observations, info, is_first=which, streams=which)
+        self._store_results(observations, info, is_first=which, streams=which)
         if not self._is_wrapped and (self.observations[~which] != others).any():
             raise wrong_mode(self._mode, "reset() changed environments outside its 'reset_mask'")
         self.observations[~which] = others
@@ -189,10 +192,10 @@ class VectorEnvironments(HostedEnvironments):
                 env.seed(seed)
             observations, info = env.reset(), getattr(layers(env)[-1], "reset_infos", [])
         else:
-            with warnings.catch_warnings():  # the seed that it was made with stands
+            with warnings.catch_warnings():  # EnvPool keeps the seed that it was made with.
                 warnings.filterwarnings("ignore", "EnvPool seeds are fixed")
                 observations, info = env.reset(seed=seed)
-        self._take(observations, info, is_first=self._everyone)
+        self._store_results(observations, info, is_first=self._all_streams)
         self._store.check_values()
         self._has_ended[:] = self._is_ready[:] = False
         self.episode_returns[:] = self.episode_steps[:] = 0
@@ -210,12 +213,12 @@ class VectorEnvironments(HostedEnvironments):
         if not np.abs(self.rewards).max() <= LARGEST_REWARD:
             list(map(as_reward, self.rewards.tolist()))
         if self.has_stream_episodes:
-            self._sit_out(self._has_ended)
+            self._mark_idle(self._has_ended)
         self._has_ended = ended = self.terminated | self.truncated
         if self._firsts is not None and ended.any():
-            self._take_ends(observations, info, ended)
+            self._store_episode_ends(observations, info, ended)
         else:
-            self._take(observations, info, is_first=self._is_ready)
+            self._store_results(observations, info, is_first=self._is_ready)
             limit = self._max_episode_steps
             is_last = ended | (self.episode_steps + 1 >= limit) if limit else ended
             for i in np.flatnonzero(is_last).tolist() if len(info) else ():
@@ -224,7 +227,8 @@ class VectorEnvironments(HostedEnvironments):
                 self._report(i, last)
         self._check_step()
 
-    def _sit_out(self, idle: Array) -> None:
+    def _mark_idle(self, idle: Array) -> None:
+        """Marks the streams whose step only performed a next-step autoreset."""
         self._is_ready = idle
         np.logical_not(idle, out=self.acted)
         if np.count_nonzero(self.outcomes[1:, idle]):
@@ -233,13 +237,15 @@ class VectorEnvironments(HostedEnvironments):
             raise wrong_mode(self._mode, "a step that should only reset paid a reward")
         self.rewards[idle] = 0
 
-    def _take(self, observations: Any, info: Any, is_first: Array, streams: Any = None) -> None:
-        """Stores the observations, and the masks of the `streams`, which are all by default."""
+    def _store_results(
+        self, observations: Any, info: Any, is_first: Array, streams: Any = None
+    ) -> None:
+        """Stores all observations, and the masks of `streams`, which defaults to every stream."""
         self._store.put(_ALL, observations)
         self._asked_masks = None
         masks = only_masks(info, INFO_KEYS.values(), self.count) if len(info) else info
         if len(masks) or self.gives_action_masks or not self._has_looked_for_masks:
-            for i in np.flatnonzero(self._everyone if streams is None else streams).tolist():
+            for i in np.flatnonzero(self._all_streams if streams is None else streams).tolist():
                 self._store_mask(i, info_of(masks, i, self.count), is_first[i])
 
     def _require_no_reset_yet(self, i: int, info: Mapping[str, Any]) -> None:
@@ -250,12 +256,14 @@ class VectorEnvironments(HostedEnvironments):
                 raise wrong_mode(self._mode, "its info has a final observation, as in SAME_STEP")
 
     def _report(self, i: int, info: Mapping[str, Any]) -> None:
-        self.infos[i] = numbers_in({k: v for k, v in info.items() if k not in self._no_results})
+        self.infos[i] = numbers_in(
+            {k: v for k, v in info.items() if k not in self._unreported_keys}
+        )
 
     # Same-step autoreset
 
-    def _take_ends(self, observations: Any, info: Any, ended: Array) -> None:
-        """Sets the next episodes' first observations and masks aside, and stores the final ones."""
+    def _store_episode_ends(self, observations: Any, info: Any, ended: Array) -> None:
+        """Stores the final observations and masks, and sets aside the next episodes' first ones."""
         assert self._firsts is not None
         is_judged = not self._members and self._overwritten.is_undecided
         before = self.observations.copy() if is_judged else None
@@ -263,7 +271,7 @@ class VectorEnvironments(HostedEnvironments):
         if self._is_sb3:
             firsts = getattr(layers(self.first)[-1], "reset_infos", [{}] * self.count)
             present = [firsts[i] if ended[i] else info[i] for i in range(self.count)]
-        self._take(observations, present, is_first=ended)
+        self._store_results(observations, present, is_first=ended)
         self._is_ready = ended.copy()
         self._firsts[ended] = self.observations[ended]
         self._first_masks[ended] = self.action_masks[ended]
@@ -271,7 +279,7 @@ class VectorEnvironments(HostedEnvironments):
             own = info_of(info, i, self.count)
             self._store.put(i, final := self._final_in(own))
             if before is not None:
-                self._require_own_memory(final, observations)
+                self._require_separate_buffer(final, observations)
                 seen = before[i], self.observations[i], self._firsts[i]
                 self._overwritten.judge(*seen, self.terminated[i])
             if isinstance(last := own.get("final_info"), Mapping):
@@ -290,7 +298,7 @@ class VectorEnvironments(HostedEnvironments):
             )
         return final
 
-    def _require_own_memory(self, final: Any, observations: Any) -> None:
+    def _require_separate_buffer(self, final: Any, observations: Any) -> None:
         for path, _ in self.spec.observation.leaves():
             parts = pick(final, path), pick(observations, path)
             if all(isinstance(part, np.ndarray) for part in parts) and np.shares_memory(*parts):

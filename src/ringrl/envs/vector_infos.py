@@ -1,4 +1,4 @@
-"""One environment's part of a vector environment's info."""
+"""Extracts one environment's info from a vector environment's info."""
 
 import contextlib
 from collections.abc import Collection, Mapping
@@ -8,15 +8,18 @@ from ringrl.core.errors import RingrlError
 
 
 def info_of(info: Any, index: int, count: int) -> dict[str, Any]:
-    """Stable-Baselines3 gives a list of dicts. Gymnasium keeps an array for each key, and under
-    "_key" which of its entries are real. A value that has no entry for each of the `count`
-    environments is about the vector as a whole, and is left out."""
+    """Returns the info of environment `index` out of `count`.
+
+    Stable-Baselines3 gives a list of dicts. Gymnasium gives an array per key, and marks its valid
+    entries under "_key". A value without one entry per environment describes the whole vector, and
+    is left out.
+    """
     if not isinstance(info, Mapping):
         return dict(info[index]) if len(info) else {}
     own = {}
     for key, values in info.items():
-        is_real = info.get(f"_{key}")
-        if str(key)[:1] == "_" or (_has_one_each(is_real, count) and not is_real[index]):  # type: ignore[index]
+        is_valid = info.get(f"_{key}")
+        if str(key)[:1] == "_" or (_has_one_each(is_valid, count) and not is_valid[index]):  # type: ignore[index]
             continue
         if isinstance(values, Mapping):
             own[key] = info_of(values, index, count)
@@ -26,7 +29,7 @@ def info_of(info: Any, index: int, count: int) -> dict[str, Any]:
 
 
 def only_masks(info: Any, keys: Collection[str], count: int) -> Any:
-    """Splitting a whole info at every step would be slow. Gives an empty one if it has no mask."""
+    """Reduces an info to its masks, if any. Splitting the whole info at every step is slow."""
     if not isinstance(info, Mapping):
         return info if any(key in each for each in info for key in keys) else {}
     masks = {name: info[name] for key in keys for name in (key, f"_{key}") if name in info}
@@ -40,7 +43,7 @@ def only_masks(info: Any, keys: Collection[str], count: int) -> Any:
 
 
 def _has_one_each(values: Any, count: int) -> bool:
-    with contextlib.suppress(TypeError):  # a number, or an array with no axis
+    with contextlib.suppress(TypeError):  # A scalar or a 0-d array has no length.
         is_sequence = hasattr(values, "__getitem__") and not isinstance(values, str | bytes)
         return is_sequence and len(values) == count
     return False

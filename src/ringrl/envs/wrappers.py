@@ -1,4 +1,4 @@
-"""What an environment's wrappers and inner parts mean for a run."""
+"""Inspects an environment's wrappers and the objects that it holds."""
 
 import contextlib
 import itertools
@@ -12,11 +12,11 @@ import numpy as np
 
 from ringrl.core.errors import RefusedError, RingrlWarning
 
-_LEAVE_THE_TASK = {"OrderEnforcing", "PassiveEnvChecker", "RecordEpisodeStatistics", "Monitor"}
+_PASSIVE_WRAPPERS = {"OrderEnforcing", "PassiveEnvChecker", "RecordEpisodeStatistics", "Monitor"}
 
 
 def layers(env: Any) -> list[Any]:
-    """The wrappers from the outside in, and last the environment itself."""
+    """Returns the wrappers, outermost first, and then the environment itself."""
     found = [env]
     while can_step(inner := _inner(found[-1])) and len(found) < 100:
         found.append(inner)
@@ -24,20 +24,23 @@ def layers(env: Any) -> list[Any]:
 
 
 def members(env: Any) -> list[Any]:
-    """The environments inside a vector environment, where it steps them in this process."""
+    """Returns a vector environment's members, if it steps them in this process."""
     inner = attributes_of(vector := layers(env)[-1]).get("envs")
     is_one_each = isinstance(inner, list) and len(inner) == getattr(vector, "num_envs", None)
     return inner if is_one_each and all(map(can_step, inner)) else []  # type: ignore[arg-type, return-value]
 
 
 def layers_to_first_member(env: Any) -> list[Any]:
-    """`layers`, followed by those of a vector environment's first member."""
+    """Returns `layers(env)`, followed by the layers of a vector environment's first member."""
     return layers(env) + [layer for member in members(env)[:1] for layer in layers(member)]
 
 
 def owner_of(name: str, found: list[Any]) -> Any:
-    """The outermost of the layers that has the attribute itself, or None. The old gym's wrappers
-    and Stable-Baselines3's also answer for the layers inside them."""
+    """Returns the outermost layer that defines the attribute itself, or None.
+
+    `hasattr` is not enough, because old-gym and Stable-Baselines3 wrappers forward attribute
+    lookups.
+    """
     own = (layer for layer in found if name in attributes_of(layer) or hasattr(type(layer), name))
     answering = (layer for layer in found if hasattr(layer, name))
     return next(itertools.chain(own, answering), None)
@@ -59,11 +62,11 @@ def intercepting(layer: Any, name: str, change: Callable[[Any], Any]) -> Iterato
 
 def _inner(wrapper: Any) -> Any:
     attributes = attributes_of(wrapper)
-    return attributes.get("env", attributes.get("venv"))  # Stable-Baselines3's name
+    return attributes.get("env", attributes.get("venv"))  # Stable-Baselines3 calls it `venv`.
 
 
 def stepped_objects(env: Any) -> dict[int, Any]:
-    """By identity: the environment, and whatever it holds that has `reset` and `step`."""
+    """Returns the environment and every object in it that has `reset` and `step`, keyed by id."""
     found, unseen = {}, [env]
     while unseen:
         if id(item := unseen.pop()) not in found:
@@ -73,8 +76,11 @@ def stepped_objects(env: Any) -> dict[int, Any]:
 
 
 def require_unshared(own: dict[int, Any], others: dict[int, Any]) -> str | None:
-    """Takes the `stepped_objects` of a new environment, and of this process's other ones. Gives
-    the class of a simulator that they share, which may keep their states apart."""
+    """Compares the `stepped_objects` of a new environment with those of the others.
+
+    A shared environment is refused. A shared simulator may keep their states apart, so it only gets
+    a warning, and its class name is returned.
+    """
     name = None
     for shared in (item for key, item in own.items() if key in others):
         name = type(shared).__name__
@@ -94,7 +100,7 @@ def require_unshared(own: dict[int, Any], others: dict[int, Any]) -> str | None:
 
 
 def solved_return(env: Any, *, by_factory: bool) -> float | None:
-    """The id's `reward_threshold`, unless a factory has changed the task that it was set for."""
+    """Returns the id's `reward_threshold`, unless a factory has changed the task."""
     made = getattr(layers(env)[-1], "spec", None)
     if made is None or getattr(made, "reward_threshold", None) is None:
         return None
@@ -105,14 +111,16 @@ def solved_return(env: Any, *, by_factory: bool) -> float | None:
 
 
 def _is_as_registered(env: Any, registered: gymnasium.envs.registration.EnvSpec) -> bool:
-    """A factory may have changed anything, so its environment is compared with a plain one. Only
-    Gymnasium's own are known to be cheap and safe to make once more."""
+    """Whether a factory's environment matches a freshly made one of the same id.
+
+    Only Gymnasium's own environments are known to be cheap and safe to make a second time.
+    """
     if not str(registered.entry_point).startswith("gymnasium."):
         return False
 
     def outline(env: Any) -> object:
         *wrappers, inner = layers(env)
-        names = [type(w).__name__ for w in wrappers if type(w).__name__ not in _LEAVE_THE_TASK]
+        names = [type(w).__name__ for w in wrappers if type(w).__name__ not in _PASSIVE_WRAPPERS]
         state = {
             name: numbers_as_bytes(value) for name, value in vars(inner).items() if name != "spec"
         }
@@ -123,7 +131,7 @@ def _is_as_registered(env: Any, registered: gymnasium.envs.registration.EnvSpec)
 
 
 def numbers_as_bytes(value: Any, depth: int = 2) -> bytes:
-    """The numbers in a value and its attributes, in a form that can be compared."""
+    """Returns the numbers in a value and its attributes as bytes, for comparison."""
     if isinstance(value, int | float | np.generic | np.ndarray) or hasattr(value, "detach"):
         return np.asarray(value.detach().cpu() if hasattr(value, "detach") else value).tobytes()
     items = value if isinstance(value, dict) else attributes_of(value)
