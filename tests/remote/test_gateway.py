@@ -1,4 +1,5 @@
-"""The gateway's parser and checks, against a slow twin and against damage."""
+"""Tests the gateway's parser against a reference implementation, and its checks on corrupt
+input."""
 
 import contextlib
 import os
@@ -44,7 +45,7 @@ WORDS = RECORD.itemsize // 8
 
 
 def deliveries(count, steps=6):
-    """Each with its packet, and the rows that went into it."""
+    """Returns deliveries, each with its packet and the rows in that packet."""
     environments, writer, rows = (
         GymEnvironments(Counting, STREAMS, None),
         packets.PacketWriter(RECORD, STREAMS),
@@ -80,7 +81,7 @@ def deliveries(count, steps=6):
 
 
 def slow_unpack(words, previous, is_open):
-    """The format's description, on lists. None where it is broken."""
+    """A reference parser on plain lists. It returns None for a malformed packet."""
     rows = []
     while words:
         header = words[0] % 2**64
@@ -135,7 +136,10 @@ def test_rows_arrive_as_they_were_written():
 
 @pytest.mark.parametrize("tries", [3000, pytest.param(1_000_000, marks=pytest.mark.slow)])
 def test_no_damage_makes_a_kernel_leave_its_arrays(tries):
-    """The same source, compiled with bounds checks. Slices would clip, which the twin shows."""
+    """Compiles the kernels with bounds checks.
+
+    Slices clip silently, which `slow_unpack` catches.
+    """
     find_fault, unpack = (
         numba.njit(k.py_func, boundscheck=True) for k in (packets.find_fault, packets.unpack)
     )
@@ -153,7 +157,7 @@ def test_no_damage_makes_a_kernel_leave_its_arrays(tries):
             unpack(packet, np.zeros((STREAMS, WORDS), int), words, streams, flags)
             assert list(zip(streams, flags, words.tolist(), strict=True)) == expected
     assert faults == {0, 1, 2, 3, 4, 5}
-    with pytest.raises(IndexError):  # the checks are on, also in the codec's part
+    with pytest.raises(IndexError):  # This shows that the checks are on, in the codec too.
         unpack(np.array([2, 255, 1]), *np.zeros((2, 1, WORDS), int), *np.zeros((2, 1), int))
 
 
@@ -283,7 +287,8 @@ def test_no_damaged_message_crashes_the_gateway_or_spoils_the_ring(rig, tries):
         frames[part] = damaged(frames[part], rng)
         for frames in [*messages, [encode(replace(poll, is_leaving=True))]]:
             rig.give(*frames, sender=b"%d" % attempt)
-        for sender in list(rig.gateway._sessions):  # one whose Hello named another machine
+        # A corrupt Hello may have opened a session for another machine.
+        for sender in list(rig.gateway._sessions):
             rig.give(b"", sender=sender)
         if rig.ring.ledger.transitions:
             batch = rig.ring.everything()

@@ -1,4 +1,4 @@
-"""Remote actors, through the real commands: on loopback, and between machines of namespaces."""
+"""Tests of remote actors through the real commands, on loopback and across network namespaces."""
 
 import json
 import os
@@ -33,17 +33,18 @@ def check_rows(run):
     starts = starts_in(batch)
     assert len(set(starts)) == len(starts) == summary["replay"]["transitions"]
     assert count_gaps(starts) == 0
-    assert "Traceback" not in run.log  # as there would be if the learner had sampled a wrong row
+    assert "Traceback" not in run.log  # The learner raises if it samples a wrong row.
 
 
-def test_remote_actors_train_a_run_and_strangers_change_nothing(ringrl):
+def test_remote_actors_train_a_run_and_wrong_keys_change_nothing(ringrl):
     run = ringrl(
         f"train {COUNTING} {CUT_CHECKER} --actors 0 --listen 127.0.0.1:0 --remote-actors 2 "
         "--envs-per-actor 2 --time 1h --set update_s=0.005"
     )
     connect, key = f"actor --connect {address_of(run)} --key", run.run_dir / "actor.key"
     assert {stat.S_IMODE(path.stat().st_mode) for path in run.run_dir.glob("*.key")} == {0o600}
-    # One knows the gateway's public key, but is not on its list. One has another run's key.
+    # One caller knows the gateway's public key, but is not authorised. The other has another run's
+    # key.
     other = new_keys()[1]
     for name, wrong in {"unlisted": Key(other.secret, Key.read(key).peer), "other": other}.items():
         (ringrl.folder / name).write_text(str(wrong))
@@ -106,7 +107,7 @@ def test_a_remote_actor_sends_sequences_of_agents_that_come_and_go(ringrl):
         ("actor --connect 127.0.0.1:1 --key /dev/null", "is no key"),
     ],
 )
-def test_what_cannot_work_is_refused(ringrl, line, words):
+def test_invalid_remote_setups_are_refused(ringrl, line, words):
     assert words in ringrl(line).exits(2).error
     assert not (ringrl.folder / "run").exists()
 
@@ -131,7 +132,8 @@ def test_an_actor_outlives_the_gateway_and_the_supervisor_and_takes_the_resumed_
     resumed = ringrl("learner --resume --steps 300 --set update_s=0.001 --envs-per-actor 2").exits()
     assert address_of(resumed) == address
     assert resumed.summary["env_steps"] >= 300
-    assert resumed.summary["dropped_messages"] == 0  # as an actor with one environment would cause
+    # An actor with the old width of one environment would cause drops.
+    assert resumed.summary["dropped_messages"] == 0
     assert "The run has ended" in actor.exits().out
 
 
@@ -161,7 +163,8 @@ def test_slots_on_one_machine_share_a_relay_and_get_code_from_python(ringrl):
     run = ringrl.start([sys.executable, "-c", FROM_PYTHON])
     slots = [ringrl.start([sys.executable, "-c", SLOT, address_of(run)]) for _ in range(3)]
     run.wait_until(lambda: sum(a["steps"] > 0 for a in status_of(run)["remote_actors"]) == 3)
-    assert list(ringrl.processes().values()).count("ringrl forks") == 2  # the run's, and theirs
+    # One fork server is the run's, and one the relay's.
+    assert list(ringrl.processes().values()).count("ringrl forks") == 2
     slots.pop().process.kill()
     wait_for(
         lambda: sum(name.startswith("ringrl actor") for name in ringrl.processes().values()) == 2
@@ -205,7 +208,8 @@ def test_a_slow_link_a_cut_link_and_restarts_harm_no_row(ringrl):
     for host in (near, far):
         host.run("tc qdisc del dev cable root")
 
-    os.kill(learner := ringrl.pid_of("learner"), signal.SIGSTOP)  # packets pile up, to a bound
+    # Packets pile up, but only to a bound.
+    os.kill(learner := ringrl.pid_of("learner"), signal.SIGSTOP)
     time.sleep(1)
     os.kill(learner, signal.SIGKILL)
     run.wait_until(lambda: status_of(run)["learner_restarts"])
@@ -215,7 +219,8 @@ def test_a_slow_link_a_cut_link_and_restarts_harm_no_row(ringrl):
     run.wait_until(lambda: run.out.count("nothing was heard of it") == 2)
     near.run("ip link set cable up")
     goes_on()
-    # Until the second actor is back and measured, the first has more of the pages that they share.
+    # Until the second actor is back and measured, the first is charged for more of their shared
+    # pages.
     run.wait_until(lambda: len(each := sizes()) == 3 and all(0 < size < most for size in each))
 
     os.kill(gateway := ringrl.pid_of("gateway"), signal.SIGKILL)
@@ -243,12 +248,14 @@ def test_a_pong_step_takes_under_600_bytes_and_weights_cross_once(ringrl):
     weights = sum(array.nbytes for array in run.exits().policy.values())
     each = (sent + received - weights) / run.summary["env_steps"]
     print(f"{each:.0f} bytes a step; {received / weights:.2f} times the weights came in")
-    assert weights < received < 2.5 * weights  # at the start and at the end, for three actors
+    # Three actors fetch them only at the start and the end.
+    assert weights < received < 2.5 * weights
     assert each <= 600
 
 
-# Even when it has been told its address, `ray start` looks for a route to a public one to learn it.
-# So do its agents, unless they have this variable, with which it would itself refuse a second node.
+# `ray start` looks up a route to a public address to learn its own, even when it is given one. Its
+# agents do too, unless they have this variable. `ray start` itself must not have it, or it would
+# refuse a second node.
 RAY_COMMAND = """
 import os, ray._private.services, ray.scripts.scripts
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
@@ -258,7 +265,7 @@ ray.scripts.scripts.main()
 
 
 def start_ray(host, token, *flags):
-    """As Ray's source asks of a cluster that is to contact nobody."""
+    """Starts Ray with the settings that, by its source, keep it from contacting other hosts."""
     host.run("sh -c 'echo {} > /mnt/ray_bootstrap_config.yaml'")
     host.prefix += ["HOME=/mnt", "RAY_TMPDIR=/mnt", "RAY_USAGE_STATS_ENABLED=0"]
     host.prefix += ["RAY_USAGE_STATS_REPORT_URL=http://127.0.0.1:1", "PYTHONPATH="]
@@ -315,11 +322,11 @@ def test_ray_ships_the_code_places_actors_and_outlives_a_node(ringrl):
     run.wait_until(lambda: hosts() == ["near", "near"])
     run.wait_until(lambda: (status_of(run)["best_eval_return"] or 0) >= 475, patience_s=900)
     (pid,) = (each["pid"] for each in status_of(run)["processes"] if each["role"] == "supervisor")
-    near.run(f"sh -c 'kill -INT {pid}'")  # that id holds only on its host
+    near.run(f"sh -c 'kill -INT {pid}'")  # That pid is valid only on its host.
     summary = run.exits(128 + signal.SIGINT).summary
     assert (summary["status"], summary["actor_restarts"]) == ("interrupted", 1)
     assert summary["memory"]["peak_bytes"] <= summary["memory"]["planned_bytes"]
     assert (tries, near.tries_to_leave()) == (0, 0)
-    # The counter does count. This address is one of those reserved for documentation.
+    # This shows that the counter works. The address is reserved for documentation.
     near.run(f"{sys.executable} -c \"import socket; socket.socket().connect_ex(('192.0.2.1', 1))\"")
     assert near.tries_to_leave() > 0

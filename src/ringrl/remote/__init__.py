@@ -1,1 +1,1 @@
-"""Actors on other machines: the gateway, and the connection to it."""
+"""Actors on other machines: the run's gateway, and the connections to it."""

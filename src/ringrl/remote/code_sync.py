@@ -1,4 +1,4 @@
-"""A user's code on another machine: which folders it needs, and finding it in their new places."""
+"""Finds the folders of a user's code, copies them for another machine, and locates them there."""
 
 import os
 import shutil
@@ -14,7 +14,7 @@ from ringrl.core.user_code import pickled_arguments, variables
 
 LARGEST_FILE_BYTES, MOST_BYTES = 10 << 20, 100 << 20
 _NOT_CODE = ("pyvenv.cfg", "conda-meta", "metrics.jsonl")
-"""A folder that holds one of these is a Python environment, or a run."""
+"""A folder that holds one of these files is a Python environment or a run, and is not copied."""
 
 
 def _references(run: RunSpec) -> list[str]:
@@ -24,7 +24,7 @@ def _references(run: RunSpec) -> list[str]:
 
 
 def code_folders(run: RunSpec) -> list[Path]:
-    """Those of files that the run names, and the working folder if code comes from it."""
+    """Returns the folders of the files that the run names, and the working folder if needed."""
     working, folders = Path(run.working_dir), set()
     if any(not key.startswith(variables.PREFIX) for key in run.config.script_state):
         folders.add(working)
@@ -47,14 +47,14 @@ def files_to_sync(run: RunSpec) -> dict[Path, list[Path]]:
         if (size := sum(path.stat().st_size for path in paths)) > MOST_BYTES:
             raise RefusedError(
                 f"Ray would ship {format_size(size)} from {folder}, where the run's code is, and "
-                f"{format_size(MOST_BYTES)} is the most. Start the run in a folder that holds "
+                f"the limit is {format_size(MOST_BYTES)}. Start the run in a folder that holds "
                 "less, or install the environment's package on the nodes."
             )
     return files
 
 
 def gather_code(run: RunSpec, staging: Path) -> dict[str, str]:
-    """Copies it all under `staging`. Gives each folder's place there."""
+    """Copies the code folders into `staging`, and returns each folder's new name there."""
     places = {}
     for index, (folder, paths) in enumerate(files_to_sync(run).items()):
         places[str(folder)] = place = f"ringrl-code-{index}"
@@ -71,7 +71,7 @@ def _files_in(folder: Path) -> Iterator[Path]:
             name
             for name in folders
             if not name.startswith((".", "__pycache__"))
-            and not any(Path(parent, name, sign).exists() for sign in _NOT_CODE)
+            and not any(Path(parent, name, marker).exists() for marker in _NOT_CODE)
         ]
         for path in (Path(parent, name) for name in names if not name.startswith(".")):
             if path.is_file() and path.stat().st_size <= LARGEST_FILE_BYTES:
@@ -79,7 +79,7 @@ def _files_in(folder: Path) -> Iterator[Path]:
 
 
 def relocated(run: RunSpec, moved: Mapping[str, str]) -> RunSpec:
-    """A file that is not in its new place is looked for in its old one."""
+    """Points the run's file references at the `moved` folders, wherever the file exists there."""
 
     def find(value: Any) -> Any:
         source, _, name = value.rpartition(":") if isinstance(value, str) else ("", "", "")

@@ -1,4 +1,7 @@
-"""A relay's line to the gateway: the run's description, then its weights, and signs of life."""
+"""A relay's connection to the gateway. It fetches the run and its weights, and sends heartbeats.
+
+A relay is the process that `ringrl actor --connect` runs to serve that machine's actors.
+"""
 
 import os
 import time
@@ -15,9 +18,9 @@ from ringrl.protocol.remote_messages import Answer, Poll, RunEnded
 from ringrl.shm.memory import reserve
 from ringrl.shm.weights import WeightsWriter, weights_memory_bytes
 
-_SIGN_OF_LIFE_EVERY_S = 1.0
+_HEARTBEAT_EVERY_S = 1.0
 WEIGHTS_EVERY_S = 0.05
-_LEAVING_S = 0.5
+_LINGER_S = 0.5
 
 
 class Connection:
@@ -25,14 +28,14 @@ class Connection:
         self.machine = self._name = uuid.uuid4().hex
         self.run: RunSpec | None = None
         self.fds: list[int] = []
-        """The weights', and that of any code given from Python."""
+        """The descriptor of the weights, followed by that of any code passed from Python."""
         self.heard_s = time.monotonic()
         self.has_ended = False
         self._caller = caller
         self._weights: WeightsWriter | None = None
         self._number = self._version = 0
         self._request: tuple[int, float] | None = None
-        """The number and the time of the one that awaits its answer."""
+        """The number and send time of the request that is awaiting an answer."""
         self._next_request_s = self._next_poll_s = 0.0
 
     def step(self, private_bytes: Mapping[str, int]) -> None:
@@ -40,7 +43,7 @@ class Connection:
             self.heard_s = time.monotonic()
             match message:
                 case Answer():
-                    self._take(message, attached)
+                    self._handle_answer(message, attached)
                 case Refusal(reason):
                     raise RefusedError(reason)
                 case RunEnded(error):
@@ -55,19 +58,19 @@ class Connection:
             if self._caller.send(
                 Poll(__version__, self.machine, number, {**private_bytes}, wants_run, after)
             ):
-                self._number, self._next_poll_s = number, now_s + _SIGN_OF_LIFE_EVERY_S
+                self._number, self._next_poll_s = number, now_s + _HEARTBEAT_EVERY_S
                 self._request = (number, now_s) if asks else self._request
 
     def close(self) -> None:
         self._caller.send(Poll(__version__, self.machine, 0, {}, is_leaving=True))
-        self._caller.close(_LEAVING_S)
+        self._caller.close(_LINGER_S)
         self._close_fds()
 
     def _close_fds(self) -> None:
         while self.fds:
             os.close(self.fds.pop())
 
-    def _take(self, answer: Answer, attached: list[bytes]) -> None:
+    def _handle_answer(self, answer: Answer, attached: list[bytes]) -> None:
         if answer.run and self.machine != (machine := f"{self._name}/{answer.edition}"):
             self.run, self.machine, self._version = answer.run, machine, 0
             self._close_fds()
@@ -80,9 +83,9 @@ class Connection:
         elif answer.weights_version and self._weights:
             self._weights.publish_bytes(attached[0])
             self._version = answer.weights_version
-        # Answers come in order, so one to a later poll shows that the request was lost.
+        # Answers arrive in order, so an answer to a later poll means that the request was lost.
         if self._request and answer.number >= self._request[0]:
             now_s = time.monotonic()
-            # As long again, so that weights take at most half of a slow link.
+            # Wait as long as the request took, so that weights use at most half of a slow link.
             self._next_request_s = now_s + max(WEIGHTS_EVERY_S, now_s - self._request[1])
             self._request = None

@@ -1,7 +1,7 @@
-"""The gateway: takes remote actors' rows into the ring, and hands weights to their machines.
+"""The gateway writes remote actors' rows into the ring, and sends weights to their machines.
 
-All that it receives is msgpack, checked against a dataclass, or a packet, checked word by word.
-Whatever fails a check ends its sender's session, and nothing else.
+Every input is validated: a msgpack message against its dataclass, and a packet word by word. An
+invalid input ends its sender's session and affects nothing else.
 """
 
 import contextlib
@@ -42,10 +42,10 @@ from ringrl.remote.listening import keep_port
 from ringrl.remote.session import Session, most_delivery_bytes
 from ringrl.shm.weights import WeightsReader
 
-_TICK_S, _REPORT_EVERY_S, _FAREWELL_S = 0.1, 1.0, 2.0
+_TICK_S, _REPORT_EVERY_S, _SHUTDOWN_WAIT_S = 0.1, 1.0, 2.0
 _LONGEST_NAME = 64
 _MOST_RELAYS = 4096
-_RESUMED_OTHERWISE = "The run was resumed with another environment. Start this command again."
+_TASK_CHANGED = "The run was resumed with another environment. Start this command again."
 
 
 class Gateway:
@@ -62,8 +62,8 @@ class Gateway:
         self._task = task_checksum(run)
         self._edition = f"{self._task}/{zlib.crc32(code, zlib.crc32(encode(run))):08x}"
         keep_port(run.config, membership.listening_fd)
-        # zmq discards a longer message unread, with its connection. From an admitted actor, that
-        # leaves a gap in its deliveries, which is counted. From anyone else it goes uncounted.
+        # zmq drops a longer message unread, and closes its connection. For an admitted actor, that
+        # leaves a gap in its deliveries, which is counted. Other senders are not counted.
         most_bytes = most_delivery_bytes(run) + MAX_MESSAGE_BYTES
         self._socket = GatewaySocket(membership.listening_fd, key, most_bytes)
         if membership.wake_fd is not None:
@@ -72,19 +72,19 @@ class Gateway:
         self._snapshot = b""
         self._sessions: dict[bytes, Session] = {}
         self._relays: dict[bytes, float] = {}
-        """When each was last heard."""
+        """The time of each relay's last message."""
         self._next_tick_s = self._next_report_s = 0.0
         self.rejected = 0
 
     def run(self) -> None:
         assert self._supervisor is not None
-        with contextlib.suppress(ClosedError):  # the run ended while an actor was joining
+        with contextlib.suppress(ClosedError):  # The run may end while an actor is joining.
             while not self._supervisor.readable():
                 self.step(_TICK_S)
         self._socket.forget(self._supervisor.fileno())
-        # With no last word the supervisor has crashed, and the relays wait for a resumed run.
+        # A supervisor that sent no RunEnded has crashed, so the relays wait for a resumed run.
         with contextlib.suppress(ClosedError):
-            self._say_farewell(self._supervisor.receive(RunEnded))
+            self._announce_end(self._supervisor.receive(RunEnded))
         self.close()
 
     def close(self) -> None:
@@ -107,7 +107,7 @@ class Gateway:
             self.advance_all()
         if now_s >= self._next_report_s:
             self._next_report_s = now_s + _REPORT_EVERY_S
-            self._take_stock(now_s)
+            self._expire_and_report(now_s)
 
     def advance_all(self) -> None:
         for sender, session in list(self._sessions.items()):
@@ -126,7 +126,7 @@ class Gateway:
                     theirs = version[:_LONGEST_NAME]
                     self._refuse(sender, f"The run has ringrl {__version__}, and this is {theirs}.")
                 case Poll(machine=name) | Hello(machine=name) if not self._has_this_task(name):
-                    self._socket.send(sender, Refusal(_RESUMED_OTHERWISE))
+                    self._socket.send(sender, Refusal(_TASK_CHANGED))
                 case Poll() as poll:
                     self._answer(sender, poll)
                 case Hello() as hello if not self._is_outdated(hello.machine):
@@ -140,18 +140,23 @@ class Gateway:
         return machine.split("/")[1:2] in ([], [self._task])
 
     def _is_outdated(self, machine: str) -> bool:
-        """Whether the relay has the run as it was before a resume. It is then sent the run anew,
-        and restarts its actors."""
+        """Whether the relay's copy of the run predates a resume.
+
+        An outdated relay is sent the run again, and restarts its actors.
+        """
         return machine.partition("/")[2] not in ("", self._edition)
 
-    def _say_farewell(self, ending: RunEnded) -> None:
-        """Stays until each relay has left: zmq drops what is unread when a connection ends."""
+    def _announce_end(self, ending: RunEnded) -> None:
+        """Announces the run's end, and waits for each relay to leave.
+
+        zmq would drop the unread announcement if the connection closed first.
+        """
         for sender in list(self._sessions):
             self._socket.send(sender, ending)
             self._end(sender, "the run has ended", is_loss=False)
         for relay in self._relays:
             self._socket.send(relay, ending)
-        deadline_s = time.monotonic() + _FAREWELL_S
+        deadline_s = time.monotonic() + _SHUTDOWN_WAIT_S
         while self._relays and time.monotonic() < deadline_s:
             self._socket.wait(_TICK_S)
             for sender, frames in self._socket.receive():
@@ -180,7 +185,8 @@ class Gateway:
                 continue
             if poll.is_leaving:
                 self._end(caller, "its command is ending", is_loss=False)
-            elif session.hello.name in poll.private_bytes:  # alive, if only inside a long step
+            # The actor is alive, though it may be in a long step.
+            elif session.hello.name in poll.private_bytes:
                 session.heard_s = time.monotonic()
                 session.private_bytes = max(poll.private_bytes[session.hello.name], 0)
         wants_weights = poll.wants_weights_after is not None
@@ -214,7 +220,7 @@ class Gateway:
             host = " ".join(hello.host.split())[:_LONGEST_NAME]
             self._sessions[sender] = Session(replace(hello, host=host), membership)
             self._socket.watch(self._sessions[sender].sink.waitable)
-            self._report()  # at once, so that it is counted as lost if this process dies
+            self._report()  # Report now, so that the actor counts as lost if the gateway dies.
         membership = self._sessions[sender].membership
         self._socket.send(sender, Admission(membership.epoch, membership.slot))
 
@@ -236,7 +242,7 @@ class Gateway:
                 self._supervisor.send(RemoteLoss(session.describe(), reason))
                 self._report()
 
-    def _take_stock(self, now_s: float) -> None:
+    def _expire_and_report(self, now_s: float) -> None:
         for sender, session in list(self._sessions.items()):
             if now_s - session.heard_s > SILENCE_S:
                 self._end(sender, f"nothing was heard of it for {SILENCE_S:g} s")

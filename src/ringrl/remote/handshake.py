@@ -1,4 +1,4 @@
-"""A remote actor's start: assignment from its relay, then a slot from the gateway."""
+"""Starts a remote actor: it gets an assignment from its relay, then a slot from the gateway."""
 
 import os
 import socket
@@ -21,13 +21,16 @@ from ringrl.protocol.remote_messages import (
     SessionEnded,
 )
 
-_ASK_EVERY_S, _LOOK_EVERY_S = 1.0, 0.02
+_ASK_EVERY_S, _POLL_EVERY_S = 1.0, 0.02
 _REFUSALS = 3
-"""A slot that its last holder has just left takes a moment to come free."""
+"""The refusals after which an actor gives up.
+
+A slot that was just vacated takes a moment to free.
+"""
 
 
 def handshake(relay: str, name: str) -> tuple[Membership, Caller]:
-    """Raises ClosedError if the run ends first."""
+    """Joins the run. Raises ClosedError if the run ends first."""
     try:
         link = Link.connect(relay)
     except (FileNotFoundError, ConnectionRefusedError):
@@ -58,8 +61,8 @@ def ask_for_slot(
         heartbeat.beat()
         if time.monotonic() >= next_asking_s and caller.send(hello):
             next_asking_s = time.monotonic() + _ASK_EVERY_S
-        caller.wait(_LOOK_EVERY_S)
-        # One at a time, so that a first credit is left for the sink.
+        caller.wait(_POLL_EVERY_S)
+        # Take one message at a time, so that the first Credit is left for the sink.
         match next(caller.receive(Admission, Refusal, RunEnded, Credit, SessionEnded), [None])[0]:
             case Admission() as admission:
                 return admission

@@ -1,4 +1,4 @@
-"""The run's side of a network, before anything starts: its port, and whether Ray is there."""
+"""Prepares a run for remote actors: opens its port, and checks that Ray is reachable."""
 
 import contextlib
 import os
@@ -13,9 +13,9 @@ from ringrl.core.specs import RunSpec
 from ringrl.core.system.files import write_atomically
 from ringrl.remote.code_sync import files_to_sync
 
-_RAY_PATIENCE_S = 5.0
+_RAY_TIMEOUT_S = 5.0
 _PORT = ".port"
-_EVERYWHERE = ("0.0.0.0", "::")
+_WILDCARD_HOSTS = ("0.0.0.0", "::")
 
 
 def require_ray(ray_address: str | None) -> None:
@@ -25,17 +25,17 @@ def require_ray(ray_address: str | None) -> None:
 
 
 def open_port(run: RunSpec) -> socket.socket:
-    """The supervisor holds it, so a new gateway has the same one."""
+    """Opens the listening socket. The supervisor holds it, so it outlives a gateway's restart."""
     config = run.config
     assert config.listen is not None
     if config.ray_address:
         files_to_sync(run)
-        _require_answer(config.ray_address)
+        _require_reachable(config.ray_address)
     host, port = split_address(config.listen)
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     listen = partial(socket.create_server, family=family, backlog=socket.SOMAXCONN)
     listener = None
-    if not port and config.resume:  # actors that outlived a crash are still calling the old port
+    if not port and config.resume:  # Actors that outlived a crash still connect to the old port.
         with contextlib.suppress(OSError, ValueError, OverflowError):
             listener = listen((host, int(_port_file(config).read_text())))
     try:
@@ -51,7 +51,7 @@ def open_port(run: RunSpec) -> socket.socket:
 
 
 def keep_port(config: RunConfig, listening_fd: int) -> None:
-    """Notes the port that the run was given, for a resume that may take any."""
+    """Records the run's port, so that a resume with port 0 can reuse it."""
     if config.run_dir:
         with contextlib.suppress(OSError):
             port = split_address(address_of(listening_fd, "localhost"))[1]
@@ -63,20 +63,20 @@ def _port_file(config: RunConfig) -> Path:
 
 
 def address_of(listening_fd: int, this_machine: str | None = None) -> str:
-    """What another machine should connect to."""
+    """Returns the address to which another machine should connect."""
     with socket.socket(fileno=os.dup(listening_fd)) as listener:
         listener.setblocking(False)
         host, port, *_ = listener.getsockname()
-    host = this_machine or socket.gethostname() if host in _EVERYWHERE else host
+    host = this_machine or socket.gethostname() if host in _WILDCARD_HOSTS else host
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def _require_answer(ray_address: str) -> None:
-    """Ray itself would try for many minutes."""
-    with contextlib.suppress(ValueError):  # such as "auto"
+def _require_reachable(ray_address: str) -> None:
+    """Fails fast if the cluster is unreachable. Ray itself would retry for many minutes."""
+    with contextlib.suppress(ValueError):  # An address such as "auto" has no host to check.
         address = split_address(ray_address.removeprefix("ray://"))
         try:
-            socket.create_connection(address, _RAY_PATIENCE_S).close()
+            socket.create_connection(address, _RAY_TIMEOUT_S).close()
         except OSError as error:
             raise RefusedError(
                 f"No Ray cluster answers at {ray_address}: {error.strerror or error}. Start one "

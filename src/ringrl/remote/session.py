@@ -1,7 +1,8 @@
-"""One remote actor, as the gateway sees it. To the learner, a session is a local actor.
+"""The gateway's state for one remote actor. To the learner, a session looks like a local actor.
 
-The learner's limit governs what enters the ring, so the replay ratio holds as ever. But the actor
-may run a window ahead of that, and its packets wait here: so a round trip costs it nothing.
+The learner's step limit governs what enters the ring, so the replay ratio holds. The actor may run
+a window of steps ahead of that limit, and its packets wait here. The window hides the network's
+round-trip time.
 """
 
 import contextlib
@@ -22,14 +23,14 @@ from ringrl.shm.layout import record_dtype
 from ringrl.shm.packets import most_bytes
 
 WINDOW_S = 0.25
-"""The window is the steps that the ring took in this time, and never less than the next."""
+"""The window is `_LEAST_WINDOW_STEPS` or more, plus the steps that the ring took in this time."""
 _LEAST_WINDOW_STEPS = 64
 _MOST_DELIVERIES = 4096
 _RATE_OVER_S = 5.0
 
 
 def most_delivery_bytes(run: RunSpec) -> int:
-    """Of a packet and its episodes together."""
+    """Returns the largest possible size of a packet together with its episode records."""
     streams = run.config.streams_per_actor
     packet_bytes = most_bytes(record_dtype(run.env, run.replay).itemsize, streams)
     return packet_bytes + MOST_EPISODE_BYTES + streams * MOST_RECORD_BYTES
@@ -51,8 +52,8 @@ class Session:
         self._rows_written = self._writing_bytes = 0
         self._number = self._received_bytes = self._taken_bytes = 0
         self._in_window: deque[tuple[float, int]] = deque()
-        self._for_rate = deque([(self.heard_s, 0)])
-        self._told: Credit | None = None
+        self._rate_samples = deque([(self.heard_s, 0)])
+        self._last_credit: Credit | None = None
         self._adjustments, self._applied_version = membership.adjustments, 0
 
     def receive(self, delivery: Delivery, packet: bytes | None) -> None:
@@ -62,7 +63,7 @@ class Session:
             raise MalformedError("a packet was lost on the way")
         self._applied_version = delivery.adjustments_version
         if packet is None:
-            self._told = None  # the last credit may have been lost
+            self._last_credit = None  # The last credit may have been lost, so send it again.
             return
         self._received_bytes += delivery.size_with(packet)
         is_over = self._received_bytes - self._taken_bytes > self._most_held_bytes
@@ -71,25 +72,27 @@ class Session:
         self._waiting.append((delivery, packet))
 
     def advance(self) -> Credit | None:
-        """Writes what the learner allows, and gives the actor's credit if that is news."""
+        """Writes the rows that the learner allows. Returns the actor's credit if it has changed."""
         self._take_adjustments()
         sink = self.sink
         while sink.has_room(look=True) and self._write_next():
             sink.commit_if_due(waiting=False)
         sink.commit_if_due(waiting=not sink.has_room() or self._writing is not None)
-        if not sink.has_had_grant or (self._told and self._told.taken_bytes == self._taken_bytes):
+        if not sink.has_had_grant or (
+            self._last_credit and self._last_credit.taken_bytes == self._taken_bytes
+        ):
             return None
         while self._in_window and self._in_window[0][0] < time.monotonic() - WINDOW_S:
             self._in_window.popleft()
         recent = sink.steps - self._in_window[0][1] if self._in_window else 0
         limit = sink.steps + self._least_window + recent
-        has_news = self._adjustments.version > self._applied_version
-        news = self._adjustments.after(self._applied_version) if has_news else None
-        self._told = Credit(limit, self._taken_bytes, sink.env_steps, news)
-        return self._told
+        has_changes = self._adjustments.version > self._applied_version
+        changes = self._adjustments.after(self._applied_version) if has_changes else None
+        self._last_credit = Credit(limit, self._taken_bytes, sink.env_steps, changes)
+        return self._last_credit
 
     def describe(self) -> RemoteActor:
-        now_s, samples = time.monotonic(), self._for_rate
+        now_s, samples = time.monotonic(), self._rate_samples
         while len(samples) > 1 and samples[0][0] < now_s - _RATE_OVER_S:
             samples.popleft()
         rate = (self.sink.steps - samples[0][1]) / max(now_s - samples[0][0], WINDOW_S)
@@ -104,13 +107,14 @@ class Session:
 
     def _take_adjustments(self) -> None:
         link = self.membership.supervisor
-        with contextlib.suppress(ClosedError):  # the gateway hears of the end by its own link
+        # The gateway learns of the run's end through its own link.
+        with contextlib.suppress(ClosedError):
             while link and link.readable():
                 self._adjustments = self._adjustments.merged(link.receive(Adjustments))
-                self._told = None
+                self._last_credit = None
 
     def _write_next(self) -> bool:
-        """False if there is no packet, or it has to wait for a lease."""
+        """Writes one packet. Returns False if there is none, or if it must wait for a lease."""
         if self._writing is None:
             if not self._waiting:
                 return False

@@ -1,4 +1,4 @@
-"""From a remote actor's bytes to rows that are fit for the ring, or to the reason why not."""
+"""Decodes a remote actor's packets into rows, and validates them before they enter the ring."""
 
 import math
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ from ringrl.shm.layout import WORD_BYTES, as_words, record_dtype
 from ringrl.shm.packets import FAULTS, find_fault, most_rows, unpack
 
 MOST_RECORD_BYTES = 64 + MOST_INFO_NUMBERS * (4 * LONGEST_INFO_NAME + 16)
-"""Of one episode."""
+"""The largest size of one episode's record."""
 
 
 class Unpacked(NamedTuple):
@@ -31,7 +31,7 @@ class Unpacked(NamedTuple):
 
 
 class Unpacker:
-    """For one actor's packets, in order. After a MalformedError it is of no more use."""
+    """Unpacks one actor's packets in order. It cannot be used after a MalformedError."""
 
     def __init__(self, env: EnvSpec, replay: ReplaySpec, streams: int, agents: int = 1) -> None:
         self._record = record_dtype(env, replay)
@@ -56,7 +56,7 @@ class Unpacker:
         if not self._has_stride and (unpacked.flags & OFF_STRIDE).any():
             raise MalformedError("a row has flags that no environment gives")
         for path, space in self._columns if rows else ():
-            if not _holds(pick(records, path), space):
+            if not _is_within(pick(records, path), space):
                 raise MalformedError(
                     f"{part_name(path[1:], path[0])} has a value outside its space"
                 )
@@ -66,7 +66,8 @@ class Unpacker:
         if any(len(record) > MOST_RECORD_BYTES for record in delivery.episodes):
             raise MalformedError("an episode's record is too long")
         episodes = [decode_record(record, Episode) for record in delivery.episodes]
-        ends = np.count_nonzero(unpacked.flags & ENDED)  # agents may leave an episode that goes on
+        # An agent may end its stream while the environment's episode continues.
+        ends = np.count_nonzero(unpacked.flags & ENDED)
         fits = len(episodes) == ends or (self._agents > 1 and len(episodes) < ends)
         if not fits or not all(_is_possible(e, self._steps, self._agents) for e in episodes):
             raise MalformedError("its episodes' results do not fit its rows")
@@ -74,7 +75,7 @@ class Unpacker:
 
 
 def _columns(env: EnvSpec, replay: ReplaySpec) -> Iterator[tuple[tuple[str, ...], Space]]:
-    """Each with the bounds that it must keep to, as a local actor's rows do."""
+    """Yields each column with the bounds that a local actor's rows would satisfy."""
     for path, leaf in env.observation.leaves(("observation",)):
         yield path, leaf if leaf.is_categorical else Space(leaf.shape, leaf.dtype)
     yield ("action",), env.policy_action
@@ -85,7 +86,7 @@ def _columns(env: EnvSpec, replay: ReplaySpec) -> Iterator[tuple[tuple[str, ...]
         yield (name,), Space(spec.shape, spec.dtype)
 
 
-def _holds(values: Array, space: Space) -> bool:
+def _is_within(values: Array, space: Space) -> bool:
     if values.dtype == bool:
         return bool(values.view(np.uint8).max(initial=0) <= 1)
     if values.dtype.kind == "f" and not np.isfinite(values).all():
