@@ -1,4 +1,4 @@
-"""The stream of events, as a callback gets it from real runs."""
+"""Tests of the events that callbacks receive from real runs."""
 
 import collections
 import itertools
@@ -30,7 +30,7 @@ def of_kind(events, kind):
 
 
 def check_episodes(events, run):
-    """Each environment's episodes come once each, with no gap, and are those on the disk."""
+    """Checks that each episode arrives once, with no gaps, and matches the stored log."""
     episodes, numbers = of_kind(events, "episode"), collections.defaultdict(list)
     for values in (event.values for event in episodes):
         numbers[values["identity"]].append(values["episode"])
@@ -76,7 +76,7 @@ def test_every_event_comes_once_and_at_its_step(nothing_left, serial):
         saved.run.call("add_levels", 1)
 
 
-def test_changes_and_episodes_outlive_kills_and_changes_a_resume(nothing_left):
+def test_changes_and_episodes_survive_kills_and_changes_survive_a_resume(nothing_left):
     events = []
 
     def script(run):
@@ -162,7 +162,7 @@ def test_a_run_waits_for_a_slow_callback_and_saves_when_it_raises(nothing_left):
     assert list(run.dir.glob("checkpoints/replay-*"))
 
 
-def test_a_method_that_is_not_there_fails_the_run_by_name(nothing_left):
+def test_calling_a_missing_method_fails_the_run_and_names_it(nothing_left):
     with pytest.raises(ringrl.RingrlError, match=r"add_level'.*add_levels"):
         train(time="2m", callback=lambda event: event.run.call("add_level", 1))
     assert train(resume=True, steps=1).summary["status"] == "finished"
@@ -184,7 +184,7 @@ def test_short_episodes_with_long_infos_overflow_no_message(nothing_left, capsys
     assert "No update was made in these 8,192 steps" in capsys.readouterr().out
 
 
-def test_remote_actors_report_and_obey_and_learn_of_a_failure(nothing_left, capsys):
+def test_remote_actors_send_events_take_changes_and_learn_of_a_failure(nothing_left, capsys):
     events, actors = [], []
 
     def follow(event):
@@ -219,12 +219,12 @@ async def never_awaited(event):
 
 
 @pytest.mark.parametrize("callback", ["watch", lambda: None, [print, 3], never_awaited])
-def test_what_is_no_callback_is_refused(nothing_left, callback):
+def test_an_invalid_callback_is_refused(nothing_left, callback):
     with pytest.raises(ringrl.RefusedError, match="function of one argument"):
         ringrl.train(callback=callback)
     assert not os.listdir()  # noqa: PTH208
 
 
-def test_only_false_stops():
+def test_only_false_stops_the_run():
     results = [False, np.False_, None, 0, "", True, np.zeros(2)]
     assert list(map(asks_to_stop, results)) == [True, True, False, False, False, False, False]

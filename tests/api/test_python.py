@@ -1,4 +1,4 @@
-"""The Python API and the examples, as their users run them."""
+"""Tests of the Python API and the examples, run as users run them."""
 
 import dataclasses
 import json
@@ -59,7 +59,7 @@ def test_the_corridor_from_the_command_line(ringrl):
 
 
 @pytest.mark.training
-def test_a_script_with_no_guard_keeps_its_own_loop(ringrl):
+def test_a_script_without_a_main_guard_runs_its_own_loop(ringrl):
     run = run_of(ringrl.start([sys.executable, EXAMPLES / "own_loop.py"]).exits())
     assert (run.summary["status"], run.summary["reached"]) == ("finished", "stop_return")
     assert f"Mean return: {run.summary['mean_return']}" in run.out
@@ -85,7 +85,8 @@ def test_sixteen_slow_actors_take_little_memory_and_are_named_as_the_bottleneck(
         cold=True,
     )
     run.wait_for_updates(5)
-    status = api.open_run(run.run_dir).summary  # a command might start only after the run's end
+    # `ringrl status` might not start until the run has ended.
+    status = api.open_run(run.run_dir).summary
     assert "raise --actors" in status["bottleneck"]
     actors = [p["private_bytes"] for p in status["processes"] if p["role"] == "actor"]
     assert (len(actors), max(actors) < 40e6) == (16, True)
@@ -104,7 +105,7 @@ def test_a_notebook_survives_an_interrupt_and_trains_again(nothing_left, tmp_pat
     def interrupt():
         metrics = tmp_path / "endless/metrics.jsonl"
         wait_for(lambda: metrics.exists() and metrics.read_text().count("\n") > 1)
-        os.killpg(client.km.provisioner.pgid, signal.SIGINT)  # as the stop button does
+        os.killpg(client.km.provisioner.pgid, signal.SIGINT)  # A notebook's stop button does this.
 
     threading.Thread(target=interrupt, daemon=True).start()
     client.execute()
@@ -123,7 +124,7 @@ def test_closures_are_asked_for_again_on_resume(nothing_left):
     def make(timing):
         return Counting(timing.step_s)
 
-    torch.ones(500, 500).square().sum()  # the caller's threads are no matter to the actors
+    torch.ones(500, 500).square().sum()  # The caller's thread pool must not affect the actors.
     code = {"env": make, "env_kwargs": {"timing": Opaque()}}
     run = api.train(
         **code, steps="1.1k", frame_stack=2, set={"hidden": (8,)}, accelerate=False, run_dir="run"
@@ -197,21 +198,21 @@ def test_an_own_loop_gets_sequences_priorities_restarts_and_checkpoints(nothing_
                 os.kill(actor, signal.SIGKILL)
             if learner.summary["actor_restarts"] and learner.updates > 300:
                 break
-        assert (batch.extras["bias"] == 7).any()  # the actors got the weights
-        assert np.mean(shares[-50:]) > 0.4  # of transitions, a sixth are
+        assert (batch.extras["bias"] == 7).any()  # The actors received the weights.
+        assert np.mean(shares[-50:]) > 0.4  # Uniform sampling would give a sixth.
     assert (learner.summary["status"], learner.summary["updates"]) == ("finished", len(shares))
     with pytest.raises(api.RingrlError, match="has ended"):
         learner.publish()
 
     with counting_loop(resume=True):
-        pass  # its checkpoint keeps the schedule, although nothing has asked for that
+        pass  # This run's checkpoint must keep the schedule, although the loop never loaded it.
     with pytest.raises(KeyboardInterrupt), counting_loop(resume=True) as learner:  # noqa: PT012
         schedule = torch.nn.Linear(1, 1)
         learner.checkpoint(schedule=schedule)
         assert (learner.network.bias, schedule.bias, learner.updates) == (7, 7, len(shares))
         schedule.bias.data[:] = 8
         learner.checkpoint(schedule=schedule)
-        assert schedule.bias == 8  # only the first call loads
+        assert schedule.bias == 8  # Only the first call loads the state.
         next(learner.transitions(gamma=1))
         raise KeyboardInterrupt
     assert (learner.summary["status"], learner.updates) == ("interrupted", len(shares) + 1)

@@ -1,4 +1,4 @@
-"""A resume forgets nothing and destroys nothing, and watching a serial run does not change it."""
+"""Tests that resuming loses nothing, and that evaluating or saving does not change a serial run."""
 
 import json
 import os
@@ -81,9 +81,9 @@ def test_calls_settings_and_the_best_score_outlive_a_kill_of_the_supervisor(noth
     assert len(read_calls(Path("run/calls.json"))[0].calls) == 2
 
 
-def test_what_a_resume_cannot_take_in_is_refused_or_kept(nothing_left):
+def test_what_a_resume_cannot_restore_is_refused_or_kept(nothing_left):
     class Level(int):
-        """Only its pickle could bring it back."""
+        """A value that only pickle could restore."""
 
     def call(event):
         if event.kind == "episode":
@@ -108,7 +108,7 @@ def test_what_a_resume_cannot_take_in_is_refused_or_kept(nothing_left):
         assert content in kept
 
 
-def test_setting_aside_never_replaces_what_was_set_aside_before(tmp_path):
+def test_a_backup_never_replaces_an_earlier_backup(tmp_path):
     for content in "abc":
         (tmp_path / "policy.bin").write_text(content)
         set_aside(tmp_path / "policy.bin")

@@ -1,4 +1,4 @@
-"""What a run says of its episodes and evaluations, also after its environment has changed."""
+"""Tests of a run's episode and evaluation scores, including after its environment changes."""
 
 from dataclasses import replace
 
@@ -34,7 +34,8 @@ def test_skipped_cut_and_abandoned_evaluations_are_counted(tmp_path):
     config = make_config(eval_every=100, eval_episodes=4)
     scores = EvaluationScores(config, 0, tmp_path / BEST_POLICY)
     assert not scores.begin(350, updates=0)
-    assert scores.begin(360, updates=1)  # those before the first update are not skipped ones
+    # Evaluations due before the first update do not count as skipped.
+    assert scores.begin(360, updates=1)
     scores.add(Evaluation(360, {"return": 1.0}))
     assert (scores.begin(399, 2), list(scores.caveats(399))) == (False, [])
     assert scores.begin(600, 3)
@@ -57,7 +58,7 @@ def test_the_best_score_is_that_of_the_stored_policy(tmp_path):
     assert (scores.best_return, scores.best_steps) == (7, 500)
 
 
-def test_a_number_of_info_whose_name_is_taken_keeps_a_column_of_its_own(tmp_path):
+def test_an_info_key_with_a_reserved_name_gets_its_own_column(tmp_path):
     info = {"length": 4, "info.length": 5, "return": 6, "info.number": 7, "number": 8}
     scores = TrainingScores(make_config(), EpisodeCounts())
     table = TableWriter(tmp_path / "episodes.csv", pytest.fail)

@@ -1,4 +1,4 @@
-"""Several seeds from one command."""
+"""Tests of `--seeds`."""
 
 import signal
 import sys
@@ -21,7 +21,7 @@ def summaries(folder):
     return {path.parent.name: strict_loads(path.read_text()) for path in paths}
 
 
-def test_a_stopped_set_saves_and_a_resume_also_starts_those_that_waited(ringrl):
+def test_a_stopped_set_saves_and_a_resume_starts_the_waiting_seeds(ringrl):
     flags = f"{COUNTING} {CHECKER} --set update_s=0.005 --envs-per-actor 2 --seeds 3"
     first = ringrl(f"train {flags} --time 1h --threads {seeds.available_cores()}")
     first.wait_until(lambda: "Seeds to run: 3, 1 at once" in first.out)
@@ -65,7 +65,7 @@ def test_seeds_run_at_once_as_memory_allows_and_their_events_reach_one_callback(
     def watch(event):
         seen.add(event.run.dir.name)
 
-    # A large ring, since what the processes take depends on what shares their pages.
+    # A large ring dominates the plan. The processes' own memory varies with page sharing.
     flags = QUICK | ({"memory_limit": limit, "replay_memory": "300MiB"} if limit else {})
     runs = library.train(seed=5, seeds=2, callback=watch, **flags)
     assert [run.dir.name for run in runs] == sorted(seen) == ["seed-5", "seed-6"]

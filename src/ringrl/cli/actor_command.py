@@ -1,4 +1,4 @@
-"""`ringrl actor`: actors for a run that another command holds."""
+"""Implements `ringrl actor --run-dir`, which adds local actors to another command's run."""
 
 import time
 
@@ -39,7 +39,7 @@ def run_actors(folder: RunFolder, actors: int, console: Console) -> None:
 
 
 def _wait_for_address(folder: RunFolder) -> str | None:
-    """None if the run is over. One that is live publishes its address once it has its plan."""
+    """Returns the run's address, which it publishes after planning, or None if the run is over."""
     while folder.is_live():
         if (address := folder.address()) is not None:
             return address
@@ -52,7 +52,7 @@ def _wait_for_address(folder: RunFolder) -> str | None:
 def _follow(folder: RunFolder, workers: Workers, pool: WorkerPool) -> None:
     while folder.is_live():
         for worker in workers.ended:
-            if worker.exit_code == 0 and worker.outcome:  # it saw the run end
+            if worker.exit_code == 0 and worker.outcome:  # The actor exited because the run ended.
                 pool.dismiss(worker.name)
         pool.step()
         workers.poll(_POLL_S)

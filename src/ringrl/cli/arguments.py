@@ -1,4 +1,4 @@
-"""The command line's grammar. It imports nothing heavy, so `--help` is instant."""
+"""Parses the command line. It imports nothing heavy, so that `--help` is instant."""
 
 import argparse
 import re
@@ -15,21 +15,21 @@ from ringrl.core.quantities import parse_count, parse_duration
 from ringrl.core.version import __version__
 
 _COMMANDS = {
-    "train": "a whole run: the learner and its actors; with no flags it solves CartPole",
-    "learner": "a run with no actors of its own",
-    "actor": "join a run with actors, waiting for it if it has not started",
-    "plan": "show a run's memory plan, and train nothing",
-    "status": "show a live or finished run: progress, rates, and each process with its memory",
-    "eval": "play a run's policy",
-    "report": "write a page about one run, or one that compares several",
-    "export": "write a run's replay as a data set, or its policy as a program",
+    "train": "train an agent, with a learner and its actors; with no flags, solve CartPole",
+    "learner": "start a run without actors, for `ringrl actor` to join",
+    "actor": "add actors to a run, and wait for the run if it has not started",
+    "plan": "show a run's memory plan without training",
+    "status": "show a live or finished run's progress, rates and memory per process",
+    "eval": "evaluate a run's policy",
+    "report": "write an HTML report of one run, or a comparison of several",
+    "export": "export a run's transitions as a data set, or its policy as a standalone model",
     "bench": "measure throughput on this machine",
 }
 BENCH_RUN_FLAGS = ("env", "env_kwargs", "algo", "set")
 _UNITS = (
-    "Counts take 1000000, 1_000_000, 1e6 and 1M; sizes 512MiB, 2GB and 2g; durations 90, 90s, 30m "
-    "and 2h. Defaults that are not shown depend on the algorithm and the spaces: `ringrl plan` "
-    "prints them."
+    "Write counts as 1000000, 1_000_000, 1e6 or 1M, sizes as 512MiB, 2GB or 2g, and durations as "
+    "90, 90s, 30m or 2h. Defaults that are not shown depend on the algorithm and the spaces; "
+    "`ringrl plan` prints them."
 )
 
 
@@ -76,31 +76,50 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     report.add_argument(
         "--out",
         metavar="FILE",
-        help="default: report.html, in the run's folder or, for several, in the current one",
+        help="the file to write (default: report.html in the run's folder, or in the current "
+        "folder for several runs)",
     )
 
     actor = commands["actor"]
     actor.add_argument("--run-dir", metavar="DIR", help="the folder of a run on this machine")
-    actor.add_value("--connect", parse_address, metavar="HOST:PORT", help="or a run's --listen")
-    actor.add_argument("--key", metavar="FILE", help="for --connect: that run's actor.key")
+    actor.add_value(
+        "--connect", parse_address, metavar="HOST:PORT", help="the --listen address of a remote run"
+    )
+    actor.add_argument("--key", metavar="FILE", help="with --connect, the run's actor.key file")
     actor.add_value(
         "--patience",
         parse_duration,
         default="5m",
         metavar="DURATION",
-        help="for --connect: give up after so long with no answer (default: %(default)s)",
+        help="with --connect, give up after this long without an answer (default: %(default)s)",
     )
-    actor.add_value("--actors", parse_count, default=1, metavar="N", help="how many (default: 1)")
+    actor.add_value(
+        "--actors", parse_count, default=1, metavar="N", help="actor processes (default: 1)"
+    )
 
     play = commands["eval"]
-    play.add_value("--episodes", parse_count, metavar="N", help="default: 10, or 1 with --video")
-    play.add_value("--seed", partial(parse_count, least=0), metavar="N", help="default: the run's")
-    play.add_argument("--env", help="play another environment (default: what the run evaluated on)")
-    play.add_argument("--env-kwargs", metavar="JSON", help="with other arguments")
-    play.add_argument("--wrapper", action="append", help="with other wrappers; repeatable")
-    play.add_argument("--max-episode-steps", metavar="N", help="with another time limit")
-    play.add_argument("--eval-max-steps", metavar="N", help="cut episodes short here")
-    play.add_argument("--video", metavar="FILE", help="film the episodes, to an .mp4 or a .webm")
+    play.add_value(
+        "--episodes",
+        parse_count,
+        metavar="N",
+        help="episodes to play (default: 10, or 1 with --video)",
+    )
+    play.add_value(
+        "--seed",
+        partial(parse_count, least=0),
+        metavar="N",
+        help="the seed of the episodes (default: the run's)",
+    )
+    play.add_argument("--env", help="the environment (default: the run's evaluation environment)")
+    play.add_argument("--env-kwargs", metavar="JSON", help="override the environment's arguments")
+    play.add_argument("--wrapper", action="append", help="replace the run's wrappers; repeatable")
+    play.add_argument(
+        "--max-episode-steps", metavar="N", help="override the environment's time limit"
+    )
+    play.add_argument("--eval-max-steps", metavar="N", help="truncate episodes after N steps")
+    play.add_argument(
+        "--video", metavar="FILE", help="record the episodes to an .mp4 or .webm file"
+    )
 
     export = commands["export"]
     export.add_argument(
@@ -109,7 +128,9 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
         help="FILE.npz, a Minari folder such as my-data-v0, FILE.pt2 or FILE.onnx (required)",
     )
     export.add_argument(
-        "--recording", action="store_true", help="all that --record kept, not the saved replay"
+        "--recording",
+        action="store_true",
+        help="export every transition that --record kept, instead of the saved replay buffer",
     )
     for command in (report, export):
         command.add_argument(
@@ -117,11 +138,13 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
             action="append",
             default=[],
             metavar="NAME",
-            help="include this one of the run's --env-kwargs; repeatable",
+            help="include this key of the run's --env-kwargs; repeatable",
         )
     for command in (play, export):
         command.add_argument(
-            "--policy", choices=["best", "final"], help="default: the best, if any was evaluated"
+            "--policy",
+            choices=["best", "final"],
+            help="the policy to use (default: best if the run was evaluated, else final)",
         )
     _add_bench_flags(commands["bench"])
 
@@ -134,7 +157,7 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
         raise unknown_option("flag", unknown[0].partition("=")[0], command.flags, settings)
     if unknown:
         command.error(f"unexpected {unknown[0]!r}")
-    # Checked after the unknown flags, so that a misspelt one gets its correction.
+    # These checks follow the unknown flags, so that a misspelt flag gets its suggestion.
     if command is actor and (arguments.run_dir is None) == (arguments.connect is None):
         command.error("either --run-dir or --connect is required")
     if command is actor and (arguments.key is None) != (arguments.connect is None):
@@ -156,17 +179,19 @@ def _add_bench_flags(parser: _Parser) -> None:
         return parts
 
     for flag, parse, default, metavar, summary in [
-        ("--parts", parse_parts, ",".join(QUICK_PARTS), "A,B", "which to run, or all, or none"),
-        ("--time", parse_duration, "0.5s", "DURATION", "of a training turn; others are shorter"),
-        ("--repeats", parse_count, "3", "N", "rounds of turns"),
+        ("--parts", parse_parts, ",".join(QUICK_PARTS), "A,B", "the parts to run, or all, or none"),
+        ("--time", parse_duration, "0.5s", "DURATION", "the length of one training measurement"),
+        ("--repeats", parse_count, "3", "N", "repeats of each measurement"),
     ]:
         summary += " (default: %(default)s)"
         parser.add_value(flag, parse, default=default, metavar=metavar, help=summary)
-    parser.add_argument("--chart", metavar="FILE", help="also draw the ratios to the peers, as PNG")
-    parser.add_argument("--env", help="also measure this one, and recommend process counts for it")
+    parser.add_argument(
+        "--chart", metavar="FILE", help="also draw the speed relative to other libraries, as a PNG"
+    )
+    parser.add_argument("--env", help="also measure this environment, and recommend process counts")
     for key in BENCH_RUN_FLAGS[1:]:
         action = "append" if key == "set" else "store"
-        parser.add_argument(flag_name(key), action=action, help="for --env, as in `ringrl train`")
+        parser.add_argument(flag_name(key), action=action, help="with --env, as in `ringrl train`")
 
 
 def _add_run_flags(parser: _Parser) -> None:
@@ -184,11 +209,15 @@ def _add_run_flags(parser: _Parser) -> None:
             if flag.default not in (MISSING, None):
                 options["help"] += f" (default: {flag.default})"
         parser.add_argument(flag_name(flag.name), **options)
-    parser.add_argument("--config", metavar="FILE", help="TOML with the same names; flags win")
+    parser.add_argument(
+        "--config",
+        metavar="FILE",
+        help="read flags from a TOML file; the command line overrides it",
+    )
 
 
 def _with_negatives_attached(argv: Sequence[str]) -> list[str]:
-    """argparse takes a value such as -1e3 for a flag, unless it is attached with "="."""
+    """Attaches negative values with "=", or argparse would read a value like -1e3 as a flag."""
     attached: list[str] = []
     for word in argv:
         if attached and re.match(r"-\.?\d", word) and re.fullmatch(r"--[\w-]+", attached[-1]):

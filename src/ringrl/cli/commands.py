@@ -1,4 +1,4 @@
-"""What each command does. Those that need torch in this process import it only when they run."""
+"""Runs each command. A command that needs torch in this process imports it only when it runs."""
 
 import contextlib
 import io
@@ -35,7 +35,7 @@ from ringrl.supervisor.supervisor import Supervisor
 def run(arguments: Namespace, signals: StopSignals) -> None:
     os.environ.update(THREAD_SETTINGS | dict(os.environ))
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a name's accents must not end a run
+        sys.stdout.reconfigure(errors="backslashreplace")  # An unencodable name must not end a run.
     match arguments.command:
         case "train" | "learner":
             _train(_run_flags(arguments), signals, own_actors=arguments.command == "train")
@@ -76,7 +76,8 @@ def _train(flags: Flags, signals: StopSignals, *, own_actors: bool) -> None:
         try:
             seeds.run()
         finally:
-            signals.has_checkpoint = seeds.has_begun  # if one had none, that was an error
+            # A seed that stopped without a checkpoint has already raised an error.
+            signals.has_checkpoint = seeds.has_begun
     elif not is_serial(flags):
         with (
             Workers(console) as workers,
@@ -92,7 +93,7 @@ def _train(flags: Flags, signals: StopSignals, *, own_actors: bool) -> None:
 
 
 def _plan(flags: Flags, as_json: bool) -> None:
-    flags.pop("seeds", None)  # the plan is of each
+    flags.pop("seeds", None)  # The plan describes a single seed.
     if flags.get("resume"):
         folder = RunFolder.to_resume(flags)
         flags = resumed_flags(folder, flags, read_past(folder))
@@ -165,7 +166,8 @@ def _bench(arguments: Namespace) -> None:
 
 @contextlib.contextmanager
 def _output_to_stderr() -> Iterator[None]:
-    """Keeps what an environment prints, from C too, out of the command's own output."""
+    """Redirects stdout to stderr, so that an environment's prints, even from C, stay out of the
+    command's output."""
     stdout = sys.stdout.fileno()
     saved = os.dup(stdout)
     os.dup2(sys.stderr.fileno(), stdout)

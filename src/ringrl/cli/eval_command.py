@@ -1,4 +1,4 @@
-"""`ringrl eval`: a run's stored policy, played greedily."""
+"""Implements `ringrl eval`, which plays a run's stored policy greedily."""
 
 import contextlib
 import statistics
@@ -24,7 +24,7 @@ _FIRST_PROGRESS_S, _PROGRESS_EVERY_S = 3.0, 0.5
 
 
 def run_eval(arguments: Namespace, video: Path | None) -> str:
-    """Gives the text to print."""
+    """Runs the evaluation, and returns the text to print."""
     written = {key: value for key in _FLAGS if (value := getattr(arguments, key)) is not None}
     episodes = arguments.episodes or (1 if video else 10)
     run = StoredRun(RunFolder(arguments.run_dir), arguments.policy)
@@ -36,12 +36,12 @@ def run_eval(arguments: Namespace, video: Path | None) -> str:
     with contextlib.ExitStack() as stack:
         environments = stack.enter_context(evaluation.making(rendering=bool(video)))
         player = Player(environments, *run.make_policy(evaluation.seeds[0]))
-        film = stack.enter_context(filming(video, environments)) if video else lambda: None
+        record_frame = stack.enter_context(filming(video, environments)) if video else lambda: None
         due_s = time.monotonic() + _FIRST_PROGRESS_S
 
         def show() -> None:
             nonlocal due_s
-            film()
+            record_frame()
             if time.monotonic() >= due_s:
                 due_s = time.monotonic() + _PROGRESS_EVERY_S
                 returns = [episode.episode_return for episode in evaluation.played]

@@ -1,4 +1,4 @@
-"""`ringrl export`: a run's replay, recording or policy, in a form that needs no ringrl."""
+"""Implements `ringrl export`, whose data sets and policies can be used without ringrl."""
 
 import os
 from collections.abc import Iterator, Sequence

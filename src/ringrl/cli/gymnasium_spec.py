@@ -1,4 +1,4 @@
-"""A run's environment as a Gymnasium `EnvSpec`, from which Minari recovers it without ringrl."""
+"""Describes a run's environment as a Gymnasium `EnvSpec`, so that Minari can recreate it."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -18,7 +18,7 @@ from ringrl.reporting.sharing import hidden_kwargs
 
 
 def private_kwargs(config: RunConfig) -> list[str]:
-    """The arguments that hold text, which may be a key. A data set is made to be shared."""
+    """Returns the arguments that hold strings. Those may be API keys, and data sets get shared."""
     hidden = hidden_kwargs(config.env_kwargs, config.show_kwarg)
     return [
         name
@@ -28,7 +28,7 @@ def private_kwargs(config: RunConfig) -> list[str]:
 
 
 def gymnasium_spec(config: RunConfig) -> EnvSpec | None:
-    """None where JSON cannot describe it, or where it has private arguments."""
+    """Returns None if JSON cannot describe the environment, or if it has private arguments."""
     given = [config.env, *config.wrapper, *config.env_kwargs.values()]
     if any(map(pickled_arguments.is_reference, given)) or private_kwargs(config):
         return None
@@ -70,7 +70,7 @@ def _with_atari_preprocessing(spec: EnvSpec, config: RunConfig) -> EnvSpec:
     if (stack := config.frame_stack or atari["frame_stack"]) > 1:
         stacking = "gymnasium.wrappers:FrameStackObservation"
         wrappers.append(_wrapper(stacking, stack_size=stack, padding_type="zero"))
-    # Gymnasium's time limit lies inside the wrappers, where it counts frames.
+    # Gymnasium applies the time limit inside the wrappers, where it counts frames.
     limit = spec.max_episode_steps and spec.max_episode_steps * atari["frame_skip"]
     kwargs = spec.kwargs | {"frameskip": 1}
     return replace(spec, kwargs=kwargs, max_episode_steps=limit, additional_wrappers=(*wrappers,))
@@ -81,6 +81,6 @@ def _wrapper(entry_point: str, **kwargs: Any) -> WrapperSpec:
 
 
 def _entry_point(reference: str) -> str:
-    """A file becomes the module of its name, which is found where its folder is on the path."""
+    """Converts a file reference to a module name, which resolves if its folder is on the path."""
     source, _, name = reference.rpartition(":")
     return f"{Path(source).stem if source.endswith('.py') else source}:{name}"

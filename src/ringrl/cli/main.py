@@ -1,4 +1,4 @@
-"""The `ringrl` command."""
+"""The entry point of the `ringrl` command."""
 
 import contextlib
 import io
@@ -56,8 +56,12 @@ def _run(argv: Sequence[str]) -> int:
 
 
 def _guard_streams() -> None:
-    """A failed write to the output is one line, and a closed stream's number goes to no file."""
-    while (fd := os.open(os.devnull, os.O_RDONLY)) <= 2:  # so that writing to it still fails
+    """Makes a failed write to stdout a one-line error, and keeps files off descriptors 0 to 2.
+
+    If the command started with a standard stream closed, the next file opened would take its
+    number.
+    """
+    while (fd := os.open(os.devnull, os.O_RDONLY)) <= 2:  # Writes to it still fail.
         os.set_inheritable(fd, True)
     os.close(fd)
     if sys.stdout is sys.__stdout__:
