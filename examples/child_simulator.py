@@ -1,8 +1,8 @@
-"""A simulator that is a program of its own, with a log for each copy.
+"""An environment whose simulator is a separate program, with one log file per copy.
 
     ringrl train --env examples/child_simulator.py:Docking --steps 10k
 
-ringrl counts the child's memory as its actor's, and ends the child whenever that actor ends.
+ringrl counts the child's memory as part of its actor's, and ends the child when the actor ends.
 """
 
 import subprocess
@@ -34,7 +34,7 @@ class Docking(gymnasium.Env):
     action_space = gymnasium.spaces.Discrete(3, start=-1)
 
     def __init__(self):
-        # A simulator that listens would take `5000 + ringrl.env_index()` for its port.
+        # A simulator that needs a port could use `5000 + ringrl.env_index()`.
         with Path(f"simulator-{ringrl.env_index()}.log").open("w") as log:
             self.simulator = subprocess.Popen(
                 [sys.executable, "-c", SIMULATOR],

@@ -1,4 +1,4 @@
-"""An environment with its own settings, and a network of one's own.
+"""A custom environment that takes arguments, trained with a custom encoder.
 
     python examples/corridor.py
     ringrl train --env examples/corridor.py:Corridor --env-kwargs '{"length": 12}' \\
@@ -12,7 +12,7 @@ import ringrl
 
 
 class Corridor(gymnasium.Env):
-    """The agent starts at one end, and every step until it reaches the other costs a little."""
+    """The agent starts at one end, and pays a small penalty per step until it reaches the other."""
 
     action_space = gymnasium.spaces.Discrete(2)
 
@@ -31,7 +31,7 @@ class Corridor(gymnasium.Env):
 
 
 class Encoder(nn.Sequential):
-    """From a batch of observations to a batch of features. The agent adds its own head."""
+    """Maps a batch of observations to a batch of features. The agent adds its own head."""
 
     def __init__(self, observation_space):
         super().__init__(nn.Embedding(observation_space.n, 32), nn.Linear(32, 32), nn.ReLU())
@@ -43,4 +43,4 @@ if __name__ == "__main__":
     )
 
     policy = ringrl.load_policy(run.dir, encoder=Encoder)
-    print("The action at each place:", [policy(position) for position in range(5)])
+    print("The action at each position:", [policy(position) for position in range(5)])

@@ -1,6 +1,6 @@
 """A slow environment: it replays a CSV file at 8 steps a second, as a live feed would.
 
-Its time goes on waiting, so there can be many more actors than cores:
+It spends its time waiting, so there can be many more actors than cores:
 
     ringrl train --env examples/csv_sensor.py:Greenhouse --actors 16 --time 10m
 """
@@ -24,7 +24,7 @@ class Greenhouse(gymnasium.Env):
         path = path or Path(__file__).with_name("greenhouse.csv")
         self.readings = np.genfromtxt(path, delimiter=",", names=True, encoding="utf-8-sig")
         self.step_s = 1 / steps_per_s
-        self.row = 7 * ringrl.env_index()  # each copy begins somewhere else
+        self.row = 7 * ringrl.env_index()  # Each copy starts at a different row.
 
     def reset(self, *, seed=None, options=None):
         self.steps = 0

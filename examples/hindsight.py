@@ -1,4 +1,4 @@
-"""Reaching a goal that random play hardly ever finds, by learning from the goals that it did."""
+"""Hindsight replay on bit flipping, where random play almost never reaches the goal."""
 
 import gymnasium
 import numpy as np

@@ -7,7 +7,7 @@ import ringrl
 
 
 class Workshop(gymnasium.Env):
-    observation_space = spaces.Discrete(3)  # the job, which has its own tool and force
+    observation_space = spaces.Discrete(3)  # Each job needs its own tool and force.
     action_space = spaces.Dict(tool=spaces.Discrete(3), force=spaces.Box(0, 4, (1,)))
 
     def reset(self, *, seed=None, options=None):

@@ -34,6 +34,6 @@ class Market(gym.Env):
 
 def write_sample_prices(folder, years=range(2021, 2025)):
     folder.mkdir()
-    for year in years:  # unlike real ones, these have trends that last some days
+    for year in years:  # Unlike real prices, these have trends that last several days.
         changes = pd.Series(np.random.default_rng(year).normal(size=365)).ewm(alpha=0.3).mean()
         pd.DataFrame({"close": 100 + changes.cumsum()}).to_csv(folder / f"{year}.csv", index=False)

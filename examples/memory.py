@@ -1,4 +1,4 @@
-"""A task that needs memory: a cue shows once, and three steps later it has to be named."""
+"""A task for a recurrent agent: it sees a cue once, and must name it three steps later."""
 
 import gymnasium
 
@@ -6,7 +6,7 @@ import ringrl
 
 
 class Cue(gymnasium.Env):
-    observation_space = gymnasium.spaces.Discrete(3)  # either cue, or a blank
+    observation_space = gymnasium.spaces.Discrete(3)  # Two cues and a blank.
     action_space = gymnasium.spaces.Discrete(2)
 
     def reset(self, *, seed=None, options=None):
@@ -22,4 +22,4 @@ class Cue(gymnasium.Env):
 if __name__ == "__main__":
     agent = ringrl.DQN(recurrent="lstm", sequence_length=4, burn_in=2, hidden=(32,), n_step=2)
     run = ringrl.train(env=Cue, algo=agent, steps=4_000, run_dir="runs/memory")
-    print(ringrl.evaluate(run, env=Cue)["mean_return"])  # 1, where no memory gives 0.5
+    print(ringrl.evaluate(run, env=Cue)["mean_return"])  # 1, against 0.5 without the LSTM.

@@ -1,5 +1,7 @@
-"""One agent trades its way through prices/*.csv, and is judged on the last file, which it never
-trains on. This runs as a script, or pasted into a notebook. It needs pandas."""
+"""Trains one agent on each of prices/*.csv in turn, and evaluates it on the last, held-out file.
+
+It runs as a script or pasted into a notebook, and needs pandas.
+"""
 
 from pathlib import Path
 
@@ -34,5 +36,5 @@ for prices in later:  # a resume keeps the weights, optimizer, statistics, sched
     run = ringrl.train(**task, **until, env_kwargs={"prices": prices}, resume=True)
 
 print(pd.DataFrame(run.history("evaluations")).tail())
-policy = ringrl.load_policy(run.dir)  # the best one on the held-out file
+policy = ringrl.load_policy(run.dir)  # This is the policy that did best on the held-out file.
 print("Profit per episode:", ringrl.evaluate(policy, Market(held_out))["mean_return"])

@@ -1,4 +1,4 @@
-"""A simulator that steps many environments at once. Each actor makes one."""
+"""Trains on a vector environment, which steps many copies at once. Each actor makes one."""
 
 import gymnasium
 
