@@ -91,7 +91,7 @@ def test_a_single_environment_that_resets_itself_gives_its_final_observation():
 
 
 class Clocks(gymnasium.vector.VectorEnv):
-    """Two clocks that count to 3 and to 4. Their real autoreset mode may differ from the declared one."""
+    """Two clocks that count to 3 and to 4. They may declare the wrong autoreset mode."""
 
     num_envs, single_observation_space, single_action_space = 2, TIME, Discrete(2)
 

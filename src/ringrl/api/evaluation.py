@@ -8,7 +8,6 @@ from dataclasses import replace
 from typing import Any
 
 import gymnasium
-import torch
 
 from ringrl.actors.evaluation import Played, play_episodes
 from ringrl.actors.playing import Player, environment_seeds, seed_process
@@ -17,12 +16,12 @@ from ringrl.api.trained_policy import StoredRun, TrainedPolicy
 from ringrl.core.config import Flags
 from ringrl.core.errors import RefusedError, RingrlWarning
 from ringrl.core.specs import first_difference
+from ringrl.core.system import global_generators
 from ringrl.core.user_code import generators, pickled_arguments
 from ringrl.core.user_code.loading import with_absolute_path
 from ringrl.envs import registrations
 from ringrl.envs.batched import Environments
 from ringrl.envs.interfaces import host
-from ringrl.envs.random_play import keeping_global_generators
 from ringrl.envs.sources import EnvFlags, EnvSource
 from ringrl.envs.wrappers import layers
 from ringrl.storage.run_folder import RunFolder
@@ -63,11 +62,7 @@ def evaluate(
         | {"max_episode_steps": max_episode_steps, "eval_max_steps": eval_max_steps}
         | {"seed": seed, "eval_episodes": episodes}
     )
-    with (
-        pickled_arguments.providing(arguments.objects),
-        keeping_global_generators(),
-        torch.random.fork_rng(devices=[]),
-    ):
+    with pickled_arguments.providing(arguments.objects), global_generators.preserved():
         evaluation = Evaluation(policy._run, given, in_script=True)
         with evaluation.borrowing(env) if is_made else evaluation.making() as environments:
             return evaluation.play(Player(environments, policy._policy, policy._history))

@@ -1,11 +1,11 @@
 """Reproducible random play, for checks that compare two rollouts."""
 
-import contextlib
 import random
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator
 
 import numpy as np
 
+from ringrl.core.system import global_generators
 from ringrl.envs.batched import Environments
 
 
@@ -15,7 +15,7 @@ def play_randomly(environments: Environments, steps: int) -> Generator[None, Non
     Some environments use the global generators, so those are seeded too. They are restored when the
     iterator is exhausted or closed.
     """
-    with keeping_global_generators():
+    with global_generators.preserved():
         random.seed(0)
         np.random.seed(0)
         rng = np.random.default_rng(0)
@@ -36,14 +36,3 @@ def outcomes_of_play(
         outcomes.append(environments.observations.tobytes() + environments.rewards.tobytes())
         between()
     return outcomes
-
-
-@contextlib.contextmanager
-def keeping_global_generators() -> Iterator[None]:
-    """Restores the global generators of Python and NumPy on exit."""
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)

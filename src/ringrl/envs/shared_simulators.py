@@ -4,8 +4,9 @@ import contextlib
 from collections.abc import Iterator
 
 from ringrl.core.errors import RefusedError
+from ringrl.core.system import global_generators
 from ringrl.envs.batched import Environments
-from ringrl.envs.random_play import keeping_global_generators, outcomes_of_play, play_randomly
+from ringrl.envs.random_play import outcomes_of_play, play_randomly
 
 _STEPS = 8
 
@@ -19,10 +20,10 @@ def require_independent(first: Environments, second: Environments, simulator: st
         return
 
     def step_other(other: Iterator[None]) -> None:
-        with keeping_global_generators():
+        with global_generators.preserved():
             next(other)
 
-    with keeping_global_generators(), contextlib.closing(play_randomly(second, _STEPS)) as other:
+    with global_generators.preserved(), contextlib.closing(play_randomly(second, _STEPS)) as other:
         in_turn = outcomes_of_play(first, _STEPS, between=lambda: step_other(other))
     if in_turn != alone:
         raise RefusedError(
