@@ -1,8 +1,8 @@
-"""An algorithm of one's own, through the same interface as ringrl's: soft Q-learning.
+"""Soft Q-learning, written from scratch on the `ringrl.Algorithm` interface.
 
     ringrl train --algo examples/own_algorithm.py:SoftQ --set temperature=0.1
 
-Unlike a loop of one's own, it runs in a learner process that ringrl can restart.
+Unlike own_loop.py, it runs in a learner process that ringrl can restart.
 """
 
 import copy
@@ -16,7 +16,7 @@ import ringrl
 
 @dataclass(frozen=True)
 class SoftQ(ringrl.Algorithm):
-    """Its fields are the keys of --set."""
+    """The fields of this class are the keys of --set."""
 
     lr: float = 1e-3
     gamma: float = 0.99
@@ -57,6 +57,7 @@ class Trainer(nn.Module):
         self.acting_network, self.target = network, copy.deepcopy(network)
         self.optimizer = torch.optim.Adam(network.parameters(), settings.lr)
 
+    @ringrl.capture  # The update is compiled, and checked against this code now and then.
     def update(self, batch):
         step, temperature = batch.transitions(self.settings.gamma), self.settings.temperature
         with torch.no_grad():
@@ -72,7 +73,7 @@ class Trainer(nn.Module):
             slow.data.lerp_(fast.data, 0.02)
         return ringrl.Update(priorities=None, metrics={"loss": loss.detach()})
 
-    # A checkpoint holds the trainer's state_dict. These two put the optimizer in it.
+    # A checkpoint holds the trainer's state_dict. These two methods add the optimizer to it.
     def get_extra_state(self):
         return self.optimizer.state_dict()
 

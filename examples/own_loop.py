@@ -23,7 +23,7 @@ def make_network(observation_space, action_space):
 
 
 def act(network, inputs):
-    """Runs in the actors, on a batch of observations."""
+    """Chooses epsilon-greedy actions for a batch of observations. This runs in the actors."""
     values = network(inputs.observations)
     epsilon = 0 if inputs.evaluation else max(1 - inputs.env_steps / 8_000, 0.02)
     exploring = torch.rand(len(values), 1) < epsilon
@@ -34,10 +34,11 @@ with ringrl.Learner(
     env="CartPole-v1", network=make_network, act=act, n_step=5, stop_return=150, steps=100_000
 ) as learner:
     online, target = learner.network, copy.deepcopy(learner.network)
-    optimizer = torch.optim.Adam(online.parameters(), lr=1e-3, fused=True)
+    optimizer = torch.optim.Adam(online.parameters(), lr=1e-3)
     learner.checkpoint(target=target, optimizer=optimizer)
 
-    for batch in learner.transitions(gamma=0.99):
+    @ringrl.capture  # The update is compiled, and checked against this code now and then.
+    def update(batch):
         with torch.no_grad():
             targets = batch.rewards + batch.discounts * target(batch.next_observations).amax(1)
         values = online(batch.observations).gather(1, batch.actions[:, None]).squeeze(1)
@@ -45,7 +46,10 @@ with ringrl.Learner(
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
-        learner.log(loss=loss)
+        return loss
+
+    for batch in learner.transitions(gamma=0.99):
+        learner.log(loss=update(batch))
         if learner.updates % 100 == 0:
             target.load_state_dict(online.state_dict())
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from ringrl.core.version import __version__
 
 if TYPE_CHECKING:
+    from ringrl.accel.function import capture
     from ringrl.agents.dqn import DQN
     from ringrl.agents.muzero.agent import MuZero
     from ringrl.agents.qrdqn import QRDQN
@@ -55,6 +56,7 @@ __all__ = [
     "Transitions",
     "Update",
     "__version__",
+    "capture",
     "env_index",
     "evaluate",
     "load_policy",
@@ -62,8 +64,9 @@ __all__ = [
     "train",
 ]
 
-# Loaded on first use, so that `import ringrl` and `ringrl --help` do not wait for torch.
+# Each name is imported on first use, so `import ringrl` and `ringrl --help` do not wait for torch.
 _HOMES = {
+    "accel.function": ("capture",),
     "agents.dqn": ("DQN",),
     "agents.qrdqn": ("QRDQN",),
     "agents.rainbow": ("Rainbow",),
@@ -85,7 +88,7 @@ _HOMES = {
     "core.specs": ("ArraySpec", "EnvSpec", "ReplaySpec"),
 }
 
-if not TYPE_CHECKING:  # or a type checker would accept any name
+if not TYPE_CHECKING:  # A type checker that saw __getattr__ would accept any name.
 
     def __getattr__(name: str) -> object:
         for module, names in _HOMES.items():

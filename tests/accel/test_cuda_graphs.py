@@ -1,5 +1,5 @@
 """What can be checked of CUDA graphs with no GPU. The meta device stands for one: it has no values
-to look at, and it is not the CPU. `on_gpu.py` has the checks that need a real one."""
+to look at, and it is not the CPU. `tools/gpu` has the checks that need a real one."""
 
 import contextlib
 from dataclasses import replace

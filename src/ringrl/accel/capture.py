@@ -9,6 +9,7 @@ Invariants:
 """
 
 import contextlib
+import contextvars
 import warnings
 from collections.abc import Callable, Collection, Iterator
 from functools import partial
@@ -37,6 +38,10 @@ _CHECKS_AFTER_A_DIFFERENCE = 4
 _CALLS_WORTH_A_CAPTURE = 1000
 """Python state that stayed the same for this many calls is captured again when it changes."""
 _CPU = torch.device("cpu")
+_is_capturing = contextvars.ContextVar("is_capturing", default=False)
+
+is_capturing = _is_capturing.get
+"""Whether this thread is in a call that a `Captured` is watching, compiling or checking."""
 
 
 class Captured:
@@ -44,13 +49,18 @@ class Captured:
     result is valid until the next call. `on_obstacle` hears why the function stays eager, in words
     that complete the sentence "It ..."."""
 
+    _spare_captures = 0
+    """How many times Python state may change early without making the function eager."""
+
     def __init__(
         self,
         function: Callable[[Any], Any],
         device: torch.device = _CPU,
         on_obstacle: Callable[[str], object] = lambda obstacle: None,
         target: Target | None = None,
+        may_keep_results: bool = True,
     ) -> None:
+        self._may_keep_results = may_keep_results
         self._function, self._device, self._on_obstacle = function, device, on_obstacle
         self._target = target or Target.host()
         self.reset()
@@ -77,8 +87,10 @@ class Captured:
     def __call__(self, argument: Any) -> Any:
         if argument is not self._argument:
             self.reset(argument)
-        if self._python_state and (path := self._python_state.changed()):
-            if self._calls < _CALLS_WORTH_A_CAPTURE:
+        if path := self._changed_state():
+            self._spare_captures -= self._calls < _CALLS_WORTH_A_CAPTURE
+            if self._spare_captures < 0:
+                self._spare_captures = 0
                 self._stay_eager(_changing(path))
             else:
                 self.reset(argument)
@@ -87,7 +99,14 @@ class Captured:
             return self.replay()
         if self._is_eager:
             return self._call()
-        return self._first_call() if self._calls == 1 else self._traced_call()
+        token = _is_capturing.set(True)
+        try:
+            return self._first_call() if self._calls == 1 else self._traced_call()
+        finally:
+            _is_capturing.reset(token)
+
+    def _changed_state(self) -> str | None:
+        return self._python_state.changed() if self._python_state else None
 
     def _first_call(self) -> Any:
         with self._as_before_a_capture(), self._code.watching():
@@ -101,16 +120,17 @@ class Captured:
         try:
             with self._as_before_a_capture():
                 trace, obstacle = self._trace_and_watch(journal)
-            if obstacle:
-                result = trace.value
-            elif self.replay is None:
+            result = trace.value
+            if not obstacle:
+                trace = self._trace_to_replay(trace, journal)
+                obstacle = trace.obstacle or self._difference_from_first(trace)
+            if not obstacle and self.replay is None:
                 doing = "compiled" if self._device == _CPU else "captured"
                 self.replay = self._compile(self._call, trace)
-                self._trace, self._generators = trace, list(journal.generators)
-                result, trace.value = trace.value, None
-            else:
+                self._trace, self._generators, trace.value = trace, list(journal.generators), None
+            elif not obstacle and self.replay is not None:
                 doing = "replayed"
-                result, obstacle = self._check(trace.value, journal, self.replay)
+                result, obstacle = self._check(result, journal, self.replay)
         except Exception as error:
             summary = str(error).strip().partition("\n")[0].rstrip(".")
             obstacle = f"could not be {doing} ({type(error).__name__}: {summary})"
@@ -126,12 +146,11 @@ class Captured:
 
     def _trace_and_watch(self, journal: Journal) -> tuple[Trace, str | None]:
         """One eager call. Also gives the reason why no replay can stand for it, if there is one."""
-        roots = {"self": self._function, "the argument": self._argument}
-        before, self._code = PythonState(roots, self._code), CodeRun()
+        before, self._code = self._read_state(), CodeRun()
         with self._code.watching():
-            trace = Trace(self._call, journal)
-        path, outputs = before.changed_by_call()
-        self._python_state = state = PythonState(roots, self._code, outputs)
+            trace = self._record(journal)
+        path, outputs = before.changed_by_call(self._may_keep_results)
+        self._python_state = state = self._read_state(outputs)
         if trace.obstacle:
             return trace, trace.obstacle
         if path:
@@ -140,9 +159,23 @@ class Captured:
             return trace, f"calls {self._code.impure_call}, which may give another value each time"
         if state.hidden:
             return trace, f"uses state that cannot be shown to stay the same ({state.hidden})"
-        if self._trace and (self._trace.calls, self._trace.result) != (trace.calls, trace.result):
-            return trace, "does not do the same from one call to the next"
         return trace, None
+
+    def _read_state(self, outputs: frozenset[object] = frozenset()) -> PythonState:
+        roots = {"self": self._function, "the argument": self._argument}
+        return PythonState(roots, self._code, outputs)
+
+    def _record(self, journal: Journal) -> Trace:
+        return Trace(self._call, journal)
+
+    def _trace_to_replay(self, trace: Trace, journal: Journal) -> Trace:
+        """A subclass may replay another form of the call than the one that has just been traced."""
+        return trace
+
+    def _difference_from_first(self, trace: Trace) -> str | None:
+        if self._trace and (self._trace.calls, self._trace.result) != (trace.calls, trace.result):
+            return "does not do the same from one call to the next"
+        return None
 
     def _compile(self, call: Callable[[], Any], trace: Trace) -> Callable[[], Any]:
         if self._device.type == "cuda":

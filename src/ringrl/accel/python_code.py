@@ -20,6 +20,8 @@ _PURE = {
 """What a C function of these packages gives depends only on its arguments."""
 _REPORTING = {"logging", "warnings", "importlib", "_frozen_importlib"}
 """These read clocks and files, but give nothing of that to their caller."""
+_STATEFUL = ("ringrl.api.", "ringrl.buffer.", "ringrl.sb3")
+"""ringrl's own modules that do more than tensor work, such as logging and sampling."""
 _LOOKING_UP_BY_TEXT = {"getattr", "vars", "__dict__", "attrgetter", "globals"}
 
 
@@ -98,6 +100,8 @@ class CodeRun:
                 self._importing = frame
             elif not is_machinery(_module_of(frame)):
                 self.codes[id(code)] = code, frame.f_globals, _concern_of(frame)
+                if _module_of(frame).startswith(_STATEFUL):
+                    self.impure_call = self.impure_call or f"ringrl's {code.co_qualname}"
         elif event == "c_call" and _works_for_user(frame) and is_impure(function):
             self.impure_call = self.impure_call or name_of(function)
 

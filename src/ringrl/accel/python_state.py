@@ -29,6 +29,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ringrl.accel.obstacles import is_plain
 from ringrl.accel.python_code import CodeRun, Concern, is_impure, is_library, is_machinery, name_of
 
 _VALUES = (type(None), int, float, complex, str, bytes, range, slice, Enum, np.generic, np.dtype)
@@ -48,6 +49,8 @@ _TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 _DEEPEST_COMPARED = 4
 _MISSING = object()
+_UNREADABLE = (AttributeError, LookupError, ValueError, RuntimeError)
+"""Reading a value raises one of these if the value is gone."""
 
 
 class _Entry(NamedTuple):
@@ -63,40 +66,73 @@ class _Entry(NamedTuple):
 
 class PythonState:
     def __init__(
-        self, roots: Mapping[str, Any], code: CodeRun, outputs: frozenset[object] = frozenset()
+        self,
+        roots: Mapping[str, Any],
+        code: CodeRun,
+        unguarded: frozenset[object] = frozenset(),
+        is_strict: bool = False,
     ) -> None:
-        """`outputs` are the places that the function overwrites before it reads them."""
-        walk = _Walk(code)
+        """`unguarded` holds the places that may change between calls, such as those that the
+        function overwrites before it reads them.
+
+        `is_strict` is for a user's own loop, which may change anything between calls. The guards
+        then also cover what libraries read, functions, and each tensor's address."""
+        walk = _Walk(code, is_strict)
         for name, root in roots.items():
-            walk.add(name, root, Concern.NONE)
+            walk.add(name, root, Concern.CONSTANT if is_strict else Concern.NONE)
         for scope, name, concern in code.globals_read():
             walk.follow(name, scope, name, partial(scope.get, name, _MISSING), concern)
         walk.run()
         self.hidden = walk.hidden
         """The path to an object whose state cannot be read, such as a generator."""
+        self.tensors: list[Tensor] = [x for x in walk.found(Tensor) if is_plain(x)]
+        self.modules: list[nn.Module] = walk.found(nn.Module)
+        self.optimizers: list[torch.optim.Optimizer] = walk.found(torch.optim.Optimizer)
+        self._paths = walk.paths
+        self._guarded_tensors = self.tensors if is_strict else []
+        self._tensor_facts = _tensor_facts(self._guarded_tensors)
         self._entries = walk.entries
         self._numpy_state = _numpy_state()
         self._guards = [
             entry
             for entry in walk.entries
-            if entry.concern is Concern.CONSTANT and entry.place not in outputs
+            if (is_strict or entry.concern is Concern.CONSTANT) and entry.place not in unguarded
         ]
         self._reads = [entry.read for entry in self._guards]
         self._values = [entry.value for entry in self._guards]
 
     def changed(self) -> str | None:
         """The path to a value that has changed between calls. This runs before each replay."""
-        if not self._reads or all(map(operator.is_, map(_read, self._reads), self._values)):
-            return None
+        if self._guarded_tensors and (path := self._changed_tensor()):
+            return path
+        try:
+            if all(map(operator.is_, map(operator.call, self._reads), self._values)):
+                return None
+        except _UNREADABLE:
+            pass
         return next((e.path for e in self._guards if not _is_equal(e.value, _read(e.read))), None)
 
-    def changed_by_call(self) -> tuple[str | None, frozenset[object]]:
+    def _changed_tensor(self) -> str | None:
+        """The path to a tensor that has been given other memory, frozen or unfrozen."""
+        facts = _tensor_facts(self._guarded_tensors)
+        for name, old, new in zip(
+            ("data", "requires_grad"), self._tensor_facts, facts, strict=True
+        ):
+            if old != new:
+                tensor = self._guarded_tensors[list(map(operator.eq, old, new)).index(False)]
+                return f"{self._paths[id(tensor)]}.{name}"
+        return None
+
+    def changed_by_call(self, may_keep_results: bool) -> tuple[str | None, frozenset[object]]:
         """The path to a value that the call since has changed, and the places where it has only
         left a result. If it reads such a result in its next call, its trace shows that."""
+        if path := self._changed_tensor():
+            return path, frozenset()
         outputs = set[object]()
         for entry in self._entries:
             if not _is_equal(entry.value, value := _read(entry.read)):
-                if not (entry.may_be_replaced and _is_alike(entry.value, value)):
+                may_differ = may_keep_results and entry.may_be_replaced
+                if not (may_differ and _is_alike(entry.value, value)):
                     return entry.path, frozenset()
                 outputs.add(entry.place)
         return "np.random" if _numpy_state() != self._numpy_state else None, frozenset(outputs)
@@ -105,8 +141,11 @@ class PythonState:
 class _Walk:
     """Breadth first, so that each value is named by its shortest path."""
 
-    def __init__(self, code: CodeRun) -> None:
+    def __init__(self, code: CodeRun, is_strict: bool) -> None:
         self.entries: list[_Entry] = []
+        self.paths: dict[int, str] = {}
+        """The shortest path to each object, by the object's id."""
+        self._is_strict = is_strict
         self.hidden: str | None = None
         self._code, self._names, self._reads_any_name = code, code.names(), code.computes_names()
         self._runs_users_code = bool(code.users_names())
@@ -117,7 +156,11 @@ class _Walk:
     def add(self, path: str, value: Any, concern: Concern) -> None:
         if not isinstance(value, _VALUES) and (id(value), concern) not in self._seen:
             self._seen[id(value), concern] = value
+            self.paths.setdefault(id(value), path)
             self._waiting.append((path, value, concern))
+
+    def found(self, kind: type) -> list[Any]:
+        return list({id(x): x for x in self._seen.values() if issubclass(type(x), kind)}.values())
 
     def follow(
         self,
@@ -131,7 +174,7 @@ class _Walk:
         value = _read(read)
         # Methods and imports are too many to look at before each replay. A later check sees them.
         is_definition = isinstance(owner, type) or key == path
-        if concern and not (is_definition and isinstance(value, _DEFINITIONS)):
+        if self._is_strict or (concern and not (is_definition and isinstance(value, _DEFINITIONS))):
             entry = _Entry(path, (id(owner), key), read, value, concern, may_be_replaced)
             self.entries.append(entry)
         self.add(path, value, concern)
@@ -144,6 +187,7 @@ class _Walk:
         kind = type(value)
         home = value.__name__ if isinstance(value, ModuleType) else str(kind.__module__)
         if is_machinery(home) or (isinstance(value, ModuleType) and is_library(home)):
+            self.add(path, _own_attributes(value).get("__wrapped__"), concern)  # ringrl.capture's
             return
         if isinstance(value, torch.jit.ScriptModule):
             self.hidden = self.hidden or f"`{path}`, a TorchScript module"
@@ -167,6 +211,10 @@ class _Walk:
         elif isinstance(value, Tensor):
             for name in _TENSOR_HOOKS:
                 self.add(f"{path}.{name}", getattr(value, name), Concern.NONE)
+                if self._is_strict and value.requires_grad:
+                    self.follow(
+                        f"{path}.{name}", value, name, partial(getattr, value, name), concern
+                    )
         elif isinstance(value, (dict, MappingProxyType, *_COLLECTIONS)):
             self._items(path, value, concern)
         elif isinstance(value, weakref.ref):
@@ -185,6 +233,8 @@ class _Walk:
         tables = [(_own_attributes(owner), True)]
         if isinstance(owner, nn.Module):
             tables += [(vars(owner).get(name, {}), False) for name in _MODULE_TABLES]
+            if self._is_strict and (layers := vars(owner).get("_modules")):
+                self._has_length(f"the layers of {path}", layers, Concern.NONE)
         reads = {
             name: (partial(table.get, name, _MISSING), may_be_replaced)
             for table, may_be_replaced in tables
@@ -224,7 +274,7 @@ class _Walk:
         elif isinstance(items, set) or all(isinstance(value, _VALUES) for value in values):
             self._holds(path, items, partial(operator.eq, items, items.copy()), concern)
         else:
-            self._holds(path, items, lambda: len(items) == len(values), concern)
+            self._has_length(path, items, concern)
             for index, key in enumerate(list(items) if is_mapping else range(len(values))):
                 name = f"{path}[{key if isinstance(key, str) else index!r}]"
                 read = partial(items.get if is_mapping else items.__getitem__, key)
@@ -237,14 +287,22 @@ class _Walk:
             self._holds(path, value, lambda: _state_in_c(value) == state, Concern.CONSTANT)
 
     def _holds(self, path: str, owner: object, test: Callable[[], bool], concern: Concern) -> None:
-        if concern:
+        if concern or self._is_strict:
             self.entries.append(_Entry(path, (id(owner), None), test, True, concern))
+
+    def _has_length(self, path: str, items: Any, concern: Concern) -> None:
+        length = len(items)
+        self._holds(path, items, lambda: len(items) == length, concern)
+
+
+def _tensor_facts(tensors: list[Tensor]) -> tuple[list[Any], list[Any]]:
+    return list(map(Tensor.data_ptr, tensors)), [tensor.requires_grad for tensor in tensors]
 
 
 def _read(read: Callable[[], Any]) -> Any:
     try:
         return read()
-    except (AttributeError, LookupError, ValueError, RuntimeError):  # it is gone, or has no value
+    except _UNREADABLE:
         return _MISSING
 
 

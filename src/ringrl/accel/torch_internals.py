@@ -1,8 +1,9 @@
 """All that ringrl takes from torch without a promise that it stays."""
 
+import contextlib
 import ctypes
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -46,6 +47,18 @@ def same_generator(one: Any, other: Any) -> bool:
     return bool(one._cdata == other._cdata)
 
 
+@contextlib.contextmanager
+def distributions_unvalidated() -> Iterator[None]:
+    """`torch.distributions` validates its arguments by reading their values from Python."""
+    base = torch.distributions.Distribution
+    before = base._validate_args
+    base.set_default_validate_args(False)
+    try:
+        yield
+    finally:
+        base.set_default_validate_args(before)
+
+
 def openmp_functions() -> dict[str, int]:
     """Their addresses in torch's own thread pool, if it is OpenMP's. Those threads spin between
     torch's kernels, so the threads of another pool would have to fight them for cores.
@@ -67,6 +80,8 @@ def what_is_missing() -> str | None:
             torch.Tensor.zero_(_PROBE)
         openmp_functions()
         same_generator(torch.default_generator, torch.default_generator)
+        with distributions_unvalidated():
+            pass
     except (ImportError, AttributeError, TypeError) as error:
         return str(error)
     return None

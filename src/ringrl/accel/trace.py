@@ -1,7 +1,7 @@
 """Running an update while noting each operator that it calls, and the memory that each touches."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -21,9 +21,18 @@ _ATEN = torch.ops.aten
 class Trace(TorchFunctionMode):
     """Two traces have equal `calls` if they did the same to the same persistent tensors."""
 
-    def __init__(self, function: Callable[[], Any], journal: Journal | None = None) -> None:
-        """The journal learns of all that the function changes, even if that then raises."""
+    def __init__(
+        self,
+        function: Callable[[], Any],
+        journal: Journal | None = None,
+        excused: Iterable[Tensor] = (),
+    ) -> None:
+        """The journal records everything that the function changes, even if the function raises.
+
+        An operator on one of the `excused` tensors is neither recorded nor an obstacle. Such a
+        trace must not be replayed."""
         super().__init__()
+        self._excused = set(map(id, excused))
         self.calls: list[Call] = []
         self.obstacle: str | None = None
         """Why a replay might not do what the function would. Completes "It ..."."""
@@ -74,12 +83,13 @@ class Trace(TorchFunctionMode):
 
     def _run_and_note(self, op: Any, arguments: Any, keywords: Any) -> Any:
         inputs = find_nested(Tensor, (arguments, keywords))
-        self._meet(obstacles.on_any_device(op, arguments, inputs))
+        if not (is_excused := not self._excused.isdisjoint(map(id, inputs))):
+            self._meet(obstacles.on_any_device(op, arguments, inputs))
         written = find_nested(Tensor, changed_arguments(op, arguments, keywords))
         for tensor in filter(is_plain, () if torch.Tag.inplace_view in op.tags else written):
             if self._is_persistent(tensor):
                 self._journal.before_writing(self._view(tensor), tensor)
-        if self.obstacle or op.namespace == "profiler":
+        if self.obstacle or is_excused or op.namespace == "profiler":
             for tensor in filter(is_plain, inputs):
                 self._view(tensor)  # or a view of it would be taken for a new temporary
             result = op(*arguments, **keywords)

@@ -240,7 +240,7 @@ class Call:
 Step = Loop | Call
 
 
-def lasting_buffers(calls: list[Call], result: Any) -> list[Buffer]:
+def persistent_buffers(calls: list[Call], result: Any) -> list[Buffer]:
     """Those of a trace that are no temporaries, in the order of their first use."""
     views = [view for call in calls for view in call.loads] + find_nested(View, result)
     return list({view.buffer: None for view in views if view.buffer.storage is not None})

@@ -8,7 +8,7 @@ import torch
 from ringrl.accel.compiler.arena import plan_arena
 from ringrl.accel.compiler.forks import with_forks
 from ringrl.accel.compiler.fusion import fuse
-from ringrl.accel.compiler.loops import Buffer, Call, Step, View, find_nested, lasting_buffers
+from ringrl.accel.compiler.loops import Buffer, Call, Step, View, find_nested, persistent_buffers
 from ringrl.accel.compiler.lowering import Lowering
 from ringrl.accel.compiler.schedule import Target
 from ringrl.accel.compiler.trimming import narrowed, peeled
@@ -16,7 +16,7 @@ from ringrl.accel.compiler.trimming import narrowed, peeled
 
 class Plan:
     def __init__(self, calls: list[Call], result: Any, target: Target) -> None:
-        self.target, self.lasting = target, lasting_buffers(calls, result)
+        self.target, self.lasting = target, persistent_buffers(calls, result)
         lowering = Lowering(target)
         for call in calls:
             lowering.add(call)

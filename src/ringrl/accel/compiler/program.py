@@ -10,7 +10,7 @@ from llvmlite import binding as llvm
 
 from ringrl.accel.compiler.cache import executable_for
 from ringrl.accel.compiler.linking import Executable, Place, Stage
-from ringrl.accel.compiler.loops import Call, View, lasting_buffers, map_nested
+from ringrl.accel.compiler.loops import Call, View, map_nested, persistent_buffers
 from ringrl.accel.compiler.schedule import Target
 from ringrl.accel.torch_internals import openmp_functions
 
@@ -26,7 +26,7 @@ class Program:
         """`result` has views in tuples and dicts. Each run gives the same tensors for them."""
         self._storages: list[Any] = [
             torch.zeros(executable.arena_bytes, dtype=torch.uint8).untyped_storage(),
-            *(buffer.storage for buffer in lasting_buffers(calls, result)),
+            *(buffer.storage for buffer in persistent_buffers(calls, result)),
             *map(_storage_of, executable.constants),
         ]
         self._engine = _load(executable.code)
