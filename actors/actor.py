@@ -82,9 +82,10 @@ class Actor:
 
     def step(self) -> bool:
         """One step of every environment, or a burst, if the learner allows it. Never waits."""
-        allowed = self._sink.has_room() and self._has_weights()
+        steps = self._sink.burst_steps()
+        allowed = steps > 0 and self._has_weights()
         if allowed:
-            self._take_burst()
+            self._take_burst(steps)
         self._sink.commit_if_due(waiting=not allowed)
         return allowed
 
@@ -115,10 +116,10 @@ class Actor:
             self._loader.load(arrays)
         return self._weights.version > 0
 
-    def _take_burst(self) -> None:
+    def _take_burst(self, steps: int) -> None:
         until_s = time.monotonic() + _LOOK_EVERY_S
         try:
-            for _ in range(self._sink.burst_steps()):
+            for _ in range(steps):
                 self._advance()
                 if time.monotonic() >= until_s:
                     break

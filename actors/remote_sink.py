@@ -50,7 +50,8 @@ class RemoteSink:
         return self._fits()
 
     def burst_steps(self) -> int:
-        return 1  # any step's episodes may fill a delivery
+        """Returns 1 at most, since the episodes of any step may fill a delivery."""
+        return int(self.has_room())
 
     def count_episode(
         self, episode_return: float, info: Mapping[str, float], length: int = 1

@@ -1,5 +1,6 @@
 """Where an actor's rows go: into leased blocks, with commits to the learner and limits from it."""
 
+import math
 import time
 from collections.abc import Mapping
 
@@ -58,27 +59,19 @@ class Sink:
         return self._socket.waitable
 
     def has_room(self, *, look: bool = False) -> bool:
-        """Whether the learner allows one more step of every stream."""
-        # A new grant answers a commit, so in between there is little to look for.
-        if look or self._awaits_grant or not self._fits():
-            for grant in self._socket.receive():
-                is_current = grant.learner_epoch >= self._grant.learner_epoch
-                if is_current and grant.actor_epoch == self._epoch:
-                    del self.episodes[: grant.episodes - self._grant.episodes]
-                    self._grant, self._awaits_grant = grant, False
-                    self.writer.hold(grant.leases)
-            return self._fits()
-        return True
+        """Whether the learner allows one more step of every stream. `look` checks for a new grant
+        even if there is room already."""
+        return self._find_room(look) > 0
 
     def burst_steps(self) -> int:
-        """If there is room for one step of every stream, so many may follow each other unasked.
-        They end where a commit would be due."""
-        if not self._has_timers:  # a burst also ends by the clock
+        """The number of steps that every stream may take before the next call, or 0 if the actor
+        must wait. A burst ends where a commit is due."""
+        if (room := self._find_room(look=False)) <= 0:
+            return 0
+        if not self._has_timers:  # a burst also ends by the clock, which a serial run must ignore
             return 1
-        left, uncommitted = self._grant.limit - self.steps, self.steps - self._committed_steps
-        if not self._awaits_grant:
-            left = min(left, max((left - uncommitted) // 2, _LEAST_EARLY_STEPS - uncommitted))
-        return max(min(left // self._streams, self.writer.steps_that_fit()), 1)
+        left = min(self._grant.limit - self.steps, self._steps_until_halfway())
+        return max(min(int(left // self._streams), room), 1)
 
     def count_episode(
         self, episode_return: float, info: Mapping[str, float], length: int = 1
@@ -91,8 +84,7 @@ class Sink:
         if (
             self._committed_at_s is None
             or self.writer.needs_leases
-            # Halfway to the limit, so that the next one arrives before this one is reached.
-            or (uncommitted and (waiting or self._is_halfway(uncommitted)))
+            or (uncommitted and (waiting or self._steps_until_halfway() <= 0))
             or (self._has_timers and time.monotonic() - self._committed_at_s >= every_s)
         ):
             self._commit()
@@ -111,13 +103,29 @@ class Sink:
     def close(self) -> None:
         self._socket.close(self._linger_s)
 
-    def _fits(self) -> bool:
-        return self.steps < self._grant.limit and self.writer.steps_that_fit() > 0
+    def _find_room(self, look: bool) -> int:
+        # A grant answers a commit, so the socket is read only if one is awaited or needed.
+        if not (look or self._awaits_grant) and (room := self._room()) > 0:
+            return room
+        for grant in self._socket.receive():
+            is_current = grant.learner_epoch >= self._grant.learner_epoch
+            if is_current and grant.actor_epoch == self._epoch:
+                del self.episodes[: grant.episodes - self._grant.episodes]
+                self._grant, self._awaits_grant = grant, False
+                self.writer.hold(grant.leases)
+        return self._room()
 
-    def _is_halfway(self, uncommitted: int) -> bool:
-        """A learner that has not answered the last commit has enough to do."""
-        left = self._grant.limit - self.steps
-        return not self._awaits_grant and uncommitted >= max(left, _LEAST_EARLY_STEPS)
+    def _room(self) -> int:
+        """The number of steps of every stream that fit the leased blocks, or 0 at the limit."""
+        return self.writer.steps_that_fit() if self.steps < self._grant.limit else 0
+
+    def _steps_until_halfway(self) -> float:
+        """An actor commits halfway to its limit, so that the next limit arrives in time. It does
+        not while its last commit is unanswered, since the learner then has enough to do."""
+        if self._awaits_grant:
+            return math.inf
+        left, uncommitted = self._grant.limit - self.steps, self.steps - self._committed_steps
+        return max((left - uncommitted) / 2, _LEAST_EARLY_STEPS - uncommitted)
 
     def _commit(self) -> None:
         progress = self.writer.progress()

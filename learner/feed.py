@@ -67,6 +67,7 @@ class DirectFeed:
     def __init__(self, sampler: Sampler) -> None:
         self._sampler = sampler
         self._staging = Staging(sampler.sample, torch.device("cpu"))
+        self.host_memory = sampler.sample.memory
 
     def next_batch(self) -> Batch:
         self._sampler.draw()
@@ -127,6 +128,7 @@ class OverlappedFeed:
         self._streams, self._decoder = streams, decoder
         self._bring_in = decoder.decode if decoder else streams.copy_in
         self._staging = Staging(sample, streams.device, mirrored=True)
+        self.host_memory = sample.memory
         self._buffers = deque(
             _StagingBuffer(sampler, sample.memory.nbytes, streams) for sampler in samplers
         )

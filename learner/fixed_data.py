@@ -1,12 +1,14 @@
-"""A ring that holds one data set whole: a run's demonstrations, or all that an offline run has."""
+"""A ring that holds one whole data set: the demonstrations, or the data of an offline run."""
 
 import contextlib
 import os
 from dataclasses import replace
 from pathlib import Path
 
+from ringrl.core.batch import Batch
 from ringrl.core.errors import RefusedError
 from ringrl.core.specs import EnvSpec, ReplaySpec, RingShape
+from ringrl.learner.data_source import DataSource, SourceContext
 from ringrl.learner.ledger import Ledger
 from ringrl.learner.replay_store import Loader
 from ringrl.shm.layout import LEASES_PER_STREAM, WORD_BYTES, RingLayout, record_dtype
@@ -15,6 +17,24 @@ from ringrl.storage.datasets.reading import read_rows
 
 _USUAL_ROWS, _USUAL_BYTES = 2048, 256 << 10
 _SPARE_BLOCKS = LEASES_PER_STREAM + 1
+
+
+class FixedData(DataSource):
+    """The data source of an offline run. A batch is always due. Each update counts as a step,
+    since schedules, evaluations and curves all go by steps."""
+
+    def next_batch(self) -> Batch:
+        batch = self.feed.next_batch()
+        self._counters.count_update()
+        self.sync_steps()
+        return batch
+
+    def sync_steps(self) -> None:
+        self.ledger.set_env_steps(self._counters.updates)
+
+    def _fill_ring(self, context: SourceContext) -> None:
+        run = self._run
+        fill(self.ledger, Path(run.config.dataset or ""), run.env, run.replay)
 
 
 def ring_for(path: Path, env: EnvSpec, replay: ReplaySpec) -> tuple[RingShape, int]:

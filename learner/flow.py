@@ -22,6 +22,12 @@ FREE_QUOTA_VECTOR_STEPS = 512
 """A commit and a grant list every stream's blocks, so a wide actor must send no more of them."""
 
 
+def updates_between_serving(config: RunConfig) -> int:
+    """The number of updates between message checks, few enough that actors do not stall."""
+    steps_per_update = config.batch_size / config.samples_per_insert
+    return int(BACKLOG_STEPS / 3 / max(steps_per_update, 1))
+
+
 class FlowControl:
     def __init__(
         self, config: RunConfig, env_steps: int, transitions: int = 0, lookahead: int = 1
@@ -38,8 +44,6 @@ class FlowControl:
         backlog = BACKLOG_STEPS if config.device == "cpu" else GPU_BACKLOG_STEPS
         self._backlog_bound = max(backlog, steps_per_update)
         self._shared_quota = max(SHARED_QUOTA_STEPS, 2 * steps_per_update)
-        self.updates_between_serving = int(BACKLOG_STEPS / 3 / max(steps_per_update, 1))
-        """So few that the backlog outlasts them."""
 
     def follow(self, env_steps: int, transitions: int) -> None:
         """`--learning-starts` counts only the steps that can be sampled."""
@@ -57,10 +61,10 @@ class FlowControl:
         return self._backlog_steps(env_steps) > 0
 
     def updates_owed(self, env_steps: int) -> float:
-        """If one update may be made, so many may."""
-        if (ratio := self._config.samples_per_insert) == FREE:
+        """The number of whole updates that the backlog of steps has earned."""
+        if self._config.samples_per_insert == FREE:
             return math.inf
-        return self._backlog_steps(env_steps) * ratio // self._config.batch_size
+        return math.floor(self._updates_until_backlog(0, env_steps))
 
     def may_grant(self, env_steps: int) -> bool:
         if self._config.samples_per_insert == FREE:
@@ -68,9 +72,10 @@ class FlowControl:
         return self._backlog_steps(env_steps) < self._backlog_bound
 
     def updates_until_grant(self, env_steps: int) -> float:
-        ratio = self._config.samples_per_insert
-        excess = 0 if ratio == FREE else self._backlog_steps(env_steps) - self._backlog_bound
-        return excess * ratio / self._config.batch_size if excess > 0 else 0
+        """The number of updates after which the actors may be given new limits."""
+        if self._config.samples_per_insert == FREE:
+            return 0
+        return self._updates_until_backlog(self._backlog_bound, env_steps)
 
     def has_all_steps(self, env_steps: int) -> bool:
         return self._config.steps is not None and env_steps >= self._config.steps
@@ -85,6 +90,10 @@ class FlowControl:
         if self._config.steps is not None:
             steps = min(steps, (self._config.steps - env_steps) / actors)
         return width * max(math.floor(steps / width), 1)
+
+    def _updates_until_backlog(self, backlog_steps: float, env_steps: int) -> float:
+        excess = max(self._backlog_steps(env_steps) - backlog_steps, 0)
+        return excess * self._config.samples_per_insert / self._config.batch_size
 
     def _backlog_steps(self, env_steps: int) -> float:
         return env_steps - self._first_step - self._samples / self._config.samples_per_insert

@@ -42,7 +42,6 @@ class ActorService:
         """Of the actors that have not reached theirs, as far as the learner knows."""
         self.busy_s = 0.0
         """CPU time: an actor that a grant wakes may take this thread's core for a while."""
-        self.is_paused = False
 
     @property
     def count(self) -> int:
@@ -59,24 +58,17 @@ class ActorService:
             self.limits.pop(epoch, None)
             self._counters.episode_counts.by_actor.pop(epoch, None)
 
-    def serve(self) -> None:
+    def serve(self, *, is_paused: bool = False) -> None:
         began_s = time.thread_time()
         self._take_commits()
         env_steps = self._ledger.env_steps
         self._flow.follow(env_steps, self._ledger.transitions)
         # With no complete window the learner cannot work its backlog off: only actors can help.
         is_wanted = self._flow.may_grant(env_steps) or not self._ledger.can_sample
-        is_held = self.is_paused or self._flow.has_all_steps(env_steps)
+        is_held = is_paused or self._flow.has_all_steps(env_steps)
         if self._unanswered and is_wanted and not is_held:
             self._grant(env_steps)
         self.busy_s += time.thread_time() - began_s
-
-    def seal(self) -> None:
-        """Ends the run's writing, so that its last steps become transitions too. Actors may still
-        append to the blocks that this cuts, so no learner may serve them afterwards."""
-        self._ledger.counters["is_sealed"] = 1
-        for epoch in self._ledger.owners():
-            self._ledger.cut(epoch)
 
     def _take_commits(self) -> None:
         for address, commit in self._socket.receive():

@@ -31,8 +31,8 @@ def wait_after(cost_s: float) -> float:
 
 
 class Snapshots:
-    def __init__(self, fd: int, say: Callable[[str], None]) -> None:
-        self._memory, self._say = SnapshotMemory(fd), say
+    def __init__(self, fd: int, warn: Callable[[str], None]) -> None:
+        self._memory, self._warn = SnapshotMemory(fd), warn
         self._next_s = time.monotonic() + _SHORTEST_WAIT_S
         self._has_warned = False
 
@@ -84,8 +84,8 @@ class Snapshots:
         self._memory.clear()  # it would soon be older than the last checkpoint
         if not self._has_warned:
             self._has_warned = True
-            self._say(
-                f"Warning: The learner's state has grown to {format_size(size)}, and there is no "
+            self._warn(
+                f"The learner's state has grown to {format_size(size)}, and there is no "
                 "memory for a copy. If the learner dies, the run goes back to its last checkpoint."
             )
         return False

@@ -127,7 +127,7 @@ class LearnerTurns:
         """Times the trainer alone, cycling through stored batches of the run.
         A single batch would be too fast, because the branch predictor learns its zeros."""
         if self.config.device == "cpu":
-            memory, earlier = self._batch_memory(), itertools.cycle(self._earlier_batches)
+            memory, earlier = self._learner.batch_memory, itertools.cycle(self._earlier_batches)
             torch.set_num_threads(threads)
 
             def update() -> None:
@@ -153,11 +153,8 @@ class LearnerTurns:
         kept = []
         for _ in range(_BARE_BATCHES):
             self._update()
-            kept.append(self._batch_memory().copy())
+            kept.append(self._learner.batch_memory.copy())
         return kept
-
-    def _batch_memory(self) -> Array:
-        return torch.empty(0, dtype=torch.uint8).set_(self._batch.steps.untyped_storage()).numpy()
 
     def _bare_burst(self) -> None:
         for _ in range(_GPU_BURST):

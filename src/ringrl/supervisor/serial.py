@@ -18,7 +18,8 @@ from ringrl.core.system import global_generators, libc
 from ringrl.core.system.process_tree import descendants, end_descendants
 from ringrl.core.system.signals import StopSignals
 from ringrl.core.user_code import generators
-from ringrl.learner.learner import REPORT_EVERY_S, Learner
+from ringrl.learner.learner import Learner
+from ringrl.learner.supervisor_client import REPORT_EVERY_S
 from ringrl.protocol.membership import Membership
 from ringrl.protocol.messages import Evaluate, Progress
 from ringrl.protocol.wire import Message
