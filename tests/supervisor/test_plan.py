@@ -4,6 +4,7 @@ import json
 import re
 import warnings
 from dataclasses import replace
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -13,6 +14,7 @@ from ringrl.accel.compiler.schedule import Target
 from ringrl.core.config import parse_flags
 from ringrl.core.errors import RefusedError
 from ringrl.supervisor.plan import defaults, device
+from ringrl.supervisor.plan.actor_sizing import size_actors
 from ringrl.supervisor.plan.plan import make_plan
 from ringrl.supervisor.serial import call_here
 
@@ -131,7 +133,12 @@ def test_a_validation_environment_turns_evaluation_on(steps, every):
 def test_sac_gets_no_more_environments_than_keep_its_learner_busy(flags, step_s, counts, sac_facts):
     flags = parse_flags({"env": "Pendulum-v1"} | flags)
     values = defaults.before_probe(flags, 16, own_actors=True)
-    facts = replace(sac_facts, step_s=step_s, envs_per_actor=values["envs_per_actor"])
+    job = SimpleNamespace(
+        **{"batch_size": None, "samples_per_insert": None} | values,
+        is_width_given="envs_per_actor" in flags,
+    )
+    sizing = size_actors(job, sac_facts.defaults, step_s, vector_envs=None if step_s else 8)
+    facts = replace(sac_facts, sizing=sizing)
     config = defaults.after_probe(flags, values, facts, 16, own_actors=True)
     assert (config.actors, config.max_actors, config.envs_per_actor) == counts
 

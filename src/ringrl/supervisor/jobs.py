@@ -1,7 +1,7 @@
 """What the fork server can be asked to run, and what comes back."""
 
 import signal
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ringrl.core.config import RunConfig
@@ -52,9 +52,11 @@ class ProbeActor:
     prefill: str | None
     demonstrations: str | None
     dataset: str | None
-    may_narrow: bool
-    """Whether a slow environment should get an actor to itself."""
+    listen: str | None
+    batch_size: int | None = None
+    samples_per_insert: float | None = None
     is_width_given: bool = False
+    """Whether the user passed `--envs-per-actor`."""
     is_brief: bool = False
     """Play as little as possible: the environment failed partway through a longer try."""
     resume: bool = False
@@ -79,6 +81,20 @@ class Device:
     warning: str | None = None
 
 
+@dataclass(frozen=True)
+class ActorSizing:
+    envs_per_actor: int
+    most_actors: int | None = None
+    """The number of actors that keep the learner busy, if the agent wants no more than that."""
+
+
+@dataclass(frozen=True)
+class DataSetSize:
+    ring: RingShape
+    """A ring that holds the whole data set."""
+    transitions: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class ActorFacts:
     env: EnvSpec
@@ -92,15 +108,12 @@ class ActorFacts:
     script_state: dict[str, str]
     raised_sizes: dict[str, float]
     device: Device
-    envs_per_actor: int
+    sizing: ActorSizing
     agents: int
-    step_s: float | None = None
-    """Of one environment. A vector environment has no such time."""
     rows: RowCosts
     private_bytes: int
-    data_ring: RingShape | None = None
-    """For the demonstrations, or the data set."""
-    data_transitions: int = 0
+    data_sets: dict[str, DataSetSize] = field(default_factory=dict)
+    """The size of each data set that the run reads, by its flag's name."""
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ import signal
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 
 from ringrl.core.config import OWN_LOOP, STOP_CRITERIA, Flags, flag_name
 from ringrl.core.errors import RefusedError, RingrlError
@@ -146,10 +145,7 @@ def live_run(
             WeightsWriter(weights_fd, plan.run.weights).publish(weights, env_steps=0)
         del weights
         if not config.resume:
-            folder = RunFolder(
-                config.run_dir
-                or new_run_dir(Path(config.dataset).stem if config.dataset else config.env)
-            )
+            folder = RunFolder(config.run_dir or new_run_dir(plan.data.run_name(config)))
             stack.enter_context(folder.lock())
             folder.require_unused()
         # From here on, a stop waits until there is a checkpoint to resume from.
@@ -242,11 +238,9 @@ def _record_end(run: LiveRun, status: str, error: str | None = None) -> None:
     summary = run.monitor.finish(status, run.reached, error)
     why = f", having reached {flag_name(run.reached)}" if run.reached else ""
     why = ", stopped by a callback" if run.reached == "callback" else why
-    steps = "" if run.spec.config.dataset else f"{summary['env_steps']:,} steps, "
-    lines = [
-        f"{status.capitalize()} after {steps}{summary['updates']:,} "
-        f"updates and {format_duration(summary['elapsed_s'])}{why}."
-    ]
+    counts = run.monitor.plan.data.describe_counts(summary["env_steps"], summary["updates"])
+    duration = format_duration(summary["elapsed_s"])
+    lines = [f"{status.capitalize()} after {counts} and {duration}{why}."]
     if summary["mean_return"] is not None:
         lines.append(f"Mean return of recent training episodes: {summary['mean_return']:.1f}")
     if summary["best_eval_return"] is not None:

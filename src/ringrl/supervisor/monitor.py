@@ -152,7 +152,7 @@ class Monitor:
                 f"begin once --learning-starts {config.learning_starts:,} transitions can be "
                 f"sampled, and there are {self.progress.transitions:,}."
             )
-        if steps and self.training.counts.total == first_episodes and not config.dataset:
+        if steps and self.training.counts.total == first_episodes and self.plan.data.has_actors:
             caveats.append(
                 f"No training episode ended in these {steps:,} steps, so they have no return. "
                 "Train for longer, or end episodes with --max-episode-steps."

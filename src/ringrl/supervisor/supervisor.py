@@ -68,6 +68,7 @@ class Supervisor:
         self._workers = workers
         self._console = console
         self._own_actors = own_actors
+        self._needs_external_actors = run.monitor.plan.data.has_actors and not own_actors
         self._rendezvous = Rendezvous(run, workers, own_actors, self._take_report)
         self._pool = WorkerPool(workers, console, self._note_restart)
         assert run.snapshot_fd is not None
@@ -152,8 +153,7 @@ class Supervisor:
         if self._run.spec.config.ray_address:
             self._pool.add(RAY_DRIVER, RunRole(address, RAY_DRIVER))
         self._run.folder.publish_address(address)
-        expects_actors = not self._own_actors and not self._run.spec.config.dataset
-        if expects_actors or self._run.listening_fd is not None:
+        if self._needs_external_actors or self._run.listening_fd is not None:
             self._console.say(f"Actors join with: {self._join_command()}")
 
     def _step(self) -> None:
@@ -177,7 +177,7 @@ class Supervisor:
             purpose = "the callbacks to catch up"
         elif not self._rendezvous.members(LEARNER) or not progress.is_serving:
             purpose = "the learner to start"
-        elif self._rendezvous.members(ACTOR) or self._own_actors or self._run.spec.config.dataset:
+        elif self._rendezvous.members(ACTOR) or not self._needs_external_actors:
             purpose = "the next step or update"
         else:
             by_ray = "those that Ray places, or " if self._run.spec.config.ray_address else ""

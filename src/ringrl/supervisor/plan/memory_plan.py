@@ -8,6 +8,9 @@ from ringrl.core.quantities import format_size
 from ringrl.core.system.machine import Budget
 from ringrl.shm.snapshot import snapshot_memory_bytes
 
+ADVISED_FRACTION = 0.95
+"""The fraction of the budget that a suggested ring fills. Measurements vary a little, and the
+suggestion should still fit on the next try."""
 _HEAP_MARGIN = 1.1
 _PAGE_TABLE_SHARE = 8 / 4096
 _JOINING_BYTES = 2 << 20  # what a probe lacks: zmq's threads and queues, and the ring's writer

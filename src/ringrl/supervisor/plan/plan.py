@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Protocol
 
-from ringrl.core.config import CORES, FREE, Flags, RunConfig, flag_name
+from ringrl.core.config import CORES, Flags, RunConfig, flag_name
 from ringrl.core.errors import RefusedError
 from ringrl.core.quantities import format_duration, format_size
 from ringrl.core.specs import RunSpec
@@ -19,19 +19,19 @@ from ringrl.shm.weights import weights_memory_bytes
 from ringrl.storage.config_file import REFITTED
 from ringrl.supervisor.jobs import ActorFacts, LearnerFacts, Limits, Probe, ProbeActor, ProbeLearner
 from ringrl.supervisor.plan import defaults
+from ringrl.supervisor.plan.data_plan import DataPlan, choose_data_plan
 from ringrl.supervisor.plan.init_from import with_inherited_network
 from ringrl.supervisor.plan.memory_plan import (
+    ADVISED_FRACTION,
     SETTLING_BYTES,
     MemoryPlan,
     remote_bytes,
     snapshot_bytes,
     with_margin,
 )
-from ringrl.supervisor.plan.ring_sizing import RingSizer, ring_bytes
-from ringrl.supervisor.plan.sizes import Raised, TooLargeError, blame, blaming, raised_sizes
+from ringrl.supervisor.plan.ring_sizing import ring_bytes
+from ringrl.supervisor.plan.sizes import Raised, beyond_ring, blame, blaming, raised_sizes
 
-_ADVISED_SHARE = 0.95
-"""Of the budget. Measurements move a little, and advice should still fit on the next try."""
 _TIGHT_SHARE = 0.5
 
 
@@ -42,6 +42,7 @@ class Caller(Protocol):
 @dataclass(frozen=True)
 class Plan:
     run: RunSpec
+    data: DataPlan
     memory: MemoryPlan
     transitions: int
     """What the ring is expected to hold when full."""
@@ -61,33 +62,21 @@ class Plan:
     def describe(self, *, in_full: bool = False) -> str:
         """Memory takes one line, unless it is tight or `in_full`."""
         config, memory, device = self.run.config, self.memory, self.facts.device
-        ratio = "free" if config.samples_per_insert == FREE else f"{config.samples_per_insert:g}"
         threads = (
             f"the fastest of up to {config.threads}" if config.tune_threads else config.threads
         )
-        remote = f" and up to {config.remote_actors} remote" if config.remote_actors else ""
-        agents = f" of {config.agents} agents" if config.agents > 1 else ""
         remark = f" ({device.remark})" if device.remark else ""
         precision = config.precision + (" with bf16 products" if self.rounds_products else "")
         lines = [
-            f"{config.algo} on {config.env}: actors {config.actors}{remote}, environments each "
-            f"{config.envs_per_actor}{agents}, batch {config.batch_size}, "
-            f"samples per insert {ratio}",
+            self.data.headline(config, self.facts),
             f"Network: {self.facts.network}",
             f"Learner on {device.name}{remark}: {precision}, threads {threads}",
             f"Stops at {_stop_criteria(config)}",
         ]
-        data = f"{self.facts.data_transitions:,} transitions of"
-        if config.dataset:
-            lines[0] = (
-                f"{config.algo} offline, on the {data} {config.dataset}: batch "
-                f"{config.batch_size}. Each update counts as a step"
-            )
-        if config.demonstrations:
-            share = self.run.replay.demonstration_share
+        if demonstrations := self.facts.data_sets.get("demonstrations"):
             lines.append(
-                f"Demonstrations: {share:.0%} of each batch, "
-                f"from the {data} {config.demonstrations}"
+                f"Demonstrations: {self.run.replay.demonstration_share:.0%} of each batch, "
+                f"from the {demonstrations.transitions:,} transitions of {config.demonstrations}"
             )
         if config.script_state:
             lines.append(f"From the calling program: {', '.join(config.script_state)}")
@@ -110,11 +99,11 @@ def make_plan(flags: Flags, call: Caller, *, own_actors: bool = True, host_bytes
         raise RefusedError("--seeds is only for `ringrl train` and ringrl.train. Pass --seed.")
     flags = dict(with_inherited_network(flags))
     cores = flags.pop(CORES, None) or machine.available_cores()
-    values = defaults.before_probe(flags, cores, own_actors=own_actors)
+    data = choose_data_plan(flags)
+    values = defaults.before_probe(flags, cores, own_actors=own_actors, data=data)
     require_ray(values["ray_address"])
     require_trackers(values["track"])
     names = {flag.name for flag in fields(ProbeActor)} & values.keys()
-    may_narrow = "envs_per_actor" not in flags and not values["serial"]
     limits = Limits(
         memory_limit=values["memory_limit"],
         supervisor_pid=os.getpid(),
@@ -123,24 +112,17 @@ def make_plan(flags: Flags, call: Caller, *, own_actors: bool = True, host_bytes
     )
     job = ProbeActor(
         limits=limits,
-        may_narrow=may_narrow,
         is_width_given="envs_per_actor" in flags,
         **{name: values[name] for name in names},
     )
     purpose = f"torch to load, kernels to compile (the first time only) and {job.env} to start"
     facts = call(job, ActorFacts, purpose)
-    config = defaults.after_probe(flags, values, facts, cores, own_actors=own_actors)
+    config = defaults.after_probe(flags, values, facts, cores, own_actors=own_actors, data=data)
 
-    sizer = RingSizer(facts.rows, facts.replay, config.streams)
-    data_ring = facts.data_ring
     raised = facts.raised_sizes | _raised_flag("batch_size", config, facts)
-    if config.dataset and data_ring:
-        ring, data_ring = data_ring, None
-    else:
-        ring = sizer.choose(config.replay_capacity, config.replay_memory)
-        with blaming(raised):
-            if config.batch_size > (transitions := sizer.expected_transitions(ring)):
-                raise _beyond_ring("batch_size", config.batch_size, transitions)
+    with blaming(raised):
+        ring, transitions = data.choose_ring(config, facts)
+    demonstrations = facts.data_sets.get("demonstrations")
     # A large batch is a usual choice, and on a GPU it is starting CUDA that takes time and memory.
     suspects = facts.raised_sizes if config.device == "cpu" else {}
     trial = ProbeLearner(config, facts.env, limits, raised, suspects)
@@ -159,19 +141,18 @@ def make_plan(flags: Flags, call: Caller, *, own_actors: bool = True, host_bytes
         remote_bytes=remote_bytes(
             config, facts.rows.raw_bytes, weights_memory_bytes(facts.weights)
         ),
-        demonstration_bytes=ring_bytes(data_ring) if data_ring else 0,
+        demonstration_bytes=ring_bytes(demonstrations.ring) if demonstrations else 0,
         tracker_bytes=tracker_bytes(config.track),
         snapshot_bytes=snapshot_bytes(config, learner.state_bytes),
         rest_bytes=in_use + SETTLING_BYTES + weights_memory_bytes(facts.weights) * slots // 2,
     )
-    room = memory.room_for_replay(_ADVISED_SHARE)
-    ring_is_ours = not flags.keys() & {"replay_capacity", "replay_memory", "dataset"}
-    if ring_is_cut := not memory.fits and ring_is_ours and room >= sizer.least_bytes:
+    room = memory.room_for_replay(ADVISED_FRACTION)
+    if ring_is_cut := not memory.fits and data.may_cut_ring(flags, config, facts, room):
         config = replace(config, replay_memory=room)
-        ring = sizer.choose(config.replay_capacity, room)
+        with blaming(raised):
+            ring, transitions = data.choose_ring(config, facts)
         memory = replace(memory, replay_bytes=ring_bytes(ring))
 
-    transitions = facts.data_transitions if config.dataset else sizer.expected_transitions(ring)
     config = _fit_learning_starts(config, transitions, given="learning_starts" in flags)
     run = RunSpec(
         config=config,
@@ -180,14 +161,18 @@ def make_plan(flags: Flags, call: Caller, *, own_actors: bool = True, host_bytes
         ring=ring,
         weights=facts.weights,
         working_dir=str(Path.cwd()),
-        demonstrations=data_ring and replace(data_ring, offset=ring_bytes(ring)),
+        demonstrations=replace(demonstrations.ring, offset=ring_bytes(ring))
+        if demonstrations
+        else None,
     )
     raised |= _raised_flag("replay_capacity", config, facts)
-    advice = None if memory.fits else _advise(config, memory, sizer) + blame(raised)
+    advice = None if memory.fits else data.memory_advice(config, facts, memory) + blame(raised)
     defaulted = [key for key in REFITTED if key not in flags]
     warnings = list(_warnings(config, facts))
     rounds = learner.rounds_products
-    return Plan(run, memory, transitions, facts, warnings, ring_is_cut, advice, defaulted, rounds)
+    return Plan(
+        run, data, memory, transitions, facts, warnings, ring_is_cut, advice, defaulted, rounds
+    )
 
 
 def _raised_flag(key: str, config: RunConfig, facts: ActorFacts) -> Raised:
@@ -210,44 +195,12 @@ def _warnings(config: RunConfig, facts: ActorFacts) -> Iterator[str]:
         )
 
 
-def _beyond_ring(key: str, value: int, transitions: int) -> TooLargeError:
-    return TooLargeError(
-        f"{flag_name(key)} {value} is more than the {transitions} transitions that the replay "
-        "buffer holds. Lower it, or raise --replay-capacity or --replay-memory."
-    )
-
-
 def _fit_learning_starts(config: RunConfig, transitions: int, given: bool) -> RunConfig:
     if config.learning_starts <= transitions:
         return config
     if given:
-        raise _beyond_ring("learning_starts", config.learning_starts, transitions)
+        raise beyond_ring("learning_starts", config.learning_starts, transitions)
     return replace(config, learning_starts=transitions)
-
-
-def _advise(config: RunConfig, memory: MemoryPlan, sizer: RingSizer) -> str:
-    if config.dataset:
-        return "Allow the run more memory, or give it a smaller data set or --batch-size."
-    most_actors = min(memory.actors, memory.budget.size // memory.actor_bytes)
-    for actors in range(most_actors, -1 if config.remote_actors else 0, -1):
-        fewer = replace(sizer, streams=replace(config, max_actors=actors).streams)
-        room = replace(memory, actors=actors).room_for_replay(_ADVISED_SHARE) >> 20 << 20
-        if room < fewer.least_bytes or fewer.expected_transitions(
-            fewer.for_bytes(room, None)
-        ) < max(config.batch_size, config.learning_starts):
-            continue
-        room = min(room, (memory.replay_bytes + (1 << 20)) >> 20 << 20)
-        holds = fewer.expected_transitions(fewer.for_bytes(room, config.replay_capacity))
-        flags = f"--replay-memory {room >> 20}MiB"
-        if actors < memory.actors:
-            flags += (
-                f" --actors {actors} --max-actors {actors} --envs-per-actor {config.envs_per_actor}"
-            )
-        return f"Pass {flags} (about {holds:,} transitions), or allow the run more memory."
-    return (
-        "It does not fit even with one actor and a small replay buffer. Allow the run more "
-        "memory, or lower --batch-size or --envs-per-actor."
-    )
 
 
 def _stop_criteria(config: RunConfig) -> str:

@@ -48,7 +48,16 @@ from ringrl.storage.datasets.reading import spec_of_data
 from ringrl.storage.model_file import split_state
 from ringrl.storage.replay_file import RECORDING, ReplayReader
 from ringrl.storage.run_folder import RunFolder
-from ringrl.supervisor.jobs import ActorFacts, LearnerFacts, ProbeActor, ProbeLearner, RowCosts
+from ringrl.supervisor.jobs import (
+    ActorFacts,
+    ActorSizing,
+    DataSetSize,
+    LearnerFacts,
+    ProbeActor,
+    ProbeLearner,
+    RowCosts,
+)
+from ringrl.supervisor.plan.actor_sizing import size_actors
 from ringrl.supervisor.plan.device import choose_device
 from ringrl.supervisor.plan.guard import Guard
 from ringrl.supervisor.plan.ring_sizing import RingSizer
@@ -57,8 +66,6 @@ from ringrl.supervisor.plan.sizes import Raised, raised_sizes
 
 _AS_SETTING = "--set {}={}"
 _PLAY_FOR_S = 1.0
-_SLOW_STEP_S = 0.01
-"""Beside a step this long, batched inference saves nothing, and each copy may cost much."""
 
 
 def probe_actor(job: ProbeActor) -> ActorFacts:
@@ -93,7 +100,7 @@ def _without_playing(job: ProbeActor) -> ActorFacts:
         script_state={},
         raised_sizes=guard.raised,
         device=choose_device(job.device),
-        envs_per_actor=1,
+        sizing=ActorSizing(envs_per_actor=1),
         agents=1,
         rows=RowCosts(raw_bytes=0, typical_bytes=0, rows_per_step=1),
         private_bytes=0,
@@ -135,12 +142,14 @@ def _play(job: ProbeActor) -> ActorFacts:
             # A time limit would make the ring's shape, and so a serial run, depend on the clock.
             patience_s = 0 if job.is_brief else math.inf if job.serial else _PLAY_FOR_S
             rows, step_s = measure_rows(environments, int(begun.argmax()), env, replay, patience_s)
-            count = _envs_per_actor(job, environments, step_s)
+            vector_envs = environments.envs if environments.is_vector else None
+            sizing = size_actors(job, defaults, step_s, vector_envs)
+            count = sizing.envs_per_actor
             streams = count * environments.agents
             sizer = RingSizer(rows, replay, (job.max_actors + job.remote_actors) * streams)
             default_capacity = None if job.replay_memory else defaults.replay_capacity
-            if not job.dataset:
-                sizer.choose(job.replay_capacity or default_capacity, job.replay_memory)
+            # Too small a ring is refused here, before the network is built.
+            sizer.choose(job.replay_capacity or default_capacity, job.replay_memory)
             # The frame stack, as stored and as floats, and the writer's copies.
             stream_bytes, env_bytes = rows.raw_bytes * (6 * replay.history + 3), 0
 
@@ -187,9 +196,8 @@ def _play(job: ProbeActor) -> ActorFacts:
         script_state=source.script_state(),
         raised_sizes=guard.raised,
         device=choose_device(job.device),
-        envs_per_actor=count,
+        sizing=sizing,
         agents=environments.agents,
-        step_s=None if environments.is_vector else step_s,
         rows=rows,
         private_bytes=with_one - before + further + weights_copy,
     )
@@ -205,17 +213,6 @@ def _resumed_with_masks(job: ProbeActor) -> bool | None:
     with contextlib.suppress(RefusedError, OSError), (folder / RECORDING).open("rb") as file:
         return ReplayReader(file, is_recording=True).env.has_action_masks
     return None
-
-
-def _envs_per_actor(job: ProbeActor, environments: Environments, step_s: float) -> int:
-    if not environments.is_vector:
-        return 1 if job.may_narrow and step_s > _SLOW_STEP_S else job.envs_per_actor
-    if job.is_width_given and job.envs_per_actor != environments.envs:
-        raise RefusedError(
-            f"--envs-per-actor is {job.envs_per_actor}, but each actor makes one vector "
-            f"environment, and that has {environments.envs}. Leave the flag out."
-        )
-    return environments.envs
 
 
 def _raised_flags(job: ProbeActor, source: EnvSource) -> Raised:
@@ -317,7 +314,6 @@ def _with_data(facts: ActorFacts, job: ProbeActor) -> ActorFacts:
         guard = Guard(job.limits)
         guard.doing = f"Reading --{key} {path}"
         with guard.watching():
-            ring, transitions = ring_for(Path(path), facts.env, facts.replay)
-        if key != "prefill":
-            facts = replace(facts, data_ring=ring, data_transitions=transitions)
+            size = DataSetSize(*ring_for(Path(path), facts.env, facts.replay))
+        facts = replace(facts, data_sets=facts.data_sets | {key: size})
     return facts

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from ringrl.core.config import flag_name
 from ringrl.core.errors import RefusedError
 
 Raised = dict[str, float]
@@ -15,6 +16,13 @@ _NO_SIZES = ("_steps", "_every", "seed")
 
 class TooLargeError(RefusedError):
     """Something does not fit, and a raised size may be why."""
+
+
+def beyond_ring(key: str, value: int, transitions: int) -> TooLargeError:
+    return TooLargeError(
+        f"{flag_name(key)} {value} is more than the {transitions} transitions that the replay "
+        "buffer holds. Lower it, or raise --replay-capacity or --replay-memory."
+    )
 
 
 def raised_sizes(values: Mapping[str, Any], defaults: Mapping[str, Any], form: str) -> Raised:
