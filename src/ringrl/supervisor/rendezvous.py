@@ -33,6 +33,7 @@ from ringrl.protocol.messages import (
 )
 from ringrl.protocol.wire import MalformedError, OtherVersionError
 from ringrl.supervisor.live_run import LiveRun
+from ringrl.supervisor.processes.worker import Worker
 from ringrl.supervisor.processes.workers import Workers
 
 Report = Progress | Episodes | Saved | Evaluation | Notice | RemoteReport | RemoteLoss
@@ -80,6 +81,7 @@ class Rendezvous:
         self._roles_seen: set[str] = set()
         self._listener = Listener(self.address)
         self._selector.register(self._listener, selectors.EVENT_READ, self._accept)
+        workers.on_exit = self._drain_messages
 
     def members(self, role: str) -> list[Member]:
         return [member for member in self._links.values() if member and member.role == role]
@@ -104,12 +106,6 @@ class Rendezvous:
             if version < adjustments.version and link.send(adjustments.after(version), wait=False):
                 self._adjusted[link] = adjustments.version
 
-    def hear_out(self, pid: int | None) -> None:
-        """Takes all that a process said before it ended. Otherwise it is heard a message a poll."""
-        for link, member in list(self._links.items()):
-            while member and member.pid == pid and link in self._links and link.readable():
-                self._hear(link)
-
     def close(self) -> None:
         """Every member takes this as the end of the run."""
         for link in list(self._links):
@@ -118,13 +114,20 @@ class Rendezvous:
         self._listener.close()
         self._learner_listener.close()
 
+    def _drain_messages(self, worker: Worker) -> None:
+        """Reads all that an ended process had sent. Otherwise a link gives one message a poll, and
+        a learner that finished the run could be restarted before its last report was read."""
+        for link, member in list(self._links.items()):
+            while member and member.pid == worker.pid and link in self._links and link.readable():
+                self._receive(link)
+
     def _accept(self) -> None:
         if (link := self._listener.accept()) is None:
             return
         self._links[link] = None
-        self._selector.register(link, selectors.EVENT_READ, partial(self._hear, link))
+        self._selector.register(link, selectors.EVENT_READ, partial(self._receive, link))
 
-    def _hear(self, link: Link) -> None:
+    def _receive(self, link: Link) -> None:
         try:
             if self._links[link] is None:
                 self._admit(link, link.receive(Join))

@@ -29,7 +29,7 @@ from ringrl.supervisor.jobs import Probe
 from ringrl.supervisor.live_run import LiveRun, live_run
 from ringrl.supervisor.monitor import Monitor
 from ringrl.supervisor.processes.footprint import Family
-from ringrl.supervisor.supervisor import hear_callbacks_out
+from ringrl.supervisor.supervisor import wait_for_callbacks
 
 _MEASURE_EVERY_S = 2.0
 
@@ -65,7 +65,7 @@ def run_serially(
         with live_run(flags, call_here, console, signals, has_callbacks=has_callbacks) as run:
             on_start(run)
             _step_in_turn(run)
-            hear_callbacks_out(run)
+            wait_for_callbacks(run)
     finally:
         end_descendants()  # whatever a simulator started
 

@@ -53,7 +53,7 @@ _LONGEST_ERROR = 2000
 _HOST_LOST = "The program's training loop ended with an error, or was killed."
 
 
-def hear_callbacks_out(run: LiveRun) -> None:
+def wait_for_callbacks(run: LiveRun) -> None:
     """Before the summary is written: a callback that is behind may yet ask to stop."""
     run.monitor.subscriber.catch_up(lambda: run.signals.received is not None)
     if run.monitor.subscriber.wants_stop:
@@ -91,15 +91,15 @@ class Supervisor:
     def run(self) -> None:
         self._add_workers()
         if link := self._monitor.subscriber.link:
-            self._workers.selector.register(link, selectors.EVENT_READ, lambda: self._hear(link))
+            self._workers.selector.register(
+                link, selectors.EVENT_READ, lambda: self._exchange_with_subscriber(link)
+            )
         failure: str | None = "its supervisor met an unexpected error."
         try:
             try:
                 while not self._run.should_stop():
                     self._step()
                     self._workers.poll(_POLL_S)
-                    for worker in self._workers.ended:  # a learner may have ended with the run
-                        self._rendezvous.hear_out(worker.pid)
             except RingrlError:
                 with contextlib.suppress(RingrlError):  # the first failure is the one to report
                     self._stop_learner()
@@ -119,9 +119,9 @@ class Supervisor:
         self._workers.wait_until(
             lambda: not self._workers.running, "the environments to close", CLOSE_PATIENCE_S
         )
-        hear_callbacks_out(self._run)
+        wait_for_callbacks(self._run)
 
-    def _hear(self, link: Link) -> None:
+    def _exchange_with_subscriber(self, link: Link) -> None:
         self._monitor.subscriber.exchange()
         if self._monitor.subscriber.link is None:
             self._workers.selector.unregister(link)
@@ -208,7 +208,7 @@ class Supervisor:
             nonlocal is_last_begun
             subscriber.exchange()
             is_stopped = self._run.signals.received is not None or subscriber.wants_stop
-            if is_stopped or EVALUATOR not in self._workers.running:
+            if is_stopped or not self._workers.has_running(EVALUATOR):
                 return True
             is_last_begun = is_last_begun or self._evaluate_if(evaluations.begin_last)
             return is_last_begun and not evaluations.is_under_way
@@ -244,8 +244,8 @@ class Supervisor:
                     self._console.warn(
                         f"This program {reason}. Nothing can replace it, so a checkpoint is saved."
                     )
-            case Culprit(family, reason) if family.name == LEARNER:
-                self._workers.retire(self._workers.running[LEARNER], reason)
+            case Culprit(family, reason) if family.role == LEARNER:
+                self._workers.retire(self._workers.running[family.name], reason)
             case Culprit(family, reason) if family.name in self._workers.running:
                 self._workers.kill(self._workers.running[family.name], reason, at_fault=True)
             case Culprit(family, reason):
@@ -263,8 +263,8 @@ class Supervisor:
             Family("fork server", "fork_server", server, [server, *pids[None]]),
         ]
         for pid, worker in started.items():
-            role, is_warm = worker.name.split()[0], Stage.WARM in worker.stage
-            families.append(Family(worker.name, role, pid, pids[worker.name], is_warm))
+            is_warm = Stage.WARM in worker.stage
+            families.append(Family(worker.name, worker.role, pid, pids[worker.name], is_warm))
         for tracker in self._monitor.sinks.trackers:
             if tracker.pid:
                 families.append(
@@ -294,18 +294,14 @@ class Supervisor:
 
     def _stop_learner(self) -> None:
         """Has it save a last checkpoint. If it dies first, its successor does."""
-        for name in self._pool.names():
-            if name != LEARNER:
-                self._pool.dismiss(name)
+        self._pool.dismiss_all_but(LEARNER)
 
         def is_done() -> bool:
-            # A link closes only after its last report has been read.
             learner = self._rendezvous.members(LEARNER)
-            if self._monitor.progress.is_last or not (learner or self._pool.names()):
+            if self._monitor.progress.is_last or (self._pool.is_empty and not learner):
                 return True
-            if not learner:
-                self._pool.step()
-            elif learner != self._told_to_stop and self._rendezvous.tell(LEARNER, Stop()):
+            self._pool.step()
+            if learner != self._told_to_stop and self._rendezvous.tell(LEARNER, Stop()):
                 self._told_to_stop = learner
             return False
 
@@ -328,7 +324,7 @@ class Supervisor:
             return
         worker = self._workers.start(SAVER, RunRole(self.address, SAVER))
         self._workers.wait_until(
-            lambda: worker.exit_code is not None and not self._rendezvous.members(LEARNER),
+            lambda: worker.exit_code is not None,
             "a checkpoint of the learner's last snapshot",
         )
         if worker.exit_code:

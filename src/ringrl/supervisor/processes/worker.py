@@ -26,6 +26,8 @@ class Warned:
 @dataclass
 class Worker:
     name: str
+    """The name that the user sees, such as "actor 3"."""
+    role: str
     output_fd: int | None
     heartbeat_words: Array
     started_s: float = field(default_factory=time.monotonic)
@@ -44,7 +46,7 @@ class Worker:
     def stage(self) -> heartbeat.Stage:
         return heartbeat.Stage(int(self.heartbeat_words[heartbeat.STAGES]))
 
-    def listen(self, passed_s: float, step_timeout_s: float) -> tuple[str, bool] | None:
+    def check_heartbeat(self, passed_s: float, step_timeout_s: float) -> tuple[str, bool] | None:
         """If it has been silent for too long: how, and whether that is its own fault."""
         beats = int(self.heartbeat_words[heartbeat.BEATS])
         self._silent_s = self._silent_s + passed_s if beats == self._beats and self.pid else 0.0

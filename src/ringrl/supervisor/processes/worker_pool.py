@@ -49,8 +49,12 @@ class WorkerPool:
         """Its process may end, and gets no successor."""
         self._policies.pop(name, None)
 
-    def names(self) -> list[str]:
-        return list(self._policies)
+    def dismiss_all_but(self, role: str) -> None:
+        self._policies = {k: v for k, v in self._policies.items() if v.job.role == role}
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._policies
 
     def is_on_last_try(self, name: str) -> bool:
         """Whether one more failure with no progress will end the run."""

@@ -28,6 +28,7 @@ from ringrl.supervisor.jobs import (
     Outcome,
     Probe,
     ProbeActor,
+    RunRole,
     Signal,
     Start,
     Started,
@@ -37,6 +38,7 @@ from ringrl.supervisor.processes.worker import Warned, Worker, describe_exit
 CLOSE_PATIENCE_S = 3.0
 """How long environments get to close before their processes are killed."""
 
+_PROBE = "probe"
 _TAIL_BYTES = 8192
 _SHOWING_STACK_S = 0.2
 
@@ -52,8 +54,10 @@ class Workers:
         """For the caller to take from."""
         self.selector = selectors.DefaultSelector()
         """`poll` calls the data of each key that is readable."""
+        self.on_exit: Callable[[Worker], object] = lambda worker: None
+        """Called as soon as a worker is in `ended`."""
         self.step_timeout_s = float("inf")
-        self._listened_s = time.monotonic()
+        self._checked_s = time.monotonic()
 
         libc.adopt_orphans()
         _allow_all_descriptors()
@@ -68,7 +72,7 @@ class Workers:
             env=THREAD_SETTINGS | dict(os.environ),
         )
         far_end.close()
-        self.selector.register(self._link, selectors.EVENT_READ, self._hear_from_server)
+        self.selector.register(self._link, selectors.EVENT_READ, self._receive_from_server)
 
     def __enter__(self) -> Self:
         return self
@@ -85,12 +89,16 @@ class Workers:
     def server_pid(self) -> int:
         return self._server.pid
 
+    def has_running(self, role: str) -> bool:
+        return any(worker.role == role for worker in self.running.values())
+
     def start(self, name: str, job: Job) -> Worker:
         read_end, write_end = os.pipe()
         os.set_blocking(read_end, False)
         heartbeat_fd = reserve("ringrl-heartbeat", heartbeat.SIZE)
         words = map_bytes(heartbeat_fd, 0, heartbeat.SIZE, writable=False).view("i8")
-        worker = self.running[name] = Worker(name, read_end, words)
+        role = job.role if isinstance(job, RunRole) else _PROBE
+        worker = self.running[name] = Worker(name, role, read_end, words)
         self.selector.register(read_end, selectors.EVENT_READ, partial(self._read_output, worker))
         code_fds = self.code_fds if isinstance(job, Probe) else []  # others get it as they join
         self._link.send(Start(name, encode(job)), [write_end, heartbeat_fd, *code_fds])
@@ -112,7 +120,7 @@ class Workers:
         """Runs a probe to its end. `purpose` completes "Waiting for ..."."""
         if isinstance(job, ProbeActor):
             self.step_timeout_s = job.step_timeout
-        worker = self.start("probe", job)
+        worker = self.start(_PROBE, job)
         self.wait_until(lambda: worker.exit_code is not None, purpose)
         self.ended.remove(worker)
         if not worker.exit_code and worker.outcome:
@@ -144,14 +152,14 @@ class Workers:
             if child == self._server.pid:
                 raise self._server_died()
             os.waitpid(child, 0)  # a container's first process is handed all of its orphans
-        self._end_the_silent()
+        self._kill_hung_workers()
 
-    def _end_the_silent(self) -> None:
+    def _kill_hung_workers(self) -> None:
         now_s = time.monotonic()
         # A long gap means that this process was suspended, and the others with it or waiting.
-        passed_s, self._listened_s = min(now_s - self._listened_s, 1.0), now_s
+        passed_s, self._checked_s = min(now_s - self._checked_s, 1.0), now_s
         for worker in self.running.values():
-            silence = worker.listen(passed_s, self.step_timeout_s)
+            silence = worker.check_heartbeat(passed_s, self.step_timeout_s)
             if silence and not worker.is_being_killed:
                 self._signal(worker, SHOW_STACK)
                 time.sleep(_SHOWING_STACK_S)
@@ -161,7 +169,7 @@ class Workers:
         assert worker.pid is not None
         self._link.send(Signal(worker.pid, int(number)))
 
-    def _hear_from_server(self) -> None:
+    def _receive_from_server(self) -> None:
         try:
             message = self._link.receive(Started, Warned, Outcome, Exited)
         except ClosedError:
@@ -178,6 +186,7 @@ class Workers:
             self._stop_reading(worker)
             worker.exit_code = message.code
             self.ended.append(worker)
+            self.on_exit(worker)
 
     def _server_died(self) -> RingrlError:
         how = describe_exit(self._server.wait())
