@@ -68,7 +68,7 @@ def test_remote_actors_train_a_run_and_wrong_keys_change_nothing(ringrl):
     )
     assert f"on {socket.gethostname()}" in ringrl("status run").exits().out
     os.kill(ringrl.pid_of("actor 1"), signal.SIGKILL)
-    run.wait_until(lambda: "its command replaced it" in run.out)
+    run.wait_until(lambda: "its relay replaced it" in run.out)
     run.wait_for_updates(status_of(run)["updates"] + 200)
     run.process.terminate()
     run.exits(143)
@@ -216,7 +216,7 @@ def test_a_slow_link_a_cut_link_and_restarts_harm_no_row(ringrl):
     goes_on()
 
     near.run("ip link set cable down")
-    run.wait_until(lambda: run.out.count("nothing was heard of it") == 2)
+    run.wait_until(lambda: run.out.count("it sent nothing for") == 2)
     near.run("ip link set cable up")
     goes_on()
     # Until the second actor is back and measured, the first is charged for more of their shared

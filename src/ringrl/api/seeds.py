@@ -182,11 +182,11 @@ class SeedSet:
             self._failures.append("The runs were ended at once, without a last checkpoint.")
         self._raise_failures()
         if self.has_begun:
-            self._console.say(f"To go on with all the seeds: {self._resume_command()}")
+            self._console.say(f"To resume all the seeds: {self._resume_command()}")
 
     def _raise_failures(self) -> None:
         if self._failures:
-            advice = f"To go on with those that did not finish: {self._resume_command()}"
+            advice = f"To resume the seeds that did not finish: {self._resume_command()}"
             raise RingrlError("\n".join([*self._failures, advice]))
 
     def _resume_command(self) -> str:

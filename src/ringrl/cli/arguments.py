@@ -180,7 +180,13 @@ def _add_bench_flags(parser: _Parser) -> None:
 
     for flag, parse, default, metavar, summary in [
         ("--parts", parse_parts, ",".join(QUICK_PARTS), "A,B", "the parts to run, or all, or none"),
-        ("--time", parse_duration, "0.5s", "DURATION", "the length of one training measurement"),
+        (
+            "--time",
+            parse_duration,
+            "0.5s",
+            "DURATION",
+            "time per training measurement; the rest scale with it",
+        ),
         ("--repeats", parse_count, "3", "N", "repeats of each measurement"),
     ]:
         summary += " (default: %(default)s)"

@@ -167,7 +167,8 @@ class RunConfig:
     algo: str = _flag(
         _parse_text,
         "NAME",
-        "dqn, qrdqn, rainbow, sac, muzero or path/file.py:Algorithm; auto is dqn, or sac for a Box",
+        "dqn, qrdqn, rainbow, sac, muzero or path/file.py:Algorithm; auto picks dqn, or sac for "
+        "continuous actions",
         default=BY_SPACE,
     )
     encoder: str | None = _flag(
@@ -190,7 +191,7 @@ class RunConfig:
         parse_count, "N", "environments per actor (default: up to 8, or 1 if they are slow)"
     )
     max_actors: int = _flag(
-        _parse_count_or_zero, "N", "the most local actors, including any that `ringrl actor` adds"
+        _parse_count_or_zero, "N", "slots for local actors, including any that `ringrl actor` adds"
     )
     listen: str | None = _flag(
         parse_address, "HOST:PORT", "accept remote actors at this address", default=None
@@ -198,7 +199,7 @@ class RunConfig:
     remote_actors: int = _flag(
         _parse_count_or_zero,
         "N",
-        "the most remote actors (default: 8 with --listen); with Ray, the number to start",
+        "slots for remote actors, which Ray fills if it is used; --listen alone gives 8",
         default=0,
     )
     ray_address: str | None = _flag(

@@ -32,7 +32,7 @@ class ManyAgentEnvironments(HostedEnvironments):
             )
         if not (names := list(getattr(env, "possible_agents", []))):
             raise RefusedError(
-                "The PettingZoo environment has no possible_agents, and a run's memory depends on "
+                "The PettingZoo environment has no possible_agents, but a run's memory plan needs "
                 "their number. List every agent that may appear."
             )
         spaces = [(env.observation_space(name), env.action_space(name)) for name in names]

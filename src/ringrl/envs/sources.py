@@ -62,7 +62,7 @@ class EnvFlags:
 
 class EnvSource:
     def __init__(self, flags: object, *, evaluation: bool = False) -> None:
-        """`flags` has the fields of EnvFlags, as a RunConfig does."""
+        """`flags` is any object that has the fields of EnvFlags, such as a RunConfig."""
         given = EnvFlags.of(flags)
         self._flags = flags = given.for_evaluation() if evaluation else given
         self._is_evaluation = evaluation

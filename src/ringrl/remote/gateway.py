@@ -121,10 +121,12 @@ class Gateway:
                 case Delivery() as delivery if sender in self._sessions:
                     self._sessions[sender].receive(delivery, frames[1] if frames[1:] else None)
                 case Delivery():
-                    self._socket.send(sender, SessionEnded("the run had lost touch with it"))
+                    self._socket.send(sender, SessionEnded("the gateway no longer had its session"))
                 case Poll(version=version) | Hello(version=version) if version != __version__:
                     theirs = version[:_LONGEST_NAME]
-                    self._refuse(sender, f"The run has ringrl {__version__}, and this is {theirs}.")
+                    self._refuse(
+                        sender, f"The run has ringrl {__version__}, and this actor has {theirs}."
+                    )
                 case Poll(machine=name) | Hello(machine=name) if not self._has_this_task(name):
                     self._socket.send(sender, Refusal(_TASK_CHANGED))
                 case Poll() as poll:
@@ -132,7 +134,7 @@ class Gateway:
                 case Hello() as hello if not self._is_outdated(hello.machine):
                     self._admit(sender, hello)
         except OtherVersionError as error:
-            self._refuse(sender, f"This actor speaks {str(error)[: 2 * _LONGEST_NAME]}.")
+            self._refuse(sender, f"This actor uses {str(error)[: 2 * _LONGEST_NAME]}.")
         except MalformedError as error:
             self._reject(sender, error)
 
@@ -184,7 +186,7 @@ class Gateway:
             if session.hello.machine != poll.machine:
                 continue
             if poll.is_leaving:
-                self._end(caller, "its command is ending", is_loss=False)
+                self._end(caller, "its relay is exiting", is_loss=False)
             # The actor is alive, though it may be in a long step.
             elif session.hello.name in poll.private_bytes:
                 session.heard_s = time.monotonic()
@@ -211,7 +213,7 @@ class Gateway:
         if sender not in self._sessions:
             for caller, session in list(self._sessions.items()):
                 if (session.hello.machine, session.hello.name) == (hello.machine, hello.name):
-                    self._end(caller, "its command replaced it")
+                    self._end(caller, "its relay replaced it")
             try:
                 membership = self._take_slot()
             except RefusedError as error:
@@ -245,7 +247,7 @@ class Gateway:
     def _expire_and_report(self, now_s: float) -> None:
         for sender, session in list(self._sessions.items()):
             if now_s - session.heard_s > SILENCE_S:
-                self._end(sender, f"nothing was heard of it for {SILENCE_S:g} s")
+                self._end(sender, f"it sent nothing for {SILENCE_S:g} s")
         self._relays = {k: s for k, s in self._relays.items() if now_s - s <= SILENCE_S}
         self._report()
 

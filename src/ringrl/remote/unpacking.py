@@ -45,7 +45,7 @@ class Unpacker:
 
     def unpack(self, delivery: Delivery, data: bytes) -> Unpacked:
         if len(data) % WORD_BYTES:
-            raise MalformedError("a packet is not whole words")
+            raise MalformedError("a packet's length is not a whole number of words")
         packet, words = np.frombuffer(data, np.int64), self._previous.shape[1]
         fault, rows = find_fault(packet, words, self._most_rows, self._is_open)
         if fault:
@@ -70,7 +70,7 @@ class Unpacker:
         ends = np.count_nonzero(unpacked.flags & ENDED)
         fits = len(episodes) == ends or (self._agents > 1 and len(episodes) < ends)
         if not fits or not all(_is_possible(e, self._steps, self._agents) for e in episodes):
-            raise MalformedError("its episodes' results do not fit its rows")
+            raise MalformedError("its episode records do not match its rows")
         return unpacked
 
 
