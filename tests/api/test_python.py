@@ -40,7 +40,7 @@ def test_every_public_name_loads_and_every_flag_is_typed():
 
 def test_the_corridor_is_learnt_with_its_own_network(ringrl):
     run = run_of(ringrl.start([sys.executable, EXAMPLES / "corridor.py"]).exits())
-    assert "The action at each place: [1, 1, 1, 1, 1]" in run.out
+    assert "The action at each position: [1, 1, 1, 1, 1]" in run.out
     assert 0.8 <= run.summary["episode_info"]["is_success"] <= 1
     assert "encoder.own.0.weight" in run.policy
     with pytest.raises(api.RefusedError, match=r"encoder \(Encoder\) .* Pass encoder= again"):

@@ -51,7 +51,7 @@ def test_remote_actors_train_a_run_and_wrong_keys_change_nothing(ringrl):
         assert "does not accept this key" in ringrl(f"{connect} {name}").exits(2).error
     older = "import ringrl.remote.connection as c; c.__version__ = '0.0.1'; import ringrl.__main__"
     command = ringrl.start([sys.executable, "-c", older, *connect.split(), key])
-    assert "this is 0.0.1. Use the same ringrl" in command.exits(2).error
+    assert "this actor has 0.0.1. Use the same ringrl" in command.exits(2).error
     assert (status_of(run)["env_steps"], status_of(run)["restarts"]) == (0, [])
 
     (ringrl.folder / "copied").write_bytes(
