@@ -154,7 +154,7 @@ def test_a_config_that_breaks_off_anywhere_is_refused(run):
 
 def test_a_summary_needs_every_key_with_its_type(tmp_path):
     whole = json.loads((STORED / "summary.json").read_text())
-    for key in whole:
+    for key in whole.keys() - {"remote_actors"}:  # which the earliest summaries lack
         lacking = {name: value for name, value in whole.items() if name != key}
         for summary in (lacking, whole | {key: [[]]}, whole | {key: float("inf")}):
             (tmp_path / "summary.json").write_text(json.dumps(summary))

@@ -5,26 +5,30 @@ Each folder of `stored/` was made by one release. `support/stored_runs.py` says 
 
 import json
 import pickle
+import re
 import shutil
-from dataclasses import fields, replace
+from collections import Counter
+from dataclasses import fields
 
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 
-from ringrl import SAC, load_policy
+from ringrl import load_policy
 from ringrl.agents.registry import find_algorithm
 from ringrl.core.config import RunConfig
 from ringrl.core.networks import weights_of
 from ringrl.core.settings import list_settings
-from ringrl.core.spaces import Space
 from ringrl.core.specs import specs_of
 from ringrl.envs.atari import AtariSettings
+from ringrl.storage import migrations
+from ringrl.storage.checkpoint_folder import CheckpointFolder
 from ringrl.storage.config_file import read_config
-from ringrl.storage.policy_file import StoredPolicy, read_policy, save_policy
+from ringrl.storage.model_file import flat_state, read_state
+from ringrl.storage.policy_file import read_policy
 from ringrl.supervisor.plan.init_from import with_inherited_network
 
-from rigs import TORQUES, VECTORS
 from runs import TESTS
 from stored_buffers import (
     STORED_STEPS,
@@ -120,12 +124,68 @@ def test_a_pickled_buffer_samples_as_a_new_one_with_the_same_steps_does(path):
 
 @each_of(RUNS)
 def test_no_default_decides_anything_about_a_stored_run(stored):
-    """A new flag or setting fails this until config_file.py says what older runs had."""
-    flags, env = read_config(stored / "config.toml"), read_policy(stored / "policy.safetensors").env
+    """A new flag or setting fails this until `migrations.CHANGES` says what older runs had."""
+    flags, policy = read_config(stored / "config.toml"), read_policy(stored / "policy.safetensors")
     left_out = {flag.name: flag.default for flag in fields(RunConfig) if flag.name not in flags}
     assert left_out == dict.fromkeys(left_out) | {"resume": False}
-    algorithm = find_algorithm(flags["algo"], flags["set"], env)
+    algorithm = find_algorithm(flags["algo"], flags["set"], policy.env)
     assert list_settings(algorithm).keys() == flags["set"].keys()
+    assert json.dumps(policy.settings, sort_keys=True) == json.dumps(flags["set"], sort_keys=True)
+
+
+@each_of([run for run in RUNS if run.name != "own-algorithm"])
+def test_a_subclass_gains_the_settings_of_the_agent_that_it_extends(stored, tmp_path):
+    text = (stored / "config.toml").read_text()
+    (tmp_path / "c.toml").write_text(re.sub(r'\nalgo = ".*"', '\nalgo = "mine.py:Mine"', text))
+    renamed, flags = read_config(tmp_path / "c.toml"), read_config(stored / "config.toml")
+    assert renamed == flags | {"algo": "mine.py:Mine"}
+
+
+@each_of(RUNS)
+def test_a_trainer_holds_every_stored_tensor_and_the_update_count(stored):
+    """Tensors are compared by value, so this holds whatever the keys are renamed to."""
+    flags, env = read_config(stored / "config.toml"), read_policy(stored / "policy.safetensors").env
+    algorithm = find_algorithm(flags["algo"], flags["set"], env)
+    trainer = algorithm.make_trainer(env, torch.device("cpu"), torch.float32)
+    path, note = next(CheckpointFolder(stored).whole_models(pytest.fail))
+    trainer.load_state_dict(read_state(path, note)["trainer"])
+
+    def values(tensors):
+        return Counter(tensor.contiguous().numpy().tobytes() for tensor in tensors)
+
+    saved = [tensor for name, tensor in load_file(path).items() if name.startswith("trainer.")]
+    assert values(saved) <= values(flat_state(trainer.state_dict()).tensors.values())
+    if stored.name != "own-algorithm":  # with a count of 0, the first update would reset targets
+        assert trainer.updates == note.updates > 0
+
+
+def test_a_new_version_adds_settings_and_renames_tensors_in_every_file(monkeypatch):
+    def read(name):
+        stored = TESTS / "stored/v1-817239e" / name
+        path, note = next(CheckpointFolder(stored).whole_models(pytest.fail))
+        policy, state = read_policy(stored / "policy.safetensors"), read_state(path, note)
+        settings = read_config(stored / "config.toml")["set"], policy.settings
+        return [each.get("new") for each in settings], policy.weights, state["trainer"], note.fixed
+
+    _, old_weights, old_state, old_fixed = read("subclass-vectors")
+    change = migrations.Change(
+        added_settings={migrations.VALUE_AGENTS: {"new": 3}},
+        renamed_tensors=[(r"^(\w+_network)\.(head\.)?bias$", r"\1.last.offset")],
+    )
+    monkeypatch.setitem(migrations.CHANGES, migrations.FORMAT_VERSION + 1, change)
+
+    new, weights, state, fixed = read("subclass-vectors")
+    assert new == [3, 3]
+    assert weights.keys() ^ old_weights.keys() == {"head.bias", "last.offset"}
+    assert fixed.keys() ^ old_fixed.keys() == {"weights head.bias", "weights last.offset"}
+    for network in ("acting_network", "target_network"):
+        assert state[f"{network}.last.offset"].equal(old_state[f"{network}.head.bias"])
+
+    new, weights, state, fixed = read("own-algorithm")
+    assert new == [None, None]
+    assert "bias" in weights
+    assert "acting_network.bias" in state
+    assert "weights bias" in fixed
 
 
 @each_of(RUNS)
@@ -134,37 +194,12 @@ def test_stored_weights_start_a_new_run_with_the_flags_that_did_before(stored, i
     flags, policy = read_config(stored / "config.toml"), read_policy(stored / "policy.safetensors")
     source = shutil.copy(stored / "policy.safetensors", tmp_path) if is_alone else stored
     sizes = ("hidden", "channels", "features", "support", "quantiles")
-    chosen = {k: v for k, v in flags["set"].items() if is_alone and k in sizes}
-    chosen |= {"atoms": flags["set"]["atoms"]} if flags["algo"] == "rainbow" else {}
+    sizes += ("atoms",) * (flags["algo"] == "rainbow")
+    has_no_settings = is_alone and stored.parent.name == "v1"
+    chosen = {k: v for k, v in flags["set"].items() if has_no_settings and k in sizes}
     given = with_inherited_network({"init_from": source, "algo": flags["algo"], "set": chosen})
     network = find_algorithm(flags["algo"], given["set"], policy.env).make_policy(policy.env, 0)
     assert specs_of(weights_of(network.network)) == specs_of(policy.weights)
-
-
-@pytest.mark.parametrize("is_damped", [False, True])
-def test_a_policy_on_its_own_shows_whether_its_spikes_were_damped(is_damped, tmp_path):
-    weights = weights_of(
-        SAC(normalize_observations=True, damp_spikes=is_damped).make_policy(TORQUES, 0).network
-    )
-    save_policy(tmp_path / "p.safetensors", StoredPolicy(weights, TORQUES, 0))
-    given = with_inherited_network({"init_from": tmp_path / "p.safetensors"})
-    network = find_algorithm("sac", given["set"], TORQUES).make_policy(TORQUES, 0).network
-    assert specs_of(weights_of(network)) == specs_of(weights)
-
-
-@pytest.mark.parametrize("shape", [(40, 40), (10, 10, 4), (8,)])
-@pytest.mark.parametrize("is_older", [False, True])
-def test_a_policy_on_its_own_shows_which_default_network_it_had(shape, is_older, tmp_path):
-    env = replace(VECTORS, observation=Space(shape, "uint8"))
-    older = {"subtract_background": False, "global_pool": False, "layer_norm": len(shape) == 3}
-
-    def weights(settings):
-        return weights_of(find_algorithm("dqn", settings, env).make_policy(env, 0).network)
-
-    stored = weights(older if is_older else {})
-    save_policy(tmp_path / "p.safetensors", StoredPolicy(stored, env, 0))
-    given = with_inherited_network({"init_from": tmp_path / "p.safetensors"})
-    assert specs_of(weights(given["set"])) == specs_of(stored)
 
 
 def test_a_stored_atari_run_keeps_its_greedy_evaluation(tmp_path):

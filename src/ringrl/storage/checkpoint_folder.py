@@ -22,8 +22,8 @@ import safetensors
 from ringrl.core.errors import refuse_newer_format
 from ringrl.core.system.files import drafting, writing
 from ringrl.storage.damage import DamagedError, reading, set_aside
+from ringrl.storage.migrations import FORMAT_VERSION, upgrade_model
 
-FORMAT_VERSION = 2
 KEPT = 2
 """Of each kind: the newest, and one to fall back on."""
 
@@ -46,8 +46,8 @@ class ModelNote:
     """What a resumed run cannot change."""
     state: Any
     """The nested state, with names in place of its tensors."""
-    trained_steps: int | None = None
-    """The run's steps when the state was last trained. Version 1 has only `env_steps`."""
+    trained_steps: int = 0
+    """The run's step count when the state was last trained."""
 
     def as_metadata(self) -> dict[str, str]:
         return {"ringrl": json.dumps({"format_version": FORMAT_VERSION} | asdict(self))}
@@ -137,5 +137,5 @@ def _read_note(path: Path) -> ModelNote:
             raise ValueError("its checksum is wrong")
         with safetensors.safe_open(path, "numpy") as file:
             note = json.loads(file.metadata()["ringrl"])
-        refuse_newer_format(path, note.pop("format_version"), FORMAT_VERSION)
-        return ModelNote(**note)
+        refuse_newer_format(path, version := note.pop("format_version"), FORMAT_VERSION)
+        return ModelNote(**upgrade_model(note, version))

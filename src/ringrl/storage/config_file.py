@@ -1,6 +1,5 @@
 """`config.toml`: a run's flags under their own names."""
 
-import copy
 import dataclasses
 import json
 import tomllib
@@ -12,12 +11,10 @@ import tomli_w
 
 from ringrl.core.config import FREE, Flags, RunConfig, parse_flags
 from ringrl.core.errors import RefusedError
-from ringrl.core.user_code import pickled_arguments, privacy
 from ringrl.storage.damage import DamagedError
-from ringrl.storage.migrations import with_added_settings
+from ringrl.storage.migrations import FORMAT_VERSION, upgrade_config
 
-FORMAT_VERSION = 2
-"""Version 1 held the values that a script had set in its modules, and whole fingerprints."""
+FILE_NAME = "config.toml"
 
 REFITTED = (
     *("actors", "max_actors", "envs_per_actor", "device", "precision", "threads", "tune_threads"),
@@ -25,21 +22,6 @@ REFITTED = (
 )
 """Flags whose defaults depend on the machine. A resumed run works those out again."""
 
-
-# What runs did before a flag existed. A run that did not store one takes it from here and never
-# from its default, which is free to change. Every new flag needs an entry.
-_ADDED_FLAGS: Flags = {
-    "remote_actors": 0,
-    "wrapper": [],
-    "accelerate": True,
-    "track": [],
-    "quiet": False,
-    "script_state": {},
-    "agents": 1,
-    "send_env": [],
-    "show_kwarg": [],
-    "versions": {},
-}
 
 _FIRST_LINE = "# A ringrl run's flags. To show that it is whole, the file ends with: # end\n"
 _LAST_LINE = "# end\n"
@@ -75,7 +57,8 @@ def _read(path: Path) -> tuple[Flags, list[str]]:
         raise RefusedError(f"Cannot read {path}: {error.strerror}.") from None
     except ValueError as error:
         raise RefusedError(f"{path} is not valid TOML in UTF-8: {error}") from None
-    if (version := written.pop("format_version", FORMAT_VERSION)) not in (1, FORMAT_VERSION):
+    version = written.pop("format_version", FORMAT_VERSION)
+    if version not in range(1, FORMAT_VERSION + 1):
         raise RefusedError(
             f"{path} has format_version {version!r}, and this ringrl reads up to "
             f"{FORMAT_VERSION}. Upgrade ringrl to open it."
@@ -85,38 +68,8 @@ def _read(path: Path) -> tuple[Flags, list[str]]:
         flags = parse_flags(written)
     except RefusedError as error:
         raise RefusedError(f"In {path}: {error}") from None
-    if version == 1:
-        flags = _from_version_1(flags)
-    if defaulted is None:  # no run wrote it
-        return flags, []
-    return _with_additions(flags), defaulted if isinstance(defaulted, list) else []
-
-
-def _from_version_1(flags: Flags) -> Flags:
-    """Gives the checksums that the same script would give now, so a resume finds no change."""
-
-    def shortened(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: shortened(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return list(map(shortened, value))
-        is_reference = pickled_arguments.is_reference(value)
-        return pickled_arguments.shortened(value) if is_reference else value
-
-    flags = {key: shortened(value) for key, value in flags.items()}
-    for name, stored in (state := flags.get("script_state", {})).items():
-        if name.startswith("the id "):  # kept, since the run cannot be played without it
-            state[name] = pickled_arguments.shortened(str(stored))
-        else:
-            state[name] = privacy.checksum(name, stored)
-    return flags
-
-
-def _with_additions(flags: Flags) -> Flags:
-    flags = copy.deepcopy(_ADDED_FLAGS) | flags
-    if (settings := flags.get("set")) is not None:
-        flags["set"] = with_added_settings(flags.get("algo", ""), settings)
-    return flags
+    flags = upgrade_config(flags, version, is_from_run=defaulted is not None)
+    return flags, defaulted if isinstance(defaulted, list) else []
 
 
 def format_config(config: RunConfig, defaulted: Sequence[str] = ()) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 from ringrl.core.errors import RefusedError, RingrlWarning
 from ringrl.storage.csv_table import COLUMNS, Row, Warn, read_rows
 from ringrl.storage.metrics_file import read_lines
+from ringrl.storage.migrations import evaluations_from_metrics
 
 FILES = {"episodes": "episodes.csv", "evaluations": "evaluations.csv", "metrics": "metrics.jsonl"}
 
@@ -48,7 +49,7 @@ def history_rows(folder: Path, kind: str, warn: Warn) -> Iterator[Row]:
         elif path.exists():
             yield from read_rows(path, warn)
         elif kind == "evaluations":
-            yield from _evaluations_in_metrics(folder, warn)
+            yield from evaluations_from_metrics(history_rows(folder, "metrics", warn))
     except OSError as error:
         raise RefusedError(f"Cannot read {path}: {error.strerror}.") from None
 
@@ -60,13 +61,3 @@ def flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
             yield from flattened(value, f"{prefix}{name}.")
         elif isinstance(value, int | float) and prefix + name != "format_version":
             yield prefix + name, value
-
-
-def _evaluations_in_metrics(folder: Path, warn: Warn) -> Iterator[Row]:
-    """Before there was evaluations.csv, each line of metrics only had the latest evaluation."""
-    number, last = 0, None
-    for line in history_rows(folder, "metrics", warn):
-        if "eval_steps" in line and "eval_return" in line and line["eval_steps"] != last:
-            number, last = number + 1, line["eval_steps"]
-            when = {"number": number, "env_steps": int(last), "elapsed_s": line["elapsed_s"]}
-            yield when | {"return": line["eval_return"]}

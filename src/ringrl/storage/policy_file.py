@@ -1,7 +1,6 @@
 """A policy's weights on disk: safetensors, with one JSON note under the metadata key "ringrl".
 
-The note's "crc32" covers the rest of the note and every array. Version 1 has no "updates", and may
-lack "crc32", "algo" and "settings".
+The note's "crc32" covers the rest of the note and every array.
 """
 
 import contextlib
@@ -10,6 +9,7 @@ import re
 import zlib
 from collections.abc import Iterator
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,13 +17,15 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from ringrl.core.config import BY_SPACE, Flags
 from ringrl.core.errors import RefusedError, refuse_newer_format
 from ringrl.core.spaces import Array
 from ringrl.core.specs import EnvSpec, RunSpec, first_difference
 from ringrl.core.system.files import drafting
+from ringrl.storage import config_file
 from ringrl.storage.damage import reading
+from ringrl.storage.migrations import FORMAT_VERSION, upgrade_policy
 
-FORMAT_VERSION = 2
 FINAL_POLICY = "policy.safetensors"
 BEST_POLICY = "best_policy.safetensors"
 
@@ -34,7 +36,6 @@ class StoredPolicy(NamedTuple):
     env_steps: int
     mean_return: float | None = None
     """Of the evaluation that made it the best."""
-    has_checksum: bool = True
     algo: str | None = None
     settings: dict[str, Any] | None = None
     """All of that algorithm's, as its run had them."""
@@ -51,7 +52,7 @@ class StoredPolicy(NamedTuple):
         mean_return: float | None = None,
     ) -> "StoredPolicy":
         algo, settings = run.config.algo, run.config.set
-        return cls(weights, run.env, env_steps, mean_return, True, algo, settings, updates)
+        return cls(weights, run.env, env_steps, mean_return, algo, settings, updates)
 
 
 @contextlib.contextmanager
@@ -80,28 +81,43 @@ def save_policy(path: Path, policy: StoredPolicy) -> None:
         safetensors.numpy.save_file(in_order, draft, {"ringrl": json.dumps(note)})
 
 
-def read_policy(path: Path, env: EnvSpec | None = None) -> StoredPolicy:
-    """Refuses a policy that was trained on other spaces than `env` has."""
+def read_policy(
+    path: Path, env: EnvSpec | None = None, *, assumed_algo: str = BY_SPACE
+) -> StoredPolicy:
+    """Reads a policy, and refuses it if `env` is given and has other spaces.
+
+    `assumed_algo` is used only if neither the file nor a config beside it names the algorithm.
+    """
     with reading(path, "Restore it from a backup, or resume the run to write a new one."):
         path.open("rb").close()  # safetensors does not say why it cannot open a file
         with safetensors.safe_open(path, "numpy") as file:
             note = json.loads((file.metadata() or {})["ringrl"])
             weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         refuse_newer_format(path, note["format_version"], FORMAT_VERSION)
-        has_checksum = "crc32" in note
-        if has_checksum and note.pop("crc32") != _checksum(note, weights):
+        if note.pop("crc32", None) not in (None, _checksum(note, weights)):
             raise ValueError("its checksum is wrong")
+        note, weights = upgrade_policy(note, weights, partial(_flags_beside, path), assumed_algo)
         trained_on = EnvSpec.from_json(note["env"])
-        trained_on.spaces()  # fails here, if at all, for a file with no checksum
-        mean_return = None if note["mean_return"] is None else float(note["mean_return"])
-        steps, agent = int(note["env_steps"]), (note.get("algo"), note.get("settings"))
-        updates = note.get("updates")
+        trained_on.spaces()  # raises for damaged spaces, in case the file has no checksum
         policy = StoredPolicy(
-            weights, trained_on, steps, mean_return, has_checksum, *agent, updates
+            weights,
+            trained_on,
+            env_steps=int(note["env_steps"]),
+            mean_return=None if note["mean_return"] is None else float(note["mean_return"]),
+            algo=note["algo"],
+            settings=note["settings"],
+            updates=note["updates"],
         )
     if env and (difference := first_difference(trained_on.spaces(), env.spaces())):
         raise RefusedError(f"{path} was trained with {difference}.")
     return policy
+
+
+def _flags_beside(path: Path) -> Flags:
+    """Returns the flags of the run whose folder holds `path`, or none if the file is on its own."""
+    with contextlib.suppress(RefusedError):
+        return config_file.read_run_config(path.with_name(config_file.FILE_NAME))[0]
+    return {}
 
 
 def _checksum(note: dict[str, Any], weights: dict[str, Array]) -> int:

@@ -14,14 +14,15 @@ from typing import Any, Self
 from ringrl.core.config import Flags, RunConfig
 from ringrl.core.errors import RefusedError, RingrlWarning
 from ringrl.core.system.files import WriteError, held_path, write_atomically, writing
-from ringrl.storage import metrics_file
+from ringrl.storage import config_file, metrics_file
 from ringrl.storage.checkpoint_folder import CheckpointFolder
 from ringrl.storage.config_file import format_config, read_run_config
 from ringrl.storage.damage import reading
 from ringrl.storage.policy_file import BEST_POLICY, FINAL_POLICY
 from ringrl.storage.status_file import read_status_file, strict_json, write_status_file
 
-CONFIG, METRICS, STATUS, SUMMARY = "config.toml", "metrics.jsonl", "status.json", "summary.json"
+CONFIG = config_file.FILE_NAME
+METRICS, STATUS, SUMMARY = "metrics.jsonl", "status.json", "summary.json"
 _RESULTS = (
     *(CONFIG, METRICS, STATUS, SUMMARY, FINAL_POLICY, BEST_POLICY),
     *("checkpoints", "episodes.csv", "evaluations.csv", "recording.ring", "calls.json"),

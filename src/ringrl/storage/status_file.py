@@ -8,10 +8,12 @@ from typing import Any
 from ringrl.core.errors import refuse_newer_format
 from ringrl.core.system.files import write_atomically
 from ringrl.storage.damage import reading
+from ringrl.storage.migrations import upgrade_status
 
 FORMAT_VERSION = 1
 
 _NUMBER = int | float
+_PROCESS = {"pid": int, "private_bytes": int}
 _SUMMARY = {
     "format_version": int,
     "status": str,
@@ -19,19 +21,16 @@ _SUMMARY = {
     "elapsed_s": _NUMBER,
     **dict.fromkeys(["env_steps", "updates", "episodes", "dropped_messages", "seeds_used"], int),
     **dict.fromkeys(["mean_return", "best_eval_return", "best_eval_steps"], _NUMBER | None),
-    "episode_info": dict,
+    "mean_length": _NUMBER | None,
+    **dict.fromkeys(["episode_info", "changed_settings"], dict),
+    "remote_actors": [_PROCESS | {"seat": int, "host": str, "steps_per_s": _NUMBER}],
     "replay": dict.fromkeys(["transitions", "bytes_used", "bytes_reserved"], int),
     "memory": dict.fromkeys(["planned_bytes", "peak_bytes"], int),
     **dict.fromkeys(["actor_restarts", "learner_restarts", "evaluator_restarts"], int),
     "restarts": [{"elapsed_s": _NUMBER, "env_steps": int, "name": str, "role": str, "reason": str}],
 }
-_PROCESS = {"pid": int, "private_bytes": int}
 _WHILE_RUNNING = {"bottleneck": str | None, "processes": [_PROCESS | {"name": str}]}
-_OPTIONAL = {
-    **dict.fromkeys(["steps_per_s", "updates_per_s", "mean_length"], _NUMBER | None),
-    "remote_actors": [_PROCESS | {"seat": int, "host": str, "steps_per_s": _NUMBER}],
-    "changed_settings": dict,
-}
+_OPTIONAL = dict.fromkeys(["steps_per_s", "updates_per_s"], _NUMBER | None)
 
 
 def strict_json(value: Any, indent: int | None = None) -> str:
@@ -61,6 +60,7 @@ def read_status_file(path: Path) -> dict[str, Any]:
             return {}
         _check(values, {"format_version": int})
         refuse_newer_format(path, values["format_version"], FORMAT_VERSION)
+        values = upgrade_status(values)
         _check(values, _SUMMARY)
         _check(values, _WHILE_RUNNING if values["status"] == "running" else {})
         _check(values, {key: shape for key, shape in _OPTIONAL.items() if key in values})
