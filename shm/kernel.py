@@ -13,6 +13,7 @@ import numpy.ma  # noqa: F401 (or numba imports it at its first call, in every f
 from llvmlite import ir
 from numba.extending import intrinsic
 
+from ringrl.core.source_hash import hash_sources
 from ringrl.core.system.files import write_atomically
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -30,15 +31,14 @@ ReadOnlyInts = Ints.copy(readonly=True)
 ReadOnlyInts2 = Ints2.copy(readonly=True)
 
 # numba notices a change to a kernel's own file, but not to a kernel or a constant that it takes
-# from another. So the files that lend those go into every cache key.
-_LENDERS = sorted(Path(__file__).parent.glob("*.py"))
-_SOURCES = zlib.crc32(b"".join(map(Path.read_bytes, _LENDERS)))
+# from another file. So this whole package is part of every cache key.
+_SOURCES = hash_sources("ringrl.shm")
 _CHECKSUM_BYTES = 4
 
 
 def kernel(*argument_types: Any) -> Callable[[Function], Function]:
     def compile_now(function: Function) -> Function:
-        function.__qualname__ += f"_{_SOURCES:08x}"
+        function.__qualname__ += f"_{_SOURCES}"
         compiled = numba.njit(function)
         # With no writable folder or a full disk, a slower start is better than none.
         with contextlib.suppress(RuntimeError, OSError):
