@@ -1,4 +1,4 @@
-"""The acting loop: step, append to the ring, commit, and wait when the learner says so."""
+"""The acting loop: step, append to the ring, commit, and wait at the learner's step limit."""
 
 import time
 import warnings
@@ -21,8 +21,8 @@ from ringrl.protocol.messages import NewLearner
 from ringrl.shm.weights import WeightsReader
 
 _LOOK_EVERY_S = 0.01
-"""At the supervisor's link, and at least so often at grants and weights. A look at each step would
-slow a quick environment."""
+"""The interval between checks of the supervisor's link, and the longest between checks for grants
+and weights. A check at every step would slow a fast environment."""
 
 
 class Actor:
@@ -57,11 +57,11 @@ class Actor:
             while self.take_turn():
                 pass
         except Exception:
-            self._sink.commit_last()  # what happened before the environment failed is still true
+            self._sink.commit_last()  # the steps before the environment failed are still valid
             raise
 
     def take_turn(self) -> bool:
-        """Steps or waits. False once the supervisor's link closes."""
+        """Steps or waits. Returns False once the supervisor's link has closed."""
         assert self._supervisor is not None
         heartbeat.beat()
         if (now_s := time.monotonic()) >= self._next_look_s:
@@ -81,7 +81,7 @@ class Actor:
         return True
 
     def step(self) -> bool:
-        """One step of every environment, or a burst, if the learner allows it. Never waits."""
+        """Takes a burst of steps if the learner allows any, and returns whether it did."""
         steps = self._sink.burst_steps()
         allowed = steps > 0 and self._has_weights()
         if allowed:
@@ -90,7 +90,7 @@ class Actor:
         return allowed
 
     def adjust(self, adjustments: Adjustments) -> None:
-        """Applies those that are new."""
+        """Applies the settings and the calls that are new."""
         before = self._adjusted
         if adjustments.version <= before.version:
             return

@@ -1,4 +1,4 @@
-"""Greedy play over whole episodes. It writes no rows."""
+"""Evaluation: greedy play over whole episodes, which writes nothing to the ring."""
 
 import contextlib
 import warnings
@@ -31,7 +31,7 @@ class Played(NamedTuple):
     length: int
     info: Mapping[str, float]
     was_cut: bool
-    """At `max_steps`, before the environment had ended it."""
+    """Whether `max_steps` ended the episode before the environment did."""
 
 
 def play_episodes(
@@ -44,10 +44,10 @@ def play_episodes(
     show: Callable[[], None] = lambda: None,
     on_episode: Callable[[Played], object] = lambda episode: None,
 ) -> list[float]:
-    """The returns of `episodes` episodes, each cut at `max_steps`. Fewer if it is cancelled.
-    `show` is called at each observation."""
+    """Plays `episodes` episodes of at most `max_steps` steps, and returns their returns. The list
+    is shorter if play is cancelled. `show` is called at each observation."""
     environments = player.environments
-    # Each environment plays a fixed share. Taking the first to finish would favour short episodes.
+    # Each environment plays a fixed number. Taking the first to end would favour short episodes.
     remaining = np.bincount(np.arange(episodes) % environments.envs, minlength=environments.envs)
     returns: list[float] = []
     player.reset_all(seeds)
@@ -69,7 +69,7 @@ def play_episodes(
 
 
 class Evaluator:
-    """Plays the newest weights on request, and keeps the best so far in the run folder."""
+    """Plays the newest weights on request, and keeps the best policy so far in the run folder."""
 
     def __init__(self, membership: Membership, environments: Environments, policy: Policy) -> None:
         run = self._run = membership.run
@@ -83,7 +83,7 @@ class Evaluator:
         self._best_path = HeldPath(run.config.run_dir, BEST_POLICY)
         self._best_return: float | None = None
         try:
-            if self._best_path.exists():  # a predecessor's, to beat
+            if self._best_path.exists():  # an earlier evaluator's score is the one to beat
                 self._best_return = read_policy(self._best_path, run.env).mean_return
         except RefusedError as error:
             aside = set_aside(self._best_path).name
@@ -92,13 +92,13 @@ class Evaluator:
 
     def run(self) -> None:
         assert self._supervisor is not None
-        heartbeat.reach(heartbeat.Stage.PRODUCTIVE)  # learning does not depend on its results
+        heartbeat.reach(heartbeat.Stage.PRODUCTIVE)  # an evaluator's failures must not end the run
         with contextlib.suppress(ClosedError):
             while True:
                 heartbeat.beat()
                 if self._supervisor.readable(_IDLE_BEAT_S):
                     request = self._supervisor.receive(Evaluate)
-                    # All that can come from the supervisor meanwhile is the run's end.
+                    # During an evaluation, the link becomes readable only if the run ends.
                     if evaluation := self.evaluate(request, self._supervisor.readable):
                         self._supervisor.send(evaluation)
 

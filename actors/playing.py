@@ -20,22 +20,23 @@ _SEEDS = 2**31  # ALE takes no larger one
 
 
 def environment_seeds(config: RunConfig, epoch: int) -> list[int]:
-    """Distinct for every environment of every process in a run. The run's seed picks where they
-    begin, so that runs with neighbouring seeds share none."""
+    """Returns an actor's seeds, which no other environment in the run has. The run's seed is hashed
+    to pick the first, so that runs with neighbouring seeds have none in common."""
     count = config.envs_per_actor
     first = int(np.random.SeedSequence(config.seed).generate_state(1)[0]) + epoch * count
     return [(first + i) % _SEEDS for i in range(count)]
 
 
 def policy_seeds(config: RunConfig, epoch: int) -> tuple[int, int]:
-    """For a policy's own generator, and for its process's global ones. With an environment's seed,
-    exploration would draw the same numbers as that environment."""
+    """Returns a seed for the policy's own generator, and one for the process's global generators.
+    With an environment's seed, exploration would draw the same numbers as that environment."""
     own, process = np.random.SeedSequence([config.seed, epoch, 1]).generate_state(2) % _SEEDS
     return int(own), int(process)
 
 
 def seed_process(seed: int) -> None:
-    """Forked processes start with equal global generators, and some environments use those."""
+    """Seeds the global generators, which some environments use, and which are equal after a
+    fork."""
     random.seed(seed)
     np.random.seed(seed)
     torch.default_generator.manual_seed(seed)
@@ -47,8 +48,8 @@ class Decision(NamedTuple):
 
 
 class ActionSelector:
-    """Keeps each environment's frame stack exactly as the ring's gather will rebuild it, and asks
-    the policy. For a recurrent policy, it also carries each environment's state."""
+    """Asks the policy for actions. Keeps each environment's frame stack exactly as sampling will
+    rebuild it, and each environment's state if the policy is recurrent."""
 
     def __init__(self, policy: Policy, env: EnvSpec, history: int, streams: range) -> None:
         space, self._env = env.observation, env
@@ -58,7 +59,7 @@ class ActionSelector:
         policy.network.eval()
         self._stacks = np.zeros((len(streams), history), space.stored)
         self._starts = np.ones(len(streams), bool)
-        # The policy sees a copy, so that one that changes its input cannot spoil a frame stack.
+        # The policy sees a copy, so it cannot corrupt a frame stack by changing its input.
         self._shown = self._stacks.copy() if history > 1 else self._stacks
         self._tensors = _as_tensors(self._shown, space)
         self._start_tensor, self._streams = torch.from_numpy(self._starts), torch.tensor(streams)
@@ -106,7 +107,7 @@ class ActionSelector:
         chosen, extras = split_actions(result)
         if self._state.size:
             self._next_state[...] = as_array(extras[STATE])
-        # Copies: these may be views of the inputs, which the next step overwrites.
+        # The results are copied, since they may be views of inputs that the next step overwrites.
         actions = self._checked(as_array(chosen).copy())
         return Decision(actions, {name: as_array(values).copy() for name, values in extras.items()})
 
@@ -125,7 +126,7 @@ class ActionSelector:
         if np.isnan(actions).any():
             raise RingrlError("act() gave an action with NaN in it.")
         coding = self._env.action_coding
-        if coding.numbers:  # so that what is stored is what was taken
+        if coding.numbers:  # clipped here, so that the stored action is the one that was taken
             actions = actions.astype(np.float32, copy=False)
             actions[:, : coding.numbers].clip(-1, 1, out=actions[:, : coding.numbers])
         if coding.choices:
@@ -145,7 +146,8 @@ class Player:
         self._selector = ActionSelector(policy, environments.spec, history, streams)
 
     def reset(self, which: Array, seeds: list[int] | None = None) -> Array:
-        """Gives a mask of the streams that have begun an episode."""
+        """Resets the environments in `which`. Returns a mask of the streams that began an
+        episode."""
         begun = self.environments.reset(which, seeds)
         self._selector.begin_episodes(begun, self.environments.observations)
         return begun
@@ -154,7 +156,7 @@ class Player:
         return self.reset(np.ones(self.environments.envs, bool), seeds)
 
     def step(self, env_steps: int, *, evaluation: bool) -> tuple[Decision, Array]:
-        """Gives what the policy decided, and a mask of the episodes that now need a reset."""
+        """Returns the policy's decision, and a mask of the environments that now need a reset."""
         environments = self.environments
         masks = environments.action_masks if environments.gives_action_masks else None
         decision = self._selector.choose(masks, env_steps, evaluation)
@@ -166,7 +168,7 @@ class Player:
 
 
 def _as_tensors(stacks: Array, space: Space) -> Observations:
-    """Views, so they are made once."""
+    """Returns tensors that are views of `stacks`, and so need to be made only once."""
     if not space.parts:
         return without_single_history(torch.from_numpy(stacks))
     parts = {name: _as_tensors(stacks[name], part) for name, part in space.parts.items()}

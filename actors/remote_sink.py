@@ -1,4 +1,4 @@
-"""Where a remote actor's rows go: into packets, and to the gateway while it gives credit."""
+"""A remote actor's sink, which packs rows and sends them while the gateway gives credit."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -16,9 +16,9 @@ from ringrl.shm.layout import record_dtype
 from ringrl.shm.packets import PacketWriter
 
 MOST_HELD_BYTES = 1 << 20
-"""An actor sends no further packet while this much of its data has yet to reach the ring."""
+"""An actor stops sending while this many of its bytes have yet to reach the ring."""
 MOST_EPISODE_BYTES = 64 << 10
-"""It delivers once the records of its episodes take this much."""
+"""An actor sends a delivery once its episode records take this many bytes."""
 _SEND_EVERY_S = 0.025
 _SIGN_OF_LIFE_EVERY_S = 1.0
 _WAIT_S, _LAST_DELIVERY_S = 0.25, 0.5
@@ -65,7 +65,7 @@ class RemoteSink:
         is_full = self._episode_bytes >= MOST_EPISODE_BYTES or not self.writer.has_room()
         if has_news and (waiting or since_s >= _SEND_EVERY_S or is_full):
             self._deliver()
-        elif since_s >= _SIGN_OF_LIFE_EVERY_S:  # which also shows a delivery that went missing
+        elif since_s >= _SIGN_OF_LIFE_EVERY_S:  # the delivery's number also reveals a lost one
             self._caller.send(Delivery(self._number, [], self._adjustments_version))
         else:
             return
@@ -101,7 +101,7 @@ class RemoteSink:
             self._unsent = None
 
     def _take_messages(self) -> None:
-        # A Hello that was sent twice is answered twice.
+        # A repeated Hello is answered again, so a late Admission or Refusal may arrive here.
         for message, _ in self._caller.receive(Credit, SessionEnded, RunEnded, Admission, Refusal):
             match message:
                 case Credit():
@@ -114,4 +114,5 @@ class RemoteSink:
                 case SessionEnded(reason) if not self._has_run_ended:
                     raise RingrlError(f"The gateway ended this actor's session: {reason}.")
                 case RunEnded():
-                    self._has_run_ended = True  # its relay hears that too, and lets it go
+                    # The relay hears of the end too, and stops this actor.
+                    self._has_run_ended = True

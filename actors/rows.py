@@ -1,4 +1,7 @@
-"""Turning what environments do into rows. A row is an observation with what led to it."""
+"""Turning environment steps into rows.
+
+A row holds an observation, with the action and the reward that led to it.
+"""
 
 import numpy as np
 
@@ -19,7 +22,7 @@ _OF_ANY_ROW = {"observation", "action_mask"}
 
 
 class _Slot:
-    """A record for each stream, and marks that say which of those are rows, and of what kind."""
+    """One record for each stream, and marks that say which records are rows, and of what kind."""
 
     def __init__(self, records: Array, marks: Array) -> None:
         self.columns = {name: records[name] for name in records.dtype.names or ()}
@@ -29,8 +32,9 @@ class _Slot:
 
 
 class RowMaker:
-    """Small rows wait for `flush`: a step of the environments pushes the writer's code out of the
-    caches. Views and buffers are made once, since beside a quick environment each would show."""
+    """Buffers small rows until `flush`, since each environment step pushes the writer's code out of
+    the CPU's caches. Views and buffers are made once, as a fast environment would feel their
+    cost."""
 
     def __init__(
         self, writer: RingWriter | PacketWriter, environments: Environments, replay: ReplaySpec
@@ -38,7 +42,8 @@ class RowMaker:
         self._writer, self._environments, self._replay = writer, environments, replay
         self._extras, count = replay.extras.keys(), environments.count
         fitting = min(_MOST_WAITING_BYTES // (count * writer.record.itemsize), _MOST_SLOTS)
-        slots = 1 if STATE in self._extras else max(fitting, 1)  # a state needs `_steps` at once
+        # Recording a recurrent state needs an up-to-date `_steps`.
+        slots = 1 if STATE in self._extras else max(fitting, 1)
         records = np.zeros(slots * count, writer.record)
         self._marks = np.zeros((slots, len(_MARKS), count), bool)
         self._slots = list(map(_Slot, records.reshape(slots, count), self._marks))
@@ -46,12 +51,13 @@ class RowMaker:
         self._words, self._flags = as_words(records), np.zeros(len(records), np.int64)
         self._streams = np.tile(np.arange(count), slots)
         self._steps = np.zeros(count, np.int64)
-        """Of each stream's episode, as of the last flush."""
+        """The step count of each stream's episode, as of the last flush."""
         self._state = np.zeros_like(records[STATE]) if STATE in self._extras else None
-        """It changes only where a burn-in begins, so that the other rows need not store it."""
+        """The recurrent state that rows record. It changes only where a burn-in begins, so it
+        compresses to nothing in the other rows."""
 
     def record_reset(self, which: Array) -> None:
-        if not np.count_nonzero(which):  # some environments are asked after every step
+        if not np.count_nonzero(which):  # with many agents, this is called after every step
             return
         slot = self._slots[self._filled]
         for column in slot.of_step:
@@ -76,7 +82,7 @@ class RowMaker:
         self._next_slot()
 
     def flush(self) -> None:
-        """The writer must have had room for all the steps since the last one."""
+        """Writes the buffered rows. The writer must have room for all of them."""
         if self._filled:
             rows, self._filled = self._filled * len(self._steps), 0
             flags = self._flags[:rows]
@@ -107,7 +113,8 @@ class RowMaker:
                     raise RingrlError(
                         f"The policy gave an extra column {name!r} with NaN or infinity in it."
                     )
-                # Rounding to a narrower float is expected. Losing a fraction or wrapping is not.
+                # Rounding to a narrower float is fine, but truncating or overflowing an integer is
+                # not.
                 if column.dtype.kind == "f" or (column == values).all():
                     continue
             raise RingrlError(
@@ -127,7 +134,7 @@ class RowMaker:
 
 @kernel(Bools3, Int, Ints, Ints)
 def _take_marks(marks: Array, stride: int, steps: Array, flags: Array) -> None:
-    """Fills `flags` from the first slots' marks, and clears those."""
+    """Fills `flags` from the marks of the filled slots, and clears those marks."""
     for slot in range(len(flags) // len(steps)):
         own = marks[slot]
         for i in range(len(steps)):

@@ -1,4 +1,4 @@
-"""Where an actor's rows go: into leased blocks, with commits to the learner and limits from it."""
+"""A local actor's sink, which writes rows to leased blocks and commits them to the learner."""
 
 import math
 import time
@@ -13,12 +13,13 @@ from ringrl.protocol.sockets import ActorSocket
 from ringrl.shm.writer import RingWriter
 
 COMMIT_EVERY_S = 0.25
-"""The longest that a slow environment's rows wait."""
+"""The longest that a written row waits for its commit."""
 _ASKS_PER_S, _LONGEST_ASK_S = 32, 2.0
-"""Waiting actors repeat their commits, in case a grant was lost or the learner is new: this often
-between them all, but each no more often than it would commit."""
+"""Waiting actors repeat their commits, in case a grant was lost or the learner is new. Together
+they repeat at this rate, but each one at most once in `COMMIT_EVERY_S`."""
 _LEAST_EARLY_STEPS = 16
-"""A quota this small means many actors, which cover for each other while one waits."""
+"""The fewest steps that are worth an early commit. A quota this small means that there are many
+actors, and the others keep the learner busy while one waits."""
 _RETRY_S = 0.02
 _LAST_COMMIT_S = 0.5
 
@@ -39,15 +40,15 @@ class Sink:
         self._awaits_grant = True
         self._linger_s = 0.0
         self.episodes: list[bytes] = []
-        """The records of those that the learner has not acknowledged."""
+        """The records of the finished episodes that the learner has not acknowledged."""
         self._pack = msgpack.Packer().pack
         self._committed_steps = 0
         self._committed_at_s: float | None = None
-        """None until a learner has been reached."""
+        """The time of the last commit, or None if that commit has yet to reach a learner."""
 
     @property
     def env_steps(self) -> int:
-        """The run's, when the learner last said."""
+        """The run's step count in the latest grant."""
         return self._grant.env_steps
 
     @property
@@ -90,7 +91,7 @@ class Sink:
             self._commit()
 
     def commit_again(self) -> None:
-        """At the next chance, and until a learner is reached."""
+        """Resends the commit until a learner receives it."""
         self._committed_at_s = None
 
     def wait(self) -> None:

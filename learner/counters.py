@@ -1,5 +1,8 @@
-"""A run's counts of updates and episodes. Both outlive a learner: the updates lie in the ring's
-memory, and the supervisor hands each new learner the episodes."""
+"""A run's counts of updates and episodes.
+
+Both outlive a learner. The update count is in the ring's memory, and the supervisor gives each new
+learner the episode counts.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,7 +12,7 @@ from ringrl.protocol.episodes import EpisodeCounts
 
 
 class Label(NamedTuple):
-    """How far a trainer's state has been trained."""
+    """The step and the update up to which a trainer's state has been trained."""
 
     env_steps: int
     updates: int
@@ -19,7 +22,7 @@ class Counters:
     def __init__(self, shared: Array) -> None:
         self._shared = shared
         self.updates = int(shared["updates"])
-        """Those that the trainer's state holds, and so not those that died with a learner."""
+        """The updates in the trainer's state. Updates that died with a learner do not count."""
         self.episode_counts = EpisodeCounts()
         self._restored: Label | None = None
         shared["earlier_updates"] = max(shared["earlier_updates"], self.updates)
@@ -30,16 +33,16 @@ class Counters:
 
     @property
     def recent_returns(self) -> list[float]:
-        """Oldest first."""
+        """The returns of the latest episodes, oldest first."""
         return [*self.episode_counts.recent_returns]
 
     @property
     def is_further_than_ever(self) -> bool:
-        """Whether this learner has passed the update at which every earlier one ended."""
+        """Whether this learner has passed the update at which every earlier learner ended."""
         return bool(self.updates > self._shared["earlier_updates"])
 
     def label(self, env_steps: int) -> Label:
-        """A restored state keeps its own step until it is trained further."""
+        """Labels the present state. A restored state keeps its old step until it is trained."""
         if self._restored and self._restored.updates == self.updates > 0:
             return self._restored
         return Label(env_steps, self.updates)
@@ -52,8 +55,8 @@ class Counters:
         self._shared["updates"] = self.updates = restored.updates
 
     def note_new_trainer(self) -> None:
-        """Only the weights have had the updates so far. The rest of the trainer must have as many
-        again before it has come further than its predecessors."""
+        """Notes that only the weights were restored, and the rest of the trainer is new. That
+        trainer must repeat as many updates before it counts as further than its predecessors."""
         self._shared["earlier_updates"] += self.updates
 
     def set(self, updates: int, episodes: int, recent_returns: Sequence[float]) -> None:

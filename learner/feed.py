@@ -1,6 +1,6 @@
-"""From the ring to a trainer's batch, and its priorities back.
+"""Feeding batches from the ring to a trainer, and the trainer's priorities back to the ring.
 
-The batch is the same object, over the same memory, every time. So an update can be recorded.
+Every batch is the same object over the same memory, so that an update can be captured.
 """
 
 from collections import deque
@@ -37,7 +37,7 @@ def make_feed(
     most_ahead: int = 1,
     demonstrations: Ledger | None = None,
 ) -> "DirectFeed | OverlappedFeed":
-    """`most_ahead` batches may be drawn at once, where no priority can change between them."""
+    """Up to `most_ahead` batches are drawn at once, if no priority can change between them."""
     sample, decoder = Sample(env, replay, batch_size), None
     plain = partial(MixedSampler, demonstrations=demonstrations) if demonstrations else Sampler
     if streams is None:
@@ -62,7 +62,7 @@ def make_feed(
 
 
 class DirectFeed:
-    """On a CPU, windows are decoded straight into the batch."""
+    """The feed of a CPU, which decodes windows straight into the batch."""
 
     def __init__(self, sampler: Sampler) -> None:
         self._sampler = sampler
@@ -83,7 +83,7 @@ class DirectFeed:
         self._sampler.importance_exponent = beta
 
     def settle(self) -> None:
-        """Nothing is ever under way."""
+        """Does nothing, since this feed has no asynchronous work."""
 
     def finish_reading(self) -> None:
         pass
@@ -93,7 +93,7 @@ class DirectFeed:
 
 
 class _StagingBuffer:
-    """What one batch needs on its way to the GPU and back."""
+    """The memory that one batch needs on its way to the GPU, and its priorities on theirs back."""
 
     def __init__(self, sampler: Sampler, batch_bytes: int, streams: Streams) -> None:
         self.sampler = sampler
@@ -156,17 +156,17 @@ class OverlappedFeed:
             buffer.sampler.importance_exponent = beta
 
     def settle(self) -> None:
-        """Waits until every priority that was given is in the ring."""
+        """Waits until every priority that the trainer has given is in the ring."""
         self._buffers[-1].done = self._streams.record_event()
         for buffer in self._buffers:
             buffer.wait_until_free()
 
     def finish_reading(self) -> None:
-        """Must come before any block is leased again."""
+        """Waits until the GPU has read the ring. Call it before any block is leased again."""
         if self._decoder and self._arrival is not None:
             self._arrival.synchronize()
 
     def close(self) -> None:
-        """Must come before the ring is unmapped."""
+        """Unpins the ring. Call it before the ring is unmapped."""
         if self._decoder:
             self._decoder.close()

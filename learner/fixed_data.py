@@ -38,7 +38,8 @@ class FixedData(DataSource):
 
 
 def ring_for(path: Path, env: EnvSpec, replay: ReplaySpec) -> tuple[RingShape, int]:
-    """Found by writing it all through a few blocks. Also gives its number of transitions."""
+    """Returns the shape of a ring that holds the whole data set, and its number of transitions.
+    Both are found by writing the data through a ring of a few blocks."""
     raw, least_rows = record_dtype(env, replay).itemsize, 8 * replay.window
     rows = max(_USUAL_ROWS, least_rows)
     data_bytes = min(rows * raw, _USUAL_BYTES + least_rows * raw)
@@ -59,7 +60,7 @@ def ring_for(path: Path, env: EnvSpec, replay: ReplaySpec) -> tuple[RingShape, i
 
 
 def fill(ledger: Ledger, path: Path, env: EnvSpec, replay: ReplaySpec) -> None:
-    ledger.clear()  # of what a learner that was killed while loading left
+    ledger.clear()  # a learner that was killed while loading may have left rows
     Loader(ledger, env, replay).write_stream(read_rows(path, env))
     if ledger.out_of_blocks:
         raise RefusedError(f"{path} has grown since the run was planned. Start the run again.")

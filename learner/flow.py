@@ -1,9 +1,10 @@
-"""Flow control: holds samples per insert at the configured ratio, by throttling either side.
+"""Flow control holds samples per insert at the configured ratio, by throttling either side.
 
-The learner may update while it owes samples. Actors get new limits while it owes few. What it
-owes therefore stays under a fixed backlog plus the actors' quotas, however long the run is.
+The backlog is the number of steps whose samples the learner has yet to draw. The learner may update
+while it has a backlog, and actors get new step limits while the backlog is small. So the backlog
+stays under a fixed bound plus the actors' quotas, however long the run is.
 
-Each actor's quota is its own: there is no shared pool for a stopped or slow one to sit on.
+Each actor has its own quota, so a stopped or slow actor cannot hold up the others.
 """
 
 import math
@@ -11,15 +12,16 @@ import math
 from ringrl.core.config import FREE, RunConfig
 
 BACKLOG_STEPS = 48
-"""Enough work for the learner while the actors answer."""
+"""The backlog below which actors get new limits. It keeps the learner busy until they answer."""
 GPU_BACKLOG_STEPS = 512
-"""A GPU works the other off in a few milliseconds, before any actor has answered."""
+"""A GPU's bound. It would clear a CPU's backlog in a few milliseconds, before any actor answers."""
 SHARED_QUOTA_STEPS = 128
-"""With the backlog, under 2% of 10,000 steps."""
+"""The sum of the actors' quotas. With the backlog, it is under 2% of 10,000 steps."""
 LEAST_QUOTA_STEPS = 16
-"""With many actors, a smaller one would have the learner spend its time on messages."""
+"""The smallest quota of one actor. With less, many actors would flood the learner with messages."""
 FREE_QUOTA_VECTOR_STEPS = 512
-"""A commit and a grant list every stream's blocks, so a wide actor must send no more of them."""
+"""The quota, in vector steps, when neither side is throttled. Commits and grants list the blocks of
+every stream, so a wide actor must not send them more often than a narrow one."""
 
 
 def updates_between_serving(config: RunConfig) -> int:
@@ -32,11 +34,11 @@ class FlowControl:
     def __init__(
         self, config: RunConfig, env_steps: int, transitions: int = 0, lookahead: int = 1
     ) -> None:
-        """Counts from here, with no debt: the ring already has `transitions` of these steps."""
+        """Starts at `env_steps` with no backlog. The ring already holds `transitions`."""
         self._config = config
         self._first_step = env_steps + max(config.learning_starts - transitions, 0)
-        # No more steps than this can be waiting for the rest of their window. Beyond that, a ring
-        # that lacks transitions has evicted them, and waiting would not help.
+        # At most this many steps can be waiting for the rest of their window. If the ring still
+        # lacks transitions after that, it has evicted them, and waiting would not help.
         self._latest_first_step = self._first_step + config.streams * (lookahead - 1)
         self._has_started = transitions >= max(config.learning_starts, 1)
         self._samples = 0
@@ -46,7 +48,7 @@ class FlowControl:
         self._shared_quota = max(SHARED_QUOTA_STEPS, 2 * steps_per_update)
 
     def follow(self, env_steps: int, transitions: int) -> None:
-        """`--learning-starts` counts only the steps that can be sampled."""
+        """Delays the first update until `--learning-starts` transitions can be sampled."""
         if not self._has_started:
             first_step = env_steps + self._config.learning_starts - transitions
             self._first_step = min(first_step, self._latest_first_step)
@@ -81,7 +83,7 @@ class FlowControl:
         return self._config.steps is not None and env_steps >= self._config.steps
 
     def quota(self, env_steps: int, actors: int) -> int:
-        """How far past its committed steps each actor may go: whole vector steps, at least one."""
+        """The steps that each actor may take past its last commit: one or more vector steps."""
         width = self._config.streams_per_actor
         if self._config.samples_per_insert == FREE:
             steps: float = FREE_QUOTA_VECTOR_STEPS * max(width, 8)

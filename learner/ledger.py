@@ -30,7 +30,8 @@ from ringrl.shm.priorities import PriorityTree
 from ringrl.shm.windows import count_steps, count_transitions, frontier_of, mark_starts
 
 FirstPriorities = Callable[[int], Array] | None
-"""Gives the priorities of so many new starts. None gives each the largest so far."""
+"""Returns the priorities of the given number of new window starts. With None, each new start gets
+the largest priority so far."""
 
 
 class Ledger:
@@ -58,7 +59,7 @@ class Ledger:
 
     @property
     def max_priority(self) -> float:
-        """What a new start gets, so that it is likely to be seen soon."""
+        """The priority of a new window start: the largest so far, so that it is sampled soon."""
         return max(float(self.counters["max_priority"]), 1.0)
 
     def note_priority(self, priority: float) -> None:
@@ -69,12 +70,12 @@ class Ledger:
         return list(self._leased)
 
     def blocks_by_age(self) -> list[int]:
-        """Those that hold rows, oldest first."""
+        """The blocks that hold rows, oldest first."""
         still_open = [block for owner in self._leased for block in self._begun(owner)]
         return [block for _, block in sorted(self._closed)] + still_open
 
     def lease_up_to(self, owner: int, count: int) -> list[Lease]:
-        """Tops the owner's leases up to `count`, as far as there are blocks, and lists them."""
+        """Leases blocks to `owner` until it has `count` or none are left. Returns its leases."""
         leased = self._leased[owner]
         while len(leased) < count and (self._free or self._closed):
             if not self._free:
@@ -90,7 +91,7 @@ class Ledger:
         return list(leased.values())
 
     def commit(self, owner: int, progress: list[BlockRows], first: FirstPriorities = None) -> None:
-        """Ignores whatever is not a live lease of this owner, or is known already."""
+        """Admits new rows. Ignores rows that are known, or are not in a live lease of `owner`."""
         leased, most_rows = self._leased[owner], self.layout.shape.rows_per_block
         live = [
             new for new in progress if leased.get(new.block) == new[:2] and new.rows <= most_rows
@@ -100,7 +101,7 @@ class Ledger:
             if new.rows > entry["rows"]:
                 entry["stream"], entry["serial"] = new.stream, new.serial
                 self._admit(new.block, new.rows, first)
-        # Only now, when each one's successor holds its unfinished windows.
+        # Blocks close only now, when each one's successor holds its unfinished windows.
         for new in live:
             if new.closed and new.block in leased:
                 del leased[new.block]
@@ -117,7 +118,7 @@ class Ledger:
         self._keep_to_capacity()
 
     def set_clock(self, order: int) -> None:
-        """Blocks that close from now on are evicted after those of a lower order."""
+        """Sets the eviction order of the next block to close. Lower orders are evicted first."""
         self.counters["next_order"] = order
 
     def set_env_steps(self, env_steps: int) -> None:
@@ -131,13 +132,13 @@ class Ledger:
         self.rebuild()
 
     def close(self) -> None:
-        """Frees the ring even if something, such as a notebook's last traceback, still has this."""
+        """Unmaps the ring, even if something like a notebook's traceback keeps the ledger alive."""
         for mapped in self._mappings:
             let_go(mapped)
 
     def bytes_used(self) -> int:
-        """The ring's bytes that no new row can have: closed blocks whole and open ones as far as
-        they are written, each with its share of the ledger and the priorities."""
+        """The bytes of the ring that are in use. Closed blocks count in full, and open ones as far
+        as they are written. Each block also counts its part of the ledger and the priorities."""
         shape = self.layout.shape
         per_block = self.layout.total_bytes / shape.blocks
         used = len(self._closed) * per_block
@@ -149,7 +150,7 @@ class Ledger:
         return round(used)
 
     def rebuild(self) -> None:
-        """Works out all that follows from the blocks' states and rows."""
+        """Recomputes everything that follows from the blocks' states and row counts."""
         entries = self.entries
         free, leased, closed = (
             np.flatnonzero(entries["state"] == state).tolist() for state in (FREE, LEASED, CLOSED)

@@ -33,25 +33,25 @@ class Publisher:
         self._write(weights_of(self._network), float(loss), env_steps, updates)
 
     def publish_soon(self, loss: SupportsFloat, env_steps: int, updates: int) -> bool:
-        """False if it is busy with an earlier one."""
+        """Starts publishing. Returns False if an earlier publication is still under way."""
         self.publish(loss, env_steps, updates)
         return True
 
     def close(self) -> None:
-        """Nothing is ever under way."""
+        """Does nothing, since this publisher has no thread."""
 
     def _write(self, weights: dict[str, Array], loss: float, env_steps: int, updates: int) -> None:
         require_finite_loss(loss, updates)
         for name, array in weights.items():
-            # What is not trained may be infinite on purpose, as a mask or a running minimum is.
+            # A buffer that is not trained, such as a mask, may be infinite on purpose.
             if not np.isfinite(array).all() and (name in self._trained or np.isnan(array).any()):
                 raise diverged(f"After update {updates}, {name} holds NaN or infinity")
         self._writer.publish(weights, env_steps, updates)
 
 
 class OverlappedPublisher(Publisher):
-    """The main stream only takes a snapshot within the GPU. Another stream brings that to the
-    host, and a thread checks and writes it, while updates go on."""
+    """Publishes from a GPU while updates go on. The main stream only copies the weights within the
+    GPU. A second stream brings the copy to the host, where a thread checks and writes it."""
 
     def __init__(self, writer: WeightsWriter, network: nn.Module, streams: Streams) -> None:
         super().__init__(writer, network)
@@ -86,7 +86,7 @@ class OverlappedPublisher(Publisher):
         self._thread.shutdown()
 
     def _wait(self) -> None:
-        """Raises what the thread did."""
+        """Waits for the writing thread, and raises any error that it met."""
         writing, self._writing = self._writing, None
         if writing is not None:
             writing.result()

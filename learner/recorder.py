@@ -1,4 +1,4 @@
-"""`--record`: every block goes to the end of one file, just before it closes."""
+"""`--record`: every block is appended to one file, just before the block closes."""
 
 import contextlib
 import os
@@ -35,14 +35,15 @@ class Recorder:
         ledger.before_closing = self._record
 
     def drop_unfinished(self) -> None:
-        """A learner that was killed may have left half a chunk, or a whole one of a block that it
-        did not get to close. That block will come again."""
+        """Truncates what a killed learner left at the end of the file: half a chunk, or the chunk
+        of a block that was never closed. That block is recorded again when it closes."""
         self._file.flush()
         reader = self._read()
         counters, chunks, end = self._ledger.counters, reader.chunks, reader.end
         if not counters["first_recorded_stream"]:
             counters["first_recorded_stream"] = max((c.stream for c in chunks), default=0) + 1
-            if end < reader.size:  # from before a resume, so it may be damage and not a torn write
+            # The tail predates this start, so it may be damage and not a torn write.
+            if end < reader.size:
                 self._keep_tail(end)
         entries = self._ledger.entries
         for block in np.flatnonzero((entries["state"] == LEASED) & (entries["rows"] > 0)).tolist():

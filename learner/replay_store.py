@@ -20,7 +20,7 @@ _BLOCKS_PER_AGE = 1 << 20
 
 
 def save_replay(path: Path, ledger: Ledger, env: EnvSpec, replay: ReplaySpec) -> None:
-    """Nothing is leased meanwhile, since this is the thread that leases. Actors may append."""
+    """No block is leased during a save, since this thread does the leasing. Actors may append."""
     table_rows = ledger.layout.shape.rows_per_block
     numbers: dict[tuple[int, int], int] = {}
     with path.open("wb") as file:
@@ -36,12 +36,12 @@ def save_replay(path: Path, ledger: Ledger, env: EnvSpec, replay: ReplaySpec) ->
 
 
 def load_replay(path: Path, ledger: Ledger, env: EnvSpec, replay: ReplaySpec) -> int:
-    """Gives the number of transitions read. A ring that cannot hold them all keeps the newest."""
+    """Returns the number of transitions read. A ring that is too small keeps the newest."""
     loader = Loader(ledger, env, replay)
     with open_replay(path) as reader:
         if reader.record != record_dtype(env, replay):
             raise DamagedError(path, "its rows are those of another run")
-        # What is stored has been raised to the old exponent. Uniform sampling stored only ones.
+        # Stored priorities were raised to the saving run's exponent. Uniform sampling stored ones.
         power = replay.priority_exponent / (reader.priority_exponent or 1)
         for stream in reader.streams():
             rows, priorities = reader.rows_and_priorities(stream)
@@ -50,9 +50,9 @@ def load_replay(path: Path, ledger: Ledger, env: EnvSpec, replay: ReplaySpec) ->
 
 
 class Loader:
-    """Writes streams into the ring one after another, through the same writer as an actor's.
+    """Writes streams into the ring one after another, with the writer that actors use.
 
-    Their blocks are evicted by the age of their rows, not in the order of writing.
+    Their blocks are evicted by the age of their rows, and not in the order of writing.
     """
 
     def __init__(self, ledger: Ledger, env: EnvSpec, replay: ReplaySpec) -> None:
@@ -93,7 +93,7 @@ class Loader:
 
 
 class _PriorityQueue:
-    """A stream's saved priorities, in the order of its starts. After them, a new start's."""
+    """A stream's saved priorities in order, followed by the priority of a new window start."""
 
     def __init__(self, saved: Iterator[Array], ledger: Ledger) -> None:
         self._saved, self._ledger = saved, ledger

@@ -1,4 +1,4 @@
-"""Drawing windows from the ring into one preallocated buffer, and taking their priorities back."""
+"""Drawing windows from the ring into one preallocated buffer, and updating their priorities."""
 
 import copy
 from collections.abc import Callable
@@ -35,7 +35,7 @@ class Sample:
     ) -> None:
         self.env, self.replay = env, replay
         self.slots = np.zeros(batch_size, np.int64)
-        # The widest first, so that each is aligned.
+        # The widest dtype comes first, so that every column is aligned.
         items = [self._window_dtype(), *map(np.dtype, (np.int64, np.float32, bool))]
         ends = np.cumsum([batch_size * item.itemsize for item in items])
         self.memory = allocate(round_up(int(ends[-1]), WORD_BYTES))
@@ -69,7 +69,7 @@ class Sampler:
         self._replay = sample.replay
         self._rng = rng
         recency = sample.replay.recency if has_ages else 1
-        # Spread through the batch, since a trainer may take only a part of it.
+        # The recent samples are spread through the batch, since a trainer may use only a part.
         recent = np.floor(np.arange(len(sample.slots) + 1) * sample.replay.recent_share)
         self._draws = np.where(np.diff(recent), recency, 1)
         self._points = np.zeros(self._draws.sum())
@@ -80,8 +80,8 @@ class Sampler:
         self._window_words = as_words(sample.windows)
 
     def draw(self) -> None:
-        """Draws starts independently, in proportion to their priorities, and reads them. With
-        `recency`, some are the newest of so many such draws."""
+        """Draws window starts independently, in proportion to their priorities, and reads the
+        windows. With `recency`, some starts are the newest of `recency` independent draws."""
         if not self._ledger.can_sample:
             raise ValueError("the ring holds no transition yet")
         tree = self._ledger.tree
@@ -107,7 +107,7 @@ class Sampler:
             )
 
     def read(self) -> None:
-        """Reads the windows of the sample's slots, which must all be starts."""
+        """Reads the window at each of the sample's slots. Every slot must be a window start."""
         gather(
             self._ledger.blocks,
             self._committed_rows,
@@ -124,7 +124,7 @@ class Sampler:
             raise ValueError(f"need priorities of shape {self._slots.shape}, got {tuple(shape)}")
 
     def update_priorities(self, priorities: Array) -> None:
-        """For the last sample. Skips any start that has been evicted since."""
+        """Sets the priorities of the last sample, except at starts that have since been evicted."""
         self.require_one_each(priorities.shape)
         tree = self._ledger.tree
         largest = _rescale(
@@ -149,7 +149,7 @@ class Sampler:
 
 class BulkSampler(Sampler):
     """Draws several small uniform batches at once. An update pushes the sampler's code out of the
-    caches, and fetching it again costs more than running it."""
+    CPU's caches, and fetching that code again costs more than running it."""
 
     def __init__(
         self, ledger: Ledger, sample: Sample, rng: np.random.Generator, batches: int
@@ -174,7 +174,7 @@ class BulkSampler(Sampler):
 
 
 def _columns(sample: Sample) -> list[memoryview]:
-    """These copy with far less code than arrays do."""
+    """Returns the columns as memoryviews, whose copying runs far less code than NumPy's."""
     columns = as_words(sample.windows), sample.steps, sample.terminated
     return [column.data.cast("B") for column in columns]
 
@@ -209,7 +209,8 @@ class MixedSampler(Sampler):
 def _keep_newest(
     states: Array, orders: Array, rows_per_block: int, draws: Array, candidates: Array, slots: Array
 ) -> None:
-    """Blocks are as old as their closing, and those still open are the newest."""
+    """Keeps the newest candidate of each group of `draws[i]`. Blocks are ordered by when they
+    closed, and open blocks are the newest."""
     end = 0
     for i, count in enumerate(draws):
         newest, end = (-np.inf, 0), end + count
@@ -230,7 +231,7 @@ def _importance_weights(
     sampled_generations: Array,
     weights: Array,
 ) -> None:
-    """(N P) ** -beta, over the largest in the batch: Schaul et al. 2016, section 3.4."""
+    """Computes (N P) ** -beta, divided by the batch's largest (Schaul et al. 2016, section 3.4)."""
     least = leaves[slots[0]]
     for slot in slots:
         least = min(least, leaves[slot])
@@ -250,7 +251,8 @@ def _rescale(
     priorities: Array,
     new_leaves: Array,
 ) -> float:
-    """Gives the largest new leaf, or -1 if a priority is bad. An evicted slot keeps its leaf."""
+    """Turns priorities into the tree's leaves. An evicted slot keeps its leaf. Returns the largest
+    new leaf, or -1 if a priority is negative or not finite."""
     largest = 0.0
     for i, slot in enumerate(slots):
         if not 0 <= priorities[i] <= _LARGEST_PRIORITY:

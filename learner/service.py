@@ -1,4 +1,4 @@
-"""Serving the actors: their commits in, their leases and limits out."""
+"""Serving the actors: taking their commits, and granting them leases and step limits."""
 
 import time
 from collections.abc import Callable
@@ -39,17 +39,17 @@ class ActorService:
         self._unanswered: dict[int, int] = {}
         """The committed steps of each actor that has committed since its last grant."""
         self.limits: dict[int, int] = {}
-        """Of the actors that have not reached theirs, as far as the learner knows."""
+        """The step limit of each actor that, as far as the learner knows, has not reached it."""
         self.busy_s = 0.0
-        """CPU time: an actor that a grant wakes may take this thread's core for a while."""
+        """The CPU time spent serving. Wall time would include actors that take over this core."""
 
     @property
     def count(self) -> int:
-        """The live actors that have committed to this learner."""
+        """The number of live actors that have committed to this learner."""
         return len(self._addresses)
 
     def follow(self, live_actors: LiveActors) -> None:
-        self._take_commits()  # what the dead sent last
+        self._take_commits()  # a dead actor's last commits still count
         self._live_actors = live_actors
         for epoch in filter(live_actors.confirms_death, self._ledger.owners()):
             self._ledger.cut(epoch)
@@ -63,7 +63,7 @@ class ActorService:
         self._take_commits()
         env_steps = self._ledger.env_steps
         self._flow.follow(env_steps, self._ledger.transitions)
-        # With no complete window the learner cannot work its backlog off: only actors can help.
+        # With no complete window the learner cannot reduce its backlog, so the actors must go on.
         is_wanted = self._flow.may_grant(env_steps) or not self._ledger.can_sample
         is_held = is_paused or self._flow.has_all_steps(env_steps)
         if self._unanswered and is_wanted and not is_held:

@@ -1,7 +1,7 @@
 """Frequent copies of a learner's whole state, so that its death costs only seconds of updates.
 
-A snapshot is the length of a JSON note, that note, and then each tensor's bytes. The note holds
-what a model file's does: the nested state, with names in place of its tensors.
+A snapshot is the length of a JSON note, the note, and then each tensor's bytes. As in a model file,
+the note holds the nested state, with names in place of the tensors.
 """
 
 import json
@@ -24,8 +24,8 @@ _LENGTH_BYTES = 8
 
 
 def wait_after(cost_s: float) -> float:
-    """The time until the next snapshot. A state so large that it cannot be copied within both
-    the longest wait and the largest share of the learner's time keeps to the share."""
+    """Returns the time until the next snapshot, given the time that the last one took. For a very
+    large state, the limit on the fraction of the learner's time overrides the longest wait."""
     wait_s = min(max(cost_s / _USUAL_TIME_SHARE, _SHORTEST_WAIT_S), _LONGEST_WAIT_S)
     return max(wait_s, cost_s / _MOST_TIME_SHARE)
 
@@ -40,8 +40,9 @@ class Snapshots:
         return time.monotonic() >= self._next_s
 
     def take(self, flatten: Callable[[], FlatState], label: Label) -> bool:
-        """False if there is no room. A state that is not finite raises, and is not kept."""
-        began_s = time.thread_time()  # waiting for a busy core must not put the next one off
+        """Returns False if there is no memory for a snapshot. A state that is not finite raises an
+        error, and is not kept."""
+        began_s = time.thread_time()  # in CPU time, so a busy core does not delay the next one
         state = flatten()
         layout = {
             name: (str(tensor.dtype).removeprefix("torch."), tensor.shape)
@@ -60,7 +61,7 @@ class Snapshots:
         return is_kept
 
     def read(self) -> tuple[dict[str, Any], Label] | None:
-        """The state that an earlier learner of this run left, if any."""
+        """Returns the state that an earlier learner of this run left, if there is one."""
         if self._memory.is_empty:
             return None
         self._memory.read_into(length := bytearray(_LENGTH_BYTES), 0)
@@ -81,7 +82,7 @@ class Snapshots:
                 return True
             except OSError:
                 pass
-        self._memory.clear()  # it would soon be older than the last checkpoint
+        self._memory.clear()  # the old snapshot would soon be older than the last checkpoint
         if not self._has_warned:
             self._has_warned = True
             self._warn(
@@ -92,5 +93,5 @@ class Snapshots:
 
 
 def _bytes_of(tensor: torch.Tensor) -> Array:
-    """A view of a contiguous tensor. NumPy has no bfloat16, so torch does the reinterpreting."""
+    """Views a contiguous tensor as bytes. The view is made in torch, as NumPy has no bfloat16."""
     return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy()

@@ -1,4 +1,4 @@
-"""A sample as a Batch of tensors on the learner's device, built once."""
+"""A sample as a Batch of tensors on the learner's device. The tensors are built once."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,8 +13,8 @@ from ringrl.learner.sampler import Sample
 
 
 class Staging:
-    """On the CPU the tensors are the sample's own memory. On another device they are a mirror of
-    it, and so frames cross in their stored dtype."""
+    """On the CPU, the tensors are views of the sample's own memory. On another device they are
+    views of a copy of that memory, so frames cross the bus in their stored dtype."""
 
     def __init__(self, sample: Sample, device: torch.device, *, mirrored: bool = False) -> None:
         self._sample, self._host = sample, torch.from_numpy(sample.memory)
@@ -24,7 +24,7 @@ class Staging:
         history = sample.replay.past
 
         def after_start(name: str) -> torch.Tensor:
-            # A row holds what led to it, so the start's action is in the row after the start.
+            # A row holds the action that led to it, so the start's action is in the next row.
             return self._column(*fields[name])[:, history:]
 
         self._stored_rewards = after_start("reward")
@@ -52,7 +52,7 @@ class Staging:
         source: torch.Tensor | None = None,
         copy: Callable[[torch.Tensor, torch.Tensor], object] = torch.Tensor.copy_,
     ) -> None:
-        """Makes the batch that of its sample, or of another sample's memory in `source`."""
+        """Refreshes the batch from its sample, or from another sample's memory in `source`."""
         if self._memory is self._host:  # from cold caches, numpy copies in a third of torch's time
             rewards, stored = self._reward_arrays
             rewards[...] = stored

@@ -1,8 +1,9 @@
 """Finding the number of threads with which updates are fastest, on this machine and right now.
 
-It cannot be known beforehand. Two "cores" may be halves of one, and beside a busy neighbour a
-second thread slows every update down. So the counts are tried in turns: again now and then, and as
-soon as the chosen one has become slower than fewer threads were, as when an evaluation begins.
+That number cannot be known beforehand. Two "cores" may be hyperthreads of one, and beside a busy
+process a second thread slows every update down. So the tuner times each count in turn. It repeats
+the trial periodically, and as soon as the chosen count becomes slower than fewer threads were, as
+happens when an evaluation begins.
 """
 
 import math
@@ -27,23 +28,24 @@ class ThreadTuner:
         self._given = self._wanted = next(self._turns)
 
     def threads(self, working_actors: int) -> int:
-        """For the next update. It borrows an actor's core only while that actor sleeps: a thread
-        that has to share a core holds all the others up."""
+        """Returns the thread count for the next update. An actor's core is used only while that
+        actor sleeps, since a thread that shares a core holds up all the others."""
         self._given = min(self._wanted, max(self._cores - working_actors, 1))
         return self._given
 
     def record(self, update_s: float) -> None:
-        is_telling = self._given > self._wanted // 2  # or it says more of another count
+        is_telling = self._given > self._wanted // 2  # far fewer threads would time another count
         self._wanted = self._turns.send(update_s if is_telling else None)
 
     def _schedule(self) -> Generator[int, float | None, None]:
         while True:
             self.is_trying, means_s = True, defaultdict[int, list[float]](list)
             for count in self._counts * _TRIAL_ROUNDS:
-                yield count  # this one pays for the change
+                yield count  # this update pays for the change, so it is not timed
                 if (mean_s := (yield from self._turn(count))) is not None:
                     means_s[count].append(mean_s)
-            # Stalls that keep coming count against a number of threads. One bad spell does not.
+            # With the median, repeated stalls count against a thread count, and one bad turn does
+            # not.
             usual_s = {count: statistics.median(means) for count, means in means_s.items()}
             best, slow_turns = min(usual_s, key=usual_s.__getitem__), 0
             fewer_s = [usual_s[count] for count in usual_s if count < best] or [usual_s[best]]
@@ -55,7 +57,7 @@ class ThreadTuner:
                     break
 
     def _turn(self, count: int) -> Generator[int, float | None, float | None]:
-        """Gives an update's mean time. It ends once that is certain to be slow."""
+        """Returns the mean time of a few updates. Stops early once the mean must be slow."""
         times_s: list[float] = []
         for _ in range(_UPDATES_PER_TURN):
             if (update_s := (yield count)) is not None:

@@ -1,6 +1,6 @@
-"""The little of CUDA that torch does not offer: running our own kernel, and lending it memory.
+"""The CUDA calls that torch does not offer: launching a custom kernel, and pinning the ring.
 
-It goes through NVIDIA's `cuda-bindings`, and the NVRTC that comes with torch. No toolkit or C
+They go through NVIDIA's `cuda-bindings`, and the NVRTC that comes with torch. No toolkit or C
 compiler is needed.
 """
 
@@ -15,7 +15,7 @@ from ringrl.core.spaces import Array
 _LANES = 32
 
 Kernel = Callable[..., None]
-"""Takes a stream, a number of thread blocks, and then 64-bit integers and addresses."""
+"""Launches a kernel. Takes a stream, a thread block count, and 64-bit integers or addresses."""
 
 
 class DriverError(RuntimeError):
@@ -31,14 +31,14 @@ def _bindings() -> tuple[Any, Any]:
 
 
 def _how_to_install() -> str:
-    """The bindings look for NVRTC by its major version, so theirs should be torch's."""
+    """The bindings look for NVRTC by major version, so their major version should match torch's."""
     major = (torch.version.cuda or "").partition(".")[0]
     matching = f"=={major}.*" if major else ""
     return f"Install ringrl's `cuda` extra: pip install 'cuda-bindings{matching}'."
 
 
 def _checked(function: Any, *arguments: Any) -> Any:
-    """Each of the bindings' functions gives a status, and then its result if it has one."""
+    """Calls a function of the bindings, checks its status, and returns its result, if any."""
     try:
         status, *results = function(*arguments)
     except RuntimeError as error:  # a library, or a function in it, was not found
@@ -50,7 +50,7 @@ def _checked(function: Any, *arguments: Any) -> Any:
 
 
 def compile_kernel(source: str, capability: tuple[int, int], warps: int) -> bytes:
-    """A cubin for thread blocks of `warps` warps. Compiling needs no GPU."""
+    """Returns a cubin for thread blocks of `warps` warps. Compiling needs no GPU."""
     _, nvrtc = _bindings()
     words = ["-arch=sm_{}{}".format(*capability), f"-DLANES={_LANES}", f"-DWARPS={warps}"]
     program = _checked(nvrtc.nvrtcCreateProgram, source.encode(), b"kernel.cu", 0, [], [])
@@ -71,7 +71,7 @@ def compile_kernel(source: str, capability: tuple[int, int], warps: int) -> byte
 
 
 class Driver:
-    """In torch's own context on the device, whichever device is current."""
+    """Makes driver calls in torch's own context on one device, whichever device is current."""
 
     def __init__(self, index: int) -> None:
         self._cuda, _ = _bindings()
@@ -80,7 +80,7 @@ class Driver:
         self._context = _checked(self._cuda.cuDevicePrimaryCtxRetain, device)
 
     def load(self, source: str, name: str, warps: int) -> Kernel:
-        """For thread blocks of `warps` warps."""
+        """Compiles and loads the kernel `name`, for thread blocks of `warps` warps."""
         cuda = self._cuda
         module = self._call(cuda.cuModuleLoadData, compile_kernel(source, self._capability, warps))
         kernel = self._call(cuda.cuModuleGetFunction, module, name.encode())
@@ -93,10 +93,10 @@ class Driver:
         return launch
 
     def pin(self, memory: Array) -> int:
-        """Gives the address at which kernels can read it."""
+        """Pins host memory, and returns the address at which kernels can read it."""
         cuda = self._cuda
-        # The learner maps the ring read-only, which needs the second flag. On a device that
-        # refuses it, the CPU decodes.
+        # The learner maps the ring read-only, which needs the second flag. If the device refuses
+        # that flag, the CPU decodes the batches.
         flags = cuda.CU_MEMHOSTREGISTER_DEVICEMAP | cuda.CU_MEMHOSTREGISTER_READ_ONLY
         self._call(cuda.cuMemHostRegister, memory.ctypes.data, memory.nbytes, flags)
         return int(self._call(cuda.cuMemHostGetDevicePointer, memory.ctypes.data, 0))

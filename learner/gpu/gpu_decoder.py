@@ -1,7 +1,7 @@
-"""Decoding windows on the GPU, from the ring itself.
+"""Decoding windows on the GPU, straight from the ring.
 
-A GPU learns from images many times faster than a core can write them out, and about as fast as
-the bus can carry them. So the host only locates each window, and only compressed rows cross.
+A GPU learns from images many times faster than a CPU core can decode them, and about as fast as the
+bus can carry them. So the host only locates each window, and only compressed rows cross the bus.
 """
 
 import contextlib
@@ -21,23 +21,23 @@ from ringrl.shm.layout import WORD_BYTES, as_words
 from ringrl.shm.windows import SPAN_WORDS, locate
 
 LEAST_BATCH_BYTES = 1 << 18
-"""The host decodes less in a small part of the quickest update."""
+"""A smaller batch is decoded on the host, which takes a small part of even the fastest update."""
 
 _WARPS = 32
 _MOST_BLOCKS = 16
-"""A thread block that waits for the bus slows the update's work on the same multiprocessor. So
-there are few, and each is large."""
+"""A thread block that waits for the bus slows the update's work on the same multiprocessor. So the
+kernel uses few thread blocks, and large ones."""
 
 
 class Spans(Sample):
-    """In place of each window, where it lies."""
+    """A sample that holds each window's location in the ring, in place of its rows."""
 
     def _window_dtype(self) -> np.dtype[Any]:
         return np.dtype((np.int64, (SPAN_WORDS,)))
 
 
 class Locator(Sampler):
-    """Fills Spans."""
+    """A sampler that fills Spans, and leaves the decoding to the GPU."""
 
     def read(self) -> None:
         locate(
@@ -60,7 +60,7 @@ def load_kernel(driver: Driver) -> Kernel:
 
 class GpuDecoder:
     def __init__(self, ledger: Ledger, sample: Sample, streams: Streams) -> None:
-        """Raises DriverError where this GPU cannot read the ring."""
+        """Raises DriverError if this GPU cannot read the ring."""
         driver = streams.driver()
         self._streams, self._kernel = streams, load_kernel(driver)
         address = driver.pin(ledger.blocks)
@@ -72,11 +72,12 @@ class GpuDecoder:
         self._grid = min(-(-len(sample.windows) // _WARPS), _MOST_BLOCKS)
 
     def decode(self, sample: Tensor, spans: Tensor) -> Event:
-        """From the memory of pinned Spans to that of a Sample, on the inward stream."""
+        """Decodes the windows that the pinned `spans` locate into `sample`, on the inward
+        stream."""
         arguments = sample.data_ptr(), spans.data_ptr(), *self._constants
         return self._streams.launch_in(self._kernel, self._grid, *arguments)
 
 
 def _unpin(driver: Driver, blocks: Array) -> None:
-    with contextlib.suppress(DriverError):  # after a fault on the GPU, which is the one to report
+    with contextlib.suppress(DriverError):  # an earlier fault on the GPU is the error to report
         driver.unpin(blocks)

@@ -1,6 +1,6 @@
-"""All that the learner asks of CUDA: pinned memory, and work in order on three streams.
+"""The learner's interface to CUDA: pinned memory, and ordered work on three streams.
 
-No call here waits for the GPU. Only an event's `synchronize` does.
+No call here waits for the GPU, except an event's `synchronize`.
 """
 
 from typing import NamedTuple, Protocol, cast
@@ -16,8 +16,8 @@ class Event(Protocol):
 
 
 class Streams(Protocol):
-    """Updates run on the main stream. Batches come in on a second, and weights go out on a third,
-    where they hold up no batch while they wait for their update."""
+    """Updates run on the main stream. Batches come in on a second stream. Weights go out on a
+    third, so that a copy which waits for its update does not hold up a batch."""
 
     @property
     def device(self) -> torch.device: ...
@@ -27,24 +27,25 @@ class Streams(Protocol):
     def pinned(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor: ...
 
     def copy(self, target: Tensor, source: Tensor) -> None:
-        """On the main stream."""
+        """Copies on the main stream."""
 
     def record_event(self) -> Event:
-        """Passes when the main stream has done all that it has been given so far."""
+        """Returns an event that completes after all the main stream's work so far."""
 
     def follow(self, event: Event) -> None:
-        """Holds the main stream's later work back until the event has passed."""
+        """Makes the main stream's later work wait for the event."""
 
     def copy_in(self, target: Tensor, source: Tensor) -> Event: ...
 
     def launch_in(self, kernel: Kernel, *arguments: int) -> Event: ...
 
     def copy_out(self, target: Tensor, source: Tensor) -> Event:
-        """After all that the main stream has been given so far. Any thread may wait for it."""
+        """Copies after all the main stream's work so far. Any thread may wait for the event."""
 
 
 class _EventForAnyThread(NamedTuple):
-    """A new thread's device is GPU 0, where its first call to CUDA could open a context."""
+    """Selects the device before it waits. A new thread's device is GPU 0, where its first CUDA call
+    could open an unwanted context."""
 
     event: Event
     device_index: int

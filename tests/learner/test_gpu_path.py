@@ -53,7 +53,7 @@ def test_each_update_gets_its_own_batch_and_priorities_reach_their_slots(gives_p
     ring, streams, seen = Ring(priority_exponent=1.0), LateStreams(lanes=lanes), []
     Writer(ring).step(100).commit()
     feed = feed_of(ring, 8, streams)
-    priorities = torch.zeros(8)  # one buffer, as a graph's result is
+    priorities = torch.zeros(8)  # one buffer, like a CUDA graph's result
 
     def update():
         check_batch(batch)

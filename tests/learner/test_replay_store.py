@@ -32,7 +32,7 @@ def priorities_by_start(ring):
 
 
 def filled_ring(steps=400, **checker):
-    """Wrapped, with a dead actor's rows, open blocks, and priorities that all differ."""
+    """Returns a wrapped ring with a dead actor's rows, open blocks, and distinct priorities."""
     ring = Ring(priority_exponent=0.5, **checker)
     first, second = Writer(ring, epoch=1), Writer(ring, epoch=2)
     for _ in range(10):
@@ -151,7 +151,8 @@ class Killed(BaseException):
 
 
 def kill_at_line(number, call):
-    """Stops `call` before the so-manyth line of the ledger's that it runs. False if it ends."""
+    """Interrupts `call` after it has run a given number of the ledger's lines. Returns False if the
+    call ends first."""
 
     def trace(frame, event, _):
         nonlocal number

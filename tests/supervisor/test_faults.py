@@ -52,7 +52,7 @@ def test_a_failed_actor_is_replaced_and_its_rows_stay(ringrl, fault, reason, in_
 
 def test_an_environment_that_always_fails_after_a_while_still_trains(ringrl):
     run = ringrl(f"train {faulty(fault='raise', at=21)} --steps 180").exits()
-    assert run.summary["actor_restarts"] == 4  # each keeps all of its 40 steps
+    assert run.summary["actor_restarts"] == 4  # each actor keeps all of its 40 steps
     assert "in 0.8 s" in run.out
     assert_nothing_lost(run)
 
@@ -111,7 +111,7 @@ def test_a_killed_learner_comes_back_to_the_same_ring_and_actors(ringrl, checkpo
     summary = run.exits(143).summary
     assert (summary["actor_restarts"], summary["learner_restarts"]) == (0, 1)
     assert len({identity for identity, _, _ in assert_nothing_lost(run)}) == 2
-    assert summary["updates"] == run.policy["updates"]  # which the trainer counts by itself
+    assert summary["updates"] == run.policy["updates"]  # the trainer counts these by itself
 
 
 def test_a_process_that_had_settled_is_replaced_at_once_and_its_successor_is_not(ringrl):
@@ -130,7 +130,7 @@ def test_a_waiting_actor_is_told_of_a_new_learner(ringrl):
     membership = join(RunFolder(run.run_dir).address(), ACTOR)
     with closing(membership), closing(make_actor(membership)) as actor:
         wait_for(lambda: actor.take_turn() and actor.steps)
-        actor._sink._has_timers = False  # or it would ask again anyway
+        actor._sink._has_timers = False  # with timers, the actor would commit again anyway
         os.kill(learner := ringrl.pid_of("learner"), signal.SIGSTOP)
         while actor.step():
             pass
@@ -155,7 +155,7 @@ def test_a_killed_supervisor_leaves_nothing_and_the_run_resumes(ringrl, victim):
     address = (run.run_dir / ".address").read_text()
     os.kill(run.pid if victim == "supervisor" else ringrl.pid_of(victim), signal.SIGKILL)
     run.exits(-signal.SIGKILL if victim == "supervisor" else 1)
-    wait_for(lambda: not ringrl.processes())  # and the memory goes with its last holder
+    wait_for(lambda: not ringrl.processes())  # the shared memory is freed with its last holder
     assert address not in Path("/proc/net/unix").read_text()
     assert (ringrl.status()["status"], ringrl.status()["processes"]) == ("failed", [])
     assert "Resumed at step" in ringrl("train --resume --steps 1").exits().out

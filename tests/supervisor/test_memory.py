@@ -257,7 +257,8 @@ def test_a_leak_of_20_mb_a_second_trains_to_the_end_in_2_gib(ringrl):
 
 
 def watch(sizes_at, outside_at=lambda second: 0, seconds=1000):
-    """What a watch over a machine of 2000 MiB concludes, with sizes in MiB, and what is left."""
+    """Returns a watch's conclusions on a machine of 2000 MiB, and the memory left. Sizes are
+    MiB."""
     free = 0
     memory_watch = MemoryWatch(2000 * MIB, None, lambda: Budget(int(free * MIB), "it has free"))
     for second in range(seconds):

@@ -24,11 +24,11 @@ GREEDY = f"{SUPPORT}/greedy.py"
 
 
 def plan_of(call=call_here, **flags):
-    """In this process, so only for what the guard need not interrupt."""
+    """Plans in this process, which suits only plans that the guard need not interrupt."""
     try:
         return make_plan(parse_flags({"serial": True, "accelerate": False} | flags), call)
     finally:
-        torch.set_flush_denormal(False)  # which the trial update set for this process
+        torch.set_flush_denormal(False)  # the trial update turned it on for this process
 
 
 def blamed(error):

@@ -33,14 +33,14 @@ def assert_saved_and_said_so(run, number):
 
 @pytest.fixture
 def clock(monkeypatch):
-    """Seconds for the signal handlers."""
+    """A fake clock, in seconds, for the signal handlers."""
     now = [0.0]
     monkeypatch.setattr(signals, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
     return now
 
 
 def raised_by(requests, clock):
-    """What each request, such as "INT@0.5", raised."""
+    """Returns what each request, such as "INT@0.5", raised."""
     raised = []
     for request in requests.split():
         name, _, second = request.partition("@")
@@ -147,7 +147,7 @@ def test_a_second_ctrl_c_neither_waits_for_a_checkpoint_nor_claims_one(ringrl):
     os.kill(ringrl.pid_of("learner"), signal.SIGSTOP)
     os.killpg(run.pid, signal.SIGINT)
     run.wait_until(lambda: "a second Ctrl-C" in run.out)
-    time.sleep(1.1)  # or it would pass for a copy of the first
+    time.sleep(1.1)  # a sooner signal would pass for a copy of the first
     os.killpg(run.pid, signal.SIGINT)
     assert run.exits(1).error == "The run was stopped without a last checkpoint.\n"
     assert "It saved no checkpoint" in run.out

@@ -64,7 +64,7 @@ def test_the_ratio_holds_at_8_steps_a_second(ringrl, actors, width):
 
 @pytest.mark.parametrize("first", ["learner", "actor"])
 def test_a_learner_and_actors_train_together_in_either_order(ringrl, first):
-    # It draws its identity from np.random, so this also shows that forked actors differ.
+    # The environment draws its identity from np.random, so this also shows that forks differ.
     learner = f"learner --env {FAULTY}:Unseeded {CHECKER} --steps 6k --envs-per-actor 1"
     lines = {"learner": learner, "actor": "actor --actors 2"}
     early = ringrl(lines.pop(first))
@@ -143,7 +143,7 @@ def test_a_deep_folder_few_descriptors_and_a_chatty_environment(ringrl):
 
 
 def test_commands_start_warm_after_an_import_that_sets_the_library_path(ringrl, monkeypatch):
-    monkeypatch.setenv("LD_LIBRARY_PATH", "/nowhere")  # as OpenCV's does
+    monkeypatch.setenv("LD_LIBRARY_PATH", "/nowhere")  # importing OpenCV sets this variable
     program = "import sys; assert 'torch' in sys.modules"
     ringrl.start([sys.executable, "-c", program]).exits()
 

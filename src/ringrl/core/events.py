@@ -1,4 +1,4 @@
-"""What happens in a run, as one stream. Files, trackers and users' callbacks all read this."""
+"""A run's events, as one stream that files, trackers and users' callbacks all read."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -12,7 +12,7 @@ EventKind = Literal["episode", "evaluation", "metrics", "checkpoint", "restart"]
 class RunEvent:
     kind: EventKind
     env_steps: int
-    """When it happened. For an evaluation, the step of the weights that played."""
+    """The step at which the event happened. An evaluation has the step of the weights it played."""
     elapsed_s: float
     values: dict[str, Any]
     """episode: `return`, `length`, and the numbers in its last `info`
@@ -24,7 +24,7 @@ class RunEvent:
 
 
 def mean_values(episodes: Iterable[Mapping[str, float]]) -> dict[str, float]:
-    """The mean under each name, over the episodes that have it."""
+    """Returns the mean of each named value, over the episodes that have that value."""
     columns = defaultdict(list)
     for values in episodes:
         for name, value in values.items():

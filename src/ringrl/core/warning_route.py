@@ -1,4 +1,4 @@
-"""Showing each RingrlWarning as ringrl's own message, and not as Python shows a warning."""
+"""Showing each RingrlWarning as ringrl's own message, and not in Python's format for warnings."""
 
 import warnings
 from collections.abc import Callable
@@ -8,7 +8,8 @@ from ringrl.core.errors import RingrlWarning
 
 
 def route_warnings(show: Callable[[str], object]) -> None:
-    """For the rest of this process, which must be ringrl's own. Other warnings stay as they are."""
+    """Sends every later RingrlWarning to `show`, and leaves other warnings as they are. The change
+    is permanent, so call it only in ringrl's own processes."""
     show_other = warnings.showwarning
 
     def show_any(
@@ -20,4 +21,4 @@ def route_warnings(show: Callable[[str], object]) -> None:
             show_other(message, category, *args, **kwargs)
 
     warnings.showwarning = show_any
-    warnings.simplefilter("default", RingrlWarning)  # whatever PYTHONWARNINGS says
+    warnings.simplefilter("default", RingrlWarning)  # this overrides PYTHONWARNINGS

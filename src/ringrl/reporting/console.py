@@ -1,4 +1,4 @@
-"""What the user reads: a live panel on a terminal, plain lines anywhere else, and the logs."""
+"""A run's output: a live panel on a terminal, plain lines anywhere else, and the log files."""
 
 import contextlib
 import logging.handlers
@@ -14,7 +14,7 @@ from ringrl.core.user_code import privacy
 
 PLAIN_LINE_EVERY_S = 10.0
 LOG_BYTES = 4 << 20
-"""Each log keeps this much, and as much again in its `.1` file."""
+"""The size at which a log is rotated. Its `.1` file keeps as much again."""
 _WARNINGS_REMEMBERED = 1000
 _WAITING_AFTER_S = 6.0
 _WAITING_EVERY_S = 60.0
@@ -22,21 +22,22 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def printable(text: str) -> str:
-    """Users' text stays text: it cannot move the cursor or retitle the terminal."""
+    """Escapes control characters, so users' text cannot move the cursor or retitle the terminal."""
     return _CONTROL_CHARACTERS.sub(lambda found: repr(found[0])[1:-1], text)
 
 
 class _Log(logging.handlers.RotatingFileHandler):
     def handleError(self, record: logging.LogRecord) -> None:  # noqa: N802
-        """A full disk is reported once, elsewhere, and not with a traceback for every line."""
+        """Stays silent. A full disk is reported once elsewhere, without a traceback for each
+        line."""
 
 
 class Console:
     def __init__(self, stream: TextIO, *, quiet: bool = False) -> None:
         self.quiet = quiet
-        """Only warnings are printed. The logs still get everything."""
+        """Whether only warnings are printed. The logs still get everything."""
         self.shows_progress = True
-        """Off where a notebook has its own progress bar."""
+        """This is turned off in a notebook, which has its own progress bar."""
         self._stream = stream
         self._warned: deque[str] = deque(maxlen=_WARNINGS_REMEMBERED)
         self._is_terminal = stream.isatty() and os.environ.get("TERM") != "dumb"
@@ -74,12 +75,13 @@ class Console:
         _append(self._run_log, line)
 
     def record_output(self, name: str, data: bytes) -> None:
-        """What a process printed goes to a log alone, so that it cannot bury the display."""
+        """Logs a worker's output. It is never printed, so it cannot bury the display."""
         lines = data.decode(errors="replace").splitlines()
         _append(self._output_log, "\n".join(f"[{name}] {line}" for line in lines))
 
     def waiting(self, purpose: str, waited_s: float) -> None:
-        """Call while waiting: once the wait is long, says now and then what it is for."""
+        """Call it repeatedly while waiting. During a long wait, it periodically prints
+        `purpose`."""
         now_s = time.monotonic()
         told_s = self._told_waiting_s.get(purpose, -_WAITING_EVERY_S)
         if waited_s >= _WAITING_AFTER_S and now_s - told_s >= _WAITING_EVERY_S:

@@ -1,4 +1,4 @@
-"""A line of metrics as text."""
+"""Formatting a run's metrics as a progress line or a live panel."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from ringrl.core.quantities import format_duration, format_size
 _BAR_WIDTH = 24
 _MOST_HOST_LINES = 6
 _IDLE_ENOUGH = 0.25
-"""A learner that waits for more of its time than this is held up by the actors."""
+"""The actors are the bottleneck if the learner waits for more than this fraction of its time."""
 
 
 def progress_line(metrics: dict[str, Any], config: RunConfig) -> str:
@@ -70,7 +70,7 @@ def _remote(where: str, sums: dict[str, int]) -> str:
 
 
 def bottleneck(metrics: dict[str, Any], config: RunConfig) -> str | None:
-    """The side that holds the run up, with the flag that would help."""
+    """Names the side that limits the run's speed, and the flag that would help."""
     idle = metrics["learner_idle"]
     if idle is None or not metrics["updates"] or config.serial or config.dataset:
         return None
@@ -119,7 +119,7 @@ def _episodes(metrics: dict[str, Any]) -> str:
 
 
 def _training(metrics: dict[str, Any]) -> list[str]:
-    """The loss, or each of several, and epsilon."""
+    """Formats the loss, or up to three named losses, and epsilon."""
     values = metrics["trainer"]
     losses = ["loss"] if "loss" in values else [name for name in values if name.endswith("loss")]
     shown = [name for name in (*losses[:3], "epsilon") if values.get(name) is not None]

@@ -1,4 +1,4 @@
-"""In a notebook: one progress bar and one curve, which are redrawn in place."""
+"""A notebook's progress bar and return curve, which are redrawn in place."""
 
 import sys
 import time
@@ -22,7 +22,7 @@ _MOST_EVALUATIONS = 2000
 class NotebookProgress:
     @staticmethod
     def wanted() -> bool:
-        """A terminal's IPython has no kernel, and gets the panel."""
+        """Whether this is a notebook. IPython in a terminal has no kernel, and gets the panel."""
         ipython = sys.modules.get("IPython")
         return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
 

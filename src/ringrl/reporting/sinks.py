@@ -1,6 +1,6 @@
-"""Where a run's events are kept: the CSV files, TensorBoard and the trackers.
+"""Writing a run's events to the CSV files, TensorBoard and the trackers.
 
-No failure here stops a run. It is named once, and the write is tried again later.
+No failure here stops a run. A failed write gives one warning, and is tried again later.
 """
 
 import contextlib
@@ -31,8 +31,9 @@ class Sinks:
     def __init__(
         self, config: RunConfig, folder: RunFolder, console: Console, env_steps: int
     ) -> None:
-        """`env_steps` is the step from which the run goes on. The episodes after it are dropped,
-        as they are from the run's counts. Evaluations stay, as the best policy does."""
+        """`env_steps` is the step at which the run starts or resumes. Stored episodes after that
+        step are dropped, as they are from the run's counts. Evaluations and the best policy
+        stay."""
         self._folder = folder
         self._console = console
         self._episodes = TableWriter(folder.path / FILES["episodes"], self._warn)
@@ -51,14 +52,14 @@ class Sinks:
         with self._surviving(FILES["evaluations"]):
             if self._evaluations.path.exists():
                 self._evaluations.resume()
-            else:  # an older ringrl's run has them among its metrics
+            else:  # older runs stored their evaluations only in the metrics
                 for row in history_rows(folder.path, "evaluations", self._warn):
                     values = {"return": row["return"]}
                     self._evaluations.add(int(row["env_steps"]), row["elapsed_s"], values)
         self._flush()
 
     def publish(self, event: RunEvent) -> None:
-        """Call it for a line of metrics once that is in `metrics.jsonl`."""
+        """Writes an event. A metrics event must already be in `metrics.jsonl`."""
         elapsed_s, scalars = round(event.elapsed_s, 3), {}
         if event.kind == "episode":
             self.publish_episodes(elapsed_s, [(event.env_steps, event.values)])
@@ -73,7 +74,7 @@ class Sinks:
         self._flush()
 
     def publish_episodes(self, elapsed_s: float, episodes: Sequence[tuple[int, Row]]) -> None:
-        """Each is its step and its values."""
+        """Writes episodes, each given as its step and its values."""
         before = self._episodes.last_number
         self._episodes.extend(round(elapsed_s, 3), episodes)
         for number, (env_steps, values) in enumerate(episodes, before + 1):
@@ -94,7 +95,8 @@ class Sinks:
         for tracker in self.trackers:
             tracker.send(points)
         with self._surviving("events.out"):
-            # Written afresh from the other files, the events are as bounded and as whole as those.
+            # The events file is rebuilt from the other files whenever it has grown too much or a
+            # write has failed. So it is as bounded and as complete as they are.
             events, self._events = self._events, None
             if events is None or append_events(events, points) > self._most_event_bytes:
                 events = write_events(self._folder.path, self._stored_points())

@@ -1,4 +1,4 @@
-"""`ringrl status`: a live or finished run, from what its supervisor last wrote."""
+"""`ringrl status`: the state of a live or finished run, as its supervisor last wrote it."""
 
 import time
 from typing import Any
@@ -14,7 +14,8 @@ def read_status(folder: RunFolder) -> dict[str, Any]:
     folder.require_started()
     deadline_s = time.monotonic() + _FIRST_STATUS_PATIENCE_S
     while True:
-        is_live = folder.is_live()  # first: a run writes its last status before it lets go
+        # Checked first, since a run writes its last status before unlocking.
+        is_live = folder.is_live()
         status = folder.last_status()
         if status or not is_live or time.monotonic() >= deadline_s:
             break

@@ -1,4 +1,4 @@
-"""A resume on another environment: results from the old one must not count as the new one's."""
+"""Resuming on a changed environment, where the old results must not count as new ones."""
 
 import itertools
 import re
@@ -22,10 +22,11 @@ _EVALUATION_FLAGS = (*_TRAINING_FLAGS, "eval_max_steps")
 def set_aside_old_results(
     folder: RunFolder, past: Past, config: RunConfig
 ) -> tuple[Past, str | None]:
-    """Call it before the new config is stored. Gives what still holds, and what to tell."""
+    """Discards the recent returns and renames the best policy, if their environment has changed.
+    Returns the past that still holds, and a warning. Call it before the new config is stored."""
     if not config.resume:
         return past, None
-    from ringrl.envs.sources import EnvFlags  # only a resumed run waits for Gymnasium
+    from ringrl.envs.sources import EnvFlags  # only a resumed run pays for importing Gymnasium
 
     old, new, notes = EnvFlags.of(folder.config()), EnvFlags.of(config), []
     old, new = (
@@ -52,7 +53,8 @@ def set_aside_old_results(
 
 
 def _comparable(state: Mapping[str, str], other: Mapping[str, str]) -> dict[str, str]:
-    """A variable counts only if both starts saw it read. An older run noted none."""
+    """Returns the part of a script's state that can be compared with `other`. An environment
+    variable counts only if both starts read it. Older runs did not record such reads."""
     from ringrl.envs.registrations import without_text
 
     read, read_by_other = (variables.names_in(each, only_read=True) for each in (state, other))
@@ -65,7 +67,7 @@ def _comparable(state: Mapping[str, str], other: Mapping[str, str]) -> dict[str,
 
 
 def _changed(old: Any, new: Any, flags: Sequence[str]) -> str:
-    """Names what differs between two EnvFlags."""
+    """Names the flags that differ between two EnvFlags."""
     names = [
         "what the script set up" if key == "script_state" else flag_name(key)
         for key in flags
@@ -80,5 +82,5 @@ def _differs(old: Any, new: Any) -> bool:
     if isinstance(old, dict) and isinstance(new, dict) and old.keys() == new.keys():
         return any(_differs(old[key], new[key]) for key in old)
     if isinstance(old, str) and isinstance(new, str) and not _CHECKSUM.search(old):
-        new = _CHECKSUM.sub("", new)  # an older ringrl stored none
+        new = _CHECKSUM.sub("", new)  # an older run stored no checksum
     return bool(old != new)

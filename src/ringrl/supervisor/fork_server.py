@@ -1,10 +1,10 @@
-"""The process from which all of a run's others are forked.
+"""The process from which all of a run's workers are forked.
 
-It imports torch and the kernels once, so that its children start at once and share that memory.
-It never starts a thread or touches CUDA, neither of which survives a fork.
+The fork server imports torch and the kernels once, so that its children start at once and share
+that memory. It never starts a thread or touches CUDA, since neither survives a fork.
 
-It and the supervisor clean up after each other. Both adopt orphans, and when either one dies the
-other ends every process that is left.
+The fork server and the supervisor clean up after each other. Both adopt orphans, and when either
+one dies, the other ends every process that is left.
 """
 
 import contextlib
@@ -54,7 +54,7 @@ _LONGEST_ERROR, _LONGEST_HEADLINE = 20_000, 300
 def serve(supervisor: Link) -> None:
     gc.disable()
     importlib.import_module("ringrl.supervisor.roles")
-    gc.freeze()  # or each child's collector would write to, and so copy, the shared pages
+    gc.freeze()  # otherwise each child's collector would write to the shared pages, and copy them
     gc.enable()
     names: dict[int, str] = {}
     while True:
@@ -70,7 +70,7 @@ def serve(supervisor: Link) -> None:
         while (ended := peek_at_ended_child()) is not None:
             code = os.waitstatus_to_exitcode(os.waitpid(ended, 0)[1])
             if (name := names.pop(ended, None)) is not None:
-                # Its simulators must be gone before its successor's start: they may hold a port.
+                # A worker's simulators may hold a port, so they must end before it is restarted.
                 end_processes(lambda: ProcessTree().families(os.getpid(), names)[None])
                 supervisor.send(Exited(name, code))
 
@@ -81,7 +81,7 @@ def _fork(start: Start, supervisor: Link, output_fd: int, heartbeat_fd: int, *co
         return pid
     code = 1
     try:
-        os.setsid()  # out of Ctrl-C's reach, and one session with its simulator's processes
+        os.setsid()  # Ctrl-C does not reach the new session, which the worker's simulators inherit
         libc.signal_when_parent_dies(signal.SIGKILL)
         if os.getppid() == server_pid:
             libc.set_process_name(process_title(start.name))
@@ -113,7 +113,7 @@ def _run_job(start: Start, supervisor: Link, code_fds: Sequence[int]) -> int:
         is_ours = isinstance(error, RingrlError)
         text = str(error) if is_ours else traceback.format_exc()
         headline = str(error) if is_ours else f"{type(error).__name__}: {error}"
-        if not code_fds:  # only a probe comes with the code, and its errors are not stored
+        if not code_fds:  # a probe has `code_fds`, and its errors are never stored
             text, headline = privacy.hide(text), privacy.hide(headline)
         text = _encodable(text)[-_LONGEST_ERROR:]
         headline = " ".join(_encodable(headline).split())[:_LONGEST_HEADLINE]
@@ -130,7 +130,7 @@ def _encodable(text: str) -> str:
 def main(link_fd: str) -> NoReturn:
     libc.adopt_orphans()
     libc.set_process_name("ringrl forks")
-    # A scheduler may signal every process of a job. The supervisor decides when this one goes.
+    # A scheduler may signal every process of a job. Only the supervisor ends the fork server.
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     try:
@@ -138,7 +138,7 @@ def main(link_fd: str) -> NoReturn:
             serve(Link.inherited(int(link_fd)))
     finally:
         end_descendants()
-    os._exit(0)  # tearing torch down in good order takes a second
+    os._exit(0)  # an orderly shutdown of torch takes a second
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What the fork server can be asked to run, and what comes back."""
+"""The jobs that the fork server can run, and the messages that it exchanges."""
 
 import signal
 from dataclasses import dataclass, field
@@ -9,24 +9,24 @@ from ringrl.core.run_defaults import RunDefaults
 from ringrl.core.specs import ArraySpec, EnvSpec, ReplaySpec, RingShape
 
 SHOW_STACK = signal.SIGRTMAX
-"""Makes a worker print where it is. Simulators and schedulers have uses for SIGUSR1 and 2."""
+"""This signal makes a worker print its stack. Simulators and schedulers use SIGUSR1 and SIGUSR2."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
-    """What a probe must stay within."""
+    """The limits within which a probe must stay."""
 
     memory_limit: int | None
     supervisor_pid: int
     host_bytes: int
-    """Held by a program whose own loop is to be the learner."""
+    """The memory that the user's program holds, if its own loop is to be the learner."""
     is_patient: bool
-    """Whether the user has said that steps may take long."""
+    """Whether the user has raised `--step-timeout`."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ProbeActor:
-    """Make the environment and the policy, and play a little. Most fields are flags."""
+    """A job that makes the environment and the policy, and plays briefly. Most fields are flags."""
 
     limits: Limits
     env: str
@@ -58,7 +58,7 @@ class ProbeActor:
     is_width_given: bool = False
     """Whether the user passed `--envs-per-actor`."""
     is_brief: bool = False
-    """Play as little as possible: the environment failed partway through a longer try."""
+    """Whether to play as little as possible, because the environment failed in a longer probe."""
     resume: bool = False
     run_dir: str | None = None
 
@@ -67,9 +67,9 @@ class ProbeActor:
 class RowCosts:
     raw_bytes: int
     typical_bytes: float
-    """Encoded, in random play."""
+    """The mean size of an encoded row in random play."""
     rows_per_step: float
-    """Above 1, since each episode has one more observation than it has steps."""
+    """This is above 1, since each episode has one more observation than it has steps."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class Device:
     name: str
     has_bf16: bool
     remark: str = ""
-    """Which GPU it is, or why it is none."""
+    """The GPU's name, or the reason why no GPU is used."""
     warning: str | None = None
 
 
@@ -104,7 +104,7 @@ class ActorFacts:
     settings: dict[str, Any]
     weights: dict[str, ArraySpec]
     network: str
-    """In words."""
+    """A description of the network for the user."""
     script_state: dict[str, str]
     raised_sizes: dict[str, float]
     device: Device
@@ -118,14 +118,14 @@ class ActorFacts:
 
 @dataclass(frozen=True)
 class ProbeLearner:
-    """Make the trainer and run real updates."""
+    """A job that makes the trainer and runs real updates."""
 
     config: RunConfig
     env: EnvSpec
     limits: Limits
     raised_sizes: dict[str, float]
     suspects: dict[str, float]
-    """Those of them that may be absurd."""
+    """The raised sizes that may be absurdly large, and so limit the probe's time and memory."""
 
 
 @dataclass(frozen=True)
@@ -138,7 +138,7 @@ class LearnerFacts:
 
 @dataclass(frozen=True)
 class RunRole:
-    """Join the run at this address, and play a role until it ends."""
+    """A job that joins the run at `address`, and takes a role in it until the run ends."""
 
     address: str
     role: str
@@ -151,7 +151,8 @@ Job = Probe | RunRole
 
 @dataclass(frozen=True)
 class Start:
-    """Comes with descriptors: its output, its heartbeat, and a probe's pickled arguments."""
+    """Starts a worker. The message carries descriptors for the worker's output, its heartbeat and,
+    if it is a probe, its pickled arguments."""
 
     name: str
     job: bytes
@@ -165,7 +166,8 @@ class Started:
 
 @dataclass(frozen=True)
 class Signal:
-    """Only a parent can be sure that an id still names its child."""
+    """Signals a worker. The fork server sends it, as only a parent knows that a pid is not
+    reused."""
 
     pid: int
     number: int
@@ -173,7 +175,7 @@ class Signal:
 
 @dataclass(frozen=True)
 class Outcome:
-    """A process's last word, if it had time for one."""
+    """A worker's result or error. A worker that is killed sends none."""
 
     name: str
     result: bytes = b""
@@ -186,4 +188,4 @@ class Outcome:
 class Exited:
     name: str
     code: int
-    """Negative for a signal."""
+    """The exit code, or minus the number of the signal that killed the worker."""

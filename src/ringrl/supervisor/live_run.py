@@ -1,4 +1,4 @@
-"""What every run has, serial or not: its folder, its memory, and a record of how it ended."""
+"""The parts of every run, serial or not: its folder, its memory, and a record of how it ended."""
 
 import contextlib
 import os
@@ -43,7 +43,7 @@ class LiveRun:
     weights_fd: int
     snapshot_fd: int | None
     results_fd: int | None
-    """These two are as in a Membership."""
+    """`Membership` describes `snapshot_fd` and `results_fd`."""
     listening_fd: int | None
     budget_bytes: int
     console: Console
@@ -79,8 +79,8 @@ class LiveRun:
             self.console.warn(failure, once=True)
 
     def save_policy(self) -> str | None:
-        """Why it failed, if it did."""
-        # From the shared slots, so that the policy is saved even if the learner is gone.
+        """Saves the newest published weights as the final policy. Returns the error, if any."""
+        # The weights come from the shared slots, so that this works even if the learner is gone.
         policies = []
         for fd in filter(None, (self.results_fd, self.weights_fd)):
             reader = WeightsReader(fd, self.spec.weights)
@@ -107,8 +107,8 @@ def live_run(
     host_pid: int | None = None,
     has_callbacks: bool = False,
 ) -> Iterator[LiveRun]:
-    """Nothing is written, and no memory reserved, until nothing can refuse the run any more.
-    `host_pid` is the program whose own loop is the learner, if there is one."""
+    """Plans a run and sets it up. Nothing is written, and no memory is reserved, until the run has
+    passed every check. `host_pid` is the user's program, if its own loop is the learner."""
     route_warnings(partial(console.warn, once=True))
     with contextlib.ExitStack() as stack:
         past = Past()

@@ -1,4 +1,4 @@
-"""Following a run: its stream of events, its status and its display, and when it is done."""
+"""Monitoring a run: its events, its status file, its display and its stop criteria."""
 
 import contextlib
 import time
@@ -106,7 +106,7 @@ class Monitor:
         return self.next_epoch - 1
 
     def take(self, report: object) -> None:
-        """Any message from the run's processes but their Progress."""
+        """Takes any message from the run's processes, except Progress."""
         match report:
             case Episodes():
                 elapsed_s, episodes = self.elapsed_s, list(self.training.add(report))
@@ -137,13 +137,13 @@ class Monitor:
         when = {"elapsed_s": round(self.elapsed_s, 3), "env_steps": env_steps}
         self._restarts.append(when | values)
         self._publish("restart", env_steps, values)
-        if role == GATEWAY:  # its sessions ended with it
+        if role == GATEWAY:  # the gateway's sessions ended with it
             lost, self.remote = self.remote.actors, RemoteReport([], self.remote.rejected)
             for actor in lost:
                 self.take(RemoteLoss(actor, "the gateway ended"))
 
     def caveats(self) -> list[str]:
-        """What was cut short, skipped or never happened since this start."""
+        """Returns warnings about what was cut short, skipped or never done since this start."""
         (first, first_episodes), config, caveats = self._at_start, self._config, []
         steps = self.env_steps - first.env_steps
         if steps and self.progress.updates == first.updates:
@@ -169,18 +169,18 @@ class Monitor:
         self.memory_bytes = self._shared_bytes + snapshot_bytes + private_bytes
         self._peak_bytes = max(self._peak_bytes, self.memory_bytes)
         if before != [family.pid for family in families]:
-            self._write_status(self._metrics())  # so that it names no process that is gone
+            self._write_status(self._metrics())  # the status must not list a process that is gone
         return self._footprints
 
     def store_adjustments(self, *, at_once: bool = False) -> None:
-        """So that what callbacks have changed outlasts even a kill of this process."""
+        """Writes callbacks' changes to disk, so that they survive a kill of the supervisor."""
         with self.surviving_a_full_disk():
             self._calls.store(self.subscriber.adjustments, at_once=at_once)
 
     def tick(self, *, last: bool = False) -> None:
         self.store_adjustments(at_once=last)
         elapsed_s = self.elapsed_s
-        # Counts that are older than the latest episode would be out of order in the stream.
+        # Metrics wait briefly for counts as new as the latest episode, to keep events in order.
         patience_s = _PROGRESS_PATIENCE_S if self.training.env_steps > self.env_steps else 0
         if elapsed_s < self._next_display_s + patience_s and not last:
             return
@@ -190,7 +190,7 @@ class Monitor:
         metrics = self._metrics()
         if last or elapsed_s >= self._next_metrics_s:
             self._write_status(metrics)
-            # Or a callback that is slower than these lines would never catch up.
+            # Skipping lines lets a callback catch up even if it is slower than they come.
             if last or not self.subscriber.is_behind:
                 self._next_metrics_s = elapsed_s + METRICS_EVERY_S
                 with self.surviving_a_full_disk():
@@ -314,7 +314,8 @@ class Monitor:
         return round(max(change, 0) / (now_s - then_s), digits)
 
     def _share(self, seconds: str) -> float | None:
-        """Time is reported in lumps, so a window can get more than its length."""
+        """Returns the fraction of recent time that went to the Progress field `seconds`. Time is
+        reported in lumps, which can exceed the window, so the fraction is capped at 1."""
         share = self._rate(seconds, digits=3)
         return share and min(share, 1.0)
 

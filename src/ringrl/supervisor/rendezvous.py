@@ -52,7 +52,7 @@ class Member:
 
     @property
     def has_settled(self) -> bool:
-        """A guess that an external actor, whose heartbeat we cannot read, has warmed up."""
+        """Guesses whether an external actor has warmed up, since its heartbeat is out of reach."""
         return time.monotonic() - self.joined_s >= _SETTLING_S
 
 
@@ -69,7 +69,7 @@ class Rendezvous:
             self._fds["code_fd"] = workers.code_fds[0]
         self.address, learner_address = new_address(), new_address()
         self._endpoint = f"ipc://{learner_address}"
-        # Held here, so that nobody can take its name between two learners.
+        # The supervisor holds the learner's socket, so its name stays taken during a restart.
         self._learner_listener = Listener(learner_address, socket.SOCK_STREAM)
         self._run = run
         self._selector = workers.selector
@@ -95,19 +95,19 @@ class Rendezvous:
         )
 
     def tell(self, role: str, message: object) -> bool:
-        """False if nobody has that role, or is reading."""
+        """Sends to the member that has `role`. Returns False if there is none, or it is busy."""
         links = [link for link, member in self._links.items() if member and member.role == role]
         return bool(links) and links[0].send(message, wait=False)
 
     def send_adjustments(self) -> None:
-        """One that is not reading gets them later."""
+        """Sends new adjustments. A member that is not reading gets them in a later call."""
         adjustments = self._run.monitor.subscriber.adjustments
         for link, version in self._adjusted.items():
             if version < adjustments.version and link.send(adjustments.after(version), wait=False):
                 self._adjusted[link] = adjustments.version
 
     def close(self) -> None:
-        """Every member takes this as the end of the run."""
+        """Closes every link, which tells the members that the run has ended."""
         for link in list(self._links):
             self._drop(link)
         self._selector.unregister(self._listener)
@@ -177,7 +177,7 @@ class Rendezvous:
             self._adjusted[link] = adjustments.version
 
     def _wake_actors(self) -> None:
-        """One that is not told, such as a remote one, soon commits again by itself."""
+        """Tells local actors of a new learner. The others soon repeat their commits unasked."""
         for link, member in self._links.items():
             if member and member.role == ACTOR and not member.is_remote:
                 link.send(NewLearner(), wait=False)

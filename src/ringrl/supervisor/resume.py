@@ -1,4 +1,4 @@
-"""Carrying on from what an earlier run left: `--resume`."""
+"""`--resume`: continuing from what an earlier start of the run left in its folder."""
 
 import contextlib
 import math
@@ -28,17 +28,17 @@ _TASK_FLAGS = (
 
 @dataclass(frozen=True)
 class Past:
-    """What a resumed run carries on from. A new run's is empty."""
+    """The state from which a resumed run continues. It is empty for a new run."""
 
     checkpoint: ModelNote | None = None
     status: dict[str, Any] = field(default_factory=dict)
     adjustments: Adjustments = field(default_factory=Adjustments)
     """The calls that callbacks have made. The settings that they changed are among the flags."""
     has_damaged_model: bool = False
-    """Whether a newer checkpoint than `checkpoint` had to be passed over."""
+    """Whether a checkpoint newer than `checkpoint` was skipped as damaged."""
 
     def first_epoch(self, envs_per_actor: int) -> int:
-        """One whose environments' seeds no earlier process has had."""
+        """Returns the first epoch whose environment seeds no earlier process has used."""
         return max(math.ceil(self.status.get("seeds_used", 0) / envs_per_actor), 1)
 
     def require_same_model(self, run: RunSpec) -> None:
@@ -56,7 +56,7 @@ def is_serial(flags: Flags) -> bool:
 
 def read_past(folder: RunFolder) -> Past:
     checkpoints = CheckpointFolder(folder.path)
-    # The learner warns of the damaged ones, once it is certain that the run will start.
+    # The learner warns of damaged models later, once it is certain that the run will start.
     newest = next(checkpoints.whole_models(on_damaged=lambda *_: None), None)
     if newest is None and checkpoints.models():
         raise RefusedError(
@@ -75,8 +75,8 @@ def read_past(folder: RunFolder) -> Past:
 
 
 def set_aside_what_would_be_lost(folder: RunFolder, past: Past) -> list[str]:
-    """Renames the files that a resume would write over without having taken them in. Gives what
-    to tell the user."""
+    """Keeps, under new names, the files that a resume would overwrite without having read them.
+    Returns the warnings for the user."""
     notes = []
     for name in (SUMMARY, STATUS, FINAL_POLICY):
         read = read_policy if name == FINAL_POLICY else read_status_file
@@ -97,13 +97,14 @@ def set_aside_what_would_be_lost(folder: RunFolder, past: Past) -> list[str]:
 
 def resumed_flags(folder: RunFolder, given: Flags, past: Past) -> Flags:
     stored = read_chosen_config(folder.path / CONFIG)
-    stored["set"] |= past.status.get("changed_settings", {})  # all that an older run has
+    # Older runs stored the changed settings only there.
+    stored["set"] |= past.status.get("changed_settings", {})
     stored["set"] |= read_calls(folder.path / CALLS)[0].settings
     del stored["quiet"]
     if given.get("algo") == BY_SPACE:
         given = given | {"algo": stored["algo"]}
     if given.keys() & STOP_CRITERIA:
-        # A new goal must not be cut short by the one at which the run stopped before.
+        # The criterion at which the run stopped before must not cut a new one short.
         stored.pop(past.status.get("reached") or "", None)
     is_new_task = any(given[key] != stored.get(key) for key in given.keys() & _TASK_FLAGS)
     if is_new_task and "stop_return" not in given and _is_own_threshold(folder, stored):
@@ -122,7 +123,7 @@ def resumed_flags(folder: RunFolder, given: Flags, past: Past) -> Flags:
 
 
 def _is_own_threshold(folder: RunFolder, stored: Flags) -> bool:
-    """Whether the run's goal is the return at which its Gymnasium id counts as solved."""
+    """Whether the run's `--stop-return` is the reward threshold of its Gymnasium id."""
     if "stop_return" in stored:
         with contextlib.suppress(RefusedError):
             solved_return = read_policy(folder.path / FINAL_POLICY).env.solved_return

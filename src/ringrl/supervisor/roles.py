@@ -1,4 +1,4 @@
-"""Putting a learner, an actor or an evaluator together from a run's description."""
+"""Building a learner, an actor or an evaluator from a run's description."""
 
 import contextlib
 import os
@@ -66,7 +66,7 @@ def perform(job: Job) -> ActorFacts | LearnerFacts | None:
                     facts = probe_actor(job)
                 read = reads.stored_form(script_modules.users_modules())
                 return replace(facts, script_state=facts.script_state | read)
-            except RingrlError as error:  # such as an observation outside its space: bad input
+            except RingrlError as error:  # an error here, such as a bad observation, is bad input
                 raise RefusedError(str(error)) from None
         case ProbeLearner():
             return probe_learner(job)
@@ -122,7 +122,7 @@ def make_players(
     policy = algorithm.make_policy(run.env, seed)
     if config.accelerate:
         accelerate_policy(policy)
-    _seed_generators(process_seed + 1)  # and so may constructors, or the algorithm's module
+    _seed_generators(process_seed + 1)  # constructors and the algorithm's module may seed them too
     advice = "Set it here too, or start the run with --send-env {name}."
     variables.warn_of_differences(config.script_state, advice, only_read=True)
     with contextlib.suppress(OSError):  # another machine has no such file
@@ -150,7 +150,8 @@ def _run_role(job: RunRole) -> None:
         return
     if job.role == SAVER:
         with Learner(membership) as learner:
-            signal.signal(signal.SIGTERM, signal.SIG_IGN)  # it is saving and ending already
+            # The saver is already saving and about to end.
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
             learner.end_for_predecessor()
         return
     with contextlib.suppress(OSError):
@@ -170,7 +171,7 @@ def _run_role(job: RunRole) -> None:
 
 def _play(role: str, membership: Membership, gateway: Caller | None) -> None:
     torch.set_num_threads(1)
-    # Left to itself, the kernel answers a leaking simulator by killing the biggest process: ours.
+    # When a simulator leaks, the kernel should kill an actor, and not the larger learner.
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
     player = make_evaluator(membership) if role == EVALUATOR else make_actor(membership, gateway)
@@ -183,7 +184,7 @@ def _play(role: str, membership: Membership, gateway: Caller | None) -> None:
 
 
 def _close_broken(player: Actor | Evaluator) -> None:
-    """A simulator that has failed may fail again or hang as it closes. Its first error matters."""
+    """Closes a failed simulator, which may fail again or hang. Only its first error is reported."""
 
     def give_up(*_: object) -> None:
         raise TimeoutError

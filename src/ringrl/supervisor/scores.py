@@ -1,4 +1,4 @@
-"""How well a run plays: its recent training episodes, and its evaluations."""
+"""A run's scores: its recent training episodes, and its evaluations."""
 
 import contextlib
 import statistics
@@ -21,7 +21,7 @@ class TrainingScores:
     def __init__(self, config: RunConfig, counts: EpisodeCounts) -> None:
         self.counts = counts
         self.env_steps = 0
-        """At which the latest episode ended."""
+        """The step at which the latest episode ended."""
         self._recent: deque[tuple[int, dict[str, float]]] = deque(maxlen=RECENT_EPISODES)
         self._goal = None if config.eval_every else config.stop_return
         self._mean_at_goal: float | None = None
@@ -31,11 +31,11 @@ class TrainingScores:
         return self._mean_at_goal is not None
 
     def add(self, episodes: Episodes) -> Iterator[tuple[int, dict[str, Any]]]:
-        """Gives each one's step in the run, and its values."""
+        """Counts the episodes, and yields each one's step in the run with its values."""
         returns = deque(self.counts.recent_returns, RECENT_EPISODES)
         self.counts.add(episodes.actor_epoch, episodes.records)
         for actor_steps, episode_return, length, info in map(msgpack.unpackb, episodes.records):
-            # One that was repeated for a new learner may seem older than another actor's.
+            # An episode that was resent to a new learner may seem older than another actor's.
             self.env_steps = max(self.env_steps, actor_steps + episodes.step_offset)
             self._recent.append((length, info))
             if self._goal is not None and self._mean_at_goal is None:
@@ -47,7 +47,7 @@ class TrainingScores:
 
     def summary(self) -> dict[str, Any]:
         mean_return, returns = self._mean_at_goal, self.counts.recent_returns
-        if mean_return is None and returns:  # else it stays the mean that met the goal
+        if mean_return is None and returns:  # a mean that met the goal is reported unchanged
             mean_return = statistics.fmean(returns)
         lengths = [length for length, _ in self._recent]
         return {
@@ -59,7 +59,7 @@ class TrainingScores:
 
 
 class EvaluationScores:
-    """Also says when an evaluation is due, and what kept any from being whole."""
+    """Keeps the evaluation scores, says when an evaluation is due, and counts the skipped ones."""
 
     def __init__(self, config: RunConfig, env_steps: int, best_policy: Path) -> None:
         self._config = config
@@ -74,27 +74,28 @@ class EvaluationScores:
         self._played = self._skipped = self._cut_episodes = 0
 
     def read_best(self) -> None:
-        """The best policy's own label is the only record of its score. Any other could miss an
-        evaluation whose process, or whose supervisor, was killed just after it."""
+        """Reads the best score from the best policy's file. A separate record could miss an
+        evaluation, if the evaluator or the supervisor were killed just after it."""
         self.best_return = self.best_steps = None
         with contextlib.suppress(RefusedError):
             best = read_policy(self._best_policy)
             self.best_return, self.best_steps = best.mean_return, best.env_steps
 
     def begin(self, env_steps: int, updates: int) -> bool:
-        """True if one is due. None is before the first update."""
+        """Begins an evaluation and returns True, if one is due. None is due before an update."""
         period = self._period(env_steps)
         if not updates:
             self._first_period = period
         if not updates or period <= self._begun_period:
             return False
         self._skipped += max(period - max(self._begun_period + 1, self._first_period), 0)
-        self._skipped += self.is_under_way  # its evaluator died
+        # The last evaluation never finished, as its evaluator died.
+        self._skipped += self.is_under_way
         self._begun_period, self.is_under_way = period, True
         return True
 
     def begin_last(self, env_steps: int, updates: int) -> bool:
-        """At the run's end, one is also due if there has been none."""
+        """Like `begin`, but at the run's end, where an evaluation is also due if none was made."""
         has_none = self._config.eval_every > 0 and self._has_none
         self.is_under_way = self.begin(env_steps, updates) or has_none or self.is_under_way
         return self.is_under_way

@@ -1,8 +1,8 @@
-"""`--serial`: the same learner, actors and evaluator, stepped in turn in this one process.
+"""`--serial`: the same learner, actors and evaluator, stepped in turn in one process.
 
 Nothing that they do depends on the clock, so a seed fixes the result bit for bit. Evaluating and
-saving leave no trace either: they read weights that no actor sees, and the evaluator draws its
-random numbers as if it had a process of its own.
+saving do not change the result either. They read weights that no actor sees, and the evaluator
+draws its random numbers as if it had a process of its own.
 """
 
 import contextlib
@@ -67,7 +67,7 @@ def run_serially(
             _step_in_turn(run)
             wait_for_callbacks(run)
     finally:
-        end_descendants()  # whatever a simulator started
+        end_descendants()  # a simulator may have started processes
 
 
 def _step_in_turn(run: LiveRun) -> None:
@@ -109,7 +109,7 @@ def _step_in_turn(run: LiveRun) -> None:
             stack.enter_context(contextlib.closing(roles.make_actor(membership(slot))))
             for slot in range(config.actors)
         ]
-        # Its epoch is taken even with no evaluator, since a resume's seeds follow from the epochs.
+        # The evaluator's epoch is taken even if there is none, as a resume's seeds follow epochs.
         evaluating = replace(membership(), weights_fd=cast(int, run.results_fd))
         if config.eval_every:
             evaluation_generators = _OwnGenerators()
@@ -134,7 +134,7 @@ def _step_in_turn(run: LiveRun) -> None:
                     next_report_s = now_s + REPORT_EVERY_S
                     run.take_progress(learner.progress())
                     monitor.tick()
-                subscriber.catch_up(is_interrupted)  # so that a callback acts at a fixed step
+                subscriber.catch_up(is_interrupted)  # waiting makes a callback act at a fixed step
                 if subscriber.adjustments is not adjustments:
                     adjustments = subscriber.adjustments
                     learner.adjust(adjustments)

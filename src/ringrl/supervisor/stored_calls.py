@@ -1,4 +1,4 @@
-"""Keeping callbacks' calls to the environments on disk, and taking them up again on a resume."""
+"""Storing callbacks' calls to the environments, and repeating them after a resume."""
 
 import time
 import warnings
@@ -15,7 +15,8 @@ _OLD_CALLS = "calls-old.json"
 
 
 def calls_to_repeat(folder: RunFolder, env: str, has_callbacks: bool) -> Adjustments:
-    """For a resume on `env`. It writes nothing, since the run may yet be refused."""
+    """Returns the stored calls that a resume on `env` repeats. Nothing is written, since the run
+    may yet be refused."""
     path = folder.path / CALLS
     adjustments, unstored = read_calls(path)
     if _name_of(folder.config().env) != _name_of(env):
@@ -33,11 +34,11 @@ def calls_to_repeat(folder: RunFolder, env: str, has_callbacks: bool) -> Adjustm
                 f"remove them from {path}."
             )
         _warn(f"{cause} Make them again.")
-    return replace(adjustments, settings={})  # those are among the resumed run's flags
+    return replace(adjustments, settings={})  # the settings are among the resumed run's flags
 
 
 class StoredCalls:
-    """Its methods raise OSError if the file cannot be written."""
+    """Writes the calls to the run's folder. The methods raise OSError if a write fails."""
 
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
@@ -45,7 +46,7 @@ class StoredCalls:
         self._next_s = 0.0
 
     def store(self, adjustments: Adjustments, *, at_once: bool = False) -> None:
-        """A callback may call at every episode, so writes are spaced unless `at_once`."""
+        """Writes are spaced out unless `at_once`, since a callback may call at every episode."""
         if not adjustments.version or adjustments.version == self._version:
             return
         if (began_s := time.monotonic()) < self._next_s and not at_once:
@@ -62,7 +63,8 @@ class StoredCalls:
         self._version = adjustments.version
 
     def forget_failed(self, adjustments: Adjustments, error: str) -> str | None:
-        """A call that ended the run would end every resume too. Gives what to tell the user."""
+        """Drops the call that ended the run, and all later calls, so that a resume does not fail
+        too. Returns a warning for the user, if a call was dropped."""
         for index, call in enumerate(adjustments.calls):
             if call.failure_note in error:
                 self._keep_old()
@@ -77,7 +79,7 @@ class StoredCalls:
 
 
 def _name_of(env: str) -> str:
-    """Without its module and its checksum: code that was moved or edited takes the same calls."""
+    """Strips the module and the checksum, since moved or edited code still takes the same calls."""
     return env.partition("#")[0].rpartition(":")[2]
 
 

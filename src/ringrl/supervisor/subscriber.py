@@ -1,7 +1,7 @@
-"""The Python program that follows a run: events go to it, and its callbacks' requests come back.
+"""The link to the user's program, which receives a run's events and sends its callbacks' requests.
 
-One batch of events is under way at a time, so the supervisor never blocks on the program. The rest
-wait here. A run pauses while `is_behind`, and that is what bounds them.
+One batch of events is in flight at a time, so the supervisor never blocks on the program. Later
+events queue here. The queue is bounded, because the run pauses while `is_behind` is true.
 """
 
 import time
@@ -23,13 +23,13 @@ _WAIT_S = 0.1
 class Subscriber:
     def __init__(self, adjustments: Adjustments) -> None:
         self.link: Link | None = None
-        """None if no program follows the run, or once it has gone."""
+        """The link is None if no program follows the run, or once that program has gone."""
         self.wants_events = False
         self.adjustments = adjustments
         self.wants_stop = False
         self._records: deque[bytes] = deque()
         self._published_s: deque[float] = deque()
-        """Of every event that is not yet handled, those under way included."""
+        """The publication time of each event that is not yet handled, even if it is in flight."""
         self._under_way = 0
 
     @property
@@ -46,7 +46,7 @@ class Subscriber:
             self._published_s.append(time.monotonic())
 
     def exchange(self) -> None:
-        """Takes what the program has sent, and sends it more if it is ready. Never waits."""
+        """Reads the program's messages, and sends it more events if it is ready. Never waits."""
         try:
             while self.link and self.link.readable():
                 self._take(self.link.receive(Handled, Adjustments, Stop))

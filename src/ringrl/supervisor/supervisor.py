@@ -1,4 +1,4 @@
-"""The supervisor: holds the memory, starts the other processes, watches them and ends them."""
+"""The supervisor holds a run's memory, and starts, watches and ends its other processes."""
 
 import contextlib
 import os
@@ -48,13 +48,15 @@ _POLL_S = 0.1
 _MEASURE_EVERY_S, _MEASURE_AT_LEAST_EVERY_S = 0.5, 2.0
 _MEASURING_TIME_SHARE = 0.02
 _LAST_EVALUATION_S, _ONLY_EVALUATION_S, _LAST_EVALUATION_SHARE = 10.0, 60.0, 0.1
-"""How long a finished run waits for its evaluation: longer if it has no other, or ran for long."""
+"""A finished run waits `_LAST_EVALUATION_S` for its last evaluation, or `_ONLY_EVALUATION_S` if it
+has had no other. A long run waits for the given fraction of its duration, if that is more."""
 _LONGEST_ERROR = 2000
 _HOST_LOST = "The program's training loop ended with an error, or was killed."
 
 
 def wait_for_callbacks(run: LiveRun) -> None:
-    """Before the summary is written: a callback that is behind may yet ask to stop."""
+    """Call it before the summary is written, since a callback that is behind may yet ask to
+    stop."""
     run.monitor.subscriber.catch_up(lambda: run.signals.received is not None)
     if run.monitor.subscriber.wants_stop:
         run.reached = "callback"
@@ -130,7 +132,7 @@ class Supervisor:
         self._monitor.count_restart(name, role, reason)
         if role != LEARNER:
             return
-        # Once only: a learner that is killed on its last try leaves a snapshot of its own.
+        # Hide the snapshot only once. A learner that is killed on its last try leaves a new one.
         is_last_try = self._pool.is_on_last_try(name)
         if is_last_try and not self._is_on_last_try:
             self._snapshot.set_hidden(True)
@@ -160,7 +162,8 @@ class Supervisor:
         self._pool.step()
         if self._run.host_pid and self._rendezvous.has_lost(LEARNER):
             raise RingrlError(_HOST_LOST)
-        # Sent until it gets through. A new learner changes the message too, by taking an epoch.
+        # The list is resent until it gets through. A new learner takes an epoch, which changes the
+        # message, so it gets the list too.
         live_actors = self._rendezvous.live_actors()
         if live_actors != self._told_live_actors and self._rendezvous.tell(LEARNER, live_actors):
             self._told_live_actors = live_actors
@@ -188,7 +191,7 @@ class Supervisor:
         subscriber.exchange()
 
     def _evaluate_if(self, is_due: Callable[[int, int], bool]) -> bool:
-        """False while the evaluator is busy, or is not there."""
+        """Requests an evaluation if one is due. Returns False if no evaluator is free."""
         progress, evaluator = self._monitor.progress, self._rendezvous.members(EVALUATOR)
         if not evaluator or evaluator == self._busy_evaluator:
             return False
@@ -198,7 +201,7 @@ class Supervisor:
         return True
 
     def _finish_evaluating(self) -> None:
-        """A run that has had its steps or its time waits a while for the evaluation it is owed."""
+        """Waits a while for the last evaluation, if the run has used its whole budget."""
         evaluations, subscriber = self._monitor.evaluations, self._monitor.subscriber
         if self._run.reached not in WHOLE_RUN and not self._run.host_pid:
             return
@@ -224,14 +227,14 @@ class Supervisor:
         if now_s < self._next_measuring_s and pids == self._measured_pids:
             return
         self._measured_pids = pids
-        libc.return_freed_memory()  # such as the copy of the weights that saving a policy made
+        libc.return_freed_memory()  # saving a policy, for one, leaves a freed copy of the weights
         footprints = self._monitor.measure(self._families(), self._snapshot.reserved_bytes)
         wait_s = (time.process_time() - spent_s) / _MEASURING_TIME_SHARE
         self._next_measuring_s = now_s + min(
             max(wait_s, _MEASURE_EVERY_S), _MEASURE_AT_LEAST_EVERY_S
         )
         if any(worker.ended_because for worker in self._workers.running.values()):
-            return  # memory is about to come back
+            return  # a worker is being ended, which will free memory
         match self._watch.check(now_s, footprints, self._monitor.memory_bytes):
             case Growing(text):
                 self._console.warn(text)
@@ -252,7 +255,7 @@ class Supervisor:
                 self._console.warn(f"Ending the {family.name} process. It {reason}.")
                 self._monitor.count_restart(family.name, family.role, f"{reason}.")
                 with contextlib.suppress(ProcessLookupError):
-                    os.kill(family.pid, signal.SIGKILL)  # its own command replaces it
+                    os.kill(family.pid, signal.SIGKILL)  # its `ringrl actor` command restarts it
 
     def _families(self) -> list[Family]:
         tree, server = ProcessTree(), self._workers.server_pid
@@ -274,7 +277,7 @@ class Supervisor:
             is_warm = self._monitor.progress.updates > 0
             families.append(Family(LEARNER, LEARNER, host, [host], is_warm))
         for member in self._rendezvous.members(ACTOR):
-            # From another process namespace, an external actor's id shows as 0.
+            # An external actor in another PID namespace has the pid 0 here.
             if member.slot >= self._own_actors and member.pid and not member.is_remote:
                 name, family = f"{ACTOR} {member.slot}", tree.family(member.pid)
                 families.append(Family(name, ACTOR, member.pid, family, member.has_settled))
@@ -293,7 +296,8 @@ class Supervisor:
         self._monitor.take(report)
 
     def _stop_learner(self) -> None:
-        """Has it save a last checkpoint. If it dies first, its successor does."""
+        """Has the learner save a last checkpoint. If the learner dies first, its successor
+        saves."""
         self._pool.dismiss_all_but(LEARNER)
 
         def is_done() -> bool:
@@ -312,11 +316,14 @@ class Supervisor:
                 raise RingrlError(_HOST_LOST)
 
     def _save_snapshot(self) -> None:
-        """For a learner that gets no successor: a user's own loop, or one that was given up.
+        """Saves the snapshot of a learner that gets no successor: a user's own loop, or a learner
+        on which the run gave up.
 
-        If the last try failed before it had a snapshot of its own, the hidden one was not to
-        blame. If it has one, training itself leads to the failure, as divergence does, and a
-        resume is better off with the last checkpoint."""
+        A learner's last try runs with the snapshot hidden. If that try failed before it took a
+        snapshot, the hidden one was not to blame, and is saved. If the try did take one, then
+        training itself leads to the failure, as divergence does, and the last checkpoint is the
+        better one to resume from.
+        """
         if self._is_on_last_try and not self._snapshot.is_hidden:
             return
         self._snapshot.set_hidden(False)

@@ -1,1 +1,1 @@
-"""What ringrl asks of Linux."""
+"""Files, processes, signals and memory on Linux, and the process's global random state."""

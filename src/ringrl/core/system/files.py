@@ -1,4 +1,4 @@
-"""Writing a file so that a reader, or a crash, finds the old one or the new one and never half."""
+"""Writing a file atomically: a reader, even after a crash, finds the old file or the new one."""
 
 import contextlib
 import os
@@ -9,13 +9,14 @@ from ringrl.core.errors import RingrlError
 
 
 class WriteError(RingrlError, OSError):
-    """One line that names the file. Those who can go on without the file catch it as OSError."""
+    """A failed write, in one line that names the file. Callers that can go on catch it as
+    OSError."""
 
 
 class HeldPath(PosixPath):
-    """A path through a folder's descriptor, /proc/PID/fd/N/..., so that it follows that folder
-    when it is moved and never leads into another of the same name. As text it is the file's
-    present name, for messages."""
+    """A path through a folder's descriptor, /proc/PID/fd/N/... It follows the folder when that is
+    moved, and never leads into another folder of the same name. `str` gives the file's present
+    name, for messages."""
 
     def __fspath__(self) -> str:
         return os.path.join(*self.parts)  # noqa: PTH118
@@ -25,7 +26,7 @@ class HeldPath(PosixPath):
 
 
 def held_path(folder_fd: int) -> HeldPath:
-    """It works in this user's other processes too, for as long as the descriptor is open."""
+    """The path also works in this user's other processes, for as long as the descriptor is open."""
     return HeldPath(os.path.realpath("/proc/self"), "fd", str(folder_fd))
 
 
@@ -56,15 +57,15 @@ def _sync(path: Path) -> None:
 def drafting(
     path: Path, *, durable: bool = True, name_for: Callable[[Path], Path] | None = None
 ) -> Iterator[Path]:
-    """Gives a path to write to, which replaces `path` if the block ends well. `name_for` gives
-    another path instead, from the finished draft."""
+    """Yields a temporary path, which replaces `path` if the block raises no error. `name_for` takes
+    the finished draft, and returns the name to use in place of `path`."""
     draft = draft_of(path)
     with writing(path):
         draft.touch()
         try:
             mode = draft.stat().st_mode
             yield draft
-            if draft.stat().st_mode != mode:  # safetensors lets only the owner read
+            if draft.stat().st_mode != mode:  # safetensors makes its files owner-only
                 draft.chmod(mode)
             if durable:
                 _sync(draft)

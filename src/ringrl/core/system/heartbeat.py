@@ -1,7 +1,7 @@
-"""A process's sign of life: two words of shared memory that whoever started it reads.
+"""A process's heartbeat: two words of shared memory, which the process that started it reads.
 
-It costs too little to matter in any loop, and shows a hang in C code, which holds up any thread
-that might have sent a message. In a process that nobody watches, it goes nowhere.
+A beat is cheap enough for any loop. Its absence also reveals a hang in C code, which would block a
+thread that sent messages. In a process that nobody watches, beats go to private memory.
 """
 
 import enum
@@ -12,14 +12,14 @@ BEATS, STAGES = range(2)
 
 
 class Stage(enum.IntFlag):
-    """How far a process has come. None is ever taken back."""
+    """The stages that a process has reached. A stage is never cleared."""
 
     STEPPING = 1
-    """It has made its environments, so from now on `--step-timeout` applies."""
+    """The process has made its environments, so `--step-timeout` applies from now on."""
     WARM = 2
-    """It has done real work, so from now on growth in its memory is news."""
+    """The process has done real work, so any further growth in its memory may be a leak."""
     PRODUCTIVE = 4
-    """It has made something that outlives it: committed rows, or a snapshot of new updates."""
+    """The process has made something that outlives it: committed rows, or a newer snapshot."""
 
 
 _words = memoryview(bytearray(SIZE)).cast("q")

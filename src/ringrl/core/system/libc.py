@@ -38,7 +38,8 @@ def munmap(address: int, size: int) -> None:
 
 
 def make_huge_pages(address: int, size: int) -> None:
-    """From Linux 6.1. It works even where shared memory is never given them unasked."""
+    """Collapses a range into huge pages, even if shared memory gets none by default. It needs Linux
+    6.1 or later."""
     _call("madvise", address, size, _MADV_COLLAPSE)
 
 
@@ -52,7 +53,7 @@ def adopt_orphans() -> None:
 
 
 def set_process_name(name: str) -> None:
-    """The name that `top` and the kernel's out-of-memory report show: 15 bytes at most."""
+    """Sets the name that `top` and the kernel's out-of-memory report show, cut to 15 bytes."""
     _call("prctl", _PR_SET_NAME, name.encode()[:15], 0, 0, 0)
 
 
@@ -61,7 +62,7 @@ def keep_freed_memory() -> None:
     fault them in again on every update. It also lets the probe see an update's peak."""
     if hasattr(_libc, "mallopt"):
         _libc.mallopt(_M_MMAP_MAX, 0)
-        _libc.mallopt(_M_TRIM_THRESHOLD, -1)  # never
+        _libc.mallopt(_M_TRIM_THRESHOLD, -1)  # never trim
 
 
 def return_freed_memory() -> None:

@@ -1,4 +1,4 @@
-"""What this process may really use. In a container, that is not what the host has."""
+"""The cores and memory that this process may use, which in a container are not the host's."""
 
 import contextlib
 import functools
@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 THREAD_SETTINGS = {
     "OPENBLAS_NUM_THREADS": "1",
-    # By default a thread spins at a barrier for milliseconds, and so keeps the core from the one
-    # that it waits for: beside one busy neighbour, an update was ten times as slow. With no
-    # spinning at all, waking threads cost a third of the speed in a virtual machine.
+    # By default an OpenMP thread spins at a barrier for milliseconds, and so keeps the core from
+    # the thread that it waits for. Beside one busy process, that made an update ten times as slow.
+    # With no spinning at all, waking the threads cost a third of the speed in a virtual machine.
     "GOMP_SPINCOUNT": "10000",
 }
 """Defaults for the environment of any process that will import torch."""
@@ -25,7 +25,7 @@ _PROC = Path("/proc")
 class Budget(NamedTuple):
     size: int
     source: str
-    """Completes "... but {source} 2 GiB"."""
+    """Where the limit comes from, as a phrase that completes "... but {source} 2 GiB"."""
 
 
 def available_cores(proc: Path = _PROC) -> int:
@@ -33,7 +33,7 @@ def available_cores(proc: Path = _PROC) -> int:
     for group in _cgroups("cpu", proc):
         v1_files = [group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us"]
         for files in ([group / "cpu.max"], v1_files):
-            # No such file, or "max": this level sets no limit.
+            # A missing file, or "max", means that this level sets no limit.
             with contextlib.suppress(OSError, ValueError):
                 quota, period = map(int, " ".join(map(Path.read_text, files)).split())
                 if quota > 0:
@@ -42,12 +42,14 @@ def available_cores(proc: Path = _PROC) -> int:
 
 
 def free_memory(proc: Path = _PROC) -> Budget:
-    """The least headroom of the machine, our cgroup and its ancestors. File cache is free."""
+    """Returns the least headroom of the machine, this process's cgroup and that cgroup's ancestors.
+    File cache counts as free."""
     budgets = [Budget(read_numbers(proc / "meminfo")["MemAvailable"], "the machine has free")]
     for group in _cgroups("memory", proc):
         for limit, usage, prefix in [
             ("memory.max", "memory.current", ""),
-            ("memory.high", "memory.current", ""),  # past it, the kernel throttles to a crawl
+            # Above this limit, the kernel throttles the group heavily.
+            ("memory.high", "memory.current", ""),
             ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
         ]:
             with contextlib.suppress(OSError, ValueError):
@@ -59,14 +61,14 @@ def free_memory(proc: Path = _PROC) -> Budget:
 
 
 def memory_budget(limit: int | None, in_use: int) -> Budget:
-    """For a whole run, of which `in_use` is taken already."""
+    """Returns the budget of a whole run, which already holds `in_use` bytes."""
     free = free_memory()
     budget = Budget(free.size + in_use, free.source)
     return budget if limit is None else min(budget, Budget(limit, "--memory-limit allows"))
 
 
 def has_bf16(proc: Path = _PROC) -> bool:
-    """Whether the CPU does bf16 arithmetic itself. Emulated, it is slower than float32."""
+    """Whether the CPU has bf16 instructions. Emulated bf16 is slower than float32."""
     return re.search(r"\b(avx512|amx)_bf16\b", (proc / "cpuinfo").read_text()) is not None
 
 
@@ -76,13 +78,13 @@ def processor_name(proc: Path = _PROC) -> str:
 
 
 def read_numbers(path: Path | str) -> dict[str, int]:
-    # A new Path for each reading would intern its parts, and in time enlarge Python's table.
+    # A new Path for each read would intern its parts, and slowly grow Python's string table.
     with open(path, errors="replace") as file:  # noqa: PTH123
         return parse_numbers(file.read())
 
 
 def parse_numbers(text: str) -> dict[str, int]:
-    """The "name: number [kB]" lines of a kernel file, with sizes in bytes."""
+    """Parses the "name: number [kB]" lines of a kernel file. Sizes are returned in bytes."""
     lines = re.findall(r"^(\w+):?\s+(\d+)( kB)?$", text, re.MULTILINE)
     return {name: int(number) * (1024 if unit else 1) for name, number, unit in lines}
 
@@ -108,7 +110,7 @@ def _cgroup_folders(controller: str, proc: Path, memberships: str) -> list[Path]
         kind, *_, options = source.split()
         if kind not in paths or (kind == "cgroup" and controller not in options.split(",")):
             continue
-        # A container may have only its own group mounted, and may not be told the same path.
+        # A container may mount only its own group, whose root then differs from the listed path.
         below = paths[kind].relative_to(root) if paths[kind].is_relative_to(root) else Path()
         folders += [mount_point / folder for folder in (below, *below.parents)]
     return folders

@@ -1,7 +1,7 @@
-"""The memory that a process holds, by whatever this kernel tells of it.
+"""Measuring a process's memory, from whichever files in /proc this kernel has.
 
-Only anonymous memory counts, and page tables. That leaves out the ring, which is counted once for
-the whole run, and mapped files, which the kernel can drop.
+Only anonymous memory and page tables count. That leaves out the ring, which is counted once for the
+whole run, and mapped files, which the kernel can drop.
 """
 
 import re
@@ -18,19 +18,19 @@ _MAPPING = re.compile(
 
 
 class ProcessMemory(NamedTuple):
-    """In bytes. All are 0 if the process is gone."""
+    """A process's memory in bytes. Every field is 0 if the process is gone."""
 
     resident: int
-    """With the whole of each page that it shares with its fork siblings."""
+    """Anonymous memory, counting in full each page that is shared with fork siblings."""
     share: int
-    """With its proportional share of those pages."""
+    """Anonymous memory, counting the process's proportional share of each shared page."""
     unshared: int
-    """Without them."""
+    """Anonymous memory that no other process shares."""
     page_tables: int
 
 
 def process_memory(pid: int, *, exact: bool) -> ProcessMemory:
-    """`exact` costs a walk of its page tables. Without it, only `resident` can be relied on."""
+    """`exact` costs a walk of the page tables. Without it, only `resident` is reliable."""
     status = parse_numbers(proc_text(pid, "status"))
     resident, page_tables = status.get("RssAnon"), status.get("VmPTE", 0)
     if resident is not None and not exact:
@@ -45,13 +45,13 @@ def process_memory(pid: int, *, exact: bool) -> ProcessMemory:
         anonymous += anon
         share += min(pss, anon)
         unshared += min(dirty, anon)
-    if not anonymous:  # its mappings are not ours to read, or it has just ended
+    if not anonymous:  # the mappings are unreadable, or the process has just ended
         anonymous = share = unshared = parse_numbers(proc_text(pid, "status")).get("RssAnon", 0)
     return ProcessMemory(anonymous, share, unshared, page_tables)
 
 
 def private_bytes(pids: Iterable[int]) -> int:
-    """What forked processes share is split among them."""
+    """Returns the processes' total memory. A shared page is split among those that share it."""
     sizes = (process_memory(pid, exact=True) for pid in pids)
     return sum(size.share + size.page_tables for size in sizes)
 
@@ -61,12 +61,13 @@ def tree_bytes(root: int) -> int:
 
 
 def unshared_tree_bytes(root: int, *, exact: bool = True) -> int:
-    """What ending this process and its descendants would give back. Unless `exact`, at most."""
+    """Returns the memory that ending `root` and its descendants would free. Without `exact`, the
+    result is an upper bound."""
     sizes = (process_memory(pid, exact=exact) for pid in ProcessTree().family(root))
     return sum(size.unshared + size.page_tables for size in sizes)
 
 
 def can_see_sharing() -> bool:
-    """gVisor reports every page as unshared. It is known by the lack of this line, which Linux has
-    had since 4.5."""
+    """Whether the kernel reports which pages are shared. gVisor does not, and is recognised by its
+    lack of RssAnon, which Linux has had since 4.5."""
     return "RssAnon" in proc_text("self", "status")

@@ -1,4 +1,4 @@
-"""A process's descendants: finding them and ending them."""
+"""Finding and ending a process's descendants."""
 
 import contextlib
 import os
@@ -8,17 +8,18 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 
 WORKER_VARIABLE = "RINGRL_WORKER"
-"""Holds a worker's name, in its environment and so in that of the programs that it starts."""
+"""This environment variable holds a worker's name. The programs that the worker starts inherit
+it."""
 
 _KILL_PATIENCE_S = 10
 
 
 def process_title(worker: str) -> str:
-    return f"ringrl {worker}"[:15]  # all that the kernel keeps
+    return f"ringrl {worker}"[:15]  # the kernel keeps only 15 bytes
 
 
 def stat_fields(pid: int | str) -> list[bytes]:
-    """State, parent, group, session and so on. Empty if the process is gone."""
+    """Returns the state, parent, group, session and the rest, or nothing if the process is gone."""
     try:
         with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:  # noqa: PTH123 (a hot loop)
             # The name in brackets may hold anything, brackets included.
@@ -32,7 +33,7 @@ def all_pids() -> list[int]:
 
 
 class ProcessTree:
-    """The machine's processes, as they were when this was made."""
+    """A snapshot of the machine's processes."""
 
     def __init__(self) -> None:
         self.children: defaultdict[int, list[int]] = defaultdict(list)
@@ -51,8 +52,8 @@ class ProcessTree:
         return found
 
     def families(self, server: int, workers: dict[int, str]) -> dict[str | None, list[int]]:
-        """The fork server's descendants, by the worker that they came from. A simulator that
-        made itself a daemon is the server's child, but its title or environment tells whose."""
+        """Groups the fork server's descendants by the worker that started them. A simulator that
+        daemonized is the server's child, but its session, title or environment names its worker."""
         found: dict[str | None, list[int]] = {name: [] for name in [*workers.values(), None]}
         for child in self.children[server]:
             name = workers.get(child) or workers.get(self._sessions[child])
@@ -61,7 +62,7 @@ class ProcessTree:
 
 
 def proc_text(pid: int | str, name: str) -> str:
-    """Empty if the process is gone, or is not ours to read."""
+    """Returns a file of /proc/PID, or "" if the process is gone or the file is unreadable."""
     try:
         with open(f"/proc/{pid}/{name}", errors="replace") as file:  # noqa: PTH123 (a hot loop)
             return file.read()
@@ -82,7 +83,7 @@ def descendants(root: int) -> list[int]:
 
 
 def end_processes(find: Callable[[], list[int]]) -> None:
-    """Kills and reaps until `find` finds none. The caller must have called `adopt_orphans`."""
+    """Kills and reaps processes until `find` returns none. Call `adopt_orphans` first."""
     deadline_s = time.monotonic() + _KILL_PATIENCE_S
     while (pids := find()) and time.monotonic() < deadline_s:
         for pid in pids:
@@ -99,7 +100,8 @@ def end_descendants() -> None:
 
 
 def peek_at_ended_child() -> int | None:
-    """The id of a child that has ended. Until it is reaped, nobody else can be given that id."""
+    """Returns the pid of an ended child without reaping it, so that the pid cannot be reused
+    yet."""
     with contextlib.suppress(ChildProcessError):
         if ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
             return ended.si_pid

@@ -24,7 +24,7 @@ class Interrupted(BaseException):
 
 
 class Terminated(SystemExit):
-    """SIGTERM or SIGHUP in a user's program, which exits once its run has saved."""
+    """Raised for SIGTERM or SIGHUP in a user's program, which exits once its run has saved."""
 
 
 class _Requests:
@@ -35,7 +35,7 @@ class _Requests:
         return number in self._last_s
 
     def is_new(self, number: int) -> bool:
-        """False for a copy of the last request by this signal."""
+        """Records a signal. Returns False if it only repeats a request that has just arrived."""
         now_s = time.monotonic()
         if now_s - self._last_s.get(number, -math.inf) < _SAME_REQUEST_S:
             return False
@@ -44,21 +44,23 @@ class _Requests:
 
 
 class StopSignals:
-    """For ringrl's own processes. A request raises Interrupted, except inside `deferred`."""
+    """Handles stop signals in ringrl's own processes by raising Interrupted. See `deferred`."""
 
     def __init__(self) -> None:
         self.received: int | None = None
         self.has_checkpoint = False
-        """Whether all that the run has learnt is saved, which the exit code of a stop promises."""
+        """Whether all that the run has learnt is saved, as the exit code of a stop promises."""
         self._is_deferring = False
         self._requests = _Requests()
         for number in (*STOP_SIGNALS, ABANDON):
-            if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # nohup
+            # Nohup ignores SIGHUP.
+            if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:
                 signal.signal(number, self._handle)
 
     @contextlib.contextmanager
     def deferred(self) -> Iterator[None]:
-        """A request only sets `received`, and is raised when the block has finished."""
+        """Inside this block a stop signal only sets `received`. Interrupted is raised at its
+        end."""
         self._is_deferring = True
         try:
             yield
@@ -78,8 +80,9 @@ class StopSignals:
 
 @contextlib.contextmanager
 def stop_requests() -> Iterator[None]:
-    """For a user's program while it has a run: each Ctrl-C raises one KeyboardInterrupt, and the
-    first SIGTERM or SIGHUP raises Terminated. The program's own handlers stay."""
+    """Handles stop signals in a user's program while it has a run. Each Ctrl-C raises one
+    KeyboardInterrupt, and the first SIGTERM or SIGHUP raises Terminated. The program's own handlers
+    stay in place."""
     requests = _Requests()
 
     def handle(number: int, _: object) -> None:
@@ -101,6 +104,6 @@ def stop_requests() -> Iterator[None]:
         yield
     finally:
         for number, handler in defaults.items():
-            with contextlib.suppress(ValueError):  # it was closed from another thread
+            with contextlib.suppress(ValueError):  # the block was left from another thread
                 if signal.getsignal(number) is handle:
                     signal.signal(number, handler)

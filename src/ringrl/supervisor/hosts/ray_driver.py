@@ -27,11 +27,11 @@ _TELL_AFTER_S = 10.0
 
 
 class _Slot:
-    """A Ray actor. It begins in its constructor, which Ray runs again as soon as a node is dead.
-    A call would be retried only once its connection had timed out."""
+    """A Ray actor that holds one slot. The work starts in the constructor, which Ray runs again as
+    soon as a node dies. A method call would be retried only once its connection had timed out."""
 
     def __init__(self, orders: Orders) -> None:
-        here = Path.cwd()  # where Ray has put the shipped code
+        here = Path.cwd()  # Ray puts the shipped code in the working folder
         moved = {old: str(here / new) for old, new in orders.moved.items()}
         self._holding = ThreadPoolExecutor(1).submit(hold_slot, replace(orders, moved=moved))
 

@@ -1,4 +1,4 @@
-"""`ringrl actor --connect`: one machine's actors. It fetches the weights once for them all."""
+"""`ringrl actor --connect`: a relay runs one machine's actors, and fetches weights for all."""
 
 import contextlib
 import selectors
@@ -41,8 +41,9 @@ class Relay:
         patience_s: float = PATIENCE_S,
         moved: Mapping[str, str] | None = None,
     ) -> None:
-        """`moved` says where the run's folders are on this machine. By default its working folder
-        is this one's. Those who pass it place actors for the run, so theirs wait for room."""
+        """`moved` maps the run's folders to their places on this machine. By default, the run's
+        working folder maps to the current one. Only a scheduler that places actors for the run
+        passes `moved`, so those actors wait for a free slot when the run is full."""
         self._workers, self._console = workers, console
         self._address, self._key, self._patience_s, self._moved = address, key, patience_s, moved
         self._caller = Caller(address, key, [workers.selector.fileno()])
@@ -66,7 +67,7 @@ class Relay:
             self._workers.kill(worker, "was no longer wanted", at_fault=False)
 
     def step(self) -> bool:
-        """False once the run has ended."""
+        """Does one round of the relay's work. Returns False once the run has ended."""
         self._caller.wait(WEIGHTS_EVERY_S)
         self._workers.poll(0)
         known_run = self._connection.run
@@ -82,7 +83,7 @@ class Relay:
         self._console.waiting(f"an answer from {self._address}", silent_s)
         if (run := self._connection.run) is not None:
             if run is not known_run:
-                for link in list(self._links):  # their successors get the resumed run's settings
+                for link in list(self._links):  # restarted actors get the resumed run's settings
                     self._drop(link)
                 self._console.say(f"Joining the run at {self._address}")
                 self._workers.step_timeout_s = run.config.step_timeout
@@ -91,7 +92,7 @@ class Relay:
         return True
 
     def close(self) -> None:
-        """Every actor takes this as the end of the run."""
+        """Closes every actor's link, which tells the actor that the run has ended."""
         self._workers.selector.unregister(self._listener)
         self._listener.close()
         for link in list(self._links):

@@ -1,7 +1,7 @@
 """One relay for all the slots that a scheduler puts on a machine.
 
-A slot is a connection to the relay's socket, and the relay runs one actor for each. Whichever
-slot finds no relay starts it. So the slots share one copy of torch and one of the weights.
+A slot is a connection to the relay's socket, and the relay runs one actor for each slot. A slot
+that finds no relay starts one. So the slots share one copy of torch and one copy of the weights.
 """
 
 import contextlib
@@ -43,7 +43,7 @@ class Orders:
 
 def hold_slot(orders: Orders) -> None:
     """Returns when the run has ended. Raises RingrlError if this machine cannot run its actors."""
-    # An abstract socket goes with its holder, however that one ends.
+    # An abstract socket vanishes with the process that holds it, however that process ends.
     name = f"@ringrl-{os.geteuid()}-{zlib.crc32(orders.key.encode()):08x}"
     for _ in range(_MOST_DEATHS):
         relay = _start_unless_there(name, orders)
@@ -75,7 +75,7 @@ def _start_unless_there(name: str, orders: Orders) -> subprocess.Popen[bytes] | 
         command = [sys.executable, "-P", "-m", __name__, str(listener.fileno())]
         relay = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[listener.fileno()])
     assert relay.stdin is not None
-    with relay.stdin:  # not on the command line, where any user could read the key
+    with relay.stdin:  # any user could read the key on a command line
         relay.stdin.write(encode(orders))
     return relay
 

@@ -1,1 +1,1 @@
-"""From flags to a run that is known to fit."""
+"""Planning a run: turning its flags into a description that is known to fit in memory."""

@@ -1,4 +1,4 @@
-"""The flags that the user left out, from the machine, the spaces and the algorithm."""
+"""Defaults for the flags that the user left out, from the machine, the spaces and the algorithm."""
 
 import importlib.metadata
 import os
@@ -25,7 +25,7 @@ _LIVE = LiveDataPlan()
 
 
 def before_probe(flags: Flags, cores: int, *, own_actors: bool, data: DataPlan = _LIVE) -> Flags:
-    """All the defaults that do not depend on the environment."""
+    """Returns the flags with every default that does not depend on the environment."""
     values: dict[str, Any] = {}
     for flag in fields(RunConfig):
         if flag.default is not MISSING:
@@ -34,7 +34,7 @@ def before_probe(flags: Flags, cores: int, *, own_actors: bool, data: DataPlan =
             values[flag.name] = flag.default_factory()
     values |= flags
     values["versions"] = _versions(values["versions"] if values["resume"] else {})
-    variables.to_send(values["send_env"])  # refuses one that is not set
+    variables.to_send(values["send_env"])  # this refuses a variable that is not set
     values |= data.before_probe(flags, values, cores, own_actors)
     values["env"], values["algo"] = map(with_absolute_path, (values["env"], values["algo"]))
     values["wrapper"] = list(map(with_absolute_path, values["wrapper"]))
@@ -122,10 +122,10 @@ def after_probe(
         values["set"] |= {"bf16_products": False}
     if values["precision"] == "auto":
         values["precision"] = "bf16" if defaults.heavy_update and facts.device.has_bf16 else "fp32"
-    # The count affects rounding, and a user's own loop is not ours to time.
+    # The thread count affects rounding, which a serial run must fix. A user's loop is not timed.
     may_tune = not values["serial"] and values["algo"] != OWN_LOOP
     is_tuned = may_tune and values.get("tune_threads", "threads" not in flags)
-    # Throttled actors sleep most of the time, so the learner may as well have their cores.
+    # Throttled actors sleep most of the time, so the learner can use their cores.
     always_busy = values["samples_per_insert"] == FREE and not values["serial"]
     spare_cores = max(cores - values["actors"], 1) if always_busy else cores
     wants_threads = values["device"] == "cpu" and (defaults.heavy_update or is_tuned)

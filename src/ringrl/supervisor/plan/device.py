@@ -1,4 +1,4 @@
-"""Choosing the learner's device, and saying why."""
+"""Choosing the learner's device, and explaining the choice."""
 
 import warnings
 from pathlib import Path
@@ -17,7 +17,7 @@ def choose_device(wanted: str) -> Device:
     if wanted == "cpu":
         return Device("cpu", machine.has_bf16())
     name = "cuda" if wanted == "auto" else wanted
-    # torch tells of an old driver, and of a GPU that it has no code for, only by a warning.
+    # torch reports an old driver, or a GPU that it has no kernels for, only in a warning.
     with warnings.catch_warnings(record=True) as told:
         warnings.simplefilter("always")
         obstacle = _obstacle(name)

@@ -1,10 +1,9 @@
-"""Keeping a probe within the run's memory budget, though it runs code that nobody has measured.
+"""Keeping a probe within the run's memory budget, though it runs code of unknown size.
 
-Three things stop it. The kernel's limit on a process's data fails any single allocation that is
-larger than what is left, before a page of it is touched. A thread watches what the process and its
-children really hold, and moves that limit along, so that address space which is only reserved does
-not count. And a network is refused as soon as its parameters are declared, if the copies that a
-run needs would not fit.
+There are three guards. RLIMIT_DATA fails any single allocation that is larger than what is left,
+before a page of it is touched. A thread measures what the process and its children really hold, and
+moves that limit along, so that reserved but untouched address space does not count. A hook refuses
+a network as soon as its parameters are declared, if the copies that a run needs would not fit.
 """
 
 import contextlib
@@ -32,28 +31,31 @@ _STOP = signal.SIGRTMAX - 1
 _WATCH_EVERY_S, _TIME_SHARE, _TIME_SHARE_WHEN_NEAR = 0.02, 0.03, 0.25
 _NEAR_FROM_SHARE = 1 / 16
 _RESERVE_SHARE, _MOST_RESERVE_BYTES = 1 / 3, 512 << 20
-"""Of the free memory. A child process goes on growing between two measurements, and the guard must
-act before the kernel's out-of-memory killer."""
+"""The fraction of free memory that a probe leaves unused, and a cap on it. A child process keeps
+growing between two measurements, and the guard must act before the kernel's out-of-memory
+killer."""
 _LEAST_REQUEST_BYTES = 64 << 20
-"""Requests up to this size never fail: libraries abort when a thread or a small buffer does."""
+"""Allocations up to this size never fail, since libraries abort if a thread or small buffer
+does."""
 _LEAST_ROOM_BYTES = 128 << 20
-"""So that a --memory-limit which torch alone fills still gets a plan, with its figures."""
+"""A probe always gets this much, so even a --memory-limit that torch alone fills gets a plan."""
 _COPIES_OF_WEIGHTS = 6
-"""At least: an actor's two, the learner's, two published versions, and the one being saved."""
+"""A run holds at least this many: two in an actor, one in the learner, two that are published, and
+one that is being saved."""
 _ABSURD_FACTOR, _ABSURD_CPU_S, _ABSURD_BYTES = 100, 3.0, 2 << 30
 _OUT_OF_MEMORY = re.compile(r"MemoryError|allocate memory|bad_alloc")
 
 
 class _Stopped(BaseException):
-    """No Exception, which an environment might catch."""
+    """Stops a probe. It is not an Exception, which an environment might catch."""
 
 
 class Guard:
     def __init__(self, limits: Limits) -> None:
         self.doing = "Making the environment"
-        """Begins a refusal."""
+        """The probe's present activity, with which a refusal's message begins."""
         self.raised: Raised = {}
-        """What a refusal names."""
+        """The sizes above their defaults, which a refusal names."""
         self._is_absurd = False
         self._limits = limits
         in_use = tree_bytes(limits.supervisor_pid) + limits.host_bytes
@@ -70,8 +72,9 @@ class Guard:
         self._refusal: TooLargeError | None = None
 
     def suspect(self, raised: Raised) -> None:
-        """A size can be absurd and still fit, as a million simulations do. With one, the probe gets
-        little time and memory, unless the user has granted more."""
+        """Notes sizes that are above their defaults. A size can be absurd and still fit, as a
+        million simulations do. An absurd size gives the probe little time and memory, unless the
+        user has allowed more."""
         self.raised |= raised
         self._is_absurd |= max(raised.values(), default=0) >= _ABSURD_FACTOR
         if self._is_absurd and not self._limits.is_patient:
@@ -86,7 +89,7 @@ class Guard:
     @contextlib.contextmanager
     def counting_parameters(self) -> Iterator[None]:
         def count(module: object, name: str, parameter: torch.Tensor) -> None:
-            # A pretrained model may be loaded only for a part of it, so defaults get the benefit.
+            # Default sizes are exempt, since a pretrained model may be loaded to keep only a part.
             if self.raised and not torch.nn.parameter.is_lazy(parameter):
                 self._parameter_bytes += parameter.nbytes
                 if _COPIES_OF_WEIGHTS * self._parameter_bytes > self._room:
@@ -126,7 +129,7 @@ class Guard:
         wait_s = _WATCH_EVERY_S
         while not self._refusal and not done.wait(wait_s):
             began_s = time.thread_time()
-            # The exact figure takes a walk of the page tables, which holds the probe up.
+            # The exact figure takes a walk of the page tables, which stalls the probe.
             taken = unshared_tree_bytes(os.getpid(), exact=False) - self._own_at_first
             if is_near := taken > _NEAR_FROM_SHARE * self._room:
                 taken = unshared_tree_bytes(os.getpid()) - self._own_at_first
@@ -163,7 +166,8 @@ class Guard:
             raise TooLargeError(f"{self.doing} does not fit in the GPU's memory. {headline}")
         if _OUT_OF_MEMORY.search("".join(traceback.format_exception(error, limit=0))):
             raise self._out_of_memory() from None
-        if self._is_absurd and not isinstance(error, RingrlError):  # such as an overflowing shape
+        # A shape may overflow, for example.
+        if self._is_absurd and not isinstance(error, RingrlError):
             raise TooLargeError(f"{self.doing} failed with {headline}") from None
         raise error
 

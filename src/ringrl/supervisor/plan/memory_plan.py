@@ -1,4 +1,4 @@
-"""A run's memory, part by part, against what is available."""
+"""A run's planned memory, part by part, and the budget that it must fit."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -13,21 +13,22 @@ ADVISED_FRACTION = 0.95
 suggestion should still fit on the next try."""
 _HEAP_MARGIN = 1.1
 _PAGE_TABLE_SHARE = 8 / 4096
-_JOINING_BYTES = 2 << 20  # what a probe lacks: zmq's threads and queues, and the ring's writer
+_JOINING_BYTES = 2 << 20  # a probe lacks zmq's threads and queues, and the ring's writer
 _GATEWAY_BYTES, _PACKET_BYTES, _RAY_DRIVER_BYTES = 16 << 20, 1 << 20, 96 << 20
 _OWN_LOOP_COPIES = 4  # the network, a target network and Adam's two moments
 _SNAPSHOT_NOTE_BYTES = 128 << 10  # the random generators, and the tensors' names and shapes
 SETTLING_BYTES = 16 << 20
-"""For the run as a whole: a checkpoint's buffers, the logs, the metrics."""
+"""An allowance for the whole run, which covers a checkpoint's buffers, the logs and the metrics."""
 
 
 def with_margin(probed_bytes: int) -> int:
-    """What to plan for a process that the probe found to hold this much."""
+    """Returns the memory to plan for a process whose probe held `probed_bytes`."""
     return int(probed_bytes * _HEAP_MARGIN) + _JOINING_BYTES
 
 
 def snapshot_bytes(config: RunConfig, state_bytes: int) -> int:
-    """A serial run takes no snapshots. Of a user's own loop, the probe sees only the network."""
+    """A serial run takes no snapshots. The probe sees only the network of a user's own loop, so the
+    rest of that loop's state is estimated."""
     if config.serial:
         return 0
     copies = _OWN_LOOP_COPIES if config.algo == OWN_LOOP else 1
@@ -35,8 +36,8 @@ def snapshot_bytes(config: RunConfig, state_bytes: int) -> int:
 
 
 def remote_bytes(config: RunConfig, row_bytes: int, weights_bytes: int) -> int:
-    """The gateway at its worst: every slot's packets waiting, and weights on their way to as many
-    machines. With Ray, its driver too."""
+    """Returns the gateway's worst case, in which every slot has packets waiting and weights on
+    their way to it. Ray's driver is included if the run uses Ray."""
     if not config.listen:
         return 0
     packet = max(_PACKET_BYTES, 2 * config.streams_per_actor * row_bytes)
@@ -60,7 +61,8 @@ class MemoryPlan:
     demonstration_bytes: int = 0
     snapshot_bytes: int = 0
     rest_bytes: int
-    """The supervisor, the libraries that all processes share, and the weights' slots."""
+    """The memory of the supervisor, the libraries that all processes share, and the weight
+    slots."""
 
     @property
     def rings_bytes(self) -> int:
@@ -90,7 +92,8 @@ class MemoryPlan:
         return self.planned_bytes <= self.budget.size
 
     def room_for_replay(self, share: float) -> int:
-        """The largest ring with which the run would fill this share of the budget."""
+        """Returns the size of the largest ring with which the run fills `fraction` of the
+        budget."""
         others = self.planned_bytes - self.replay_bytes * (1 + _PAGE_TABLE_SHARE)
         return int((self.budget.size * share - others) / (1 + _PAGE_TABLE_SHARE))
 

@@ -1,4 +1,4 @@
-"""From flags to a run that is known to fit, or to a refusal that says what would."""
+"""Turning flags into a run that is known to fit, or into a refusal that says what would fit."""
 
 import os
 from collections.abc import Iterator
@@ -45,12 +45,12 @@ class Plan:
     data: DataPlan
     memory: MemoryPlan
     transitions: int
-    """What the ring is expected to hold when full."""
+    """The number of transitions that the ring is expected to hold when it is full."""
     facts: ActorFacts
     warnings: list[str]
     ring_is_cut: bool
     advice: str | None
-    """How to make it fit, if it does not."""
+    """How to make the run fit, or None if it fits."""
     defaulted: list[str]
     """The flags that were worked out from this machine."""
     rounds_products: bool
@@ -60,7 +60,7 @@ class Plan:
             raise RefusedError(f"{self.memory.shortfall()}\n{self.advice}")
 
     def describe(self, *, in_full: bool = False) -> str:
-        """Memory takes one line, unless it is tight or `in_full`."""
+        """Describes the run. Memory takes one line, unless it is tight or `in_full` is set."""
         config, memory, device = self.run.config, self.memory, self.facts.device
         threads = (
             f"the fastest of up to {config.threads}" if config.tune_threads else config.threads
@@ -93,8 +93,8 @@ class Plan:
 
 
 def make_plan(flags: Flags, call: Caller, *, own_actors: bool = True, host_bytes: int = 0) -> Plan:
-    """`call` runs a probe: in a process of its own, or in this one for a serial run. `host_bytes`
-    is what a program holds already that is to be the learner."""
+    """`call` runs a probe, in a process of its own or, for a serial run, in this one. `host_bytes`
+    is the memory that the user's program already holds, if its own loop is to be the learner."""
     if "seeds" in flags:
         raise RefusedError("--seeds is only for `ringrl train` and ringrl.train. Pass --seed.")
     flags = dict(with_inherited_network(flags))
@@ -123,13 +123,14 @@ def make_plan(flags: Flags, call: Caller, *, own_actors: bool = True, host_bytes
     with blaming(raised):
         ring, transitions = data.choose_ring(config, facts)
     demonstrations = facts.data_sets.get("demonstrations")
-    # A large batch is a usual choice, and on a GPU it is starting CUDA that takes time and memory.
+    # A large batch is a usual choice, so it is no suspect. Nothing is on a GPU, where starting CUDA
+    # would use up the time and memory that a suspect gets.
     suspects = facts.raised_sizes if config.device == "cpu" else {}
     trial = ProbeLearner(config, facts.env, limits, raised, suspects)
     learner = call(trial, LearnerFacts, "a trial update")
 
     in_use = tree_bytes(os.getpid())
-    # The actors' two, and the copy from which the policy is saved. A serial run has two sets.
+    # There are two weight slots, and a copy for saving the policy. A serial run has two sets.
     slots = 6 if config.serial else 3
     memory = MemoryPlan(
         budget=machine.memory_budget(config.memory_limit, in_use + host_bytes),

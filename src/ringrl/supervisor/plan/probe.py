@@ -128,7 +128,7 @@ def _play(job: ProbeActor) -> ActorFacts:
         guard.suspect(_raised_flags(job, source))
         with contextlib.closing(source.make(1)) as environments:
             statistics = StatisticsCheck()
-            # A stored run must resume as it was, so its statistics are only warned of.
+            # A stored run must resume as it was, so running statistics give it only a warning.
             if isinstance(environments, HostedEnvironments) and not job.resume:
                 statistics = StatisticsCheck(environments.take_statistics_watch())
             if (had_masks := _resumed_with_masks(job)) is not None:
@@ -150,7 +150,7 @@ def _play(job: ProbeActor) -> ActorFacts:
             default_capacity = None if job.replay_memory else defaults.replay_capacity
             # Too small a ring is refused here, before the network is built.
             sizer.choose(job.replay_capacity or default_capacity, job.replay_memory)
-            # The frame stack, as stored and as floats, and the writer's copies.
+            # A stream holds its frame stack, as stored and as floats, and the writer's copies.
             stream_bytes, env_bytes = rows.raw_bytes * (6 * replay.history + 3), 0
 
             guard.doing = "The network"
@@ -171,10 +171,10 @@ def _play(job: ProbeActor) -> ActorFacts:
             environments.step(first_action)
             with_one = _own_bytes()
 
-            # The first environment also pays for imports, so a second shows what each more costs.
+            # The first environment also pays for imports, so a second shows the cost of each copy.
             if count > environments.envs:
                 guard.doing = "Making a second environment"
-                libc.return_freed_memory()  # or it would reuse that, and seem to cost nothing
+                libc.return_freed_memory()  # reusing freed memory would hide the cost
                 without = _own_bytes()
                 with contextlib.closing(source.make(1, first_index=1)) as second:
                     second.reset_all([1])
@@ -204,7 +204,7 @@ def _play(job: ProbeActor) -> ActorFacts:
 
 
 def _resumed_with_masks(job: ProbeActor) -> bool | None:
-    """Whether the rows that a resumed run has stored have masks. None if it has stored none."""
+    """Whether a resumed run's stored rows have action masks. None if it has stored no rows."""
     if not job.resume or job.run_dir is None:
         return None
     folder = RunFolder(job.run_dir).path
@@ -228,7 +228,8 @@ def _raised_flags(job: ProbeActor, source: EnvSource) -> Raised:
 def _chooser(
     policy: Policy, environments: Environments, env: EnvSpec, history: int, count: int
 ) -> Callable[..., Decision]:
-    """For a whole batch, since the policy's buffers depend on its size."""
+    """Returns a function that chooses actions for `count` streams. It takes a whole batch, since
+    the policy's buffers depend on the batch size."""
     selector = ActionSelector(policy, env, history, range(count))
     copies = np.arange(count) % environments.count
     selector.begin_episodes(np.ones(count, bool), environments.observations[copies])
@@ -267,10 +268,10 @@ def _try_updates(
     for _ in range(WARM_UP_UPDATES):
         trainer.update(staging.batch)
         guard.lift_deadline()  # a later update is compiled, which takes seconds at any size
-    if config.tune_threads:  # each count has buffers of its own
+    if config.tune_threads:  # each thread count has buffers of its own
         torch.set_num_threads(1)
         trainer.update(staging.batch)
-    # What a checkpoint would refuse is better found now. Made-up data may well give NaN.
+    # A state that a checkpoint cannot hold is refused now. Made-up data may well give NaN.
     tree, tensors = split_state(trainer.state_dict(), must_be_finite=False)
     state_bytes = len(json.dumps(tree)) + sum(tensor.nbytes for tensor in tensors.values())
     del tensors
@@ -279,12 +280,13 @@ def _try_updates(
 
 
 def _pinned_bytes(sample: Sample, network: torch.nn.Module, streams: Streams) -> int:
-    """At most: a GPU that reads the ring needs no pinned samples, but keeps a compiler loaded."""
+    """Returns an upper bound on pinned memory. A GPU that reads the ring needs no pinned samples,
+    but keeps a compiler loaded, so both are counted."""
     if sample.memory.nbytes >= gpu_decoder.LEAST_BATCH_BYTES:
         with contextlib.suppress(DriverError):
             gpu_decoder.load_kernel(streams.driver())
     weights_bytes = sum(array.nbytes for array in weights_of(network).values())
-    # torch rounds each up to a power of two.
+    # torch rounds each pinned allocation up to a power of two.
     return sum(
         1 << size.bit_length()
         for size in [sample.memory.nbytes] * STAGING_BUFFERS + [weights_bytes]
@@ -292,17 +294,19 @@ def _pinned_bytes(sample: Sample, network: torch.nn.Module, streams: Streams) ->
 
 
 def _own_bytes() -> int:
-    """With room to compile, as after a callback's change, or once the cache has lost a program."""
+    """Returns this process's memory, plus room for the compiler. A run may compile later, after a
+    callback's change or when the cache has lost a program."""
     return unshared_tree_bytes(os.getpid()) + spared_bytes()
 
 
 def _bytes_before(is_serial: bool) -> int:
-    """A forked process is new, so all that it holds alone counts. A serial run's is not."""
+    """Returns the memory that is not the probe's. A forked probe is new, so all its unshared memory
+    counts. A serial run's probe is in a process that already holds some."""
     return _own_bytes() if is_serial or not can_see_sharing() else 0
 
 
 def _with_data(facts: ActorFacts, job: ProbeActor) -> ActorFacts:
-    """Reads each data set through, so that what is wrong with it is found now."""
+    """Reads the whole of each data set, which gives its size and finds its faults early."""
     for key in ("prefill", "demonstrations", "dataset"):
         if (path := getattr(job, key)) is None:
             continue

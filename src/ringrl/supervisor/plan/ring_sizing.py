@@ -12,9 +12,9 @@ from ringrl.supervisor.jobs import RowCosts
 from ringrl.supervisor.plan.sizes import TooLargeError
 
 FRAME_MARGIN = 2.0
-"""A trained policy's frames change more than those of the probe's random one."""
+"""Room for larger rows, since a trained policy's frames change more than those of random play."""
 _EPISODE_MARGIN = 1.05
-_LEAST_BLOCKS = 32  # so that one eviction drops a small part of the replay
+_LEAST_BLOCKS = 32  # one eviction should drop only a small part of the replay
 _USUAL_ROWS, _MOST_ROWS = 2048, 32768
 _MOST_CACHED_BLOCKS = 512
 _MOST_DATA_BYTES = 4 << 20
@@ -33,7 +33,7 @@ class RingSizer:
 
     @property
     def least_capacity(self) -> int:
-        """Open blocks cannot be evicted, so a smaller capacity could not be kept to."""
+        """The smallest capacity that the ring can keep to, since open blocks cannot be evicted."""
         return self.streams * self._least_rows
 
     @property
@@ -41,7 +41,7 @@ class RingSizer:
         return ring_bytes(self._shape(0, None))
 
     def choose(self, capacity: int | None, size: int | None) -> RingShape:
-        """From --replay-capacity, --replay-memory or both."""
+        """Returns the shape for --replay-capacity, --replay-memory or both."""
         streams = (
             f"the open blocks of {self.streams} environments, with {self.replay.window} steps in a "
             "sample"
@@ -71,7 +71,7 @@ class RingSizer:
         return replace(shape, blocks=shape.blocks + math.ceil(capacity / per_block))
 
     def for_bytes(self, size: int, capacity: int | None) -> RingShape:
-        """The most blocks that fit in `size`, which must be `least_bytes` or more."""
+        """Returns the shape with the most blocks in `size`, which is at least `least_bytes`."""
         transitions = size // math.ceil(self.costs.typical_bytes + 2 * WORD_BYTES)
         transitions = min(transitions, capacity or transitions)
         while transitions and ring_bytes(self._shape(transitions, capacity)) > size:
@@ -84,7 +84,7 @@ class RingSizer:
         return replace(shape, blocks=too_many - 1)
 
     def expected_transitions(self, shape: RingShape) -> int:
-        """How many it holds when full, if frames go on compressing as they did in the probe."""
+        """The transitions in a full ring, if frames keep compressing as they did in the probe."""
         # Spare blocks are empty, and open ones half full.
         blocks = shape.blocks - self.streams * (LEASES_PER_STREAM - 0.5)
         fitting = int(blocks * self._transitions_per_block(shape, self.costs.typical_bytes))
@@ -92,14 +92,14 @@ class RingSizer:
 
     @property
     def _least_rows(self) -> int:
-        # Each block repeats up to a window of the one before, and must get further than that.
+        # A block repeats up to one window of its predecessor, and needs room for new rows too.
         return 2 * self.replay.window + 2
 
     def _shape(self, transitions: int, capacity: int | None) -> RingShape:
-        """Blocks that suit a ring of about this many transitions, and as few as can work."""
+        """Returns a block size that suits about `transitions`, with the fewest blocks that work."""
         raw, typical = self.costs.raw_bytes, max(self.costs.typical_bytes, WORD_BYTES)
         least_rows = self._least_rows
-        # A huge ring has larger blocks, so that all their raw rows still fit in the cache.
+        # A huge ring has larger blocks, so that their raw first rows all fit in the CPU's cache.
         usual_rows = max(_USUAL_ROWS, transitions // max(32 * self.streams, _MOST_CACHED_BLOCKS))
         most_rows = min(transitions // max(2 * self.streams, _LEAST_BLOCKS), usual_rows, _MOST_ROWS)
         most_rows = max(most_rows, least_rows)

@@ -1,4 +1,4 @@
-"""How much of the ring a row takes, found by encoding some as the writer would."""
+"""Measuring how much of the ring a row takes, by encoding some rows as the writer would."""
 
 import statistics
 import time
@@ -20,7 +20,8 @@ _MOST_PROBED_BYTES = 64 << 20
 def measure_rows(
     environments: Environments, stream: int, env: EnvSpec, replay: ReplaySpec, patience_s: float
 ) -> tuple[RowCosts, float]:
-    """Of one stream, which has just begun, in random play. Also gives a step's median time."""
+    """Plays at random, and measures the rows of `stream`, whose episode has just begun. Also
+    returns the median time of a step."""
     record = np.zeros(1, record_dtype(env, replay))
     words, rng = as_words(record)[0], np.random.default_rng(0)
     most_steps = _STEPS_FOR_SMALL if record.itemsize < _SMALL_RECORD_BYTES else _STEPS_FOR_LARGE
@@ -45,7 +46,7 @@ def measure_rows(
         times_s.append(time.monotonic() - began_s)
         if environments.acted[stream]:
             record["action"], record["reward"] = actions[stream], environments.rewards[stream]
-            for name in replay.extras:  # planned for the worst: as if it never compressed
+            for name in replay.extras:  # plan for the worst case, in which extras never compress
                 record[name] = steps // (replay.stride if name == STATE else 1) % 2 == 0
             steps += 1
             append()

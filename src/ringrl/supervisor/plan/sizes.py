@@ -1,4 +1,4 @@
-"""Telling which setting made a run too large: the one that lies furthest above its default."""
+"""Naming the setting that made a run too large: the one that is furthest above its default."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -8,14 +8,15 @@ from ringrl.core.config import flag_name
 from ringrl.core.errors import RefusedError
 
 Raised = dict[str, float]
-"""Sizes that the user raised, each as they would write it, with how many times its default."""
+"""Maps each size that the user raised, as the user would write it, to its multiple of the
+default."""
 
 _WORTH_NAMING_FACTOR = 4
 _NO_SIZES = ("_steps", "_every", "seed")
 
 
 class TooLargeError(RefusedError):
-    """Something does not fit, and a raised size may be why."""
+    """Something does not fit, possibly because the user raised a size."""
 
 
 def beyond_ring(key: str, value: int, transitions: int) -> TooLargeError:
@@ -26,7 +27,7 @@ def beyond_ring(key: str, value: int, transitions: int) -> TooLargeError:
 
 
 def raised_sizes(values: Mapping[str, Any], defaults: Mapping[str, Any], form: str) -> Raised:
-    """`form` writes one, from its key and its value. A list of widths counts as their sum."""
+    """`form` formats a size from its key and its value. A list of widths counts as its sum."""
     raised = {}
     for key, value in values.items():
         size, usual = _size(value), _size(defaults.get(key))
@@ -37,7 +38,8 @@ def raised_sizes(values: Mapping[str, Any], defaults: Mapping[str, Any], form: s
 
 
 def blame(raised: Raised) -> str:
-    """A sentence to add to a refusal, or nothing."""
+    """Returns lines for a refusal that name the most raised sizes. It is empty if there are
+    none."""
     most = max(raised.values(), default=0)
     named = sorted((size for size in raised if raised[size] >= most**0.5), key=raised.__getitem__)
     return "".join(

@@ -1,8 +1,8 @@
-"""What each of a run's processes really holds, cheaply enough to ask twice a second.
+"""Measuring the memory of each of a run's processes, cheaply enough to do twice a second.
 
-A process's resident size counts the ring, and all that it shares with its fork siblings. Its
-exact share takes a walk of its page tables. So that is done seldom, and in between the share is
-taken to move as its resident anonymous memory does.
+A process's resident size includes the ring, and every page that it shares with its fork siblings.
+Its proportional share of those pages takes a walk of its page tables. So that walk is made seldom,
+and in between the share is assumed to change as much as the resident anonymous memory does.
 """
 
 import time
@@ -52,7 +52,8 @@ class MemoryMeter:
             self._others_shares = {pid: size.resident - size.share for pid, size in sizes.items()}
             took_s = time.process_time() - spent_s
             wait_s = max(_EXACT_EVERY_S, took_s / _EXACT_TIME_SHARE)
-            # A young process is still copying shared pages, which leaves its resident size alone.
+            # A young process is walked more often, since copying a shared page changes its share
+            # but not its resident size.
             self._next_exact_s = began_s + min(wait_s, (began_s - self._changed_s) / 2)
         return [
             Footprint(

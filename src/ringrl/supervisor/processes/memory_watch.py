@@ -1,4 +1,4 @@
-"""Noticing that memory is running out before the kernel does, and telling whose fault it is."""
+"""Noticing that memory is running out before the kernel does, and finding the process at fault."""
 
 from collections import deque
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from ringrl.core.system.process_tree import all_pids, proc_text
 from ringrl.supervisor.processes.footprint import Family, Footprint
 
 NOISE_BYTES = 48 << 20
-"""Less growth than this is a heap settling, and no reason to blame anyone."""
+"""Growth below this is normal for a heap, and no process is blamed for it."""
 _WORTH_NAMING_BYTES = 256 << 20
 _RESERVE_SHARE, _MOST_RESERVE_BYTES = 0.1, 1 << 30
 _REACTION_S = 3.0
@@ -19,7 +19,7 @@ _RATE_SAMPLES = 8
 
 @dataclass(frozen=True)
 class Growing:
-    """One of the run's processes, which is no danger yet."""
+    """A warning that one of the run's processes is growing, though memory is not yet short."""
 
     text: str
 
@@ -37,7 +37,7 @@ class Outsider:
 
 @dataclass
 class _History:
-    """A family's heap since it warmed up."""
+    """The heap sizes of a process family since it warmed up."""
 
     first: tuple[float, int]
     recent: deque[tuple[float, int]] = field(default_factory=lambda: deque(maxlen=_RATE_SAMPLES))
@@ -69,7 +69,8 @@ class MemoryWatch:
         self._free = free
         self._histories: dict[int, _History] = {}
         self._most_room: int | None = None
-        """For the run as a whole. What is missing from it later, outsiders have taken."""
+        """The most memory that the run could ever have had. Outsiders took any that is now
+        missing."""
         self._outsiders_at_first = _sizes_of_all()
         self._has_named_outsider = False
 
@@ -92,7 +93,7 @@ class MemoryWatch:
                     history.growth_when_short = None
             return _first_to_name(watched)
 
-        # Where outsiders took more than the run did, only those that go on growing are at fault.
+        # If outsiders took more than the run did, only processes that keep growing are blamed.
         growth = sum(max(history.growth, 0) for _, history in watched)
         is_ours = growth > taken_outside or (self._limit_bytes and under_limit <= reserve)
         blame = []
@@ -132,7 +133,7 @@ class MemoryWatch:
         suspects = [pid for pid, growth in growths.items() if growth > NOISE_BYTES / 2]
         if not suspects:
             return f"{format_size(taken)} went to files in memory or to a process hidden from it"
-        # Under a container's limit, its own processes matter before bigger ones elsewhere.
+        # Under a container's limit, the container's processes matter more than bigger ones outside.
         own_group = proc_text("self", "cgroup") if free.source == CONTAINER else None
         pid = max(suspects, key=lambda pid: (proc_text(pid, "cgroup") == own_group, growths[pid]))
         command = " ".join(proc_text(pid, "cmdline").replace("\0", " ").split())[:120]

@@ -1,4 +1,4 @@
-"""One process of the fork server's, as its supervisor knows it."""
+"""The supervisor's record of one process that the fork server started."""
 
 import signal
 import time
@@ -11,7 +11,7 @@ from ringrl.core.system.process_tree import stat_fields
 from ringrl.supervisor.jobs import Outcome
 
 _SETTING_UP_PATIENCE_S = 900.0
-"""For what is no step: a constructor, an update, a checkpoint."""
+"""The timeout for anything but a step or a reset: a constructor, an update or a checkpoint."""
 _IDLE_BEATS_S = 0.5
 """A waiting process beats at least this often."""
 
@@ -36,7 +36,7 @@ class Worker:
     outcome: Outcome | None = None
     exit_code: int | None = None
     ended_because: str | None = None
-    """Why the supervisor ended it. Completes "It ..."."""
+    """Why the supervisor ended the worker, as a phrase that completes "It ..."."""
     is_at_fault: bool = False
     is_being_killed: bool = False
     _beats: int = 0
@@ -47,7 +47,8 @@ class Worker:
         return heartbeat.Stage(int(self.heartbeat_words[heartbeat.STAGES]))
 
     def check_heartbeat(self, passed_s: float, step_timeout_s: float) -> tuple[str, bool] | None:
-        """If it has been silent for too long: how, and whether that is its own fault."""
+        """Returns None unless the worker has been silent for too long. Then it returns a
+        description, and whether the worker is at fault."""
         beats = int(self.heartbeat_words[heartbeat.BEATS])
         self._silent_s = self._silent_s + passed_s if beats == self._beats and self.pid else 0.0
         self._beats = beats
@@ -66,7 +67,7 @@ class Worker:
         return None
 
     def reason(self) -> str:
-        """Why it ended, in one line. Completes "It ..."."""
+        """Says why the worker ended, in one line that completes "It ..."."""
         if self.ended_because:
             return f"{self.ended_because}."
         if self.outcome and self.outcome.error:
@@ -77,7 +78,7 @@ class Worker:
         return f"{describe_exit(self.exit_code)}."
 
     def failure(self) -> RingrlError:
-        """Why it ended, in its own words where it left any."""
+        """Returns why the worker ended, with its own error or last output if it left any."""
         if self.outcome and self.outcome.error:
             if self.exit_code == RefusedError.exit_code:
                 return RefusedError(self.outcome.error)

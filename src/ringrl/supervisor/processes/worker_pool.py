@@ -1,4 +1,4 @@
-"""A pool of workers: those that end are replaced, until that is plainly no use."""
+"""A pool that restarts each worker that ends, until the restarts make no progress."""
 
 import signal
 import time
@@ -13,9 +13,10 @@ from ringrl.supervisor.processes.worker import Worker
 from ringrl.supervisor.processes.workers import Workers
 
 MOST_FUTILE_FAILURES = 3
-"""In a row, with no new rows or saved updates between them."""
+"""The pool gives up after this many failures in a row with no new rows or saved updates."""
 MOST_FUTILE_KILLS = 20
-"""In a row, each before any work. Being killed is seldom a process's own fault."""
+"""The pool gives up after this many kills in a row, each before any work. The limit is higher,
+since a kill is seldom the process's own fault."""
 _FIRST_DELAY_S, _LONGEST_DELAY_S = 0.1, 5.0
 SETTLED_AFTER_S = 5.0
 
@@ -24,7 +25,7 @@ SETTLED_AFTER_S = 5.0
 class _RestartPolicy:
     job: RunRole
     due_s: float | None = 0.0
-    """When to start its next process. None while it has one."""
+    """When to start the next process. It is None while a process is running."""
     delay_s: float = 0.0
     futile_failures: int = 0
     futile_kills: int = 0
@@ -46,7 +47,7 @@ class WorkerPool:
         self._policies[name] = _RestartPolicy(job)
 
     def dismiss(self, name: str) -> None:
-        """Its process may end, and gets no successor."""
+        """Stops restarting this worker. Its present process keeps running."""
         self._policies.pop(name, None)
 
     def dismiss_all_but(self, role: str) -> None:
@@ -61,7 +62,7 @@ class WorkerPool:
         return self._policies[name].futile_failures == MOST_FUTILE_FAILURES - 1
 
     def step(self) -> None:
-        """Raises RingrlError when it gives a worker up."""
+        """Restarts the workers that have ended. Raises RingrlError on giving up on one."""
         while self._workers.ended:
             worker = self._workers.ended.pop(0)
             if worker.name in self._policies:

@@ -1,4 +1,4 @@
-"""The supervising side of the fork server: starting processes, and hearing how they ended."""
+"""The supervisor's side of the fork server: starting workers, and learning how they ended."""
 
 import contextlib
 import os
@@ -51,9 +51,9 @@ class Workers:
         self._console = console
         self.running: dict[str, Worker] = {}
         self.ended: list[Worker] = []
-        """For the caller to take from."""
+        """The workers that have ended. The caller removes each one that it has dealt with."""
         self.selector = selectors.DefaultSelector()
-        """`poll` calls the data of each key that is readable."""
+        """`poll` calls the `data` callback of each registered file that is readable."""
         self.on_exit: Callable[[Worker], object] = lambda worker: None
         """Called as soon as a worker is in `ended`."""
         self.step_timeout_s = float("inf")
@@ -100,7 +100,8 @@ class Workers:
         role = job.role if isinstance(job, RunRole) else _PROBE
         worker = self.running[name] = Worker(name, role, read_end, words)
         self.selector.register(read_end, selectors.EVENT_READ, partial(self._read_output, worker))
-        code_fds = self.code_fds if isinstance(job, Probe) else []  # others get it as they join
+        # Other workers get the code when they join.
+        code_fds = self.code_fds if isinstance(job, Probe) else []
         self._link.send(Start(name, encode(job)), [write_end, heartbeat_fd, *code_fds])
         os.close(write_end)
         os.close(heartbeat_fd)
@@ -125,7 +126,7 @@ class Workers:
         self.ended.remove(worker)
         if not worker.exit_code and worker.outcome:
             return decode(worker.outcome.result, result)
-        # An environment that works for a while and then fails is one that restarts can deal with.
+        # Restarts can cope with an environment that fails after a while, so try a shorter probe.
         if (
             isinstance(job, ProbeActor)
             and not job.is_brief
@@ -147,16 +148,16 @@ class Workers:
         for key, _ in self.selector.select(timeout_s):
             if self.selector.get_map().get(key.fd) is key:  # an earlier call may have closed it
                 key.data()
-        # Not `Popen.poll`: an interrupt in that can leave its lock held, and `wait` then hangs.
+        # `Popen.poll` is avoided: an interrupt can leave its lock held, and `wait` then hangs.
         while (child := peek_at_ended_child()) is not None:
             if child == self._server.pid:
                 raise self._server_died()
-            os.waitpid(child, 0)  # a container's first process is handed all of its orphans
+            os.waitpid(child, 0)  # a container's first process must reap all its orphans
         self._kill_hung_workers()
 
     def _kill_hung_workers(self) -> None:
         now_s = time.monotonic()
-        # A long gap means that this process was suspended, and the others with it or waiting.
+        # A long gap means that this process was suspended, so it does not count against workers.
         passed_s, self._checked_s = min(now_s - self._checked_s, 1.0), now_s
         for worker in self.running.values():
             silence = worker.check_heartbeat(passed_s, self.step_timeout_s)
