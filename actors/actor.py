@@ -20,7 +20,7 @@ from ringrl.protocol.membership import Membership
 from ringrl.protocol.messages import NewLearner
 from ringrl.shm.weights import WeightsReader
 
-_LOOK_EVERY_S = 0.01
+_CHECK_EVERY_S = 0.01
 """The interval between checks of the supervisor's link, and the longest between checks for grants
 and weights. A check at every step would slow a fast environment."""
 
@@ -42,7 +42,7 @@ class Actor:
         self._sink = sink
         self._rows = RowMaker(sink.writer, environments, run.replay)
         self._has_reset = False
-        self._next_look_s = 0.0
+        self._next_check_s = 0.0
         self._adjusted = Adjustments()
         self.adjust(membership.adjustments)
         if isinstance(sink, RemoteSink):
@@ -64,8 +64,8 @@ class Actor:
         """Steps or waits. Returns False once the supervisor's link has closed."""
         assert self._supervisor is not None
         heartbeat.beat()
-        if (now_s := time.monotonic()) >= self._next_look_s:
-            self._next_look_s = now_s + _LOOK_EVERY_S
+        if (now_s := time.monotonic()) >= self._next_check_s:
+            self._next_check_s = now_s + _CHECK_EVERY_S
             try:
                 while self._supervisor.readable():
                     message = self._supervisor.receive(Adjustments, NewLearner)
@@ -77,7 +77,7 @@ class Actor:
                 return False
         if not self.step():
             self._sink.wait()
-            self._next_look_s = 0.0
+            self._next_check_s = 0.0
         return True
 
     def step(self) -> bool:
@@ -117,7 +117,7 @@ class Actor:
         return self._weights.version > 0
 
     def _take_burst(self, steps: int) -> None:
-        until_s = time.monotonic() + _LOOK_EVERY_S
+        until_s = time.monotonic() + _CHECK_EVERY_S
         try:
             for _ in range(steps):
                 self._advance()

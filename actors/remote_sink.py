@@ -20,7 +20,7 @@ MOST_HELD_BYTES = 1 << 20
 MOST_EPISODE_BYTES = 64 << 10
 """An actor sends a delivery once its episode records take this many bytes."""
 _SEND_EVERY_S = 0.025
-_SIGN_OF_LIFE_EVERY_S = 1.0
+_KEEPALIVE_EVERY_S = 1.0
 _WAIT_S, _LAST_DELIVERY_S = 0.25, 0.5
 
 
@@ -65,7 +65,7 @@ class RemoteSink:
         is_full = self._episode_bytes >= MOST_EPISODE_BYTES or not self.writer.has_room()
         if has_news and (waiting or since_s >= _SEND_EVERY_S or is_full):
             self._deliver()
-        elif since_s >= _SIGN_OF_LIFE_EVERY_S:  # the delivery's number also reveals a lost one
+        elif since_s >= _KEEPALIVE_EVERY_S:  # the delivery's number also reveals a lost one
             self._caller.send(Delivery(self._number, [], self._adjustments_version))
         else:
             return

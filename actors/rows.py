@@ -18,7 +18,7 @@ from ringrl.shm.writer import RingWriter
 
 _MOST_SLOTS, _MOST_WAITING_BYTES = 16, 64 << 10
 _MARKS = _BEGUN, _ACTED, _TERMINATED, _TRUNCATED = range(4)
-_OF_ANY_ROW = {"observation", "action_mask"}
+_COLUMNS_OF_EVERY_ROW = {"observation", "action_mask"}
 
 
 class _Slot:
@@ -26,7 +26,9 @@ class _Slot:
 
     def __init__(self, records: Array, marks: Array) -> None:
         self.columns = {name: records[name] for name in records.dtype.names or ()}
-        self.of_step = [self.columns[name] for name in self.columns.keys() - _OF_ANY_ROW]
+        self.step_columns = [
+            self.columns[name] for name in self.columns.keys() - _COLUMNS_OF_EVERY_ROW
+        ]
         """The columns that are 0 in an episode's first row."""
         self.begun, self.outcomes = marks[_BEGUN], marks[_ACTED:]
 
@@ -60,7 +62,7 @@ class RowMaker:
         if not np.count_nonzero(which):  # with many agents, this is called after every step
             return
         slot = self._slots[self._filled]
-        for column in slot.of_step:
+        for column in slot.step_columns:
             column[...] = 0
         slot.columns["observation"][...] = self._environments.observations
         if self._state is not None:

@@ -111,14 +111,15 @@ class _StagingBuffer:
 
 
 class OverlappedFeed:
-    """Buffers take turns, so a batch is drawn and copied while the GPU learns from earlier ones.
+    """The feed of a GPU. Its buffers take turns, so a batch is drawn and copied while the GPU
+    learns from earlier ones.
 
     Invariants:
     1. A buffer is filled again only once the main stream has finished with it. The GPU then still
        has the other buffers' updates to work on.
     2. The batch is written on the main stream, and so between updates.
-    3. Priorities reach the ring when their buffer's turn comes again, for the slots that they were
-       worked out for.
+    3. Priorities reach the ring when their buffer's turn comes again, at the slots for which they
+       were computed.
     4. The GPU may read the ring until `finish_reading` has returned.
     """
 

@@ -1,4 +1,4 @@
-"""Which block is whose, and which of its rows may be sampled.
+"""The ledger records who owns each block of the ring, and which of its rows may be sampled.
 
     FREE --lease--> LEASED --close or cut--> CLOSED --evict--> FREE
 
@@ -9,8 +9,8 @@ Invariants:
 4. A lease is recorded before it is granted.
 5. A leased block is taken back only when its writer closes it or is confirmed dead, or when
    nothing will be leased again.
-6. Each change takes effect with one write, of a block's `state` or `rows`. What that write relies
-   on comes before it, and what comes after it is redone by the next Ledger.
+6. Each change takes effect with one write, of a block's `state` or `rows`. Whatever that write
+   relies on is written before it. Whatever follows it can be redone by the next Ledger.
 
 All state is in the ring's memory, so a learner may be killed at any instruction.
 """

@@ -60,8 +60,8 @@ class OverlappedPublisher(Publisher):
         size = sum(round_up(tensor.nbytes, _ALIGNMENT) for tensor in state.values())
         self._on_gpu = torch.zeros(size, dtype=torch.uint8, device=streams.device)
         self._on_host = streams.pinned((size,), torch.uint8)
-        self._snapshot = _laid_over(self._on_gpu, state)
-        self._landed = {k: v.numpy() for k, v in _laid_over(self._on_host, state).items()}
+        self._snapshot = _views_like(self._on_gpu, state)
+        self._landed = {k: v.numpy() for k, v in _views_like(self._on_host, state).items()}
         self._thread = ThreadPoolExecutor(1, "ringrl-weights")
         self._writing: Future[None] | None = None
 
@@ -97,7 +97,7 @@ class OverlappedPublisher(Publisher):
         self._write(weights, float(weights.pop(_LOSS)), env_steps, updates)
 
 
-def _laid_over(memory: Tensor, likes: dict[str, Tensor]) -> dict[str, Tensor]:
+def _views_like(memory: Tensor, likes: dict[str, Tensor]) -> dict[str, Tensor]:
     views, start = {}, 0
     for name, like in likes.items():
         views[name] = memory[start : start + like.nbytes].view(like.dtype).view(like.shape)

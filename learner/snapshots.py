@@ -19,15 +19,15 @@ from ringrl.shm.snapshot import SnapshotMemory
 from ringrl.storage.model_file import FlatState, nested_state
 
 _SHORTEST_WAIT_S, _LONGEST_WAIT_S = 0.5, 4.5
-_USUAL_TIME_SHARE, _MOST_TIME_SHARE = 0.005, 0.019
+_USUAL_TIME_FRACTION, _MOST_TIME_FRACTION = 0.005, 0.019
 _LENGTH_BYTES = 8
 
 
 def wait_after(cost_s: float) -> float:
     """Returns the time until the next snapshot, given the time that the last one took. For a very
     large state, the limit on the fraction of the learner's time overrides the longest wait."""
-    wait_s = min(max(cost_s / _USUAL_TIME_SHARE, _SHORTEST_WAIT_S), _LONGEST_WAIT_S)
-    return max(wait_s, cost_s / _MOST_TIME_SHARE)
+    wait_s = min(max(cost_s / _USUAL_TIME_FRACTION, _SHORTEST_WAIT_S), _LONGEST_WAIT_S)
+    return max(wait_s, cost_s / _MOST_TIME_FRACTION)
 
 
 class Snapshots:

@@ -34,8 +34,10 @@ class ThreadTuner:
         return self._given
 
     def record(self, update_s: float) -> None:
-        is_telling = self._given > self._wanted // 2  # far fewer threads would time another count
-        self._wanted = self._turns.send(update_s if is_telling else None)
+        is_representative = (
+            self._given > self._wanted // 2
+        )  # far fewer threads would time another count
+        self._wanted = self._turns.send(update_s if is_representative else None)
 
     def _schedule(self) -> Generator[int, float | None, None]:
         while True:

@@ -151,8 +151,7 @@ class Killed(BaseException):
 
 
 def kill_at_line(number, call):
-    """Interrupts `call` after it has run a given number of the ledger's lines. Returns False if the
-    call ends first."""
+    """Interrupts `call` once it has run `number` lines of the ledger. False if it ends first."""
 
     def trace(frame, event, _):
         nonlocal number

@@ -91,3 +91,12 @@ def test_a_state_grows_only_into_memory_that_is_free(fd, monkeypatch):
 @pytest.mark.parametrize("cost_s", [1e-4, 1e-3, 0.01, 0.05, 0.09])
 def test_snapshots_come_within_five_seconds_for_under_two_percent(cost_s):
     assert 50 * cost_s < wait_after(cost_s) < 5 - cost_s
+
+
+def test_a_stored_state_without_some_generators_leaves_those_alone():
+    generators = RandomState(np.random.default_rng(0), "cpu")
+    stored = {key: generators.state_dict()[key] for key in ("sampling", "torch")}
+    from_torch, from_python = torch.rand(1), random.random()
+    generators.load_state_dict(stored)
+    assert torch.rand(1) == from_torch
+    assert random.random() != from_python

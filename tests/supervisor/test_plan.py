@@ -123,6 +123,8 @@ def test_a_validation_environment_turns_evaluation_on(steps, every):
         ({}, 0.0025, (3, 3, 1)),
         ({}, 1, (8, 8, 1)),
         ({}, None, (8, 8, 8)),
+        ({"samples_per_insert": 32}, 1, (8, 8, 1)),
+        ({"samples_per_insert": 32, "serial": True}, 1, (1, 1, 4)),
         ({"samples_per_insert": 32}, 0.0003, (2, 2, 4)),
         ({"samples_per_insert": "free"}, 0.0003, (8, 8, 8)),
         ({"actors": 4}, 0.0003, (4, 4, 1)),

@@ -16,7 +16,7 @@ class RunEvent:
     elapsed_s: float
     values: dict[str, Any]
     """episode: `return`, `length`, and the numbers in its last `info`
-    evaluation: the means of the same over its episodes
+    evaluation: the means of the same values over the evaluation's episodes
     metrics: a line of `metrics.jsonl`
     checkpoint: `updates`
     restart: the process's `name` and `role`, and the `reason`

@@ -7,7 +7,7 @@ from ringrl.core.quantities import format_duration, format_size
 
 _BAR_WIDTH = 24
 _MOST_HOST_LINES = 6
-_IDLE_ENOUGH = 0.25
+_ACTOR_BOUND_IDLE_FRACTION = 0.25
 """The actors are the bottleneck if the learner waits for more than this fraction of its time."""
 
 
@@ -76,7 +76,7 @@ def bottleneck(metrics: dict[str, Any], config: RunConfig) -> str | None:
         return None
     if config.samples_per_insert == FREE:
         return "neither: both sides run free"
-    if idle > _IDLE_ENOUGH:
+    if idle > _ACTOR_BOUND_IDLE_FRACTION:
         more = "add remote ones" if config.listen else "raise --actors"
         return f"actors (the learner waits {idle:.0%} of the time): {more}"
     is_slow = config.device == "cpu" and (metrics["updates_per_s"] or 0) < 200
@@ -96,10 +96,10 @@ def _time_left(metrics: dict[str, Any], config: RunConfig) -> str | None:
     return f"{at_most}{format_duration(max(min(times_s), 0))} left"
 
 
-def _bar(share: float | None) -> str:
-    if share is None:
+def _bar(fraction: float | None) -> str:
+    if fraction is None:
         return ""
-    return f"[{'#' * round(min(share, 1) * _BAR_WIDTH):-<{_BAR_WIDTH}}] "
+    return f"[{'#' * round(min(fraction, 1) * _BAR_WIDTH):-<{_BAR_WIDTH}}] "
 
 
 def _rate(per_s: float | None) -> str:

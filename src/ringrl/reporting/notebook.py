@@ -64,8 +64,8 @@ class NotebookProgress:
 
     def _output(self) -> dict[str, str]:
         latest, steps = self._latest, self._limits["env_steps"]
-        shares = [latest[key] / limit for key, limit in self._limits.items() if limit]
-        done = 1 if latest["status"] == "finished" else max(shares, default=None)
+        fractions = [latest[key] / limit for key, limit in self._limits.items() if limit]
+        done = 1 if latest["status"] == "finished" else max(fractions, default=None)
         is_endless = done is None and latest["status"] == "running"
         bar = "<progress>" if is_endless else f'<progress value="{min(done or 0, 1):.3f}">'
         trainer = latest.get("trainer", {})

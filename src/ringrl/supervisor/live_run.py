@@ -187,12 +187,12 @@ def live_run(
             signals=signals,
             host_pid=host_pid,
         )
-        with _recording_the_end(run, past):
+        with _recording_outcome(run, past):
             yield run
 
 
 @contextlib.contextmanager
-def _recording_the_end(run: LiveRun, past: Past) -> Iterator[None]:
+def _recording_outcome(run: LiveRun, past: Past) -> Iterator[None]:
     signals = run.signals
     try:
         try:
@@ -214,8 +214,8 @@ def _recording_the_end(run: LiveRun, past: Past) -> Iterator[None]:
             raise RingrlError(str(error)) from None  # exit code 2 promises nothing was written
         raise
     _record_end(run, "interrupted" if signals.received else "finished")
-    has_stood_still = past.checkpoint and past.checkpoint.env_steps == run.monitor.env_steps
-    if run.reached in STOP_CRITERIA and has_stood_still:
+    took_no_step = past.checkpoint and past.checkpoint.env_steps == run.monitor.env_steps
+    if run.reached in STOP_CRITERIA and took_no_step:
         flag = flag_name(run.reached)
         run.console.warn(
             f"No step was taken: {flag} counts from the run's beginning. Raise it to go on."

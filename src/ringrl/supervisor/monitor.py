@@ -40,7 +40,7 @@ DISPLAY_EVERY_S = 0.5
 _PROGRESS_PATIENCE_S = 1.0
 _RATE_SAMPLES = 10
 _RESTARTS_KEPT = 50
-_WORTH_A_NOTE = 0.9
+_SHORT_RING_FRACTION = 0.9
 _ROLES = (ACTOR, LEARNER, EVALUATOR)
 
 
@@ -275,8 +275,8 @@ class Monitor:
             "eval_steps": evaluation.env_steps if evaluation else None,
             "steps_per_s": self._rate("env_steps"),
             "updates_per_s": self._rate("updates"),
-            "learner_idle": self._share("idle_s"),
-            "learner_serving": self._share("serving_s"),
+            "learner_idle": self._time_fraction("idle_s"),
+            "learner_serving": self._time_fraction("serving_s"),
             "memory_bytes": self.memory_bytes,
             "private_bytes": {f.family.name: f.private_bytes for f in self._footprints},
             "remote_hosts": self._remote_hosts(),
@@ -313,15 +313,15 @@ class Monitor:
         change: float = getattr(now, count) - getattr(then, count)
         return round(max(change, 0) / (now_s - then_s), digits)
 
-    def _share(self, seconds: str) -> float | None:
+    def _time_fraction(self, seconds: str) -> float | None:
         """Returns the fraction of recent time that went to the Progress field `seconds`. Time is
         reported in lumps, which can exceed the window, so the fraction is capped at 1."""
-        share = self._rate(seconds, digits=3)
-        return share and min(share, 1.0)
+        fraction = self._rate(seconds, digits=3)
+        return fraction and min(fraction, 1.0)
 
     def _note_short_ring(self) -> None:
         held, planned = self.progress.transitions, self.plan.transitions
-        is_short = self.progress.out_of_blocks and held < _WORTH_A_NOTE * planned
+        is_short = self.progress.out_of_blocks and held < _SHORT_RING_FRACTION * planned
         if is_short and not self._has_noted_short_ring:
             self._has_noted_short_ring = True
             self._console.warn(

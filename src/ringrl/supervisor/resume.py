@@ -91,7 +91,7 @@ def set_aside_what_would_be_lost(folder: RunFolder, past: Past) -> list[str]:
         for name in (FINAL_POLICY, FILES["episodes"]):
             if (path := folder.path / name).exists():
                 kept = keep_copy(path, f"{path.stem}-old{path.suffix}").name
-                notes.append(f"The run goes back to before {name}, so that is kept as {kept}.")
+                notes.append(f"The run goes back to before {name}, so the file is kept as {kept}.")
     return notes
 
 
@@ -107,7 +107,7 @@ def resumed_flags(folder: RunFolder, given: Flags, past: Past) -> Flags:
         # The criterion at which the run stopped before must not cut a new one short.
         stored.pop(past.status.get("reached") or "", None)
     is_new_task = any(given[key] != stored.get(key) for key in given.keys() & _TASK_FLAGS)
-    if is_new_task and "stop_return" not in given and _is_own_threshold(folder, stored):
+    if is_new_task and "stop_return" not in given and _stops_at_reward_threshold(folder, stored):
         goal = stored.pop("stop_return")
         text = f"The environment has changed, so a return of {goal:g} no longer stops the run."
         warnings.warn(f"{text} Pass --stop-return to set a goal.", RingrlWarning, stacklevel=1)
@@ -122,7 +122,7 @@ def resumed_flags(folder: RunFolder, given: Flags, past: Past) -> Flags:
     return merge_flags(stored, given)
 
 
-def _is_own_threshold(folder: RunFolder, stored: Flags) -> bool:
+def _stops_at_reward_threshold(folder: RunFolder, stored: Flags) -> bool:
     """Whether the run's `--stop-return` is the reward threshold of its Gymnasium id."""
     if "stop_return" in stored:
         with contextlib.suppress(RefusedError):

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from ringrl.accel.apply import accelerate_policy
+from ringrl.accel.function import set_enabled
 from ringrl.actors.actor import Actor
 from ringrl.actors.evaluation import Evaluator
 from ringrl.actors.playing import policy_seeds, seed_process
@@ -119,6 +120,7 @@ def make_players(
         raise RefusedError(f"Environment {first_index} has {difference}.")
     environments.match_masks_of(run.env)
     algorithm = find_algorithm(config.algo, config.set, run.env)
+    set_enabled(config.accelerate)
     policy = algorithm.make_policy(run.env, seed)
     if config.accelerate:
         accelerate_policy(policy)

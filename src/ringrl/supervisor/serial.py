@@ -64,13 +64,13 @@ def run_serially(
     try:
         with live_run(flags, call_here, console, signals, has_callbacks=has_callbacks) as run:
             on_start(run)
-            _step_in_turn(run)
+            _run_in_turns(run)
             wait_for_callbacks(run)
     finally:
         end_descendants()  # a simulator may have started processes
 
 
-def _step_in_turn(run: LiveRun) -> None:
+def _run_in_turns(run: LiveRun) -> None:
     config, monitor, subscriber = run.spec.config, run.monitor, run.monitor.subscriber
 
     def take_report(report: object) -> None:

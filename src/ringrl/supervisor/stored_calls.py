@@ -10,7 +10,7 @@ from ringrl.storage.calls_file import CALLS, read_calls, write_calls
 from ringrl.storage.damage import set_aside
 from ringrl.storage.run_folder import RunFolder
 
-_WRITING_TIME_SHARE = 0.05
+_WRITING_TIME_FRACTION = 0.05
 _OLD_CALLS = "calls-old.json"
 
 
@@ -59,7 +59,7 @@ class StoredCalls:
                     self._keep_old()
             write_calls(path, adjustments)
         finally:
-            self._next_s = began_s + (time.monotonic() - began_s) / _WRITING_TIME_SHARE
+            self._next_s = began_s + (time.monotonic() - began_s) / _WRITING_TIME_FRACTION
         self._version = adjustments.version
 
     def forget_failed(self, adjustments: Adjustments, error: str) -> str | None:
@@ -70,7 +70,7 @@ class StoredCalls:
                 self._keep_old()
                 earlier = replace(adjustments, calls=adjustments.calls[:index])
                 write_calls(self._folder.path / CALLS, earlier)
-                return f"A resume repeats only the calls before this one of {call.method!r}."
+                return f"A resume repeats only the calls before the failed call of {call.method!r}."
         return None
 
     def _keep_old(self) -> None:

@@ -46,8 +46,8 @@ from ringrl.supervisor.rendezvous import Member, Rendezvous, Report
 
 _POLL_S = 0.1
 _MEASURE_EVERY_S, _MEASURE_AT_LEAST_EVERY_S = 0.5, 2.0
-_MEASURING_TIME_SHARE = 0.02
-_LAST_EVALUATION_S, _ONLY_EVALUATION_S, _LAST_EVALUATION_SHARE = 10.0, 60.0, 0.1
+_MEASURING_TIME_FRACTION = 0.02
+_LAST_EVALUATION_S, _ONLY_EVALUATION_S, _LAST_EVALUATION_FRACTION = 10.0, 60.0, 0.1
 """A finished run waits `_LAST_EVALUATION_S` for its last evaluation, or `_ONLY_EVALUATION_S` if it
 has had no other. A long run waits for the given fraction of its duration, if that is more."""
 _LONGEST_ERROR = 2000
@@ -217,7 +217,7 @@ class Supervisor:
             return is_last_begun and not evaluations.is_under_way
 
         least_s = _ONLY_EVALUATION_S if evaluations.best_return is None else _LAST_EVALUATION_S
-        patience_s = max(least_s, _LAST_EVALUATION_SHARE * (time.monotonic() - self._began_s))
+        patience_s = max(least_s, _LAST_EVALUATION_FRACTION * (time.monotonic() - self._began_s))
         purpose = f"the last evaluation, for up to {format_duration(patience_s)}; Ctrl-C skips it"
         self._workers.wait_until(is_done, purpose, patience_s)
 
@@ -229,7 +229,7 @@ class Supervisor:
         self._measured_pids = pids
         libc.return_freed_memory()  # saving a policy, for one, leaves a freed copy of the weights
         footprints = self._monitor.measure(self._families(), self._snapshot.reserved_bytes)
-        wait_s = (time.process_time() - spent_s) / _MEASURING_TIME_SHARE
+        wait_s = (time.process_time() - spent_s) / _MEASURING_TIME_FRACTION
         self._next_measuring_s = now_s + min(
             max(wait_s, _MEASURE_EVERY_S), _MEASURE_AT_LEAST_EVERY_S
         )

@@ -22,8 +22,8 @@ from ringrl.remote.code_sync import gather_code
 from ringrl.remote.listening import address_of
 from ringrl.supervisor.hosts.shared_relay import Orders, hold_slot
 
-_LOOK_EVERY_S = 0.25
-_TELL_AFTER_S = 10.0
+_CHECK_EVERY_S = 0.25
+_NOTICE_EVERY_S = 10.0
 
 
 class _Slot:
@@ -76,8 +76,8 @@ def drive(membership: Membership) -> None:
 def _follow(ray: Any, slots: list[Any], membership: Membership) -> None:
     supervisor = membership.supervisor
     assert supervisor is not None
-    told_cpus, next_telling_s = None, time.monotonic() + _TELL_AFTER_S
-    while not supervisor.readable(_LOOK_EVERY_S):
+    told_cpus, next_notice_s = None, time.monotonic() + _NOTICE_EVERY_S
+    while not supervisor.readable(_CHECK_EVERY_S):
         heartbeat.beat()
         ended, slots = ray.wait(slots, timeout=0) if slots else ([], [])
         try:
@@ -88,8 +88,8 @@ def _follow(ray: Any, slots: list[Any], membership: Membership) -> None:
             raise RingrlError(
                 f"Ray cannot start an actor. Is ringrl on each node? {error}"
             ) from None
-        if time.monotonic() >= next_telling_s:
-            next_telling_s = time.monotonic() + _TELL_AFTER_S
+        if time.monotonic() >= next_notice_s:
+            next_notice_s = time.monotonic() + _NOTICE_EVERY_S
             cpus = int(ray.cluster_resources().get("CPU", 0))
             if cpus < len(slots) and cpus != told_cpus:
                 waiting = f"{len(slots) - cpus} of the {len(slots)} remote actors wait"

@@ -29,7 +29,7 @@ from ringrl.supervisor.hosts.relay import Relay
 from ringrl.supervisor.processes.workers import Workers
 
 _RETRY_S = 0.2
-_UNWANTED_AFTER_S = 2.0
+_IDLE_EXIT_AFTER_S = 2.0
 _MOST_DEATHS = 5
 _LONGEST_ERROR = 20_000
 
@@ -46,17 +46,17 @@ def hold_slot(orders: Orders) -> None:
     # An abstract socket vanishes with the process that holds it, however that process ends.
     name = f"@ringrl-{os.geteuid()}-{zlib.crc32(orders.key.encode()):08x}"
     for _ in range(_MOST_DEATHS):
-        relay = _start_unless_there(name, orders)
+        relay = _start_relay_if_absent(name, orders)
         try:
             with contextlib.closing(Link.connect(name)) as link:
-                last_word = link.receive(RunEnded, Refusal)
+                final_message = link.receive(RunEnded, Refusal)
         except PermissionError:
             raise RingrlError("Another user holds the socket of this run's relay.") from None
         except ConnectionError:
-            last_word = None
-        if isinstance(last_word, Refusal):
-            raise RingrlError(f"On {socket.gethostname()}: {last_word.reason}")
-        if last_word is not None:
+            final_message = None
+        if isinstance(final_message, Refusal):
+            raise RingrlError(f"On {socket.gethostname()}: {final_message.reason}")
+        if final_message is not None:
             return
         if relay:
             relay.wait()
@@ -64,7 +64,7 @@ def hold_slot(orders: Orders) -> None:
     raise RingrlError(f"On {socket.gethostname()}, the actors' relay died {_MOST_DEATHS} times.")
 
 
-def _start_unless_there(name: str, orders: Orders) -> subprocess.Popen[bytes] | None:
+def _start_relay_if_absent(name: str, orders: Orders) -> subprocess.Popen[bytes] | None:
     try:
         listener = Listener(name)
     except OSError as error:
@@ -110,17 +110,17 @@ def _serve(listener: Listener, orders: Orders) -> None:
         ) as relay,
     ):
         slots, wanted_s = _Slots(listener, workers, relay), time.monotonic()
-        last_word: object = RunEnded()
+        final_message: object = RunEnded()
         try:
             while relay.step():
                 if slots.links:
                     wanted_s = time.monotonic()
-                elif time.monotonic() - wanted_s > _UNWANTED_AFTER_S:
+                elif time.monotonic() - wanted_s > _IDLE_EXIT_AFTER_S:
                     break
         except RingrlError as error:
-            last_word = Refusal(str(error)[-_LONGEST_ERROR:])
+            final_message = Refusal(str(error)[-_LONGEST_ERROR:])
         for link in slots.links:
-            link.send(last_word)
+            link.send(final_message)
 
 
 if __name__ == "__main__":

@@ -79,7 +79,7 @@ def _warn_of_unsent_variables(values: Flags) -> None:
     if unsent := [name for name in names if name in os.environ and name not in values["send_env"]]:
         warnings.warn(
             f"The run's code reads {', '.join(unsent)}, which remote actors are not sent. Pass "
-            "--send-env NAME for each that their own machines do not set.",
+            "--send-env NAME for each variable that their own machines do not set.",
             RingrlWarning,
             stacklevel=1,
         )
@@ -107,7 +107,7 @@ def after_probe(
         values["actors"] = min(facts.sizing.most_actors, values["actors"])
         values["max_actors"] = flags.get("max_actors", values["actors"])
     if values["demonstrations"] and values["batch_size"] < 2:
-        raise RefusedError("--demonstrations share each batch, so pass --batch-size 2 or more.")
+        raise RefusedError("--demonstrations fill part of each batch. Pass --batch-size 2 or more.")
 
     chosen = data.after_probe(flags, values, facts)
     values |= {key: value for key, value in chosen.items() if key not in flags}

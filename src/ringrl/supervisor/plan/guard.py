@@ -28,9 +28,9 @@ from ringrl.supervisor.jobs import Limits
 from ringrl.supervisor.plan.sizes import Raised, TooLargeError, blaming
 
 _STOP = signal.SIGRTMAX - 1
-_WATCH_EVERY_S, _TIME_SHARE, _TIME_SHARE_WHEN_NEAR = 0.02, 0.03, 0.25
-_NEAR_FROM_SHARE = 1 / 16
-_RESERVE_SHARE, _MOST_RESERVE_BYTES = 1 / 3, 512 << 20
+_WATCH_EVERY_S, _TIME_FRACTION, _TIME_FRACTION_WHEN_NEAR = 0.02, 0.03, 0.25
+_NEAR_FROM_FRACTION = 1 / 16
+_RESERVE_FRACTION, _MOST_RESERVE_BYTES = 1 / 3, 512 << 20
 """The fraction of free memory that a probe leaves unused, and a cap on it. A child process keeps
 growing between two measurements, and the guard must act before the kernel's out-of-memory
 killer."""
@@ -63,7 +63,7 @@ class Guard:
         self._bound = f"is left, as {budget.source} {format_size(budget.size)}"
         room = max(budget.size - in_use, _LEAST_ROOM_BYTES)
         free = machine.free_memory().size
-        self._room = min(room, free - min(free * _RESERVE_SHARE, _MOST_RESERVE_BYTES))
+        self._room = min(room, free - min(free * _RESERVE_FRACTION, _MOST_RESERVE_BYTES))
         self._own_at_first = unshared_tree_bytes(os.getpid())
         self._usual_limits = resource.getrlimit(resource.RLIMIT_DATA)
         self._cpu_clock = time.pthread_getcpuclockid(threading.get_ident())
@@ -80,7 +80,7 @@ class Guard:
         if self._is_absurd and not self._limits.is_patient:
             self._cpu_deadline_s = time.clock_gettime(self._cpu_clock) + _ABSURD_CPU_S
         if self._is_absurd and self._limits.memory_limit is None and self._room > _ABSURD_BYTES:
-            self._room, self._bound = _ABSURD_BYTES, "so large a size gets without --memory-limit"
+            self._room, self._bound = _ABSURD_BYTES, "a size this large gets without --memory-limit"
             self._limit_requests(self._room)
 
     def lift_deadline(self) -> None:
@@ -131,17 +131,17 @@ class Guard:
             began_s = time.thread_time()
             # The exact figure takes a walk of the page tables, which stalls the probe.
             taken = unshared_tree_bytes(os.getpid(), exact=False) - self._own_at_first
-            if is_near := taken > _NEAR_FROM_SHARE * self._room:
+            if is_near := taken > _NEAR_FROM_FRACTION * self._room:
                 taken = unshared_tree_bytes(os.getpid()) - self._own_at_first
             self._limit_requests(left := self._room - taken)
-            share = _TIME_SHARE_WHEN_NEAR if is_near else _TIME_SHARE
-            wait_s = max(_WATCH_EVERY_S, (time.thread_time() - began_s) / share)
+            fraction = _TIME_FRACTION_WHEN_NEAR if is_near else _TIME_FRACTION
+            wait_s = max(_WATCH_EVERY_S, (time.thread_time() - began_s) / fraction)
             if left < 0:
                 self._refusal = self._out_of_memory()
             elif time.clock_gettime(self._cpu_clock) > self._cpu_deadline_s:
                 self._refusal = TooLargeError(
-                    f"{self.doing} takes too long with so large a size. Lower the one "
-                    "below. If it is meant, say so with a longer --step-timeout."
+                    f"{self.doing} takes too long with a size this large. Lower the size "
+                    "below or, if you mean it, pass a longer --step-timeout."
                 )
         if self._refusal:
             signal.pthread_kill(threading.main_thread().ident or 0, _STOP)

@@ -12,7 +12,7 @@ ADVISED_FRACTION = 0.95
 """The fraction of the budget that a suggested ring fills. Measurements vary a little, and the
 suggestion should still fit on the next try."""
 _HEAP_MARGIN = 1.1
-_PAGE_TABLE_SHARE = 8 / 4096
+_PAGE_TABLE_FRACTION = 8 / 4096
 _JOINING_BYTES = 2 << 20  # a probe lacks zmq's threads and queues, and the ring's writer
 _GATEWAY_BYTES, _PACKET_BYTES, _RAY_DRIVER_BYTES = 16 << 20, 1 << 20, 96 << 20
 _OWN_LOOP_COPIES = 4  # the network, a target network and Adam's two moments
@@ -74,7 +74,7 @@ class MemoryPlan:
             "replay": self.replay_bytes,
             "demos": self.demonstration_bytes,
             # The learner maps the whole ring.
-            "learner": self.learner_bytes + int(self.replay_bytes * _PAGE_TABLE_SHARE),
+            "learner": self.learner_bytes + int(self.replay_bytes * _PAGE_TABLE_FRACTION),
             "snapshots": self.snapshot_bytes,
             "actors": self.actors * self.actor_bytes,
             "evaluator": self.evaluators * self.actor_bytes,
@@ -91,11 +91,11 @@ class MemoryPlan:
     def fits(self) -> bool:
         return self.planned_bytes <= self.budget.size
 
-    def room_for_replay(self, share: float) -> int:
+    def room_for_replay(self, fraction: float) -> int:
         """Returns the size of the largest ring with which the run fills `fraction` of the
         budget."""
-        others = self.planned_bytes - self.replay_bytes * (1 + _PAGE_TABLE_SHARE)
-        return int((self.budget.size * share - others) / (1 + _PAGE_TABLE_SHARE))
+        others = self.planned_bytes - self.replay_bytes * (1 + _PAGE_TABLE_FRACTION)
+        return int((self.budget.size * fraction - others) / (1 + _PAGE_TABLE_FRACTION))
 
     def shortfall(self) -> str:
         parts = ", ".join(

@@ -32,7 +32,7 @@ from ringrl.supervisor.plan.memory_plan import (
 from ringrl.supervisor.plan.ring_sizing import ring_bytes
 from ringrl.supervisor.plan.sizes import Raised, beyond_ring, blame, blaming, raised_sizes
 
-_TIGHT_SHARE = 0.5
+_TIGHT_FRACTION = 0.5
 
 
 class Caller(Protocol):
@@ -80,7 +80,7 @@ class Plan:
             )
         if config.script_state:
             lines.append(f"From the calling program: {', '.join(config.script_state)}")
-        if in_full or memory.planned_bytes > _TIGHT_SHARE * memory.budget.size:
+        if in_full or memory.planned_bytes > _TIGHT_FRACTION * memory.budget.size:
             lines += ["Memory:", memory.table(self.transitions)]
         else:
             lines.append(f"Memory: {memory.line(self.transitions)}")
@@ -123,8 +123,8 @@ def make_plan(flags: Flags, call: Caller, *, own_actors: bool = True, host_bytes
     with blaming(raised):
         ring, transitions = data.choose_ring(config, facts)
     demonstrations = facts.data_sets.get("demonstrations")
-    # A large batch is a usual choice, so it is no suspect. Nothing is on a GPU, where starting CUDA
-    # would use up the time and memory that a suspect gets.
+    # A large batch is a usual choice, so it is never suspected of being absurd. On a GPU no size
+    # is, since starting CUDA would use up the little time and memory that a suspect gets.
     suspects = facts.raised_sizes if config.device == "cpu" else {}
     trial = ProbeLearner(config, facts.env, limits, raised, suspects)
     learner = call(trial, LearnerFacts, "a trial update")
@@ -186,8 +186,8 @@ def _warnings(config: RunConfig, facts: ActorFacts) -> Iterator[str]:
         yield facts.device.warning
     if not can_see_sharing():
         yield (
-            "This kernel (gVisor's, say) does not tell which memory processes share. The plan is "
-            "an estimate, and figures during the run count torch once for each process."
+            "This kernel does not report which memory processes share, as under gVisor. The plan "
+            "is an estimate, and figures during the run count torch once for each process."
         )
     if config.steps is not None and config.steps <= config.learning_starts and not config.prefill:
         yield (

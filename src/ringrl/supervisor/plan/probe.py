@@ -16,6 +16,7 @@ import torch
 from ringrl.accel.apply import accelerate_policy, rounds_products
 from ringrl.accel.capture import EAGER_CALLS
 from ringrl.accel.compiler.cache import spared_bytes
+from ringrl.accel.function import set_enabled
 from ringrl.actors.playing import ActionSelector, Decision, seed_process
 from ringrl.agents.registry import find_algorithm
 from ringrl.core.algorithm import Algorithm, Policy
@@ -71,8 +72,9 @@ _PLAY_FOR_S = 1.0
 def probe_actor(job: ProbeActor) -> ActorFacts:
     torch.set_num_threads(1)
     seed_process(0)
+    set_enabled(job.accelerate)
     is_played = job.env != NO_ENV or job.dataset is None
-    return _with_data(_play(job) if is_played else _without_playing(job), job)
+    return _with_data(_play(job) if is_played else _probe_without_env(job), job)
 
 
 def _choose_algorithm(job: ProbeActor, env: EnvSpec, guard: Guard) -> tuple[str, Algorithm]:
@@ -83,7 +85,7 @@ def _choose_algorithm(job: ProbeActor, env: EnvSpec, guard: Guard) -> tuple[str,
     return algo, algorithm
 
 
-def _without_playing(job: ProbeActor) -> ActorFacts:
+def _probe_without_env(job: ProbeActor) -> ActorFacts:
     guard = Guard(job.limits)
     guard.doing = f"Reading --dataset {job.dataset}"
     with guard.watching():

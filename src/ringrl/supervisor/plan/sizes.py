@@ -11,8 +11,8 @@ Raised = dict[str, float]
 """Maps each size that the user raised, as the user would write it, to its multiple of the
 default."""
 
-_WORTH_NAMING_FACTOR = 4
-_NO_SIZES = ("_steps", "_every", "seed")
+_LEAST_RAISED_FACTOR = 4
+_NON_SIZE_SUFFIXES = ("_steps", "_every", "seed")
 
 
 class TooLargeError(RefusedError):
@@ -31,7 +31,7 @@ def raised_sizes(values: Mapping[str, Any], defaults: Mapping[str, Any], form: s
     raised = {}
     for key, value in values.items():
         size, usual = _size(value), _size(defaults.get(key))
-        if usual and size >= _WORTH_NAMING_FACTOR * usual and not key.endswith(_NO_SIZES):
+        if usual and size >= _LEAST_RAISED_FACTOR * usual and not key.endswith(_NON_SIZE_SUFFIXES):
             shown = ",".join(map(str, value)) if isinstance(value, list) else value
             raised[form.format(key, shown)] = size / usual
     return raised

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from ringrl.core.system.process_memory import process_memory
 
 _EXACT_EVERY_S = 2.0
-_EXACT_TIME_SHARE = 0.01
+_EXACT_TIME_FRACTION = 0.01
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class MemoryMeter:
         if exact:
             self._others_shares = {pid: size.resident - size.share for pid, size in sizes.items()}
             took_s = time.process_time() - spent_s
-            wait_s = max(_EXACT_EVERY_S, took_s / _EXACT_TIME_SHARE)
+            wait_s = max(_EXACT_EVERY_S, took_s / _EXACT_TIME_FRACTION)
             # A young process is walked more often, since copying a shared page changes its share
             # but not its resident size.
             self._next_exact_s = began_s + min(wait_s, (began_s - self._changed_s) / 2)

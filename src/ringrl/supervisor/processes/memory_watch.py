@@ -11,8 +11,8 @@ from ringrl.supervisor.processes.footprint import Family, Footprint
 
 NOISE_BYTES = 48 << 20
 """Growth below this is normal for a heap, and no process is blamed for it."""
-_WORTH_NAMING_BYTES = 256 << 20
-_RESERVE_SHARE, _MOST_RESERVE_BYTES = 0.1, 1 << 30
+_WARNING_GROWTH_BYTES = 256 << 20
+_RESERVE_FRACTION, _MOST_RESERVE_BYTES = 0.1, 1 << 30
 _REACTION_S = 3.0
 _RATE_SAMPLES = 8
 
@@ -64,7 +64,7 @@ class _History:
 
 class MemoryWatch:
     def __init__(self, budget_bytes: int, limit_bytes: int | None, free: Callable[[], Budget]):
-        self._reserve_bytes = min(budget_bytes * _RESERVE_SHARE, _MOST_RESERVE_BYTES)
+        self._reserve_bytes = min(budget_bytes * _RESERVE_FRACTION, _MOST_RESERVE_BYTES)
         self._limit_bytes = limit_bytes
         self._free = free
         self._histories: dict[int, _History] = {}
@@ -91,7 +91,7 @@ class MemoryWatch:
                 self._has_named_outsider = False
                 for _, history in watched:
                     history.growth_when_short = None
-            return _first_to_name(watched)
+            return _growth_warning(watched)
 
         # If outsiders took more than the run did, only processes that keep growing are blamed.
         growth = sum(max(history.growth, 0) for _, history in watched)
@@ -132,7 +132,7 @@ class MemoryWatch:
         }
         suspects = [pid for pid, growth in growths.items() if growth > NOISE_BYTES / 2]
         if not suspects:
-            return f"{format_size(taken)} went to files in memory or to a process hidden from it"
+            return f"{format_size(taken)} went to files in memory or to a hidden process"
         # Under a container's limit, the container's processes matter more than bigger ones outside.
         own_group = proc_text("self", "cgroup") if free.source == CONTAINER else None
         pid = max(suspects, key=lambda pid: (proc_text(pid, "cgroup") == own_group, growths[pid]))
@@ -140,9 +140,9 @@ class MemoryWatch:
         return f"process {pid} ({command}) has grown by {format_size(growths[pid])}"
 
 
-def _first_to_name(watched: list[tuple[Family, _History]]) -> Growing | None:
+def _growth_warning(watched: list[tuple[Family, _History]]) -> Growing | None:
     for family, history in watched:
-        if history.growth >= max(_WORTH_NAMING_BYTES, 2 * history.named_at_bytes):
+        if history.growth >= max(_WARNING_GROWTH_BYTES, 2 * history.named_at_bytes):
             history.named_at_bytes = history.growth
             return Growing(
                 f"The {family.name} process {history.describe()}. It will be replaced before "

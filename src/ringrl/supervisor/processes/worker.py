@@ -84,8 +84,8 @@ class Worker:
                 return RefusedError(self.outcome.error)
             return RingrlError(f"The {self.name} process failed:\n{self.outcome.error}")
         tail = self.output_tail.decode(errors="replace").rstrip()
-        last_words = f" Its last output:\n{tail}" if tail else ""
-        return RingrlError(f"The {self.name} process {self.reason()}{last_words}")
+        last_output = f" Its last output:\n{tail}" if tail else ""
+        return RingrlError(f"The {self.name} process {self.reason()}{last_output}")
 
 
 def describe_exit(code: int) -> str:
