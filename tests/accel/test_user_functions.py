@@ -1,5 +1,6 @@
 """`ringrl.capture` on the loops that people write. Each is held to the same loop without it."""
 
+import contextlib
 import copy
 import gc
 import pickle
@@ -7,7 +8,7 @@ import threading
 import warnings
 import weakref
 from collections import namedtuple
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from unittest import mock
 
@@ -21,6 +22,10 @@ from torch.nn import functional
 import ringrl
 from ringrl.accel import function
 from ringrl.accel.compiler.program import Program
+from ringrl.accel.rewrites import Rewrites
+from ringrl.accel.transitions import compiled_transitions
+
+from rigs import CPU, VECTORS, random_batch
 
 CLOSE = {"atol": 2e-5, "rtol": 1e-4}
 CALLS = 14
@@ -259,6 +264,46 @@ def test_each_shape_and_bool_gets_its_own_replay():
 
 def test_an_argument_that_is_changed_in_place_changes_for_the_caller():
     assert_replayed(calls_of(lambda x: x.clamp_(0, 1).sum()))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        functional.mse_loss,
+        nn.HuberLoss(delta=0.5),
+        nn.SmoothL1Loss(beta=0.5),
+        nn.SmoothL1Loss(beta=0),
+        nn.MSELoss(reduction="sum"),
+        lambda x, y: (x * 100).logsumexp(1),
+        lambda x, y: torch.logsumexp(x + y, (0, -1), keepdim=True),
+        lambda x, y: x.masked_fill(y > -1, -torch.inf).logsumexp(-1),
+        lambda x, y: x.addcdiv(y, x, value=torch.tensor(2.0)).sub(y, alpha=torch.tensor(3.0)),
+    ],
+)
+def test_a_rewritten_function_has_torchs_values_and_gradients(body):
+    torch.manual_seed(0)
+    inputs, found = torch.randn(2, 32, 3, requires_grad=True), []
+    for context in (Rewrites(), contextlib.nullcontext()):
+        with context:
+            value = body(*inputs)
+        found.append((value, torch.autograd.grad(value.sum(), inputs)))
+    torch.testing.assert_close(*found, **CLOSE, equal_nan=True)
+
+
+def test_compiled_transitions_equal_plain_ones_even_if_a_loop_changes_them():
+    agent, env = ringrl.DQN(n_step=3), replace(VECTORS, has_action_masks=True)
+    batch, transitions_of = random_batch(agent, env, 8), compiled_transitions(0.9, True, CPU)
+
+    def loop(_):
+        for seed in range(CALLS):
+            for name, values in vars(random_batch(agent, env, 8, seed)).items():
+                if isinstance(values, torch.Tensor):
+                    getattr(batch, name).copy_(values)
+            step = transitions_of(batch)
+            torch.testing.assert_close(vars(step), vars(batch.transitions(0.9, True)))
+            step.actions.unsqueeze_(1), step.rewards.mul_(2)
+
+    assert run(loop, None)[1:] == ([], CALLS - 2)
 
 
 def stores(x, holder):

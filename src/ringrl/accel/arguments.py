@@ -15,8 +15,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ringrl.accel.obstacles import is_plain
-
 FLOATS = (float, np.floating)
 _CONSTANTS = (type(None), int, str, bytes, Enum, np.integer, np.bool_, torch.dtype, torch.device)
 
@@ -71,7 +69,8 @@ def with_leaves(value: Any, leaves: Iterable[Any]) -> Any:
 
 def is_input(leaf: Any) -> bool:
     """Whether the leaf is a tensor that a copy can stand in for. A parameter is not."""
-    return type(leaf) is Tensor and not leaf.requires_grad and is_plain(leaf)
+    is_tensor = type(leaf) is Tensor
+    return is_tensor and leaf.layout is torch.strided and not (leaf.requires_grad or leaf.is_nested)
 
 
 def _children(value: Any) -> list[Any] | None:

@@ -4,14 +4,10 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.overrides import TorchFunctionMode
 
 Group = dict[str, Any]
-_MULTIPLIERS = {"add": "alpha", "sub": "alpha", "addcmul": "value", "addcdiv": "value"}
-"""Each function's keyword that multiplies its second argument."""
 
 
 def make_capturable(group: Group) -> bool:
@@ -33,8 +29,7 @@ def capturable(optimizers: list[Optimizer]) -> Iterator[None]:
         if group["params"] and not make_capturable(group) and "foreach" in group:
             group["foreach"] = False  # The foreach functions refuse a tensor as learning rate.
     try:
-        with _TensorMultipliers():
-            yield
+        yield
     finally:
         for group, options in saved:
             group.update(options)
@@ -49,15 +44,3 @@ def step_counts(optimizers: list[Optimizer]) -> list[Tensor]:
                 state["step"] = state["step"].to(parameter.device)
                 counts.append(state["step"])
     return counts
-
-
-class _TensorMultipliers(TorchFunctionMode):
-    """Turns `x.add_(y, alpha=tensor)` into `x.add_(y * tensor)`, and likewise for similar
-    functions. SGD and RMSprop pass their learning rate this way, and torch would call `.item()`."""
-
-    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = dict(kwargs or {})
-        keyword = _MULTIPLIERS.get(getattr(func, "__name__", "").removesuffix("_"))
-        if len(args) > 1 and isinstance(kwargs.get(keyword), Tensor):
-            args = args[0], torch.mul(args[1], kwargs.pop(keyword)), *args[2:]
-        return func(*args, **kwargs)

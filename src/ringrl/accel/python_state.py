@@ -93,20 +93,25 @@ class PythonState:
         self._tensor_facts = _tensor_facts(self._guarded_tensors)
         self._entries = walk.entries
         self._numpy_state = _numpy_state()
-        self._guards = [
-            entry
-            for entry in walk.entries
+        guards = {
+            entry.place: entry  # The walk may meet an object more than once.
+            for entry in reversed(walk.entries)
             if (is_strict or entry.concern is Concern.CONSTANT) and entry.place not in unguarded
-        ]
-        self._reads = [entry.read for entry in self._guards]
-        self._values = [entry.value for entry in self._guards]
+        }
+        self._guards = list(guards.values())[::-1]
+        # Most guards of a module are on its empty tables of hooks, which `any` tests at once.
+        self._empty = [walk.empty[place] for place in guards if place in walk.empty]
+        others = [entry for entry in self._guards if entry.place not in walk.empty]
+        self._reads = [entry.read for entry in others]
+        self._values = [entry.value for entry in others]
 
     def changed(self) -> str | None:
         """The path to a value that has changed between calls. This runs before each replay."""
         if self._guarded_tensors and (path := self._changed_tensor()):
             return path
         try:
-            if all(map(operator.is_, map(operator.call, self._reads), self._values)):
+            values = map(operator.call, self._reads)
+            if all(map(operator.is_, values, self._values)) and not any(self._empty):
                 return None
         except _UNREADABLE:
             pass
@@ -145,6 +150,8 @@ class _Walk:
         self.entries: list[_Entry] = []
         self.paths: dict[int, str] = {}
         """The shortest path to each object, by the object's id."""
+        self.empty: dict[object, Any] = {}
+        """Each empty container, by the place of the entry which tests that it stays empty."""
         self._is_strict = is_strict
         self.hidden: str | None = None
         self._code, self._names, self._reads_any_name = code, code.names(), code.computes_names()
@@ -203,7 +210,7 @@ class _Walk:
             own = _own_attributes(value)
             unset = frozenset(self._constant_names - own.keys())
             self._holds(
-                f"{path}'s attributes", own, partial(unset.isdisjoint, own), Concern.CONSTANT
+                f"{path}'s attributes", unset, partial(unset.isdisjoint, own), Concern.CONSTANT
             )
         self._attributes(path, value)
         if isinstance(value, FunctionType):
@@ -273,6 +280,8 @@ class _Walk:
                 self.add(path, value, concern)
         elif isinstance(items, set) or all(isinstance(value, _VALUES) for value in values):
             self._holds(path, items, partial(operator.eq, items, items.copy()), concern)
+            if not values:
+                self.empty[id(items), None] = items
         else:
             self._has_length(path, items, concern)
             for index, key in enumerate(list(items) if is_mapping else range(len(values))):

@@ -27,6 +27,7 @@ from ringrl.accel.compiler.loops import persistent_buffers
 from ringrl.accel.journal import Journal
 from ringrl.accel.optimizers import capturable, step_counts
 from ringrl.accel.python_state import PythonState
+from ringrl.accel.rewrites import Rewrites
 from ringrl.accel.torch_internals import distributions_unvalidated
 from ringrl.accel.trace import Trace
 
@@ -173,7 +174,8 @@ class Specialization(Captured):
             for group, rate in zip(groups, list(floats), strict=True):
                 group["lr"] = rate
             _set_gradients(self._parameters, self._static_gradients)
-            self._template = map_leaves(_detached, self._users_function(*args, **kwargs))
+            with Rewrites():
+                self._template = map_leaves(_detached, self._users_function(*args, **kwargs))
             return self._outcome(self._template)[:2]
 
     @contextlib.contextmanager

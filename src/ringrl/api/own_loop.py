@@ -8,6 +8,7 @@ from typing import Any, Self, SupportsFloat, Unpack
 
 import torch
 
+from ringrl.accel.transitions import compiled_transitions
 from ringrl.agents.parts.factories import build_module
 from ringrl.api.arguments import Arguments, Factory, RunFlags
 from ringrl.api.callbacks import Callbacks, checked_callbacks
@@ -136,8 +137,9 @@ class Learner:
         Each is valid until the next is asked for. Actors are served in between, so they wait
         while the loop does something else.
         """
+        transitions_of = compiled_transitions(gamma, clip_rewards, self.device)
         for batch in self.sequences():
-            yield batch.transitions(gamma, clip_rewards)
+            yield transitions_of(batch)
 
     def sequences(self) -> Iterator[Batch]:
         """Like `transitions`, but with every one of the `n_step` steps."""
