@@ -70,7 +70,7 @@ class Checkpoints:
         elif self._newest:
             _, note = self._newest
             self._unclaimed = read_state(*self._newest)
-            label = Label(note.trained_steps or note.env_steps, note.updates)
+            label = Label(note.trained_steps, note.updates)
             self._claim(self.parts)
         else:
             return None

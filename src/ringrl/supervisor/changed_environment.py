@@ -82,5 +82,5 @@ def _differs(old: Any, new: Any) -> bool:
     if isinstance(old, dict) and isinstance(new, dict) and old.keys() == new.keys():
         return any(_differs(old[key], new[key]) for key in old)
     if isinstance(old, str) and isinstance(new, str) and not _CHECKSUM.search(old):
-        new = _CHECKSUM.sub("", new)  # an older run stored no checksum
+        new = _CHECKSUM.sub("", new)  # the stored name has no checksum to compare
     return bool(old != new)

@@ -97,7 +97,7 @@ def set_aside_what_would_be_lost(folder: RunFolder, past: Past) -> list[str]:
 
 def resumed_flags(folder: RunFolder, given: Flags, past: Past) -> Flags:
     stored = read_chosen_config(folder.path / CONFIG)
-    # Older runs stored the changed settings only there.
+    # Callbacks' settings are in the status and in the calls file, and a run may lack either file.
     stored["set"] |= past.status.get("changed_settings", {})
     stored["set"] |= read_calls(folder.path / CALLS)[0].settings
     del stored["quiet"]

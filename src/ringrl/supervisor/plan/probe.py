@@ -222,7 +222,7 @@ def _raised_flags(job: ProbeActor, source: EnvSource) -> Raised:
     given = (job.frame_stack, job.envs_per_actor, job.max_actors, job.remote_actors)
     raised = raised_sizes(dict(zip(usual, given, strict=True)), usual, "{} {}")
     usual_atari = list_settings(AtariSettings(), ATARI_PREFIX)
-    if job.frame_stack:  # which is named already
+    if job.frame_stack:  # the refusal names --frame-stack, so it need not name this too
         del usual_atari[f"{ATARI_PREFIX}frame_stack"]
     return raised | raised_sizes(source.settings, usual_atari, _AS_SETTING)
 
