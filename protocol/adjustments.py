@@ -1,4 +1,4 @@
-"""What callbacks have changed in a live run: its settings, and the calls to its environments."""
+"""The changes that callbacks make to a live run: new settings, and calls to its environments."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from ringrl.core.user_code import pickled_arguments
 from ringrl.protocol import plain_data
 
 MOST_CALL_BYTES = 160 * 1024
-"""Of all the calls that are kept, so that they fit one message."""
+"""The limit on the total size of the kept calls, which must fit in one message."""
 _CALL_OVERHEAD_BYTES = 16
 
 
@@ -21,8 +21,8 @@ class Call(NamedTuple):
     version: int
     method: str
     arguments: bytes
-    """JSON if they are plain data, which a run can store. Otherwise they are pickled, as the code
-    that is given from Python is."""
+    """The arguments as JSON if they are plain data, which a run can store. Otherwise they are
+    pickled, like code that is passed from Python."""
 
     @classmethod
     def of(cls, version: int, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
@@ -35,26 +35,26 @@ class Call(NamedTuple):
 
     @property
     def is_plain(self) -> bool:
-        return self.arguments.startswith(b"[")  # as no pickle does
+        return self.arguments.startswith(b"[")  # no pickle begins with this byte
 
     @property
     def failure_note(self) -> str:
-        """Ends the error of this call, by which the supervisor knows which one failed."""
+        """A note for this call's error, from which the supervisor learns which call failed."""
         return f"(In the call of {self.method!r} that was the run's adjustment {self.version}.)"
 
     def apply(self, call_method: Callable[..., object]) -> None:
-        """`call_method` takes the method's name and then its arguments."""
+        """Makes the call through `call_method`, which takes the method's name and its arguments."""
         try:
             args, kwargs = self.values()
             call_method(self.method, *args, **kwargs)
-        except RingrlError as error:  # it is shown with no traceback, and so with no notes
+        except RingrlError as error:  # it is shown without a traceback, which would hide a note
             raise type(error)(f"{error} {self.failure_note}") from None
         except Exception as error:
             error.add_note(self.failure_note)
             raise
 
     def values(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """The positional and the keyword arguments."""
+        """Returns the positional and the keyword arguments."""
         if self.is_plain:
             args, kwargs = plain_data.from_json(json.loads(self.arguments))
         else:
@@ -68,12 +68,13 @@ class Call(NamedTuple):
 
 @dataclass(frozen=True)
 class Adjustments:
-    """A new process gets them all before its first step, and a live one those that it lacks."""
+    """The changes so far. A new process applies all of them before its first step, and a live
+    process applies the ones that it lacks."""
 
     version: int = 0
-    """Rises with each change."""
+    """A counter that rises with each change."""
     settings: dict[str, Any] = field(default_factory=dict)
-    """The latest value of each that was changed."""
+    """The latest value of each changed setting."""
     calls: list[Call] = field(default_factory=list)
     forgotten_calls: int = 0
 
@@ -81,7 +82,8 @@ class Adjustments:
         return replace(self, calls=[call for call in self.calls if call.version > version])
 
     def merged(self, newer: Adjustments) -> Adjustments:
-        """Makes room by forgetting the oldest calls of methods that were called again."""
+        """Adds newer changes. To stay within the size limit, it drops the oldest calls of methods
+        that have been called again since."""
         if newer.version <= self.version:
             return self
         calls = self.calls + newer.after(self.version).calls

@@ -1,4 +1,4 @@
-"""The gateway's TCP socket and its callers', encrypted and authenticated with CURVE."""
+"""The TCP sockets of the gateway and its clients, encrypted and authenticated with CURVE."""
 
 import contextlib
 import hmac
@@ -18,8 +18,8 @@ from ringrl.protocol.wire import Message, OtherVersionError, decode, encode
 
 _AUTHENTICATOR = "inproc://zeromq.zap.01"
 _FAILED_HANDSHAKES = 3
-"""In a row. One may be a gateway that died just then."""
-_CONNECT_PATIENCE_MS = 3000
+"""The failed handshakes that show a wrong key. A single one may mean that the gateway just died."""
+_CONNECT_TIMEOUT_MS = 3000
 
 
 def _secured(context: zmq.Context[zmq.Socket[bytes]], kind: int, key: Key) -> zmq.Socket[bytes]:
@@ -28,7 +28,7 @@ def _secured(context: zmq.Context[zmq.Socket[bytes]], kind: int, key: Key) -> zm
     socket.set(zmq.IPV6, 1)
     socket.set_hwm(MOST_QUEUED)
     socket.set(zmq.CURVE_SECRETKEY, key.secret.encode())
-    # A cut link closes nothing. Without these its connection would stay for a quarter of an hour.
+    # A network outage closes no socket. Without these timeouts, it would stay open for 15 minutes.
     socket.set(zmq.TCP_MAXRT, round(SILENCE_S * 1000))
     socket.set(zmq.TCP_KEEPALIVE, 1)
     socket.set(zmq.TCP_KEEPALIVE_IDLE, round(SILENCE_S))
@@ -56,18 +56,18 @@ class GatewaySocket:
             self.watch(socket)
 
     def watch(self, other: object) -> None:
-        """A socket or a descriptor that also ends a wait."""
+        """Makes `wait` also return when this socket or descriptor is readable."""
         self._poller.register(other, zmq.POLLIN)
 
     def forget(self, other: object) -> None:
         self._poller.unregister(other)
 
     def wait(self, timeout_s: float) -> set[object]:
-        """Gives those that are readable."""
+        """Waits for input, and returns the watched sockets and descriptors that are readable."""
         return {ready for ready, _ in self._poller.poll(math.ceil(timeout_s * 1000))}
 
     def receive(self) -> Iterator[tuple[bytes, list[bytes]]]:
-        """Each message's sender and frames. Nothing has looked inside those yet."""
+        """Yields each waiting message's sender and frames. The frames are not yet validated."""
         for version, request, *_, public in receive_waiting(self._authenticator):
             status = b"200" if hmac.compare_digest(public, self._allowed) else b"400"
             self._authenticator.send_multipart([version, request, status, b"", b"", b""])
@@ -84,7 +84,7 @@ class GatewaySocket:
 
 
 class Caller:
-    """It connects again whenever it must. What was on its way then is lost."""
+    """A client of the gateway. It reconnects by itself, and messages in flight are then lost."""
 
     def __init__(self, address: str, key: Key, wake_fds: Sequence[int] = ()) -> None:
         self.address = address
@@ -92,9 +92,9 @@ class Caller:
         self._socket = _secured(self._context, zmq.DEALER, key)
         self._socket.set(zmq.CURVE_PUBLICKEY, zmq.curve_public(key.secret.encode()))
         self._socket.set(zmq.CURVE_SERVERKEY, key.peer.encode())
-        self._socket.set(zmq.IPV6, int("[" in address))  # or a name would resolve to IPv6 alone
+        self._socket.set(zmq.IPV6, int("[" in address))  # with IPV6, a name resolves only to IPv6
         self._socket.set(zmq.ROUTING_ID, os.urandom(16).hex().encode())
-        self._socket.set(zmq.CONNECT_TIMEOUT, _CONNECT_PATIENCE_MS)
+        self._socket.set(zmq.CONNECT_TIMEOUT, _CONNECT_TIMEOUT_MS)
         self._socket.set(zmq.IMMEDIATE, 1)
         self._events = self._socket.get_monitor_socket(
             zmq.EVENT_HANDSHAKE_SUCCEEDED
@@ -102,7 +102,7 @@ class Caller:
             | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
             | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
         )
-        self._failures, self._has_got_in = 0, False
+        self._failures, self._has_connected = 0, False
         try:
             self._socket.connect(f"tcp://{address}")
         except zmq.ZMQError as error:
@@ -113,7 +113,7 @@ class Caller:
             self._poller.register(readable, zmq.POLLIN)
 
     def send(self, message: object, *attached: bytes) -> bool:
-        """False if there is no connection, or its queue is full."""
+        """Returns False if there is no connection, or the send queue is full."""
         with contextlib.suppress(zmq.Again):
             self._socket.send_multipart([encode(message), *attached], zmq.NOBLOCK)
             return True
@@ -129,13 +129,13 @@ class Caller:
                 ) from None
 
     def wait(self, timeout_s: float) -> None:
-        """Raises RefusedError once it is plain that the key is wrong."""
+        """Waits for input. Raises RefusedError once the handshakes show that the key is wrong."""
         self._poller.poll(math.ceil(timeout_s * 1000))
         while self._events.poll(0):
             event = recv_monitor_message(self._events)["event"]
-            self._has_got_in |= event == zmq.EVENT_HANDSHAKE_SUCCEEDED
+            self._has_connected |= event == zmq.EVENT_HANDSHAKE_SUCCEEDED
             self._failures += _FAILED_HANDSHAKES if event == zmq.EVENT_HANDSHAKE_FAILED_AUTH else 1
-        if self._failures >= _FAILED_HANDSHAKES and not self._has_got_in:
+        if self._failures >= _FAILED_HANDSHAKES and not self._has_connected:
             raise RefusedError(
                 f"{self.address} does not accept this key. Each run has its own: pass the "
                 "actor.key of the run that listens there, and check the port."

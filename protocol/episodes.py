@@ -1,12 +1,12 @@
-"""How a finished episode gets from its actor to the supervisor, exactly once.
+"""Delivers each finished episode from its actor to the supervisor exactly once.
 
 1. An actor numbers its episodes, and repeats each in every commit until a grant acknowledges it.
-2. The learner passes on those that it has not counted, and only then acknowledges them.
-3. The supervisor counts the same ones. It admits a new learner only after the last message of the
-   one before, and hands it these counts.
+2. The learner forwards the episodes that it has not yet counted, and only then acknowledges them.
+3. The supervisor keeps the same counts. It admits a new learner only after the previous learner's
+   last message, and hands the counts to the new one.
 
-So a lost or repeated commit changes nothing, and a learner may be killed at any point. On the way
-an episode is a packed record, which the learner need not open.
+A lost or repeated commit therefore changes nothing, and a learner may be killed at any point. An
+episode travels as a packed record, which the learner need not decode.
 """
 
 from collections.abc import Mapping, Sequence
@@ -16,12 +16,12 @@ from typing import NamedTuple
 import msgpack
 
 RECENT_EPISODES = 20
-"""The episodes that a mean training return is of."""
+"""The number of episodes over which the mean training return is taken."""
 
 
 class Episode(NamedTuple):
     actor_steps: int
-    """Its actor's steps when it ended."""
+    """The actor's step count when the episode ended."""
     episode_return: float
     length: int
     info: dict[str, float]
@@ -30,7 +30,7 @@ class Episode(NamedTuple):
 def episode_values(
     episode_return: float, length: int, info: Mapping[str, float]
 ) -> dict[str, float]:
-    """An episode's numbers by name. One of `info` whose name is taken gets "info." in front."""
+    """Returns an episode's values by name. A clashing name from `info` gets the prefix `info.`."""
     values = {"return": episode_return, "length": length}
     for name, value in info.items():
         while name in values:
@@ -41,11 +41,11 @@ def episode_values(
 
 @dataclass(frozen=True)
 class Episodes:
-    """New episodes of one actor, from the learner to the supervisor."""
+    """One actor's new episodes, which the learner sends to the supervisor."""
 
     actor_epoch: int
     step_offset: int
-    """Turns their actor's steps into the run's."""
+    """The offset that converts the actor's step count to the run's."""
     records: list[bytes]
 
 
@@ -53,9 +53,9 @@ class Episodes:
 class EpisodeCounts:
     total: int = 0
     recent_returns: list[float] = field(default_factory=list)
-    """Oldest first."""
+    """The latest returns, oldest first."""
     by_actor: dict[int, int] = field(default_factory=dict)
-    """Under its epoch."""
+    """Each actor's number of episodes, by the actor's epoch."""
 
     def add(self, actor_epoch: int, records: Sequence[bytes]) -> None:
         self.total += len(records)

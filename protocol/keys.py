@@ -18,7 +18,7 @@ ACTOR_KEY, GATEWAY_KEY = "actor.key", ".gateway.key"
 
 @dataclass(frozen=True)
 class Key:
-    """One side's secret, and the other side's public key."""
+    """One side's secret key, and the other side's public key."""
 
     secret: str
     peer: str
@@ -32,7 +32,9 @@ class Key:
                 return cls(values["secret"], values["peer"])
         except (ValueError, TypeError, LookupError):
             pass
-        raise RefusedError(f"{source} is no key. Copy {ACTOR_KEY} from the run's folder again.")
+        raise RefusedError(
+            f"{source} is not a ringrl key. Copy {ACTOR_KEY} from the run's folder again."
+        )
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -52,7 +54,7 @@ class Key:
 
 
 def new_keys() -> tuple[Key, Key]:
-    """The gateway's and the actors'."""
+    """Returns a new key for the gateway, and the matching key for the actors."""
     (gateway_public, gateway), (actor_public, actor) = (
         [half.decode() for half in zmq.curve_keypair()] for _ in range(2)
     )
@@ -60,7 +62,7 @@ def new_keys() -> tuple[Key, Key]:
 
 
 def provide_keys(run_dir: Path) -> None:
-    """A resumed run keeps its keys, so that copies of them still work."""
+    """Writes the run's keys. A resumed run keeps its old ones, so that copies still work."""
     paths = [run_dir / GATEWAY_KEY, run_dir / ACTOR_KEY]
     if all(map(Path.exists, paths)):
         for path in paths:

@@ -1,7 +1,7 @@
 """A Unix socket to or from a supervisor. It carries whole messages and file descriptors.
 
-It doubles as a lifeline: the kernel closes it when the process at the other end dies, and only
-after that process has stopped running.
+The socket also detects a death: the kernel closes it when the process at the other end dies, and
+only after that process has stopped running.
 """
 
 import os
@@ -22,8 +22,11 @@ class ClosedError(ConnectionError):
 
 
 def new_address() -> str:
-    """An abstract socket's: it is no file, so nothing can delete it, and it goes with its holder.
-    Any user can reach one, so both ends check whose the other is."""
+    """Returns a new abstract socket address.
+
+    An abstract socket is not a file, so nothing can delete it, and it disappears with its holder.
+    Any user can connect to it, so each end checks the other's user id.
+    """
     return f"@ringrl-{secrets.token_hex(8)}"
 
 
@@ -57,7 +60,7 @@ class Link:
 
     @classmethod
     def inherited(cls, fd: int) -> Self:
-        """The end of a pair that a parent passed down. It is passed down no further."""
+        """Wraps a socket that the parent process passed down. Child processes do not inherit it."""
         os.set_inheritable(fd, False)
         return cls(socket.socket(fileno=fd))
 
@@ -65,13 +68,13 @@ class Link:
         return self._socket.fileno()
 
     def peer(self) -> tuple[int, int]:
-        """The other end's process id and user id, as the kernel knows them."""
+        """Returns the other end's process id and user id, as the kernel reports them."""
         credentials = self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
         pid, uid, _ = struct.unpack("iII", credentials)
         return pid, uid
 
     def send(self, message: object, fds: Sequence[int] = (), *, wait: bool = True) -> bool:
-        """False if the other end is gone, or is not reading and `wait` is off."""
+        """Returns False if the other end is gone, or if its queue is full and `wait` is False."""
         rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack(f"{len(fds)}i", *fds))]
         flags = socket.MSG_NOSIGNAL | (0 if wait else socket.MSG_DONTWAIT)
         if len(data := encode(message)) > MAX_MESSAGE_BYTES:
@@ -88,7 +91,7 @@ class Link:
         return bool(self._readable.poll(timeout_s * 1000))
 
     def wait_until_closed(self) -> None:
-        """Reads nothing, so another thread may."""
+        """Blocks until the other end closes. It reads nothing, so another thread can still read."""
         hangup = select.poll()
         hangup.register(self._socket, select.POLLRDHUP)
         hangup.poll()
@@ -104,7 +107,7 @@ class Link:
         return decode(data, *expected), fds
 
     def stop_sending(self) -> None:
-        """The other end sees a closed link, but can still send its last word."""
+        """Closes the sending direction. The other end sees a closed link, but can still reply."""
         self._socket.shutdown(socket.SHUT_WR)
 
     def close(self) -> None:
@@ -114,7 +117,7 @@ class Link:
         try:
             data, fds, _, _ = socket.recv_fds(self._socket, MAX_MESSAGE_BYTES, _MOST_FDS)
         except ConnectionResetError:
-            # The other end left with something unread. What it had sent is still queued.
+            # The other end closed with input unread. The messages that it sent are still queued.
             return self._receive_bytes()
         if not data:
             raise ClosedError
@@ -125,7 +128,7 @@ class Link:
 
 class Listener:
     def __init__(self, address: str | int, kind: int = socket.SOCK_SEQPACKET) -> None:
-        """A number is the descriptor of one that a parent passed down."""
+        """An integer `address` is a listening descriptor that the parent process passed down."""
         if isinstance(address, int):
             os.set_inheritable(address, False)
             self._socket = socket.socket(fileno=address)
@@ -138,7 +141,7 @@ class Listener:
         return self._socket.fileno()
 
     def accept(self) -> Link | None:
-        """None for another user's connection."""
+        """Accepts a connection, or closes it and returns None if it comes from another user."""
         link = Link(self._socket.accept()[0])
         if link.peer()[1] == os.geteuid():
             return link

@@ -21,26 +21,26 @@ class Membership:
     ring_fd: int
     weights_fd: int
     snapshot_fd: int | None = None
-    """Where a learner keeps its state for its successor."""
+    """The memory in which a learner keeps its state for the next learner."""
     results_fd: int | None = None
-    """In a serial run, slots for weights that are evaluated or saved, and that no actor sees."""
+    """A serial run's second pair of weight slots, for evaluating and saving. No actor reads it."""
     code_fd: int | None = None
     listening_fd: int | None = None
-    """The run's TCP port, for those who need it."""
+    """The run's listening TCP socket, for the roles that need it."""
     endpoint_fd: int | None = None
     """The listening socket at `endpoint`, for the learner."""
     supervisor: Link | None = None
-    """None in a serial run, which has no other process."""
+    """The link to the supervisor. It is None in a serial run, which has no other process."""
     episodes: EpisodeCounts = field(default_factory=EpisodeCounts)
     adjustments: Adjustments = field(default_factory=Adjustments)
-    """These two are as they were on joining."""
+    """`episodes` and `adjustments` are the run's state at the time of joining."""
 
     @property
     def wake_fd(self) -> int | None:
         return self.supervisor.fileno() if self.supervisor else None
 
     def close(self) -> None:
-        """Leaves the run. To the supervisor, this is a death."""
+        """Leaves the run. The supervisor treats that as the death of the process."""
         if self.supervisor:
             self.supervisor.close()
         for fd in (

@@ -11,10 +11,10 @@
     a program  <-- Events --                           | -- Handled, Adjustments, Stop -->
     an actor, the learner  <-- Adjustments --
 
-An epoch names one incarnation of one process. The supervisor hands them out in rising order.
+An epoch identifies one incarnation of one process. The supervisor assigns epochs in rising order.
 
-Commit, Grant and LiveActors each state all that their sender knows rather than a change, so losing
-or repeating one does no harm, and a newcomer needs no replay of earlier ones.
+Commit, Grant and LiveActors each carry their sender's full state, and not a change. Losing or
+repeating one does no harm, and a new process needs no earlier messages.
 """
 
 from dataclasses import dataclass, field
@@ -26,9 +26,9 @@ from ringrl.protocol.episodes import EpisodeCounts
 ACTOR, LEARNER, EVALUATOR = "actor", "learner", "evaluator"
 GATEWAY, RAY_DRIVER = "gateway", "ray"
 SAVER = "saver"
-"""It joins in the place of a learner that gets no successor, only to save that one's snapshot."""
+"""A saver joins when a dead learner will not be restarted, and only saves its snapshot."""
 REMOTE_ACTOR = "remote actor"
-"""It joins its relay, and the gateway joins the run in its place."""
+"""A remote actor joins its relay, and the gateway joins the run on its behalf."""
 
 
 @dataclass(frozen=True)
@@ -38,9 +38,9 @@ class Commit:
     """This incarnation's steps so far."""
     blocks: list[BlockRows]
     episodes: list[bytes]
-    """The records of all that no grant has acknowledged."""
+    """The packed records of the episodes that no grant has acknowledged."""
     earlier_episodes: int = 0
-    """How many ended before those."""
+    """The number of this actor's episodes that ended before the first of `episodes`."""
 
 
 @dataclass(frozen=True)
@@ -52,28 +52,28 @@ class Grant:
     leases: list[Lease]
     env_steps: int
     episodes: int = 0
-    """How many of the actor's have gone to the supervisor."""
+    """The number of the actor's episodes that have been forwarded to the supervisor."""
 
 
 @dataclass(frozen=True)
 class Join:
     role: str
     slot: int | None
-    """The run's own actors have theirs reserved. Any other gets one that is free."""
+    """The reserved slot of an actor that the run started. None asks for any free slot."""
     is_remote: bool = False
 
 
 @dataclass(frozen=True)
 class Welcome:
-    """Comes with descriptors, whose names in a Membership are `fd_names`. The run's
-    Adjustments follow it."""
+    """Admits a process. It comes with descriptors, which `fd_names` maps to the fields of a
+    Membership. The next message is the run's Adjustments."""
 
     run: RunSpec
     epoch: int
     slot: int
-    """An actor's index, which its successor takes over."""
+    """An actor's index. A restarted actor keeps it."""
     endpoint: str
-    """Where the learner listens."""
+    """The address at which the learner listens."""
     fd_names: list[str]
     episodes: EpisodeCounts
 
@@ -89,7 +89,7 @@ class LiveActors:
     next_epoch: int
 
     def confirms_death(self, epoch: int) -> bool:
-        # An actor newer than this list may reach the learner before the next one does.
+        # An actor that is newer than this list may reach the learner before the next list does.
         return epoch < self.next_epoch and epoch not in self.live_actors
 
 
@@ -105,14 +105,14 @@ class Stop:
 
 @dataclass(frozen=True)
 class Pause:
-    """While a callback is behind, the learner neither updates nor lets the actors go on."""
+    """Pauses the learner and the actors while the callbacks are behind, or resumes them."""
 
     is_paused: bool
 
 
 @dataclass(frozen=True)
 class SaveNow:
-    """Asks the learner for a whole checkpoint."""
+    """Asks the learner for a checkpoint that includes the replay."""
 
 
 @dataclass(frozen=True)
@@ -124,7 +124,7 @@ class Saved:
 @dataclass(frozen=True)
 class Events:
     records: list[bytes]
-    """Each a RunEvent's fields."""
+    """Each record is the packed fields of one RunEvent."""
 
 
 @dataclass(frozen=True)
@@ -134,7 +134,7 @@ class Handled:
 
 @dataclass(frozen=True)
 class Notice:
-    """Something that the user should read."""
+    """Text to show to the user."""
 
     text: str
     is_warning: bool = False
@@ -143,23 +143,23 @@ class Notice:
 @dataclass(frozen=True, kw_only=True)
 class Progress:
     is_serving: bool = False
-    """False in the supervisor's stand-in for a first report."""
+    """It is False only in the placeholder that the supervisor holds until the first report."""
     env_steps: int = 0
     updates: int = 0
     idle_s: float = 0.0
     """This learner's time spent waiting for the actors."""
     serving_s: float = 0.0
-    """And on their messages."""
+    """This learner's time spent on the actors' messages."""
     transitions: int = 0
     bytes_used: int = 0
     out_of_blocks: bool = False
-    """Whether the ring has evicted for want of bytes, rather than to keep to its capacity."""
+    """Whether the ring has evicted because it ran out of bytes, and not because of its capacity."""
     dropped_messages: int = 0
     metrics: dict[str, float] = field(default_factory=dict)
     reached: str | None = None
     """The stop criterion that the learner has met."""
     checkpoints: int = 0
-    """Saved by this learner."""
+    """The number of checkpoints that this learner has saved."""
     checkpoint_failure: str | None = None
     is_last: bool = False
 
@@ -169,15 +169,15 @@ class Evaluate:
     """Asks the evaluator to play the newest weights."""
 
     settings: dict[str, Any]
-    """Those that callbacks have changed."""
+    """The settings that callbacks have changed."""
 
 
 @dataclass(frozen=True)
 class Evaluation:
     env_steps: int
-    """When those weights were published."""
+    """The step at which the evaluated weights were published."""
     values: dict[str, float]
-    """The means of its episodes' `return`, `length` and the numbers in their last `info`."""
+    """The episodes' mean `return` and `length`, and the mean of each value in their last `info`."""
     cut_episodes: int = 0
     warning: str | None = None
 
@@ -196,7 +196,7 @@ class RemoteActor:
 class RemoteReport:
     actors: list[RemoteActor]
     rejected: int
-    """Messages that failed this gateway's checks."""
+    """The number of messages that failed this gateway's validation."""
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
-"""Plain Python and NumPy data as JSON, and back with the same types. Reading it runs no code.
+"""Converts plain Python and NumPy data to JSON and back, with its types. Reading runs no code.
 
-A list, a text, a finite number, a truth value and null stand for themselves. An object has one key
-that says what it stands for, such as {"tuple": [1, 2]} or {"dict": [[KEY, VALUE]...]}.
+Lists, strings, finite numbers, booleans and None are stored as they are. Any other value is an
+object whose one key names its type, such as {"tuple": [1, 2]} or {"dict": [[KEY, VALUE]...]}.
 """
 
 import base64
@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 
 _COLLECTIONS = {kind.__name__: kind for kind in (tuple, set, frozenset)}
-_ARRAY_KINDS = "biufcmMSU"  # not objects, and not records, which may hold objects
+_ARRAY_KINDS = "biufcmMSU"  # all but objects, and records, which may hold objects
 
 
 def to_json(value: Any) -> Any:
-    """Raises TypeError for anything else, even a subclass, which would come back as its base."""
+    """Raises TypeError for other types, even subclasses, which would come back as their base."""
     kind = type(value)
     if value is None or kind in (bool, int, str):
         return value

@@ -5,8 +5,8 @@
     actor   -- Delivery -->      gateway   <-- Credit         (a packet in a second frame)
     either                                 <-- Refusal, SessionEnded, RunEnded
 
-An admitted actor has a session. Its deliveries are numbered, and a gap ends the session as a death
-would: so no row is ever sent twice, and none follows a lost one.
+An admitted actor has a session. Its deliveries are numbered, and a gap ends the session as if the
+actor had died. No row is therefore sent twice, and no row follows a lost one.
 """
 
 import json
@@ -17,12 +17,13 @@ from ringrl.core.specs import RunSpec
 from ringrl.protocol.adjustments import Adjustments
 
 SILENCE_S = 10.0
-"""After this long with no word of an actor, its session ends."""
+"""A session ends when its actor has been silent for this long."""
 _TASK_FLAGS = ("env", "env_kwargs", "wrapper", "max_episode_steps")
 
 
 def task_checksum(run: RunSpec) -> str:
-    """Covers the environment that a relay was started for. A resumed run may have another."""
+    """Returns a checksum of the run's environment. A relay's copy of it goes stale if the run is
+    resumed on another environment."""
     flags = [getattr(run.config, key) for key in _TASK_FLAGS]
     return f"{zlib.crc32(json.dumps([flags, asdict(run.env)], sort_keys=True).encode()):08x}"
 
@@ -31,10 +32,10 @@ def task_checksum(run: RunSpec) -> str:
 class Poll:
     version: str
     machine: str
-    """Unique to one relay. Once that has the run, the `Answer.edition` follows after a slash."""
+    """The relay's unique id. Once the relay has the run, a slash and `Answer.edition` follow."""
     number: int
     private_bytes: dict[str, int]
-    """Of each live actor, by its name."""
+    """Each live actor's private memory, by the actor's name."""
     wants_run: bool = False
     wants_weights_after: int | None = None
     is_leaving: bool = False
@@ -44,11 +45,11 @@ class Poll:
 class Answer:
     number: int
     run: RunSpec | None = None
-    """Comes with the code that was given from Python, if any was."""
+    """The run, if the poll asked for it. Any code that was passed from Python comes with it."""
     weights_version: int = 0
-    """Above 0, it comes with those weights."""
+    """The version of the weights that come with this answer, or 0 if none do."""
     edition: str = ""
-    """Comes with the run: its `task_checksum`, a slash, and a checksum of the run and its code."""
+    """Identifies `run`: its `task_checksum`, a slash, and a checksum of the run and its code."""
 
 
 @dataclass(frozen=True)
@@ -68,13 +69,13 @@ class Admission:
 
 @dataclass(frozen=True)
 class Delivery:
-    """One with no packet is a sign of life, and has the number of the one before."""
+    """An actor's rows. A delivery with no packet is a heartbeat, and repeats the last number."""
 
     number: int
     episodes: list[bytes]
-    """The records of those that end in the packet."""
+    """The packed records of the episodes that end in the packet."""
     adjustments_version: int = 0
-    """The newest that the actor has applied."""
+    """The newest version of the adjustments that the actor has applied."""
 
     def size_with(self, packet: bytes) -> int:
         return len(packet) + sum(map(len, self.episodes))
@@ -85,10 +86,10 @@ class Credit:
     limit: int
     """The actor may step while its steps are below this."""
     taken_bytes: int
-    """Of its packets and episodes, all that the gateway no longer holds."""
+    """The total size of the actor's packets and episodes that have left the gateway's queue."""
     env_steps: int
     adjustments: Adjustments | None = None
-    """Repeated until a delivery shows that the actor has them."""
+    """Adjustments that the actor lacks. They are resent until a delivery acknowledges them."""
 
 
 @dataclass(frozen=True)
@@ -100,7 +101,7 @@ class SessionEnded:
 
 @dataclass(frozen=True)
 class RunEnded:
-    """Only a supervisor that is alive says so. After a crash there is silence."""
+    """Announces the run's end. Only a live supervisor sends it, so a crash gives no message."""
 
     error: str | None = None
     """Why the run failed, if it did."""
@@ -108,8 +109,8 @@ class RunEnded:
 
 @dataclass(frozen=True)
 class Assignment:
-    """From a relay to an actor that it started. Comes with descriptors: the weights', and that
-    of any code given from Python."""
+    """A relay's first message to an actor that it started. It comes with the descriptors of the
+    weights and of any code that was passed from Python."""
 
     run: RunSpec
     address: str

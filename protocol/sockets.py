@@ -1,7 +1,7 @@
 """The zmq sockets between the actors and the learner. Sending never blocks.
 
-Only the run's own user can reach them, so they set no limit on a message's size: zmq would drop a
-longer one without telling us.
+Only the run's own user can reach these sockets, so they set no limit on a message's size. With a
+limit, zmq would drop longer messages silently.
 """
 
 import contextlib
@@ -15,12 +15,12 @@ from ringrl.protocol.messages import Commit, Grant
 from ringrl.protocol.wire import MalformedError, decode, encode
 
 MOST_QUEUED = 64
-# Plain ints: arithmetic on zmq's enums costs more than the calls themselves.
+# These are plain ints, because arithmetic on zmq's enums costs more than the calls themselves.
 _EVENTS, _POLLIN, _NOBLOCK = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK)
 
 
 def receive_waiting(socket: zmq.Socket[bytes]) -> Iterator[list[bytes]]:
-    # Bounded, so that busy senders cannot keep the receiver from its own work.
+    # The loop is bounded, so that busy senders cannot keep the receiver from its own work.
     for _ in range(4 * MOST_QUEUED):
         if not socket.get(_EVENTS) & _POLLIN:  # type: ignore[operator]
             return
@@ -32,11 +32,11 @@ class _Socket:
         self, kind: int, endpoint: str, wake_fd: int | None, shares_context: bool = False
     ) -> None:
         self.dropped = 0
-        """Malformed messages so far."""
+        """The number of malformed messages received."""
         self._owns_context = not (shares_context or endpoint.startswith("inproc:"))
         context = zmq.Context() if self._owns_context else zmq.Context.instance()
         self._socket: zmq.Socket[bytes] = context.socket(kind)
-        self._socket.set(zmq.LINGER, 0)  # or exit would wait for a dead peer
+        self._socket.set(zmq.LINGER, 0)  # otherwise exiting would wait for a dead peer
         self._socket.set_hwm(MOST_QUEUED)
         self._poller = zmq.Poller()
         self._poller.register(self._socket, zmq.POLLIN)
@@ -45,7 +45,7 @@ class _Socket:
 
     @property
     def waitable(self) -> object:
-        """For another socket to watch."""
+        """The zmq socket, for another socket's poller to watch."""
         return self._socket
 
     def wait(self, timeout_s: float) -> None:
@@ -53,7 +53,7 @@ class _Socket:
         self._poller.poll(math.ceil(timeout_s * 1000))
 
     def close(self, linger_s: float = 0.0) -> None:
-        """Waits up to `linger_s` for what was sent to leave."""
+        """Closes the socket, after waiting up to `linger_s` for queued messages to be sent."""
         self._socket.close(round(linger_s * 1000))
         if self._owns_context:
             self._socket.context.term()
@@ -70,7 +70,7 @@ class LearnerSocket(_Socket):
         self._socket.bind(endpoint)
 
     def receive(self) -> Iterator[tuple[bytes, Commit]]:
-        """The commits that have arrived, each with the address to answer to."""
+        """Yields each waiting commit, with the address to reply to."""
         for address, *frames in receive_waiting(self._socket):
             try:
                 yield address, decode(b"".join(frames), Commit)
@@ -99,7 +99,7 @@ class ActorSocket(_Socket):
                 self.dropped += 1
 
     def send(self, commit: Commit) -> bool:
-        """False if no learner is listening."""
+        """Returns False if no learner is listening."""
         with contextlib.suppress(zmq.Again):
             self._socket.send(encode(commit), _NOBLOCK)
             return True

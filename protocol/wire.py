@@ -1,4 +1,4 @@
-"""Dataclasses to msgpack and back, checked against their annotations.
+"""Encodes dataclasses as msgpack, and checks them against their annotations when decoding.
 
 Only plain values can be encoded: an array, a tensor or any other object is an error. Decoding
 builds nothing but the types that the receiver names.
@@ -15,7 +15,7 @@ import numpy as np
 
 PROTOCOL_VERSION = 4
 MAX_MESSAGE_BYTES = 192 * 1024
-"""On a link: under the default buffer of a Unix socket, which must hold a whole message."""
+"""The limit on a Link. A whole message must fit in a Unix socket's default buffer."""
 _BATCH_BYTES = 64 * 1024
 
 Message = TypeVar("Message")
@@ -52,7 +52,7 @@ def decode(data: bytes, *expected: type[Message]) -> Message:
 
 
 def decode_record(data: bytes, kind: type[Message]) -> Message:
-    """Checks a record that a message carried packed, with no version or name of its own."""
+    """Decodes and checks a record that was packed inside a message, without a version or a name."""
     record: Message = _reader(cast(type, kind))(_unpack(data))
     return record
 
@@ -124,7 +124,7 @@ def _record_reader(kind: Any) -> _Reader:
     readers: list[tuple[str, _Reader]] = []
 
     def read_record(values: Any) -> Any:
-        if not readers:  # only now, since a record may hold others of its own kind
+        if not readers:  # built lazily, because a record type may be recursive
             readers.extend((name, _reader(hint)) for name, hint in get_type_hints(kind).items())
         if len(_expect(list, values)) != len(readers):
             raise MalformedError(f"{kind.__name__} has {len(readers)} fields, got {len(values)}")

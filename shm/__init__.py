@@ -1,1 +1,1 @@
-"""Shared memory: the ring's layout, codec, writer and gather, and the weights."""
+"""Shared memory: the ring with its codec, writer and gather, the weights, and the snapshots."""

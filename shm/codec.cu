@@ -1,10 +1,10 @@
-// codec.decode_rows for a GPU, which reads the ring where it lies, over the bus.
+// The GPU's version of codec.decode_rows. It reads the ring in host memory, over the bus.
 // A warp of LANES threads decodes one window. codec.py has the format.
 
 typedef long long Word;
 
 const int GROUP_WORDS = 9;
-const int IN_FLIGHT = 8;  // loads for each lane: the bus is slow to answer, but wide
+const int IN_FLIGHT = 8;  // concurrent loads per lane, which hide the bus's latency
 const unsigned ALL_LANES = 0xFFFFFFFF;
 
 __device__ int lane() { return threadIdx.x; }
@@ -30,7 +30,7 @@ __device__ int sum_up_to_this_lane(int value) {
     return value;
 }
 
-// Each lane takes a group, which begins where the groups of the lanes before it end.
+// Each lane applies one group. A prefix sum gives the position at which each group begins.
 __device__ void apply_changes(Word* record, const Word* changes, int count) {
     int reached = -1;
     for (int first = 0; first < count; first += GROUP_WORDS * LANES) {
@@ -75,7 +75,7 @@ struct Block {
     }
 };
 
-struct Span {  // as windows.locate writes it
+struct Span {  // windows.locate writes these
     Word block, oldest, begin, end;
 };
 
@@ -93,8 +93,8 @@ __device__ void decode_window(Word* record, Block block, Span span, Word height,
     }
 }
 
-// `located` is a span for each window, then `other_words` that are only copied.
-// `out` is the windows, each of `height` rows of `width` words, then those words.
+// `located` holds a span for each window, then `other_words` words that are only copied.
+// `out` receives the windows, each `height` rows of `width` words, then the copied words.
 extern "C" __global__ void __launch_bounds__(LANES * WARPS) decode_windows(
     Word* out, const Span* located, const Word* blocks, Word block_words, Word table_rows,
     Word count, Word height, Word width, Word other_words

@@ -1,36 +1,37 @@
-"""The rows of one block, compressed without loss.
+"""Lossless compression of the rows of one block.
 
 A block is an array of 64-bit words: a table with one header for each row, then the rows' data.
 
     header:  bits 0-31 where the row's data ends | 32-47 its parent row | 48-55 its flags
 
-A row that is its own parent is stored raw. Any other holds only the words that differ from its
-parent, in groups: one word of eight gaps (how many words to skip), then up to eight new values.
+A row that is its own parent is stored raw. Any other row holds only the words that differ from its
+parent. They come in groups: one word of eight gaps (how many words to skip), then up to eight new
+values.
 
 Invariants:
-1. Row 0 is raw, so a block decodes without any other.
-2. A parent is the row itself, the row before, or a raw row.
-3. Every KEY_EVERY-th row is a key: its parent is a raw row. That bounds the work of decoding,
-   and where the background stands still a key costs little more than any other row.
-4. Appending changes no word of an earlier row, even when it fails.
+1. Row 0 is raw, so a block decodes without any other block.
+2. A row's parent is the row itself, the row before, or a raw row.
+3. Every KEY_EVERY-th row is a key, whose parent is a raw row. Keys bound the work of decoding. With
+   a static background, a key costs little more than any other row.
+4. Appending never changes an earlier row, even when it fails.
 """
 
 from ringrl.core.spaces import Array
 from ringrl.shm.kernel import Int, Ints, Ints2, ReadOnlyInts, inline, kernel, prefetch
 
 FIRST = 1
-"""An episode's first observation. No action led to it."""
+"""The row is an episode's first observation, so no action led to it."""
 TERMINATED = 2
 TRUNCATED = 4
 COPIED = 8
-"""Also in the stream's previous block."""
+"""The row is a copy of one in the stream's previous block."""
 CONTEXT = 16
-"""Copied only as history for later starts: its own window completed in the previous block."""
+"""The row serves only as history for later windows, and is not a transition in this block."""
 OFF_STRIDE = 32
-"""No window starts here: the step lies inside those of an earlier row."""
+"""No window starts at the row, because its step is not a multiple of the stride."""
 ENDED = TERMINATED | TRUNCATED
 NO_ROW = -1
-"""In place of flags, for a record that a writer is to skip."""
+"""This value in place of a record's flags tells a writer to skip the record."""
 
 FLAGS_SHIFT = 48
 KEY_EVERY = 16
@@ -79,7 +80,7 @@ def words_used(block: Array, table_rows: int, rows: int) -> int:
 
 @kernel(Ints, ReadOnlyInts, ReadOnlyInts)
 def write_changes(out: Array, record: Array, parent: Array) -> int:
-    """Returns the words written, or -1 if `out` is too short."""
+    """Encodes `record` as changes to `parent`. Returns the length, or -1 if `out` is too short."""
     used = needed = group = in_group = 0
     last = -1
     for i in range(len(record)):
@@ -117,7 +118,10 @@ def apply_changes(record: Array, changes: Array) -> None:
 def append_row(
     block: Array, table_rows: int, row: int, record: Array, previous: Array, flags: int
 ) -> bool:
-    """Stores `record` as `row`, given the record of the row before. False if it does not fit."""
+    """Stores `record` as `row`, or returns False if it does not fit.
+
+    `previous` is the record of the row before.
+    """
     if row == table_rows:
         return False
     start = _data_start(block, table_rows, row)
@@ -152,7 +156,7 @@ def prefetch_headers(block: Array, first: int, end: int) -> None:
 
 @inline
 def prefetch_changes(block: Array, table_rows: int, first: int, end: int) -> Array:
-    """In a large ring, none of these rows is in a cache. Gives the raw row that they also need."""
+    """Prefetches these rows' data, and returns the raw row that decoding them also needs."""
     key = _key_of(block, first)
     _prefetch_words(block, _data_start(block, table_rows, key), block[end - 1] & 0xFFFFFFFF)
     return _data_of(block, table_rows, _parent_of(block, key))
@@ -171,7 +175,8 @@ def _decode_row(block: Array, table_rows: int, row: int, out: Array) -> None:
 def decode_and_prefetch(
     block: Array, table_rows: int, first: int, out: Array, ahead: Array
 ) -> None:
-    """Asks for a share of `ahead` with each row. Asking for it all at once would stall."""
+    """Decodes as `decode_rows` does, and prefetches a part of `ahead` with each row. Prefetching
+    all of it at once would stall the processor."""
     for i in range(len(out)):
         _prefetch_words(ahead, len(ahead) * i // len(out), len(ahead) * (i + 1) // len(out))
         row = first + i
@@ -184,5 +189,5 @@ def decode_and_prefetch(
 
 @kernel(ReadOnlyInts, Int, Int, Ints2)
 def decode_rows(block: Array, table_rows: int, first: int, out: Array) -> None:
-    """Fills `out` [rows, words] with the rows from `first` on."""
+    """Decodes consecutive rows, starting at `first`, into `out` [rows, words]."""
     decode_and_prefetch(block, table_rows, first, out, block[:0])

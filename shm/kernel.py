@@ -1,4 +1,4 @@
-"""Compiling with numba: at import, so that forked processes share the code, and cached on disk."""
+"""Compiles numba kernels at import, so that forked processes share them, and caches them."""
 
 import contextlib
 import os
@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
-import numpy.ma  # noqa: F401 (or numba imports it at its first call, in every forked process)
+import numpy.ma  # noqa: F401 (otherwise numba imports it again in every forked process)
 from llvmlite import ir
 from numba.extending import intrinsic
 
@@ -40,7 +40,7 @@ def kernel(*argument_types: Any) -> Callable[[Function], Function]:
     def compile_now(function: Function) -> Function:
         function.__qualname__ += f"_{_SOURCES}"
         compiled = numba.njit(function)
-        # With no writable folder or a full disk, a slower start is better than none.
+        # If the cache cannot be written, the kernel is compiled at each start.
         with contextlib.suppress(RuntimeError, OSError):
             _enable_caching(compiled, function)
             _remove_damaged(Path(compiled.stats.cache_path), function)
@@ -57,14 +57,17 @@ def kernel(*argument_types: Any) -> Callable[[Function], Function]:
 
 
 def _enable_caching(compiled: Any, function: Callable[..., Any]) -> None:
-    """numba only reads a cache that it can also write: beside the source, or else in the home
-    folder. A read-only install may have neither, and may have come with its kernels compiled."""
+    """Enables numba's cache, in a temporary folder if need be.
+
+    numba reads only a cache that it can also write: beside the source, or in the home folder. A
+    read-only install may have neither, even though it came with compiled kernels.
+    """
     try:
         compiled.enable_caching()
     except RuntimeError:
         folder = Path(tempfile.gettempdir(), f"ringrl-kernels-{os.getuid()}")
         folder.mkdir(mode=0o700, exist_ok=True)
-        if folder.lstat().st_uid != os.getuid():  # a cache is code, so it must be nobody else's
+        if folder.lstat().st_uid != os.getuid():  # another user could plant code in the cache
             raise
         vars(numba.config)["CACHE_DIR"] = str(folder)
         compiled.enable_caching()
@@ -73,24 +76,24 @@ def _enable_caching(compiled: Any, function: Callable[..., Any]) -> None:
 def _copy_installed(cache: Path, function: Callable[..., Any]) -> None:
     installed = Path(function.__code__.co_filename).with_name("__pycache__")
     for file in _files_of(installed, function):
-        if not (copy := cache / file.name).exists() and _is_whole(data := file.read_bytes()):
+        if not (copy := cache / file.name).exists() and _is_intact(data := file.read_bytes()):
             write_atomically(copy, data, durable=False)
 
 
 def _remove_damaged(cache: Path, function: Callable[..., Any]) -> None:
-    """numba loads its files unchecked: a cut one raises, and a changed one runs wrong code."""
+    """Deletes damaged cache files. numba does not check them, and would fail or run wrong code."""
     for file in _files_of(cache, function):
-        with contextlib.suppress(FileNotFoundError):  # another process was quicker
-            if not _is_whole(file.read_bytes()):
+        with contextlib.suppress(FileNotFoundError):  # another process deleted it first
+            if not _is_intact(file.read_bytes()):
                 file.unlink()
 
 
 def _add_checksums(cache: Path, function: Callable[..., Any]) -> None:
-    """Signs the files that numba has just written. They are pickles, whose reader ignores
-    whatever follows their end."""
+    """Appends a checksum to each file that numba has just written. The files are pickles, whose
+    reader ignores trailing bytes."""
     for file in _files_of(cache, function):
         with file.open("r+b") as opened:
-            if not _is_whole(data := opened.read()):
+            if not _is_intact(data := opened.read()):
                 opened.write(_checksum(data))
 
 
@@ -98,7 +101,7 @@ def _files_of(folder: Path, function: Callable[..., Any]) -> Iterator[Path]:
     return folder.glob(f"*.{function.__qualname__}-*.nb[ic]")
 
 
-def _is_whole(data: bytes) -> bool:
+def _is_intact(data: bytes) -> bool:
     content, checksum = data[:-_CHECKSUM_BYTES], data[-_CHECKSUM_BYTES:]
     return bool(content) and checksum == _checksum(content)
 
@@ -109,7 +112,7 @@ def _checksum(content: bytes) -> bytes:
 
 @intrinsic  # type: ignore[untyped-decorator]
 def prefetch(_: Any, array: Any, index: Any) -> Any:
-    """Asks for `array[index]` in the second-level cache, and does not wait. Any index is safe."""
+    """Prefetches `array[index]` into the L2 cache. An index out of range is safe."""
 
     def build(context: Any, builder: Any, signature: Any, values: Any) -> None:
         data = context.make_array(array)(context, builder, values[0]).data
@@ -123,5 +126,5 @@ def prefetch(_: Any, array: Any, index: Any) -> Any:
 
 
 def inline(function: Function) -> Function:
-    """A helper that only kernels call."""
+    """Marks a function that only kernels call, and that numba inlines into them."""
     return cast(Function, numba.njit(inline="always")(function))

@@ -1,8 +1,8 @@
-"""Where everything lies in the ring's memory.
+"""The layout of the ring's memory.
 
     | counters | ledger | priorities | their sums | block 0 | block 1 | ...
 
-The learner alone writes all that comes before the blocks; actors alone write the blocks.
+Only the learner writes the tables before the blocks, and only actors write the blocks.
 """
 
 from dataclasses import dataclass
@@ -18,25 +18,25 @@ from ringrl.shm.memory import PAGE_BYTES, map_bytes, round_up
 WORD_BYTES = 8
 MOST_ROWS_PER_BLOCK = 2**16
 FANOUT = 16
-"""Children of a node in the tree of priorities: sixteen float32 leaves are one cache line."""
+"""The children per node of the sum tree. Sixteen float32 leaves fill one cache line."""
 
 LEASES_PER_STREAM = 2
-"""The block being written, and a spare, so that no actor waits for a lease."""
+"""A stream holds the block that it writes and a spare, so that no actor waits for a lease."""
 
 FREE, LEASED, CLOSED = 0, 1, 2
 
 COUNTERS = np.dtype(
     [
-        ("is_restored", "i8"),  # the first learner has loaded what there was to load
-        ("is_sealed", "i8"),  # the run is over: nothing may be leased again
+        ("is_restored", "i8"),  # the first learner has loaded any saved replay or data set
+        ("is_sealed", "i8"),  # the run is over, so no block may be leased again
         ("next_order", "i8"),
         ("max_priority", "f8"),
-        ("step_offset", "i8"),  # the run's steps, less those in the ledger's `steps`
-        ("first_recorded_stream", "i8"),  # above those that a resumed run's recording has
+        ("step_offset", "i8"),  # the run's steps minus the sum of the ledger's `steps`
+        ("first_recorded_stream", "i8"),  # the first stream id that the recording has not used
         ("updates", "i8"),
-        ("earlier_updates", "i8"),  # the most that any earlier learner reached
+        ("earlier_updates", "i8"),  # the highest update count that an earlier learner reached
         ("next_model_s", "f8"),  # when the next checkpoint is due, by the monotonic clock
-        ("next_replay_s", "f8"),  # and from when on it includes the replay
+        ("next_replay_s", "f8"),  # the time from which a checkpoint includes the replay
     ]
 )
 LEDGER_ENTRY = np.dtype(
@@ -44,20 +44,20 @@ LEDGER_ENTRY = np.dtype(
         ("state", "i8"),
         ("generation", "i8"),  # how often the block has been leased
         ("owner", "i8"),  # the epoch of the actor that has or had the lease
-        ("stream", "i8"),  # which of that actor's environments
+        ("stream", "i8"),  # the index of the stream within that actor
         ("serial", "i8"),  # how many blocks that actor opened before this one
-        ("order", "i8"),  # the lowest is evicted first
-        ("rows", "i8"),  # committed
+        ("order", "i8"),  # the block with the lowest order is evicted first
+        ("rows", "i8"),  # the committed rows
         ("frontier", "i8"),  # the starts before this row can be sampled
-        ("transitions", "i8"),  # how many those are
-        ("steps", "i8"),  # committed, in all of the block's generations
-        ("earlier_steps", "i8"),  # in those before this one
+        ("transitions", "i8"),  # the transitions before the frontier
+        ("steps", "i8"),  # the committed steps, over all of the block's generations
+        ("earlier_steps", "i8"),  # the part of `steps` from earlier generations
     ]
 )
 
 
 def record_dtype(env: EnvSpec, replay: ReplaySpec) -> np.dtype[np.void]:
-    """One row's values, padded to whole words. The codec sees only the words."""
+    """Returns the dtype of one row, padded to whole words. The codec sees only the words."""
     columns: dict[str, np.dtype[Any]] = {
         "observation": env.observation.stored,
         "action": env.policy_action.stored,
@@ -73,12 +73,12 @@ def record_dtype(env: EnvSpec, replay: ReplaySpec) -> np.dtype[np.void]:
 
 
 def as_words(records: Array) -> Array:
-    """[...] records -> [..., words], as a view."""
+    """Views records of any shape [...] as words [..., words]."""
     return records[..., None].view(np.int64)
 
 
 def tree_levels(slots: int) -> list[int]:
-    """The padded length of each level of the tree of priorities, from the leaves up."""
+    """Returns the padded length of each level of the sum tree, from the leaves up."""
     levels = [round_up(slots, FANOUT)]
     while levels[-1] > FANOUT:
         levels.append(round_up(levels[-1] // FANOUT, FANOUT))
@@ -92,7 +92,7 @@ class RingViews:
     priorities: Array
     priority_sums: Array
     blocks: Array
-    """[blocks, words], read-only."""
+    """A read-only array of [blocks, words]."""
     mappings: tuple[Array, Array]
 
 
@@ -120,7 +120,7 @@ class RingLayout:
         return self.shape.offset + self._tables_bytes + block * self.shape.block_bytes
 
     def map(self, fd: int) -> RingViews:
-        """The whole ring, as the learner sees it."""
+        """Maps the whole ring for the learner, with writable tables and read-only blocks."""
         tables = map_bytes(fd, self.shape.offset, self._tables_bytes, writable=True)
         counters, ledger, priorities, sums = (
             tables[start:end].view(dtype) for start, end, dtype in self._tables

@@ -1,15 +1,16 @@
-"""Rows on their way across a network, encoded as in the ring.
+"""Packets, which carry rows across a network with the ring's compression.
 
-A packet is 64-bit little-endian words: each row's header, then its data.
+A packet is a sequence of 64-bit little-endian words: each row's header, then its data.
 
-    header:  bits 0-31 the data's words | 32-47 the stream | 48-55 the flags
+    header:  bits 0-31 the data's length in words | 32-47 the stream | 48-55 the flags
 
-Data of a whole row's length is raw. Any less is the codec's changes to that stream's row before,
-which may have come in an earlier packet. So packets are read in order, with none missing.
+Data as long as a whole row is raw. Shorter data is the codec's changes to the stream's previous
+row, which may have come in an earlier packet. Packets must therefore be read in order, with none
+missing.
 
 Invariants:
 1. `find_fault` reads nothing outside the packet, whatever it holds, and writes only `is_open`.
-2. `unpack` is given only packets in which that found no fault.
+2. `unpack` is given only packets in which `find_fault` found no fault.
 """
 
 import numpy as np
@@ -51,7 +52,7 @@ def most_bytes(record_bytes: int, streams: int) -> int:
 
 
 class PacketWriter:
-    """Takes rows as a RingWriter does."""
+    """Collects rows into a packet, with the same interface as a RingWriter."""
 
     def __init__(self, record: np.dtype[np.void], streams: int) -> None:
         self.record = record
@@ -101,8 +102,8 @@ def _read_header(header: int) -> tuple[int, int, int]:
 
 @kernel(ReadOnlyInts, Int, Int, Bools)
 def find_fault(packet: Array, words: int, row_limit: int, is_open: Array) -> tuple[int, int]:
-    """An index into FAULTS, and the number of rows. `is_open` follows whether each stream is
-    inside an episode."""
+    """Validates a packet. Returns an index into FAULTS, which is 0 if it is valid, and its number
+    of rows. `is_open` tracks whether each stream is inside an episode."""
     at = rows = 0
     while at < len(packet):
         size, stream, flags = _read_header(packet[at])
@@ -130,7 +131,7 @@ def find_fault(packet: Array, words: int, row_limit: int, is_open: Array) -> tup
 
 @kernel(ReadOnlyInts, Ints2, Ints2, Ints, Ints)
 def unpack(packet: Array, previous: Array, records: Array, streams: Array, flags: Array) -> None:
-    """Fills one entry of the last three for each row."""
+    """Decodes each row of the packet into `records`, `streams` and `flags`."""
     at = 0
     for row in range(len(records)):
         size, streams[row], flags[row] = _read_header(packet[at])

@@ -1,4 +1,4 @@
-"""A tree of sums over the ring's slots, for drawing each in proportion to its priority.
+"""A sum tree over the ring's slots, which draws each slot in proportion to its priority.
 
 Invariants:
 1. A slot's priority is above 0 exactly when it is a start that can be sampled.
@@ -17,7 +17,7 @@ from ringrl.shm.layout import FANOUT, tree_levels
 class PriorityTree:
     def __init__(self, leaves: Array, sums: Array) -> None:
         self.leaves = leaves
-        """After writing to a range of these, `refresh` it."""
+        """Each slot's priority. After writing to a range of leaves, call `refresh` for it."""
         self._sums = sums
         self._level_starts = np.cumsum([0, *tree_levels(len(leaves))[1:-1]])
 
@@ -32,7 +32,7 @@ class PriorityTree:
         _update(self.leaves, self._sums, self._level_starts, slots, priorities)
 
     def find(self, points: Array, slots: Array) -> None:
-        """With the priorities laid end to end, puts the slot under each point in `slots`."""
+        """Fills `slots` with the slot in whose interval of cumulative priority each point lies."""
         _find(self.leaves, self._sums, self._level_starts, points.copy(), slots)
 
 
@@ -46,12 +46,14 @@ def _sum_of_children(level: Array, parent: int) -> float:
 
 @inline
 def _child_under(level: Array, parent: int, point: float, before: Array) -> tuple[int, float]:
-    """The child that holds `point`, and the point within it. Never an empty one: a point that
-    rounding has pushed past the end goes to the last child that is not. `before` is room for
-    the sum before each child."""
+    """Returns the child that holds `point`, and the point's offset within that child.
+
+    The child is never empty: a point that rounding has pushed past the end goes to the last child
+    with a priority. `before` is scratch space for the prefix sums.
+    """
     first = chosen = parent * FANOUT
     total = 0.0
-    for i in range(FANOUT - 1):  # with no branch, which would be a coin toss
+    for i in range(FANOUT - 1):  # a branch here would often be mispredicted
         total += level[np.uint64(first + i)]
         before[i + 1] = total
         chosen += total <= point
@@ -86,7 +88,7 @@ def _update(
 
 @kernel(Floats32, Floats64, Ints, Floats64, Ints)
 def _find(leaves: Array, sums: Array, level_starts: Array, within: Array, slots: Array) -> None:
-    # Level by level, so that the whole batch's cache misses overlap.
+    # The whole batch descends one level at a time, so that its cache misses overlap.
     slots[:], before = 0, np.zeros(FANOUT)
     for level in range(len(level_starts) - 2, -1, -1):
         nodes = sums[level_starts[level] :]

@@ -1,14 +1,14 @@
-"""A learner's latest whole state, in memory that its supervisor holds for its successor.
+"""The learner's latest full state, in memory that the supervisor keeps for the next learner.
 
     | offset, size | one snapshot ... | another ... |
 
 Invariants:
-1. There is one writer at a time, and nobody reads until it has died.
-2. The header names the one snapshot that is whole. A new one is written where it does not overlap
-   that one, and the header is changed last, in one system call.
+1. There is one writer at a time, and nobody reads until that writer has died.
+2. The header points at the one complete snapshot. A new snapshot is written where it does not
+   overlap that one, and the header is changed last, in one system call.
 
-So a writer that is killed at any point leaves the snapshot before. The memory is never mapped, so
-a stray write of a failing process cannot reach it.
+A writer that is killed at any point therefore leaves the previous snapshot intact. The memory is
+never mapped, so a stray write of a failing process cannot reach it.
 """
 
 import os
@@ -23,7 +23,7 @@ _FIRST_OFFSET = PAGE_BYTES
 
 
 def snapshot_memory_bytes(snapshot_bytes: int) -> int:
-    """The memory in which snapshots of this size can follow each other."""
+    """Returns the memory that is needed to alternate between two snapshots of this size."""
     return 2 * (_FIRST_OFFSET + round_up(snapshot_bytes, PAGE_BYTES))
 
 
@@ -38,18 +38,19 @@ class SnapshotMemory:
     @property
     def is_empty(self) -> bool:
         """Whether there is nothing to read. A hidden snapshot does not count."""
-        return self._whole()[1] <= 0
+        return self._current()[1] <= 0
 
     @property
     def is_hidden(self) -> bool:
-        return self._whole()[1] < 0
+        return self._current()[1] < 0
 
     def growth_for(self, size: int) -> int:
-        """The bytes by which writing a snapshot of this size would grow the memory."""
+        """Returns the bytes by which writing a snapshot of this size would grow the memory."""
         return max(self._place_for(size) + size - self.reserved_bytes, 0)
 
     def write(self, size: int, pieces: Iterable[bytes | Array]) -> None:
-        """`pieces` are flat, and have `size` bytes together. If they raise, nothing changes."""
+        """Writes a snapshot from flat `pieces` of `size` bytes in all. If iterating over them
+        raises, the previous snapshot stays current."""
         offset = end = self._place_for(size)
         for piece in pieces:
             left = memoryview(piece)  # type: ignore[arg-type]
@@ -61,8 +62,8 @@ class SnapshotMemory:
         os.pwrite(self._fd, _HEADER.pack(offset, end - offset), 0)
 
     def read_into(self, target: bytearray | Array, start: int) -> None:
-        """Fills a flat target with the whole snapshot's bytes from `start` on."""
-        offset, size = self._whole()
+        """Fills the flat `target` with the current snapshot's bytes, from `start` on."""
+        offset, size = self._current()
         left = memoryview(target)  # type: ignore[arg-type]
         if start + left.nbytes > size:
             raise ValueError(f"the snapshot has only {size} bytes")
@@ -71,18 +72,19 @@ class SnapshotMemory:
             left, start = left[read:], start + read
 
     def set_hidden(self, is_hidden: bool) -> None:
-        """A hidden snapshot, whose size is negative, stays whole until a newer one replaces it."""
-        offset, size = self._whole()
+        """Hides the snapshot from readers by negating its size, or shows it again. A hidden
+        snapshot stays intact until a newer one replaces it."""
+        offset, size = self._current()
         os.pwrite(self._fd, _HEADER.pack(offset, -abs(size) if is_hidden else abs(size)), 0)
 
     def clear(self) -> None:
         os.pwrite(self._fd, _HEADER.pack(0, 0), 0)
 
-    def _whole(self) -> tuple[int, int]:
+    def _current(self) -> tuple[int, int]:
         return _HEADER.unpack(os.pread(self._fd, _HEADER.size, 0))
 
     def _place_for(self, size: int) -> int:
-        offset, whole_size = self._whole()
-        if not whole_size or _FIRST_OFFSET + size <= offset:
+        offset, current_size = self._current()
+        if not current_size or _FIRST_OFFSET + size <= offset:
             return _FIRST_OFFSET
-        return max(offset + abs(whole_size), self.reserved_bytes // 2)
+        return max(offset + abs(current_size), self.reserved_bytes // 2)

@@ -1,12 +1,13 @@
-"""The acting network's weights, from the learner to the actors, through two shared slots.
+"""Passes the acting network's weights from the learner to the actors, through two shared slots.
 
 Invariants:
-1. One writer. Version n goes to slot n % 2, so the newest whole version is never written over.
+1. There is one writer. Version n goes to slot n % 2, so the newest complete version is never
+   overwritten.
 2. A slot's checksum covers its version and its weights.
-3. A reader checks its own copy, and uses nothing that fails.
+3. A reader verifies its own copy of a slot, and discards the copy if the checksum is wrong.
 
-So nobody acts on torn weights, whatever the order in which the writes become visible, and nobody
-waits: a reader that was overtaken tries again later.
+No actor therefore uses torn weights, in whatever order the writes become visible. Nobody waits: a
+reader that the writer has overtaken tries again later.
 """
 
 import zlib
@@ -35,8 +36,11 @@ class _Slot:
             offset += round_up(spec.nbytes, _ALIGNMENT)
 
     def checksum(self) -> int:
-        """Of the header, and of the sums of the weights' rows and columns. A torn copy passes only
-        if its errors cancel in every one of both, and this is ten times as quick as one CRC."""
+        """Returns a CRC of the header and of the row and column sums of the weights' words.
+
+        A torn copy passes only if its errors cancel in every row and every column. Summing first
+        is ten times as fast as a CRC of all the weights.
+        """
         crc = zlib.crc32(self.header[_VERSION:].data)
         for axis in (0, 1):
             crc = zlib.crc32(self._table.sum(axis).data, crc)
@@ -61,7 +65,7 @@ class WeightsWriter:
     def __init__(self, fd: int, specs: Mapping[str, ArraySpec]) -> None:
         self._slots = _map_slots(fd, specs, writable=True)
         self.version = max(int(slot.header[_VERSION]) for slot in self._slots)
-        """0 until something is published."""
+        """The newest published version, or 0 if there is none."""
 
     def publish(self, arrays: Mapping[str, Array], env_steps: int, updates: int = 0) -> None:
         slot = self._slots[(self.version + 1) % 2]
@@ -75,7 +79,7 @@ class WeightsWriter:
         self._finish(slot, env_steps, updates)
 
     def publish_bytes(self, data: bytes) -> None:
-        """Takes what `WeightsReader.as_bytes` gave, on another machine."""
+        """Publishes the bytes that `WeightsReader.as_bytes` returned on another machine."""
         slot, memory = self._slots[(self.version + 1) % 2], np.frombuffer(data, np.uint8)
         slot.memory[_ALIGNMENT:] = memory[_ALIGNMENT:]
         header = memory[:_ALIGNMENT].view(np.int64)
@@ -91,18 +95,21 @@ class WeightsWriter:
 class WeightsReader:
     def __init__(self, fd: int, specs: Mapping[str, ArraySpec]) -> None:
         self._slots = _map_slots(fd, specs, writable=False)
-        self._headers = [slot.header.data for slot in self._slots]  # quicker to index than arrays
+        self._headers = [slot.header.data for slot in self._slots]  # faster to index than arrays
         self._copy = _Slot(np.zeros(_slot_bytes(specs), np.uint8), specs)
         self.version = 0
         self.env_steps = self.updates = 0
-        """How far the weights of that version were trained."""
+        """The steps and the updates for which the weights of `version` were trained."""
 
     def as_bytes(self) -> bytes:
-        """What `read_newer` has just given."""
+        """Returns the weights that `read_newer` has just read, with their header."""
         return self._copy.memory.tobytes()
 
     def read_newer(self) -> dict[str, Array] | None:
-        """Whole weights newer than the last that were read, if any. Valid until the next call."""
+        """Returns weights that are newer than the last ones read, or None if there are none.
+
+        The arrays are valid until the next call.
+        """
         slots, (one, other) = self._slots, self._headers
         if one[_VERSION] <= self.version >= other[_VERSION]:
             return None

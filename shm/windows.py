@@ -1,9 +1,9 @@
-"""Which rows of a block are starts, and the gather that reads their windows.
+"""Finds the rows of a block at which windows start, and gathers those windows into a batch.
 
-A start is a row from which a step was taken. Its window is complete once `lookahead` rows follow
-it or its episode has ended, and it belongs to the one block in which that first happens. So each
-transition is in exactly one block, and a final observation is never a start. With a stride, only
-some of the transitions are starts.
+A start is a row from which a step was taken, so a final observation is never a start. A start's
+window is complete once `lookahead` rows follow it or its episode has ended. The start belongs to
+the block in which that first happens, so each transition is in exactly one block. With a stride,
+only some of the transitions are starts.
 """
 
 from ringrl.core.spaces import Array
@@ -38,7 +38,7 @@ SPAN_WORDS = 4
 
 @kernel(ReadOnlyInts, Int, Int)
 def frontier_of(block: Array, rows: int, lookahead: int) -> int:
-    """The first row whose window is not complete yet."""
+    """Returns the first row whose window is not yet complete."""
     frontier = rows
     while frontier > max(rows - lookahead, 0) and not flags_of(block, frontier - 1) & ENDED:
         frontier -= 1
@@ -47,7 +47,7 @@ def frontier_of(block: Array, rows: int, lookahead: int) -> int:
 
 @kernel(ReadOnlyInts, Int, Int)
 def oldest_row_of(block: Array, start: int, history: int) -> int:
-    """Where a start's history begins: never before its episode does."""
+    """Returns the first row of a start's history, which never reaches back before its episode."""
     row = start
     while row > start - history + 1 and not flags_of(block, row) & FIRST:
         row -= 1
@@ -56,7 +56,7 @@ def oldest_row_of(block: Array, start: int, history: int) -> int:
 
 @kernel(ReadOnlyInts, Int, Int)
 def count_steps(block: Array, first: int, end: int) -> int:
-    """The environment steps that these rows add to their stream."""
+    """Counts the environment steps that these rows add to their stream."""
     steps = 0
     for row in range(first, end):
         steps += not flags_of(block, row) & (FIRST | COPIED)
@@ -101,8 +101,11 @@ def gather(
     steps: Array,
     terminated: Array,
 ) -> None:
-    """Decodes each slot's window into `windows` [B, history + lookahead, words], with zeros
-    outside its episode. `steps` and `terminated` say how the lookahead ended."""
+    """Decodes each slot's window into `windows` [B, history + lookahead, words].
+
+    Rows outside the start's episode are zeros. `steps` receives the length of each lookahead, and
+    `terminated` whether it ended in a terminal state.
+    """
     lookahead = windows.shape[1] - history
     for slot in slots:
         index, start = divmod(slot, rows_per_block)
@@ -135,8 +138,11 @@ def locate(
     steps: Array,
     terminated: Array,
 ) -> None:
-    """`gather`, with the decoding left to codec.cu. A span is a block, its oldest row that the
-    window has, and where in the window its rows begin and end."""
+    """Does what `gather` does, but leaves the decoding to codec.cu.
+
+    Each row of `spans` receives a window's block, its oldest row in that block, and the positions
+    in the window at which its rows begin and end.
+    """
     for slot in slots:
         index, start = divmod(slot, rows_per_block)
         prefetch_headers(blocks[index], start - history, start + lookahead)

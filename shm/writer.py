@@ -1,11 +1,11 @@
-"""An actor's side of the ring: appending its streams' rows to leased blocks.
+"""An actor's side of the ring: it appends its streams' rows to leased blocks.
 
 Invariants:
-1. A leased block has one writer, which only appends, and never touches it again once closed.
-2. A new block opens with a copy of the rows that unfinished windows need from the one before.
-3. `progress` reports a closed block together with its successor, so a window is in one of them.
+1. A leased block has one writer, which only appends, and never touches the block once it is closed.
+2. A new block begins with a copy of the rows that unfinished windows need from the previous block.
+3. `progress` reports a closed block together with its successor, so every window is in one of them.
 
-So a writer killed at any point leaves only bytes that nobody reads.
+A writer that is killed at any point therefore leaves only bytes that nobody reads.
 """
 
 from collections import deque
@@ -31,7 +31,7 @@ from ringrl.shm.memory import BlockMappings
 from ringrl.shm.windows import frontier_of, oldest_row_of
 
 ROWS_PER_STEP = 2
-"""The most that one step adds to a stream: a final observation and the next episode's first."""
+"""The most rows that one step adds to a stream: a final observation and the next first one."""
 
 
 class RingWriter:
@@ -56,13 +56,13 @@ class RingWriter:
         self._rows = np.full(streams, self._table_rows)
 
         self._open: dict[int, tuple[Lease, int]] = {}
-        """Each stream's lease, and its serial."""
+        """Each stream's open block, as its lease and its serial number."""
         self._opened = 0
         self._spare: deque[Lease] = deque()
         self._closed: list[BlockRows] = []
         self._held: set[Lease] = set()
         self._has_used_spare = False
-        """Since the last `progress`."""
+        """Whether a spare block has been opened since the last call of `progress`."""
 
     @property
     def needs_leases(self) -> bool:
@@ -71,14 +71,14 @@ class RingWriter:
         )
 
     def hold(self, leases: Sequence[Lease]) -> None:
-        """Takes the learner's list of all that is leased to this writer. New blocks become
-        spares; a closed block that is no longer listed has been committed."""
+        """Takes the learner's full list of this writer's leases. New blocks become spares. A closed
+        block that is no longer listed has been committed, and is forgotten."""
         self._spare.extend(lease for lease in leases if lease not in self._held)
         self._held = set(leases)
         self._closed = [closed for closed in self._closed if closed[:2] in self._held]
 
     def steps_that_fit(self) -> int:
-        """So many more steps of every stream are sure to."""
+        """Returns the number of steps that every stream can write without a new lease."""
         if len(self._spare) >= len(self._rows):
             return self._steps_per_block
         blocks, record_words = self._mappings.words, self._previous.shape[1]
@@ -106,7 +106,8 @@ class RingWriter:
             self._has_used_spare = True
 
     def progress(self) -> list[BlockRows]:
-        """All that the learner may not have committed yet. Sending it twice does no harm."""
+        """Returns the row counts that the learner may not have committed yet. Sending them twice
+        does no harm."""
         self._has_used_spare = False
         return self._closed + [self._progress_of(stream, closed=False) for stream in self._open]
 
@@ -121,7 +122,7 @@ class RingWriter:
         if stream in self._open:
             self._closed.append(self._progress_of(stream, closed=True))
             flags = self._read_unfinished(block, int(self._rows[stream]))
-        self._mappings.show(stream, self._layout.block_offset(lease.block))
+        self._mappings.map_block(stream, self._layout.block_offset(lease.block))
         for row, row_flags in enumerate(flags.tolist()):
             record, previous = self._unfinished[row], self._unfinished[row - 1]
             append_row(block, self._table_rows, row, record, previous, row_flags)
@@ -130,7 +131,7 @@ class RingWriter:
         self._rows[stream] = len(flags)
 
     def _read_unfinished(self, block: Array, rows: int) -> Array:
-        """Decodes the rows that incomplete windows need, and gives the flags for their copies."""
+        """Decodes the rows that unfinished windows need, and returns the flags for their copies."""
         frontier = frontier_of(block, rows, self._replay.lookahead)
         oldest = oldest_row_of(block, frontier, self._replay.past) if frontier < rows else rows
         decode_rows(block, self._table_rows, oldest, self._unfinished[: rows - oldest])
@@ -156,8 +157,8 @@ def _append_in_order(
     streams: Array,
     first: int,
 ) -> int:
-    """Appends the records from `first` on while they fit, and gives the index of the next."""
-    # Each stream's end has left the caches since the last step. Asked for together, they overlap.
+    """Appends the records from `first` on while they fit, and returns the index of the next."""
+    # Each stream's end has left the caches since the last step. Prefetching overlaps the misses.
     soon = streams[first : first + len(rows)]
     for s in soon:
         prefetch(blocks[s], rows[s])
@@ -177,7 +178,7 @@ def _append_in_order(
 
 @kernel(Ints2, Int, Ints, Int, Int)
 def _steps_left(blocks: Array, table_rows: int, rows: Array, record_words: int, spares: int) -> int:
-    """Of raw rows, in the fullest block that no spare can follow."""
+    """Returns the steps that fit uncompressed in the fullest block that no spare can follow."""
     left = table_rows - rows
     for i in np.flatnonzero(left):
         free_words = blocks.shape[1] - words_used(blocks[i], table_rows, rows[i])

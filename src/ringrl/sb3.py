@@ -38,12 +38,16 @@ except ImportError:
             options.update(n_steps=n_steps, gamma=0.99 if gamma is None else gamma)
             return buffers.NStepReplayBuffer(size, space, *args, **options)
 """
-"""What a saved model runs as it is loaded. It is source, since bytecode suits only one Python."""
+"""The code that runs when a saved model is loaded. It is source, as bytecode suits one Python only.
+"""
 
 
 class _LoadsWithoutRingrl(ABCMeta):
-    """`model.save` pickles the buffer's class. By name, the model would load only where ringrl is
-    installed. So the class is pickled as code that finds it, or else SB3's own buffer."""
+    """Lets a saved model load where ringrl is not installed.
+
+    `model.save` pickles the buffer's class, and a class that is pickled by name needs its module.
+    This metaclass pickles it as code that imports it, and falls back on SB3's own buffer.
+    """
 
     def _reduce(cls) -> Any:
         if cls is not ReplayBuffer:
@@ -78,7 +82,7 @@ class ReplayBuffer(buffers.ReplayBuffer, metaclass=_LoadsWithoutRingrl):  # type
         n_steps: int = 1,
         gamma: float | None = None,
     ) -> None:
-        """`optimize_memory_usage` changes nothing: no observation is stored twice anyway."""
+        """`optimize_memory_usage` has no effect, since no observation is stored twice."""
         if n_steps < 1:
             raise RefusedError(f"n_steps must be 1 or more, got {n_steps}.")
         if n_steps > 1 and gamma is None:
@@ -100,7 +104,7 @@ class ReplayBuffer(buffers.ReplayBuffer, metaclass=_LoadsWithoutRingrl):  # type
 
     @property
     def nbytes(self) -> int:
-        """The memory that it holds. This grows until it is full."""
+        """The buffer's memory in bytes. It grows until the buffer is full."""
         tables: list[Array] = [self.actions, self.rewards, self.dones, self.timeouts]
         return self._log.nbytes + sum(table.nbytes for table in tables)
 
@@ -131,7 +135,7 @@ class ReplayBuffer(buffers.ReplayBuffer, metaclass=_LoadsWithoutRingrl):  # type
         return type_aliases.DictReplayBufferSamples(*samples) if is_dict else samples
 
     def to_torch(self, array: Any, copy: bool = False) -> Any:
-        """What is sampled is in new memory already, so by default it is not copied again."""
+        """Converts to tensors. Samples are already new arrays, so by default it makes no copy."""
         convert = torch.tensor if copy else torch.as_tensor
         return map_parts(lambda part: convert(part, device=self.device), array)
 
@@ -145,13 +149,15 @@ class ReplayBuffer(buffers.ReplayBuffer, metaclass=_LoadsWithoutRingrl):  # type
         )
 
     def _steps_to_here(self) -> int:
-        """The fewest steps that would leave `pos` and `full` as the log has them."""
+        """Returns the value of `pos + buffer_size * full` that matches the log's contents."""
         added, size = self._log.added, self._log.steps
         return added % size + size * (added >= size)
 
     def _follow_position(self) -> None:
-        """A script may set `pos` and `full`, to clear the buffer or to take steps back. The log
-        only appends, so a new one is given the rows that still count, in their new order."""
+        """Rebuilds the log after a script has set `pos` or `full` to clear or rewind the buffer.
+
+        The log can only append, so a new log is filled with the remaining rows, in their new order.
+        """
         old = self._log
         self._begin_log()
         for step in range(self.pos + self.buffer_size * self.full):
@@ -168,8 +174,8 @@ class ReplayBuffer(buffers.ReplayBuffer, metaclass=_LoadsWithoutRingrl):  # type
         if self.size() > self._log.added or not 0 <= self.pos < self.buffer_size:
             raise RefusedError(
                 f"The buffer's pos is {self.pos} and full is {self.full}, but it holds "
-                f"{min(self._log.added, self.buffer_size)} of {self.buffer_size} steps. They can "
-                "be set back, but only add() moves them on."
+                f"{min(self._log.added, self.buffer_size)} of {self.buffer_size} steps. You can "
+                "set pos and full back, but only add() can advance them."
             )
 
 
@@ -179,7 +185,7 @@ def _is_compressed(array: Any) -> bool:
 
 
 def _stored_space(space: spaces.Space[Any]) -> Space:
-    """In SB3's shapes, where a Discrete has one axis."""
+    """Converts a space to the shapes that SB3 stores, in which a Discrete has one axis."""
     if isinstance(space, spaces.Dict):
         parts = {key: _stored_space(part) for key, part in space.spaces.items()}
         return Space((), "", "Dict", parts=parts)
@@ -187,7 +193,7 @@ def _stored_space(space: spaces.Space[Any]) -> Space:
 
 
 class _Part:
-    """Reads as SB3's array of [buffer_size, n_envs, ...] does. It cannot be written to."""
+    """A read-only stand-in for SB3's array of [buffer_size, n_envs, ...]."""
 
     def __init__(self, log: ObservationLog, path: PartPath, is_next: bool) -> None:
         self._read = partial(log.read_part, path, is_next=is_next)
@@ -204,7 +210,7 @@ class _Part:
         ):
             raise IndexError("Index compressed observations by position and environment only.")
         values = self._read(index[:2])
-        # numpy would give a view here, and what is written to this copy would be lost.
+        # Where numpy would give a view, the copy is read-only, since a write to it would be lost.
         values.flags.writeable = not all(isinstance(axis, slice | Integral) for axis in index)
         return values
 
@@ -213,8 +219,8 @@ class _Part:
 
 
 class _Parts(dict[str, _Part]):
-    """SB3's dict of arrays. Any index but a key goes to each part, so that its code for one array
-    samples a Dict too."""
+    """A stand-in for SB3's dict of arrays. An index that is not a key is applied to every part, so
+    SB3's code for sampling one array also samples a Dict."""
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, str):

@@ -1,4 +1,4 @@
-"""`ringrl.ReplayBuffer`, held to a plain list of what was added."""
+"""`ringrl.ReplayBuffer`, compared with a plain list of what was added."""
 
 import pickle
 import re
@@ -95,7 +95,7 @@ def test_each_frame_is_stored_once_and_memory_stops_growing(kind):
     buffer = buffer_for(kind, 2000)
     plays = [noisy_play(kind, "zero", 1), noisy_play(kind, "reset", 2)]
     fill(buffer, plays, [[], []], 3000)
-    assert buffer.nbytes / 2000 < 1.6 * np.prod(STACKS[kind][0])  # where two stacks are eight
+    assert buffer.nbytes / 2000 < 1.6 * np.prod(STACKS[kind][0])  # SB3 stores eight frames
 
 
 @pytest.mark.parametrize("capacity", [2, 6, 40])

@@ -1,4 +1,4 @@
-"""`ringrl.sb3.ReplayBuffer`, held to Stable-Baselines3's own buffers."""
+"""`ringrl.sb3.ReplayBuffer`, compared with Stable-Baselines3's own buffers."""
 
 import pickle
 import runpy
@@ -184,7 +184,7 @@ def test_the_example_keeps_pong_small(monkeypatch, capsys):
 @pytest.mark.slow
 def test_a_million_transitions_of_pong_take_under_600_megabytes():
     spaces, steps = record("PongNoFrameskip-v4")
-    Path("/proc/self/clear_refs").write_text("5")  # the peak begins again
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = read_numbers("/proc/self/status")["VmRSS"]
     buffer = filled(ReplayBuffer, spaces, steps, FULL_CAPACITY)
     peak = read_numbers("/proc/self/status")["VmHWM"] - before

@@ -30,7 +30,7 @@ def save_data(path, count, actions=None):
     return path
 
 
-def test_each_batch_has_its_share_of_all_the_demonstrations(tmp_path):
+def test_each_batch_has_its_fraction_of_all_the_demonstrations(tmp_path):
     environments = make_environments("CartPole-v1")
     env, path = environments.spec, save_data(tmp_path / "demos.npz", 5000)
     replay = ReplaySpec(lookahead=3, priority_exponent=1.0, demonstration_share=0.25, recency=50)
@@ -46,7 +46,7 @@ def test_each_batch_has_its_share_of_all_the_demonstrations(tmp_path):
     feed = make_feed(ring.ledger, env, replay, 16, rng, None, demonstrations=demonstrations.ledger)
     assert feed.next_batch().rewards[:, 0].tolist() == [1] * 12 + [7] * 4
     shown = [feed.next_batch().frames[12:, 0, 0].mean().item() for _ in range(100)]
-    assert np.mean(shown) == pytest.approx(3500, abs=300)  # recency is not for them
+    assert np.mean(shown) == pytest.approx(3500, abs=300)  # they ignore recency
     feed.take_priorities(torch.tensor([2.0] * 12 + [1e9] * 4))
     assert (round(ring.ledger.max_priority), demonstrations.ledger.max_priority) == (2, 1e9)
 
@@ -78,7 +78,7 @@ def test_an_offline_run_needs_no_environment_and_resumes(ringrl):
     assert (run.summary["updates"], run.summary["reached"]) == (40, "updates")
     assert "taken as Discrete from 0 to 1" in run.out
     assert package.load_policy(run.run_dir)([1000] * 4) in (0, 1)
-    assert "with --env" in ringrl("eval run").exits(2).error
+    assert "Pass --env" in ringrl("eval run").exits(2).error
     again = ringrl("train --resume --updates 70 --env CartPole-v1 --eval-every 50 --serial").exits()
     assert (again.summary["updates"], again.summary["replay"]["transitions"]) == (70, 300)
     assert again.summary["best_eval_steps"] == 50
@@ -115,7 +115,7 @@ def test_what_cannot_work_exits_2(flags, cause, ringrl):
         ([[0, 3], [1, 1]], "MultiDiscrete from [0, 0] to [1, 3]", (1, 3)),
     ],
 )
-def test_spaces_are_the_least_that_hold_the_data(actions, space, high, tmp_path):
+def test_spaces_are_the_smallest_that_hold_the_data(actions, space, high, tmp_path):
     env = spec_of_data(save_data(tmp_path / "data.npz", 2, actions))
     assert (str(env.observation), str(env.action), env.action.high) == ("float32 [4]", space, high)
 

@@ -26,7 +26,7 @@ BASE = {"observations": np.c_[STEPS, -STEPS], "actions": STEPS % 3, "rewards": S
 NEXT = {"next_observations": np.c_[AFTER, -AFTER]}
 D4RL = {"terminals": TERMINATED, "timeouts": TRUNCATED}
 SB3 = {"dones": (TERMINATED | TRUNCATED).astype("f4"), "timeouts": TRUNCATED.astype("f4")}
-# By the step at the start: the observation two steps on or at the episode's end, and if terminal.
+# Maps a start to the observation two steps later (or at the episode's end) and its terminal flag.
 WINDOWS = {1: (3, 0), 2: (3.5, 1), 3: (3.5, 1), 4: (6, 0), 5: (7, 0), 6: (7.5, 0), 7: (7.5, 0)}
 WINDOWS |= {8: (8.5, 0), 9: (9.5, 1), 10: (12, 0), 11: (13, 0), 12: (13, 0)}
 
@@ -124,7 +124,9 @@ def test_an_sb3_buffer_that_optimizes_memory_skips_the_overwritten_row(tmp_path)
         (0.5, 0.5, {"scaled_actions": False}, None),
     ],
 )
-def test_scaled_actions_are_told_from_unscaled_ones(bound, stored, note, warning, tmp_path):
+def test_scaled_actions_are_distinguished_from_unscaled_ones(
+    bound, stored, note, warning, tmp_path
+):
     env = replace(ENV, action=Space((1,), "float32", "Box", (-bound,), (bound,)))
     arrays = sb3_buffer(12, 2, Box(-bound, bound, (1,)), stored) | note
     if warning:
@@ -185,7 +187,7 @@ def test_real_steps_that_are_all_zeros_are_kept(tmp_path):
 
 @pytest.mark.parametrize("streams", [1, 2, 12])
 @pytest.mark.parametrize("axis", [0, 1], ids=["[episodes, steps]", "[steps, environments]"])
-def test_the_steps_axis_is_the_one_along_which_they_follow_on(axis, streams, tmp_path):
+def test_the_steps_axis_is_the_one_along_which_steps_lead_to_the_next(axis, streams, tmp_path):
     offsets = range(0, 30 * streams, 30)
     arrays = {
         name: np.stack([array + offset * ("observations" in name) for offset in offsets], axis)
@@ -242,7 +244,7 @@ def test_masks_come_from_their_column_or_from_the_observations(place, tmp_path):
         ({name: a[::-1] for name, a in (BASE | NEXT | D4RL).items()}, "as if shuffled"),
     ],
 )
-def test_a_doubt_is_told(arrays, words, tmp_path):
+def test_an_ambiguous_file_gives_a_warning(arrays, words, tmp_path):
     with pytest.warns(RingrlWarning, match=words):
         prefill(tmp_path, arrays)
 

@@ -1,4 +1,4 @@
-"""Episodes from real sinks through the learner's service, over a line that loses and repeats."""
+"""Real sinks send episodes to the learner's service, over a line that loses and repeats them."""
 
 import copy
 from contextlib import closing
@@ -28,7 +28,7 @@ class KilledError(Exception):
 
 
 class Line:
-    """In place of either socket. It delivers each message zero, one or two times."""
+    """A stand-in for both sockets, which delivers each message zero, one or two times."""
 
     def __init__(self, rng):
         self.rng, self.copies, self.commits, self.grants = rng, [0, 1, 1, 2], [], []

@@ -104,7 +104,7 @@ def test_a_remote_actor_sends_sequences_of_agents_that_come_and_go(ringrl):
         ("train --listen 127.0.0.1:0 --serial", "--serial"),
         ("actor --connect 127.0.0.1:1", "go together"),
         ("actor --connect 127.0.0.1:1 --key missing", "Cannot read missing"),
-        ("actor --connect 127.0.0.1:1 --key /dev/null", "is no key"),
+        ("actor --connect 127.0.0.1:1 --key /dev/null", "is not a ringrl key"),
     ],
 )
 def test_invalid_remote_setups_are_refused(ringrl, line, words):

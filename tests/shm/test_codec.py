@@ -7,7 +7,7 @@ from ringrl.shm.codec import KEY_EVERY, append_row, decode_rows, words_used
 
 
 def changing_rows(seed, words, shares):
-    """Each row replaces a share of the words of the row before."""
+    """Each row replaces a fraction of the words of the row before."""
     rng = np.random.default_rng(seed)
     rows = [rng.integers(-(2**63), 2**63, words)]
     for share in shares:
@@ -17,7 +17,7 @@ def changing_rows(seed, words, shares):
 
 
 def encode(rows, data_words):
-    """The block, and how many rows it took."""
+    """Returns the block, and the number of rows that fitted."""
     block = np.full(len(rows) + data_words, -1, np.int64)
     for i, row in enumerate(rows):
         before = block.copy()
@@ -30,7 +30,7 @@ def encode(rows, data_words):
 
 
 def decode_slowly(block, table_rows, row):
-    """Straight from the format's description."""
+    """A slow decoder, written straight from the format's description."""
     header = int(block[row])
     begin = int(block[row - 1]) & 0xFFFFFFFF if row else table_rows
     data, parent = block[begin : header & 0xFFFFFFFF].tolist(), header >> 32 & 0xFFFF

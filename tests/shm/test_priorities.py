@@ -102,7 +102,7 @@ def test_draws_and_weights_follow_the_priorities():
 
 
 @pytest.mark.parametrize(("recency", "share"), [(1, 1), (2, 1), (4, 1), (4, 0.5), (4, 0.3), (4, 0)])
-def test_with_recency_a_share_of_samples_are_the_newest_of_so_many_draws(recency, share):
+def test_recency_makes_a_fraction_of_the_samples_the_newest_of_several_draws(recency, share):
     ring = Ring(replace(SMALL_RING, blocks=6))
     ring.replay = replace(ring.replay, recency=recency, recent_share=share)
     writer, leaves = Writer(ring, streams=1), ring.ledger.tree.leaves

@@ -1,4 +1,4 @@
-"""The writer, the ledger and the gather together, held to what the environments did."""
+"""The writer, the ledger and the gather together, compared with what the environments did."""
 
 from dataclasses import replace
 

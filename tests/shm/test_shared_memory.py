@@ -46,13 +46,13 @@ def test_the_memory_is_reserved_in_full_and_cannot_be_resized(size):
 
 
 @pytest.mark.parametrize("code", [errno.EINVAL, errno.ENOMEM, errno.EAGAIN])
-def test_small_pages_do_where_the_kernel_refuses_huge_ones(monkeypatch, code):
+def test_small_pages_are_used_where_the_kernel_refuses_huge_ones(monkeypatch, code):
     refuse_huge_pages(monkeypatch, code)
     check_reserved_in_full(RAGGED_BYTES)
 
 
 def test_the_search_for_huge_pages_ends_at_its_deadline(monkeypatch):
-    monkeypatch.setattr(memory, "_HUGE_PAGES_PATIENCE_S", -1)
+    monkeypatch.setattr(memory, "_HUGE_PAGES_TIMEOUT_S", -1)
     monkeypatch.setattr(libc, "make_huge_pages", lambda *_: pytest.fail("it went on"))
     check_reserved_in_full(RAGGED_BYTES)
 
@@ -80,7 +80,7 @@ def test_a_mapping_from_any_offset_has_huge_pages(monkeypatch):
 
 
 @pytest.mark.parametrize("offset", [0, PAGE_BYTES, HUGE_PAGE_BYTES + PAGE_BYTES])
-def test_a_mapping_shows_its_range_until_its_last_view_is_gone(offset):
+def test_a_mapping_lasts_until_its_last_view_is_gone(offset):
     fd = reserve("test-range", RAGGED_BYTES)
     stored = np.random.default_rng(0).bytes(RAGGED_BYTES)
     os.pwrite(fd, stored, 0)
@@ -92,11 +92,11 @@ def test_a_mapping_shows_its_range_until_its_last_view_is_gone(offset):
     assert "test-range" not in Path("/proc/self/maps").read_text()
 
 
-def test_a_writer_reaches_only_the_block_that_it_shows():
+def test_a_writer_reaches_only_the_block_that_it_maps():
     fd = reserve("test-mappings", 8 * PAGE_BYTES)
     mappings = BlockMappings(fd, 1, PAGE_BYTES)
     for block in range(8):
-        mappings.show(0, block * PAGE_BYTES)
+        mappings.map_block(0, block * PAGE_BYTES)
         mappings.words[0] = block
     stored = np.frombuffer(os.pread(fd, 8 * PAGE_BYTES, 0), np.int64).reshape(8, -1)
     assert (stored == np.arange(8)[:, None]).all()

@@ -43,7 +43,7 @@ def test_a_reader_gets_the_newest_version_once(fd):
     assert reader.read_newer() is None
 
 
-def test_a_damaged_version_gives_way_to_the_one_before(fd):
+def test_a_damaged_version_falls_back_to_the_one_before(fd):
     writer = WeightsWriter(fd, SPECS)
     for value in (1, 2):
         writer.publish(weights(value), 0)

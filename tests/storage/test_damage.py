@@ -168,7 +168,7 @@ def test_damage_inside_a_recording_is_not_taken_for_its_end(ringrl, run):
         first, *_, last = reader.chunks
     data = path.read_bytes()
     path.write_bytes(data[:-5])
-    with pytest.warns(match="no whole chunk"), open_replay(path, is_recording=True) as reader:
+    with pytest.warns(match="not a whole chunk"), open_replay(path, is_recording=True) as reader:
         assert reader.end == last.offset
     ringrl("train --resume --steps 240").exits()
     (tail,) = run.glob("damaged-*")

@@ -1,14 +1,15 @@
-"""One array of each observation, compressed by the ring's codec, with each frame stored once.
+"""Stores one array of each observation with the ring's codec, and each frame only once.
 
-An observation is a stack of one or more frames, and each frame is a row of a block. Its **slot**
-says which block has it, and at which row it begins.
+An observation is a stack of one or more frames, and each frame is a row of a block. An
+observation's **slot** encodes its block and its first row.
 
 Invariants:
 1. An observation's rows are consecutive, and all in one block.
-2. Rows are shared only where their bytes are equal, so a wrong idea of the stack costs only memory.
-3. A block is used again only when every step that was added while it was open has been overwritten.
+2. Rows are shared only if their bytes are equal, so a wrongly detected stacking costs only memory.
+3. A block is reused only when every step that was added while it was open has been overwritten.
 
-Unlike the ring, it grows as far as its frames need, and so holds the same steps whatever they are.
+Unlike the ring, the log grows as far as its frames need. It therefore holds the same number of
+steps however well they compress.
 """
 
 import math
@@ -33,14 +34,14 @@ _MOST_FRAMES = 32
 
 
 class Stacking(NamedTuple):
-    """So many frames lie end to end along an axis, with the oldest first."""
+    """How an observation is stacked: `frames` frames along `axis`, with the oldest first."""
 
     frames: int = 1
     axis: int = 0
 
 
 def find_stacking(observation: Array, following: Array) -> Stacking:
-    """The deepest stack in which `following` is `observation` moved on by one frame."""
+    """Returns the deepest stacking in which `following` is `observation` shifted by one frame."""
     for axis in dict.fromkeys([0, observation.ndim - 1]):
         old, new = (np.moveaxis(each, axis, 0) for each in (observation, following))
         for frames in range(min(len(old), _MOST_FRAMES), 1, -1):
@@ -51,9 +52,9 @@ def find_stacking(observation: Array, following: Array) -> Stacking:
 
 
 def _block_shape(frames: int, words: int, steps: int) -> tuple[int, int]:
-    """The rows of a block's table, and its words in all."""
-    # Each block repeats a stack and begins with a raw row, so a large one wastes less. But each
-    # environment has two that are partly in use, so a short log needs small ones.
+    """Returns the number of rows in a block's table, and the block's total size in words."""
+    # Each block repeats a stack and begins with a raw row, so large blocks waste less. But each
+    # environment has two blocks that are only partly in use, so a short log needs small blocks.
     raw_rows = min(max(16 * frames, 32, 8192 // words), max(steps // 96, 8 * frames, 16))
     compressed_words = min(words, max(words // 8, 12), 32)
     table_rows = min(raw_rows * words // compressed_words, MOST_ROWS_PER_BLOCK)
@@ -75,11 +76,11 @@ class FrameLog:
         self._blocks = np.zeros((n_envs, block_words), np.int64)
         self._open_blocks, self._rows = np.arange(n_envs), np.zeros(n_envs, np.int64)
         self._closed: deque[tuple[int, int]] = deque()
-        """The step in which each was closed, and the block."""
+        """The closed blocks, oldest first, each as the step at which it closed and its index."""
         self._unused: list[int] = []
 
         self.slots = np.full((steps, 2, n_envs), -1)
-        """Of each step's observations, and of its next observations."""
+        """The slots of each step's observations and next observations, as [steps, 2, n_envs]."""
         self._newest = np.zeros((n_envs, frames, words), np.int64)
         self._staged = np.zeros((2 * n_envs, frames, words), np.int64)
 
@@ -92,7 +93,7 @@ class FrameLog:
         return len(self._closed) * int(self._blocks[0].nbytes)
 
     def add(self, step: int, observations: Array, next_observations: Array) -> None:
-        """[n_envs, *shape] each. Overwrites the step that lies `steps` before."""
+        """Stores two arrays of [n_envs, *shape], in place of the step that is `steps` older."""
         staged, n_envs = self._staged_values, len(self._rows)
         staged[:n_envs] = observations.reshape(n_envs, *self._split_shape)
         staged[n_envs:] = next_observations.reshape(n_envs, *self._split_shape)
@@ -113,11 +114,11 @@ class FrameLog:
             self._open_next_block(done % n_envs, step)
 
     def read(self, slots: Array) -> Array:
-        """[...] -> [..., *shape], in new memory. The slot -1, of a step not yet added, is zeros."""
+        """Decodes slots [...] into a new array [..., *shape]. The unwritten slot -1 gives zeros."""
         words = np.empty((slots.size, *self._staged.shape[1:]), np.int64)
         _read_stacks(self._blocks, self._table_rows, slots.flatten(), words)
         values, (frames, axis) = self._values_of(words), self.stacking
-        if axis:  # a frame at a time is several times quicker than numpy's own order
+        if axis:  # copying frame by frame is several times faster than numpy's own order
             by_frame = [values[(slice(None),) * (axis + 1) + (i,)] for i in range(frames)]
             values = np.stack(by_frame, axis + 1)
         return np.ascontiguousarray(values).reshape(*slots.shape, *self.shape)
@@ -127,7 +128,7 @@ class FrameLog:
         return self._values_of(self._staged)
 
     def _values_of(self, words: Array) -> Array:
-        """[N, frames, words] -> [N, *split shape], as a view."""
+        """Views words [N, frames, words] as values [N, *split shape]."""
         axis, shape = self.stacking.axis, self._split_shape
         values = words.view(np.uint8)[..., : self._frame_bytes].view(self.dtype)
         values = values.reshape(*words.shape[:2], *shape[:axis], *shape[axis + 1 :])
@@ -138,7 +139,7 @@ class FrameLog:
             self._unused.append(self._closed.popleft()[1])
         if not self._unused:
             count, words = self._blocks.shape
-            # In place: a copy would need twice the memory. No view of the blocks is ever kept.
+            # A copy would need twice the memory. Resizing in place is safe, as no view is kept.
             self._blocks.resize((count + count // 32 + 1, words), refcheck=False)
             self._unused.extend(range(count, len(self._blocks)))
         self._closed.append((step, int(self._open_blocks[env])))
@@ -148,6 +149,7 @@ class FrameLog:
         return {name: value for name, value in vars(self).items() if name != "_staged_values"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        # Resizing needs a writable array that owns its memory, which pickle does not promise.
         vars(self).update(state, _blocks=np.require(state["_blocks"], requirements=["O", "W"]))
 
 
@@ -173,7 +175,8 @@ def _append_stacks(
     slots: Array,
     first: int,
 ) -> int:
-    """Appends what is new in each stack from `first` on. Stops at one that does not fit."""
+    """Appends the new frames of each stack from `first` on. Returns the index of the first stack
+    that does not fit, or the number of stacks."""
     frames = stacks.shape[1]
     for i in range(first, len(stacks)):
         env = i % len(rows)

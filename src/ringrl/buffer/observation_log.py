@@ -14,15 +14,16 @@ from ringrl.core.spaces import Array, PartPath, Space, part_name, pick
 from ringrl.core.system import machine
 
 FORMAT_VERSION = 1
-"""Of a pickled buffer."""
+"""The version of a pickled buffer. Its module, class and attribute names are part of the format."""
 
 _VOTES = 9
-"""Steps that decide how a part is stacked. One alone may be a reset, or a coincidence."""
+"""The steps that vote on how a part is stacked. A single step may be a reset or a coincidence."""
 _CHECK_MEMORY_AFTER = 5000
 
 
 def checked_batch(name: str, values: Any, count: int, shape: tuple[int, ...], dtype: Any) -> Array:
-    """`values` as [count, *shape]. Floats may be rounded, but no whole number may change."""
+    """Converts `values` to [count, *shape] of `dtype`. It may round floats, but refuses a value
+    that an integer or boolean dtype cannot hold exactly."""
     array = np.asarray(values)
     if array.shape != (count, *shape):
         if array.squeeze().shape != tuple(n for n in (count, *shape) if n != 1):
@@ -49,7 +50,7 @@ class ObservationLog:
         self._leaves = dict(space.leaves())
         self._logs = {path: self._make_log(path, Stacking()) for path in self._leaves}
         self._votes: dict[PartPath, list[Stacking]] = {path: [] for path in self._leaves}
-        """For each part whose stacking is still to be decided."""
+        """The votes so far, for each part whose stacking is not yet decided."""
         self.added = 0
 
     @property
@@ -57,7 +58,7 @@ class ObservationLog:
         return sum(log.nbytes for log in self._logs.values())
 
     def add(self, observations: Any, next_observations: Any) -> None:
-        """Changes nothing if it refuses them."""
+        """Adds one step. If it refuses the arguments, the log is unchanged."""
         pairs = [
             (
                 path,
@@ -75,7 +76,7 @@ class ObservationLog:
             self._warn_if_too_large()
 
     def read(self, index: Any, *, is_next: bool) -> Any:
-        """Indexed as an array of [steps, n_envs] would be, and nested as the space is."""
+        """Returns the observations at `index` into [steps, n_envs], nested like the space."""
         return _nested(self._space, (), lambda path: self.read_part(path, index, is_next=is_next))
 
     def read_part(self, path: PartPath, index: Any, *, is_next: bool) -> Array:
@@ -84,7 +85,8 @@ class ObservationLog:
         return log.read(slots).reshape(slots.shape + self._leaves[path].shape)
 
     def follows_on(self, position: int) -> Array:
-        """[n_envs]: where the observation is the next observation of the position before."""
+        """Returns, for each environment, whether the observation at `position` equals the next
+        observation of the position before."""
         same = [log.slots[position, 0] == log.slots[position - 1, 1] for log in self._logs.values()]
         return same[0] if len(same) == 1 else np.all(same, 0)  # type: ignore[no-any-return]
 

@@ -1,4 +1,4 @@
-"""`ringrl.ReplayBuffer`: compressed replay for a training loop of one's own."""
+"""`ringrl.ReplayBuffer`: compressed replay for a user's own training loop."""
 
 import numbers
 import warnings
@@ -22,7 +22,7 @@ class ReplayBuffer:
     """The last `capacity` transitions of `n_envs` environments, compressed without loss.
 
     The spaces are those of one environment. Frame stacks are recognised, and each frame is stored
-    once. It starts no process or thread, and can be pickled.
+    once. The buffer starts no process or thread, and can be pickled.
     """
 
     def __init__(
@@ -60,12 +60,12 @@ class ReplayBuffer:
         self._rng, self._size = np.random.default_rng(seed), 0
 
     def __len__(self) -> int:
-        """The transitions that can be sampled."""
+        """Returns the number of transitions that can be sampled."""
         return self._size
 
     @property
     def nbytes(self) -> int:
-        """The memory that it holds. This grows until it is full."""
+        """The buffer's memory in bytes. It grows until the buffer is full."""
         tables = self._actions, self._rewards, self._terminated, self._valid, self._continues
         return self._observations.nbytes + sum(table.nbytes for table in tables)
 
@@ -80,10 +80,11 @@ class ReplayBuffer:
         *,
         valid: ArrayLike | None = None,
     ) -> None:
-        """One step of every environment, as [n_envs, ...]. With one, that axis may be left out.
+        """Adds one step of every environment.
 
-        At an episode's end, `next_observations` must be its final observation. Where `valid` is
-        false the step is never sampled, which suits one in which a vector environment only resets.
+        Each argument has a leading axis of `n_envs`, which may be left out if `n_envs` is 1. At an
+        episode's end, `next_observations` must be the final observation. A step for which `valid`
+        is False is never sampled. Use that for steps in which a vector environment only resets.
         """
         count, position = self.n_envs, self._observations.added % self._steps
         table = self._actions
@@ -102,12 +103,15 @@ class ReplayBuffer:
         self._continues[position - 1] = follows_on & ~self._ended & is_valid
         self._continues[position] = False
         if valid is None and self._suspect_resets is not None and self._ended.any():
-            self._notice_late_resets((follows_on & (rewards == 0))[self._ended])
+            self._check_for_reset_steps((follows_on & (rewards == 0))[self._ended])
         self._ended = terminated | truncated
 
     def sample(self, batch_size: int, gamma: float = 0.99) -> Transitions:
-        """Uniform draws, with replacement. Each spans `n_step` steps, or fewer where its episode
-        or the data ends, and its `discounts` say how many. The tensors are the caller's to keep."""
+        """Draws transitions uniformly, with replacement, into new tensors.
+
+        Each transition spans `n_step` steps, or fewer where its episode or the data ends. Its
+        `discounts` entry accounts for the steps that it spans.
+        """
         if not 0 <= gamma <= 1:
             raise RefusedError(f"gamma must be from 0 to 1, got {gamma}.")
         starts, envs = self._draw(_count("batch_size", batch_size))
@@ -145,17 +149,19 @@ class ReplayBuffer:
             places[invalid] = self._rng.integers(filled, size=np.count_nonzero(invalid))
         return np.divmod(places, self.n_envs)
 
-    def _notice_late_resets(self, is_suspect: Array) -> None:
-        """Gymnasium's vector environments reset in an extra step, which is no transition."""
+    def _check_for_reset_steps(self, is_suspect: Array) -> None:
+        """Warns if the caller seems to add the extra step in which a Gymnasium vector environment
+        resets. That step is not a transition."""
         assert self._suspect_resets is not None
         suspects = self._suspect_resets + len(is_suspect) if is_suspect.all() else None
         if suspects is not None and suspects >= _SUSPECT_RESETS:
             suspects = None
             warnings.warn(
-                "Each episode begins from the final observation of the one before, so either the "
-                "steps that only reset are being added, or final observations are not. With a "
-                "Gymnasium vector environment, pass valid=~(terminated | truncated) of the step "
-                "before. With one that resets at once, pass its final observation as the next.",
+                "Each episode begins from the final observation of the previous episode. Either "
+                "the steps that only reset are being added, or the final observations are not. "
+                "With a Gymnasium vector environment, pass valid=~(terminated | truncated) of the "
+                "previous step. With an environment that resets at once, pass its final "
+                "observation as next_observations.",
                 RingrlWarning,
                 stacklevel=3,
             )

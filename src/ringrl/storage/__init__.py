@@ -1,1 +1,1 @@
-"""Every stored format."""
+"""Readers and writers of every stored format."""

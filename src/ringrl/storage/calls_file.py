@@ -1,8 +1,8 @@
 """`calls.json`: the calls that callbacks have made to the environments, for a resume to repeat.
 
-"settings" has those that callbacks have changed since `config.toml` was written. Each call is a
-line, with its "arguments" as [POSITIONAL, KEYWORDS] in the form of `protocol/plain_data.py`. They
-are null if they hold code or objects, which are never stored.
+"settings" holds the settings that callbacks have changed since `config.toml` was written. Each call
+is one line. Its "arguments" are [POSITIONAL, KEYWORDS] in the form of `protocol/plain_data.py`, or
+null if they hold code or objects, which are never stored.
 """
 
 import json
@@ -18,7 +18,7 @@ CALLS = "calls.json"
 
 
 def write_calls(path: Path, adjustments: Adjustments) -> None:
-    # Plain arguments are JSON already, and parsing thousands again would hold the run up.
+    # Plain arguments are already JSON, and parsing thousands of them again would stall the run.
     calls = ",\n".join(
         f'  {{"version": {call.version}, "method": {json.dumps(call.method)}, '
         f'"arguments": {call.arguments.decode() if call.is_plain else "null"}}}'
@@ -33,8 +33,8 @@ def write_calls(path: Path, adjustments: Adjustments) -> None:
 
 
 def read_calls(path: Path) -> tuple[Adjustments, list[str]]:
-    """The calls that can be repeated, and the methods of those that cannot."""
-    with reading(path, "Mend it, or delete it to resume without the calls of callbacks."):
+    """Returns the calls that can be repeated, and the method names of the calls that cannot."""
+    with reading(path, "Repair it, or delete it to resume without the callbacks' calls."):
         if not path.exists():
             return Adjustments(), []
         stored = json.loads(path.read_bytes())
@@ -47,7 +47,7 @@ def read_calls(path: Path) -> tuple[Adjustments, list[str]]:
             else:
                 text = json.dumps([*arguments], separators=(",", ":"))
                 calls.append(Call(int(entry["version"]), method, text.encode()))
-                calls[-1].values()  # so that damage is found here, and not in an actor
+                calls[-1].values()  # finds damaged arguments here, and not later in an actor
         version = max([int(stored["version"]), *(call.version for call in calls)])
         settings, forgotten = dict(stored["settings"]), int(stored["forgotten_calls"])
         return Adjustments(version, settings, calls, forgotten), [*dict.fromkeys(unstored)]

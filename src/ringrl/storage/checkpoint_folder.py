@@ -1,10 +1,10 @@
-"""A run's `checkpoints/` folder: the files' names, which of them are whole, and which are kept.
+"""A run's `checkpoints/` folder: how its files are named, verified and rotated.
 
     model-000007-9a3f01bc.safetensors    the name ends in the file's CRC-32
     replay-000007.ring
 
-A file gets its name only once it is on the disk, and only then is an older one removed. So
-neither a crash nor a full disk can cost a checkpoint.
+A file gets its final name only once it is on the disk, and only then is an older one removed.
+Neither a crash nor a full disk can therefore lose a checkpoint.
 """
 
 import contextlib
@@ -25,25 +25,25 @@ from ringrl.storage.damage import DamagedError, reading, set_aside
 from ringrl.storage.migrations import FORMAT_VERSION, upgrade_model
 
 KEPT = 2
-"""Of each kind: the newest, and one to fall back on."""
+"""The number of models, and of replays, to keep: the newest, and one to fall back on."""
 
 _NAME = re.compile(r"(model|replay)-(\d+)(?:-([0-9a-f]{8})\.safetensors|\.ring)")
 _DRAFT = re.compile(r"(\..*)?\.partial|\.tmp\w+")
-"""ringrl's own, and those of safetensors."""
+"""Matches the temporary files of ringrl and of safetensors."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelNote:
-    """All of a model file but its tensors. It is JSON under the metadata key "ringrl"."""
+    """A model file's content other than tensors. It is JSON under the metadata key "ringrl"."""
 
     env_steps: int
-    """The run's, from which a resume counts on."""
+    """The run's step count, from which a resume continues."""
     updates: int
-    """Those that this state holds."""
+    """The number of updates that the stored state has had."""
     episodes: int
     recent_returns: list[float]
     fixed: dict[str, Any]
-    """What a resumed run cannot change."""
+    """The spaces and shapes that a resumed run cannot change."""
     state: Any
     """The nested state, with names in place of its tensors."""
     trained_steps: int = 0
@@ -66,7 +66,7 @@ class CheckpointFolder:
     def whole_models(
         self, on_damaged: Callable[[Path, DamagedError], object]
     ) -> Iterator[tuple[Path, ModelNote]]:
-        """Newest first."""
+        """Yields the intact models, newest first, and calls `on_damaged` for each damaged one."""
         for path in self.models():
             try:
                 note = _read_note(path)
@@ -76,21 +76,21 @@ class CheckpointFolder:
                 yield path, note
 
     def next_number(self) -> int:
-        """Readies the folder for a new checkpoint."""
+        """Prepares the folder for a new checkpoint, and returns that checkpoint's number."""
         with writing(self.path):
             self.path.mkdir(exist_ok=True)
             for path in self._files():
-                if _DRAFT.fullmatch(path.name) and path.is_file():  # a kill cut its save short
+                if _DRAFT.fullmatch(path.name) and path.is_file():  # left by a killed save
                     path.unlink()
         return max(map(_number_of, self.models() + self.replays()), default=0) + 1
 
     def add_model(self, number: int, write: Callable[[Path], None]) -> None:
-        unsigned = self.path / f"model-{number:06}.safetensors"
+        without_crc = self.path / f"model-{number:06}.safetensors"
 
-        def signed(draft: Path) -> Path:
-            return unsigned.with_stem(f"{unsigned.stem}-{_checksum(draft)}")
+        def with_crc(draft: Path) -> Path:
+            return without_crc.with_stem(f"{without_crc.stem}-{_checksum(draft)}")
 
-        with drafting(unsigned, name_for=signed) as draft:
+        with drafting(without_crc, name_for=with_crc) as draft:
             write(draft)
         self._remove_old()
 
@@ -100,7 +100,7 @@ class CheckpointFolder:
         self._remove_old()
 
     def set_aside(self, damaged: Path) -> Path:
-        """So that it does not take a whole one's place among those that are kept."""
+        """Renames a damaged file, so that it no longer counts as one of the kept checkpoints."""
         kind = damaged.name if damaged.is_dir() else damaged.name.partition("-")[0]
         return set_aside(damaged, f"damaged-{kind}")
 

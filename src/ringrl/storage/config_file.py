@@ -1,4 +1,4 @@
-"""`config.toml`: a run's flags under their own names."""
+"""`config.toml`, which holds a run's flags under their own names."""
 
 import dataclasses
 import json
@@ -20,7 +20,7 @@ REFITTED = (
     *("actors", "max_actors", "envs_per_actor", "device", "precision", "threads", "tune_threads"),
     *("replay_capacity", "replay_memory", "learning_starts", "listen", "remote_actors"),
 )
-"""Flags whose defaults depend on the machine. A resumed run works those out again."""
+"""The flags whose defaults depend on the machine. A resumed run computes those defaults again."""
 
 
 _FIRST_LINE = "# A ringrl run's flags. To show that it is whole, the file ends with: # end\n"
@@ -28,12 +28,15 @@ _LAST_LINE = "# end\n"
 
 
 def read_config(path: Path) -> Flags:
-    """Any config file, with as few flags as it likes."""
+    """Reads any config file, which may leave flags out."""
     return _read(path)[0]
 
 
 def read_run_config(path: Path) -> tuple[Flags, list[str]]:
-    """A run's own, which has every flag. Also gives those whose values came from the machine."""
+    """Reads a run's own config, which must have every flag.
+
+    Returns the flags, and the names of those whose defaults came from the machine.
+    """
     flags, defaulted = _read(path)
     for flag in dataclasses.fields(RunConfig):
         if flag.name not in flags and flag.default is not None and flag.name != "resume":
@@ -42,7 +45,7 @@ def read_run_config(path: Path) -> tuple[Flags, list[str]]:
 
 
 def read_chosen_config(path: Path) -> Flags:
-    """A run's own, without the defaults that came from the machine on which it was written."""
+    """Reads a run's own config, without the defaults that came from the machine that wrote it."""
     flags, defaulted = read_run_config(path)
     return {key: value for key, value in flags.items() if key not in defaulted}
 
@@ -73,16 +76,16 @@ def _read(path: Path) -> tuple[Flags, list[str]]:
 
 
 def format_config(config: RunConfig, defaulted: Sequence[str] = ()) -> str:
-    """Leaves the run's folder out, so that the file can start another run."""
+    """Returns the file's text. It omits the run's folder, so the file can start another run."""
     values = as_written(dataclasses.asdict(config) | {"run_dir": None, "resume": None})
     text = tomli_w.dumps({"format_version": FORMAT_VERSION, "defaulted": defaulted} | values)
     return _FIRST_LINE + text + _LAST_LINE
 
 
 def as_written(flags: Flags) -> dict[str, Any]:
-    """The flags as TOML can hold them."""
+    """Converts the flags to values that TOML can hold."""
     values = {key: value for key, value in flags.items() if value is not None}
-    for key in values.keys() & {"env_kwargs", "eval_env_kwargs"}:  # as JSON: TOML has no null
+    for key in values.keys() & {"env_kwargs", "eval_env_kwargs"}:  # JSON, since TOML has no null
         values[key] = json.dumps(values[key])
     if values.get("samples_per_insert") == FREE:
         values["samples_per_insert"] = "free"

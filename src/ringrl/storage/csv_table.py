@@ -1,7 +1,7 @@
-"""`episodes.csv` and `evaluations.csv`: tables of numbers that only grow to a bound.
+"""`episodes.csv` and `evaluations.csv`: numeric tables whose size on disk is bounded.
 
-Rows are numbered from 1. The last column is the format's version, so a row that a crash cut short
-is never taken for a whole one.
+Rows are numbered from 1. The last column is the format's version, so a row that a crash has cut
+short is never mistaken for a complete one.
 """
 
 import contextlib
@@ -24,7 +24,7 @@ MOST_INFO_COLUMNS = 32
 COLUMNS = ("number", "env_steps", "elapsed_s", "return", "length")
 
 Row = dict[str, float]
-"""Without the cells that are empty."""
+"""A row's values by column name. Empty cells are left out."""
 Warn = Callable[[str], object]
 
 _VERSION = "format_version"
@@ -35,17 +35,20 @@ _NUMBERS = "[-+,.0-9einf]*"
 _WHOLE_LINE = re.compile(rf"[0-9]{{1,18}},{_NUMBERS}{_END}")
 _CUT_LINE = re.compile(_NUMBERS)
 _NOT_A_NUMBER = re.compile("nan|[TFN]")
-"""Nor are True, False and None."""
+"""Matches the text of NaN, True, False and None, which need converting before they are written."""
 _MOST_UNWRITTEN_ROWS = 100_000
 _FORMULA = re.compile(r"^(?=[\s=+\-@'])|(?<=;)(?=[\s=+\-@'])")
-"""Where a spreadsheet could see a formula begin. Some split cells at semicolons."""
+"""Matches where a spreadsheet could see a formula begin. Some split cells at semicolons too."""
 
 
 def read_rows(
     path: Path, warn: Warn, on_unread: Callable[[], object] = lambda: None
 ) -> Iterator[Row]:
-    """Skips damaged rows, and says how many. A last row that is unfinished is no damage, and nor
-    is a column of notes. `on_unread` is called for all that a user wrote and the rows lack."""
+    """Yields the table's rows. It skips damaged rows, and warns of their number.
+
+    An unfinished last row and a user's column of notes do not count as damage. `on_unread` is
+    called whenever the file holds text that the yielded rows lack.
+    """
     damaged = 0
     with path.open(encoding="utf-8-sig", errors="replace") as file:
         names = _parse_header(path, file.readline())
@@ -70,7 +73,7 @@ def read_rows(
 
 
 class TableWriter:
-    """Rows wait in memory for `flush`. If that raises OSError, the next one tries them again."""
+    """Buffers rows until `flush`. If a flush raises OSError, the next flush tries them again."""
 
     def __init__(self, path: Path, warn: Warn, most_bytes: int = MOST_BYTES) -> None:
         self.path = path
@@ -80,13 +83,13 @@ class TableWriter:
         self._names = list(COLUMNS)
         self._names_written = 0
         self._old_lines: Callable[[], Iterable[str]] = list
-        """What a rewrite keeps of the file."""
+        """Returns the file's lines that a rewrite keeps."""
         self._has_too_many_names = self._has_unread = False
         self._header = ""
         self._unwritten: deque[str] = deque(maxlen=_MOST_UNWRITTEN_ROWS)
 
     def resume(self, env_steps: float = math.inf) -> None:
-        """Goes on from the file's rows up to that step."""
+        """Continues the existing file, and drops its rows after `env_steps`."""
 
         def kept_rows() -> Iterator[Row]:
             rows = read_rows(self.path, self._warn, self._note_unread)
@@ -119,7 +122,7 @@ class TableWriter:
         return row
 
     def extend(self, elapsed_s: float, rows: Iterable[tuple[int, Mapping[str, float]]]) -> None:
-        """As `add` for each step and its values, but quicker: episodes may take one step."""
+        """Adds many (step, values) rows, faster than `add`. Every step may end an episode."""
         names, when = self._names[_FIRST_VALUE:], str(elapsed_s)
         for env_steps, values in rows:
             cells = ",".join(map(str, values.values()))
@@ -163,7 +166,7 @@ class TableWriter:
         return False
 
     def _own_lines(self) -> Iterator[str]:
-        """Of a file that this writer has written. Parsing them would hold the run up."""
+        """Yields the lines that this writer wrote. Parsing them would stall the run."""
         with self.path.open(encoding="utf-8", errors="replace") as file:
             header = file.readline()
             if header == self._header:
@@ -200,7 +203,8 @@ class TableWriter:
     def _thin(self) -> None:
         """Keeps the newest quarter of the rows, and every 4th, 8th, 16th... of the older ones.
 
-        Choosing by number is unbiased. A grid of steps or of time would favour long episodes."""
+        Choosing by row number is unbiased. A grid of steps or of time would favour long episodes.
+        """
         quarter = max(sum(1 for _ in self._own_lines()) // 4, 1)
         newest = self.last_number - quarter
         stride = 2 ** math.ceil(math.log2(max(newest / quarter, 4)))
@@ -225,7 +229,7 @@ def _parse_header(path: Path, line: str) -> list[str]:
 
 
 def _parse_row(names: list[str], line: str, on_unread: Callable[[], object]) -> Row:
-    """A row may end early, as it does where a user has added a last column for some rows only."""
+    """Parses one row. It may be short, as when a user has added a last column to some rows only."""
     cells = next(csv.reader([line])) if '"' in line else line.split(",")
     if len(cells) > len(names):
         raise ValueError
@@ -248,7 +252,7 @@ def _on_one_line(name: str) -> str:
 
 
 def _cell(value: float) -> str:
-    return "" if value != value else str(value + 0)  # `+ 0` makes a number of a bool
+    return "" if value != value else str(value + 0)  # `+ 0` turns a bool into an int
 
 
 def _number(cell: str) -> float:

@@ -1,4 +1,4 @@
-"""A stored file that cannot be read is named in one line, and is never written over."""
+"""Handles stored files that cannot be read: each is named in one line, and never overwritten."""
 
 import contextlib
 import itertools
@@ -19,14 +19,16 @@ class DamagedError(RefusedError):
 
 
 def unused_name(wanted: Path) -> Path:
-    """`wanted`, or if that is taken, the same with -2, -3 and so on before its suffix."""
+    """Returns `wanted`, or if that exists, the same name with -2, -3, ... before its suffix."""
     numbered = (wanted.with_stem(f"{wanted.stem}-{number}") for number in itertools.count(2))
     return next(path for path in itertools.chain([wanted], numbered) if not os.path.lexists(path))
 
 
 def set_aside(path: Path, name: str | None = None) -> Path:
-    """Renames a file that would otherwise be written over, by default to `damaged-` and its own
-    name. No earlier file of that name is lost. Gives the new path."""
+    """Renames a file that would otherwise be overwritten, and returns its new path.
+
+    The default name is `damaged-NAME`. An existing file of that name is never replaced.
+    """
     aside = unused_name(path.with_name(name or f"damaged-{path.name}"))
     with writing(aside):
         path.rename(aside)
@@ -43,7 +45,7 @@ def keep_copy(path: Path, name: str | None = None) -> Path:
 
 @contextlib.contextmanager
 def reading(path: Path, way_out: str = "") -> Iterator[None]:
-    """Around code that does nothing but read and parse `path`."""
+    """Turns any error in the block into one that names `path`. Wrap only reading and parsing."""
     try:
         yield
     except (RingrlError, MemoryError):
@@ -54,5 +56,5 @@ def reading(path: Path, way_out: str = "") -> Iterator[None]:
         raise DamagedError(path, str(error.strerror or error), way_out) from None
     except KeyError as error:
         raise DamagedError(path, f"it lacks {error}", way_out) from None
-    except Exception as error:  # each parser has its own
+    except Exception as error:  # each parser has its own exception types
         raise DamagedError(path, " ".join(str(error).split())[:200], way_out) from None

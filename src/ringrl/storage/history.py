@@ -14,7 +14,7 @@ FILES = {"episodes": "episodes.csv", "evaluations": "evaluations.csv", "metrics"
 
 
 def read_history(folder: Path, kind: str) -> dict[str, list[Any]]:
-    """Columns of equal length, with None for what is not known."""
+    """Returns columns of equal length, with None for missing values."""
     if kind not in FILES:
         raise RefusedError(f"A run has no history {kind!r}. It has: {', '.join(FILES)}.")
     notes: list[str] = []
@@ -55,7 +55,7 @@ def history_rows(folder: Path, kind: str, warn: Warn) -> Iterator[Row]:
 
 
 def flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
-    """The numbers, under dotted names such as `trainer.loss`."""
+    """Yields the numeric values of a nested dict, under dotted names such as `trainer.loss`."""
     for name, value in values.items():
         if isinstance(value, dict):
             yield from flattened(value, f"{prefix}{name}.")

@@ -1,4 +1,4 @@
-"""`metrics.jsonl`: one JSON object a line, in a file that does not grow without bound."""
+"""`metrics.jsonl`: one JSON object a line, in a file whose size is bounded."""
 
 import contextlib
 import errno
@@ -16,19 +16,19 @@ from ringrl.storage.damage import keep_copy
 
 FORMAT_VERSION = 1
 MOST_BYTES = 8 << 20
-_NEWEST_SHARE = _OLDER_SHARE = 0.25
+_NEWEST_FRACTION = _OLDER_FRACTION = 0.25
 _CUT_LINE = re.compile(rb'\{("[^\r]*)?')
 
 
 def append_line(path: Path, line: str, most_bytes: int = MOST_BYTES) -> bool:
-    """True if that made it thin the older lines."""
+    """Appends a line. Returns True if the file had outgrown `most_bytes`, and was thinned."""
     with path.open("a+b", buffering=0) as file:
         size = file.seek(0, 2)
         # A crash may have left half a line.
         if size and file.seek(size - 1) >= 0 and file.read(1) != b"\n":
             file.seek(0)
             whole, newline, last = file.read().rpartition(b"\n")
-            if _parse(last) or not _CUT_LINE.fullmatch(last):  # so it is an editor's work
+            if _parse(last) or not _CUT_LINE.fullmatch(last):  # a user edited it, so keep it
                 line = "\n" + line
             else:
                 size = file.truncate(len(whole + newline))
@@ -44,7 +44,8 @@ def append_line(path: Path, line: str, most_bytes: int = MOST_BYTES) -> bool:
 def read_lines(
     path: Path, warn: Callable[[str], object] = lambda _: None
 ) -> Iterator[dict[str, Any]]:
-    """Skips damaged lines, and says how many. A last line that is unfinished is no damage."""
+    """Yields the file's lines. It skips damaged lines, and warns of their number. An unfinished
+    last line does not count as damage."""
     damaged = 0
     with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
         for text in file:
@@ -68,18 +69,18 @@ def _parse(text: bytes) -> dict[str, Any] | None:
 
 
 def _thin(path: Path, size: int) -> None:
-    """Keeps the newest lines, and older ones evenly spread over the run's time."""
+    """Keeps the newest lines, and a subset of the older ones that is evenly spread over time."""
     count, span_s = 0, 0.0
     for line in read_lines(path):
         count, span_s = count + 1, max(span_s, line["elapsed_s"])
-    # A power of two, so that each thinning's grid lies on the one before.
-    interval_s = 2.0 ** math.ceil(math.log2(max(span_s, 1) / max(count * _OLDER_SHARE, 1)))
+    # The interval is a power of two, so that each thinning's grid is a subset of the previous one.
+    interval_s = 2.0 ** math.ceil(math.log2(max(span_s, 1) / max(count * _OLDER_FRACTION, 1)))
     with drafting(path) as draft, path.open("rb") as old, draft.open("wb") as new:
         last_interval, has_unread = None, False
         for text in old:
             if parsed := _parse(text):
                 interval = parsed["elapsed_s"] // interval_s
-                if interval != last_interval or old.tell() > size * (1 - _NEWEST_SHARE):
+                if interval != last_interval or old.tell() > size * (1 - _NEWEST_FRACTION):
                     new.write(text)
                 last_interval = interval
             else:

@@ -1,7 +1,8 @@
-"""Nested state, such as a module's or an optimizer's, as safetensors and JSON. Nothing is pickled.
+"""Stores nested state, such as a module's or an optimizer's, as safetensors and JSON.
 
-In the JSON, a list or a plain value stands for itself, and an object has one key that says what
-it stands for: {"tensor": NAME}, {"array": NAME}, {"tuple": [...]} or {"dict": [[KEY, VALUE]...]}.
+Nothing is pickled. In the JSON, lists and plain values are stored as they are. Any other value is
+an object whose one key names its type: {"tensor": NAME}, {"array": NAME}, {"tuple": [...]} or
+{"dict": [[KEY, VALUE]...]}.
 """
 
 import math
@@ -25,18 +26,21 @@ from ringrl.storage.policy_file import saving_tensors
 @dataclass(frozen=True)
 class FlatState:
     tree: Any
-    """The JSON."""
+    """The state's structure as JSON, with names in place of its tensors."""
     tensors: dict[str, torch.Tensor]
-    """The state's own, on their own devices."""
+    """The state's tensors by name. They are not copies, and are still on their own devices."""
     trained: Collection[str] = ()
     must_be_finite: bool = True
 
     def on_host(self) -> Iterator[tuple[str, torch.Tensor]]:
-        """Contiguous and on the CPU, one at a time, so that at most one copy takes memory. It
-        refuses NaN, and infinity in the `trained` tensors and in an optimizer's state."""
+        """Yields contiguous CPU tensors one at a time, so that at most one copy takes memory.
+
+        With `must_be_finite`, it refuses NaN anywhere, and infinity in the `trained` tensors and
+        in an optimizer's state.
+        """
         for name, tensor in self.tensors.items():
             tensor = tensor.cpu().contiguous()
-            # A sum is the quickest test, but large finite values can overflow it.
+            # A sum is the fastest test, but large finite values can overflow it.
             is_suspect = tensor.is_floating_point() and not math.isfinite(tensor.sum())
             if self.must_be_finite and is_suspect and not is_finite(tensor):
                 is_trained = name in self.trained or "optimizer" in name
@@ -45,7 +49,7 @@ class FlatState:
             yield name, tensor
 
     def for_a_file(self) -> dict[str, torch.Tensor]:
-        """safetensors refuses tied weights, so all but the first of those are copies."""
+        """Returns the tensors to save. Tied weights are copied, since safetensors refuses them."""
         tensors, storages = {}, set()
         for name, tensor in self.on_host():
             address = tensor.untyped_storage().data_ptr()
@@ -57,7 +61,7 @@ class FlatState:
 def split_state(
     state: object, trained: Collection[str] = (), must_be_finite: bool = True
 ) -> tuple[Any, dict[str, torch.Tensor]]:
-    """The JSON and the tensors, as a model file holds them."""
+    """Returns the JSON and the tensors that a model file holds for `state`."""
     flat = flat_state(state, trained, must_be_finite)
     return flat.tree, flat.for_a_file()
 
@@ -105,12 +109,12 @@ def write_model(path: Path, note: ModelNote, tensors: dict[str, torch.Tensor]) -
 def read_state(path: Path, note: ModelNote) -> Any:
     with reading(path):
         tensors = safetensors.torch.load_file(path)
-        # Copies, since these map a file that will be removed in its turn.
+        # The loaded tensors map the file, which later checkpoints will remove, so they are copied.
         return nested_state(note.state, lambda name: tensors[name].clone())
 
 
 def nested_state(tree: Any, tensor_of: Callable[[str], torch.Tensor]) -> Any:
-    """The reverse of `flat_state`."""
+    """Rebuilds the state that `flat_state` flattened."""
 
     def build(value: Any) -> Any:
         match value:

@@ -35,12 +35,12 @@ class StoredPolicy(NamedTuple):
     env: EnvSpec
     env_steps: int
     mean_return: float | None = None
-    """Of the evaluation that made it the best."""
+    """The evaluation score of a best policy."""
     algo: str | None = None
     settings: dict[str, Any] | None = None
-    """All of that algorithm's, as its run had them."""
+    """The algorithm's settings, as the run had them."""
     updates: int | None = None
-    """With `env_steps`, how far these very weights were trained."""
+    """The number of updates that these weights have had, if the file says."""
 
     @classmethod
     def of_run(
@@ -57,7 +57,7 @@ class StoredPolicy(NamedTuple):
 
 @contextlib.contextmanager
 def saving_tensors() -> Iterator[None]:
-    """safetensors has its own exception for a write that fails."""
+    """Turns safetensors' own exception for a failed write into an OSError."""
     try:
         yield
     except safetensors.SafetensorError as error:
@@ -74,7 +74,7 @@ def save_policy(path: Path, policy: StoredPolicy) -> None:
         "algo": policy.algo,
         "settings": policy.settings,
     }
-    # safetensors writes an array's memory as it lies, which scrambles a channels-last one.
+    # safetensors writes an array in memory order, which would scramble a channels-last array.
     in_order = {name: np.asarray(array, order="C") for name, array in policy.weights.items()}
     note["crc32"] = _checksum(note, in_order)
     with drafting(path) as draft, saving_tensors():
@@ -94,6 +94,7 @@ def read_policy(
             note = json.loads((file.metadata() or {})["ringrl"])
             weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         refuse_newer_format(path, note["format_version"], FORMAT_VERSION)
+        # The first release stored no checksum.
         if note.pop("crc32", None) not in (None, _checksum(note, weights)):
             raise ValueError("its checksum is wrong")
         note, weights = upgrade_policy(note, weights, partial(_flags_beside, path), assumed_algo)

@@ -4,13 +4,15 @@
     frame:  its length, u32 | its CRC-32, u32 | its bytes
     chunk:  stream, i64 | serial, i64 | rows, u32 | priorities, u32 | those, f32 | a block's words
 
-All is little-endian. A chunk's words are a block of the codec whose table has `rows` entries. A
-stream is one environment's unbroken rows: those of its first chunk, then those of its later ones
-that are not flagged COPIED. Its priorities are those of its starts, in order; the last few starts
-may have none yet. Serials rise within a stream. A row is a C struct of the columns that
-`record_dtype` gives for the header. A recording is the same, without the last, empty frame.
+Everything is little-endian. A chunk's words are a block of the codec whose table has `rows`
+entries. A row is a C struct of the columns that `record_dtype` gives for the header.
 
-So saving decodes nothing, and the format fixes neither the size of a block nor the window.
+A stream is one environment's unbroken sequence of rows: all rows of its first chunk, then the rows
+of its later chunks that are not flagged COPIED. Serials rise within a stream. A stream's priorities
+belong to its starts, in order, and the last few starts may have none yet.
+
+A recording has the same layout, without the last, empty frame. Saving decodes nothing, and the
+format fixes neither the size of a block nor the length of a window.
 """
 
 import contextlib
@@ -45,14 +47,15 @@ _MAGIC = b"ringrl replay\n"
 _FRAME = struct.Struct("<II")
 _CHUNK = struct.Struct("<qqII")
 _RECORDED_CHUNK = re.compile(rb"(?s)(?=.{12}\0{4}.{4}\0{4}(?!\0{4}).{4}\0{4})")
-"""Where one may begin: a frame, a small stream and serial, some rows and no priorities."""
+"""Matches where a recording's chunk may begin: a frame header, a small stream and serial, a
+non-zero row count and no priorities."""
 _CACHED_BYTES = 16 << 20
-"""Pages that wait to be written count against a container's limit, so few may."""
+"""The limit on unflushed bytes. Dirty pages count against a container's memory limit."""
 _DECODED_BYTES = 256 << 10
 
 
 class ReplayWriter:
-    """Appends to `file`, and begins it if it is empty."""
+    """Appends chunks to `file`, after writing a header if the file is empty."""
 
     def __init__(self, file: BinaryIO, env: EnvSpec, replay: ReplaySpec) -> None:
         self._file = file
@@ -98,7 +101,7 @@ class ReplayWriter:
 
 class Chunk(NamedTuple):
     age: int
-    """Its place in the file."""
+    """The chunk's index in the file. The oldest chunk has 0."""
     offset: int
     stream: int
     serial: int
@@ -107,7 +110,7 @@ class Chunk(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """Consecutive rows of one stream. The next ones overwrite them."""
+    """Consecutive rows of one stream. Their memory is reused for the next Rows."""
 
     records: Array
     flags: Array
@@ -115,7 +118,7 @@ class Rows(NamedTuple):
 
 
 class ReplayReader:
-    """Any method raises DamagedError before it gives a byte that fails its checksum."""
+    """Reads a replay file. It raises DamagedError rather than return data with a wrong checksum."""
 
     def __init__(self, file: BinaryIO, *, is_recording: bool = False) -> None:
         self._fd = file.fileno()
@@ -134,7 +137,7 @@ class ReplayReader:
             self.record = record_dtype(self.env, ReplaySpec(extras=extras))
             self.priority_exponent = float(header["priority_exponent"])
             self.end = len(_MAGIC) + _FRAME.size + len(text)
-            """Of the last whole chunk."""
+            """The offset at which the last complete chunk ends."""
             self.chunks = list(self._find_chunks())
             if is_recording:
                 self._drop_torn_tail()
@@ -151,7 +154,10 @@ class ReplayReader:
         return self._decode(stream, (self._read_frame(chunk.offset) for chunk in stream))
 
     def rows_and_priorities(self, stream: list[Chunk]) -> tuple[Iterator[Rows], Iterator[Array]]:
-        """Reads each chunk once, if the priorities are never more than a chunk ahead."""
+        """Returns iterators over a stream's rows and over each chunk's priorities.
+
+        Each chunk is read only once, provided that the priorities run at most one chunk ahead.
+        """
         read = functools.lru_cache(2)(self._read_frame)
         waiting: dict[Chunk, Array] = {}
 
@@ -193,15 +199,15 @@ class ReplayReader:
             self.end += _FRAME.size + size
 
     def _drop_torn_tail(self) -> None:
-        """A kill or a power cut can leave a tail that is not whole. Whole chunks after it mean
-        that it is no tail, but damage."""
-        while self.chunks and not self._is_whole(self.chunks[-1].offset):
+        """Drops the incomplete tail that a kill or a power cut can leave. If a complete chunk
+        follows the broken part, the file is damaged and not merely cut short."""
+        while self.chunks and not self._is_intact(self.chunks[-1].offset):
             self.end = self.chunks.pop().offset
         tail = os.pread(self._fd, min(self.size - self.end, 2 * _CACHED_BYTES), self.end)
-        if any(self._is_whole(self.end + at.start()) for at in _RECORDED_CHUNK.finditer(tail)):
+        if any(self._is_intact(self.end + at.start()) for at in _RECORDED_CHUNK.finditer(tail)):
             raise ValueError(f"the chunk at byte {self.end} is not whole")
 
-    def _is_whole(self, offset: int) -> bool:
+    def _is_intact(self, offset: int) -> bool:
         with contextlib.suppress(DamagedError):
             return bool(self._read_frame(offset))
         return False
@@ -225,6 +231,6 @@ def open_replay(path: Path, *, is_recording: bool = False) -> Iterator[ReplayRea
     with file:
         reader = ReplayReader(file, is_recording=is_recording)
         if is_recording and (lost := reader.size - reader.end):
-            text = f"The last {lost:,} bytes of {path} are no whole chunk, and are left out."
+            text = f"The last {lost:,} bytes of {path} are not a whole chunk, and are left out."
             warnings.warn(text, RingrlWarning, stacklevel=1)
         yield reader

@@ -1,4 +1,4 @@
-"""A run's folder. The supervisor holds it open, and locked, for exactly as long as it lives."""
+"""A run's folder. The supervisor holds it open and locked for exactly as long as it lives."""
 
 import contextlib
 import fcntl
@@ -28,7 +28,7 @@ _RESULTS = (
     *("checkpoints", "episodes.csv", "evaluations.csv", "recording.ring", "calls.json"),
 )
 _LOCK, _ADDRESS = ".lock", ".address"
-_LOCK_PATIENCE_S = 0.5
+_LOCK_TIMEOUT_S = 0.5
 _FRESH_STATUS_S = 60.0
 
 
@@ -49,7 +49,7 @@ def new_run_dir(env: str) -> Path:
 class RunFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser().resolve()
-        """A HeldPath while the folder is held."""
+        """The folder's path. Inside `hold` it is a HeldPath, which survives a rename."""
 
     @classmethod
     def to_resume(cls, flags: Flags) -> Self:
@@ -77,7 +77,8 @@ class RunFolder:
 
     @contextlib.contextmanager
     def hold(self) -> Iterator[int]:
-        """`path` follows the folder itself meanwhile, and is its last name afterwards."""
+        """Holds the folder open, so that `path` follows it if it is renamed. Afterwards, `path` is
+        the folder's last name."""
         with _refusing_os_errors(self.path):
             fd = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
         self.path = held_path(fd)
@@ -89,8 +90,11 @@ class RunFolder:
 
     @contextlib.contextmanager
     def lock(self) -> Iterator[None]:
-        """Holds the folder too. The folder's own lock outlasts the deletion of all that is in it,
-        and the file's is the one that other machines see."""
+        """Holds the folder and locks it against other runs.
+
+        It takes two locks. The lock on the folder itself survives the deletion of its contents.
+        The lock on a file in the folder is the one that other machines see.
+        """
         with contextlib.ExitStack() as stack:
             with _refusing_os_errors(self.path):
                 self.path.mkdir(parents=True, exist_ok=True)
@@ -108,7 +112,7 @@ class RunFolder:
                     RingrlWarning,
                     stacklevel=1,
                 )
-            self._remove_address()  # a killed supervisor's
+            self._remove_address()  # a killed supervisor may have left one
             stack.callback(self._remove_address)
             yield
 
@@ -124,7 +128,7 @@ class RunFolder:
             return (self.path / CONFIG).exists()
 
     def is_deleted(self) -> bool:
-        """For a folder that is held."""
+        """Whether the folder has been deleted. Call it only while the folder is held."""
         with contextlib.suppress(OSError):
             return self.path.stat().st_nlink == 0
         return False
@@ -143,7 +147,7 @@ class RunFolder:
         return RunConfig(**read_run_config(self.path / CONFIG)[0])
 
     def resume_advice(self) -> str:
-        """For a run that ended without a last checkpoint."""
+        """Returns what to tell the user about a run that ended without a last checkpoint."""
         with contextlib.suppress(RefusedError):
             if CheckpointFolder(self.path).models():
                 return "--resume goes back to the latest checkpoint that it saved."
@@ -153,7 +157,7 @@ class RunFolder:
         write_atomically(self.path / _ADDRESS, address.encode())
 
     def address(self) -> str | None:
-        """Where the run can be joined."""
+        """Returns the address at which processes can join the run, if it has published one."""
         with reading(self.path / _ADDRESS), contextlib.suppress(FileNotFoundError):
             return (self.path / _ADDRESS).read_text()
         return None
@@ -172,15 +176,15 @@ class RunFolder:
             (self.path / STATUS).unlink(missing_ok=True)
 
     def summary(self) -> dict[str, Any]:
-        """Empty until the run has ended."""
+        """Returns the run's summary, which is empty until the run has ended."""
         return read_status_file(self.path / SUMMARY)
 
     def last_status(self) -> dict[str, Any]:
-        # The summary again, in case the run ended between the first two looks.
+        # The summary is read again, in case the run ended between the first two reads.
         return self.summary() or read_status_file(self.path / STATUS) or self.summary()
 
     def _wait_for_lock(self, fd: int) -> None:
-        deadline_s = time.monotonic() + _LOCK_PATIENCE_S  # `is_live` holds it for an instant
+        deadline_s = time.monotonic() + _LOCK_TIMEOUT_S  # `is_live` holds it for an instant
         while not _try_lock(fd, fcntl.LOCK_EX):
             if time.monotonic() >= deadline_s:
                 raise RefusedError(

@@ -1,4 +1,4 @@
-"""`status.json` and `summary.json`. What is read has every key that a reader relies on."""
+"""`status.json` and `summary.json`. Reading checks every key that other code relies on."""
 
 import json
 import math
@@ -34,7 +34,7 @@ _OPTIONAL = dict.fromkeys(["steps_per_s", "updates_per_s"], _NUMBER | None)
 
 
 def strict_json(value: Any, indent: int | None = None) -> str:
-    """JSON has no NaN or infinity, so those become null."""
+    """Serializes `value`, with null for NaN and infinity, which JSON lacks."""
 
     def finite(item: Any) -> Any:
         if isinstance(item, dict):
@@ -52,7 +52,7 @@ def write_status_file(path: Path, values: dict[str, Any], *, durable: bool) -> N
 
 
 def read_status_file(path: Path) -> dict[str, Any]:
-    """Empty if there is none."""
+    """Returns the file's values, or an empty dict if the file does not exist."""
     with reading(path, "Resuming the run writes a new one."):
         try:
             values: dict[str, Any] = json.loads(path.read_bytes())
@@ -68,7 +68,7 @@ def read_status_file(path: Path) -> dict[str, Any]:
 
 
 def _check(value: Any, shape: Any, name: str = "its content") -> None:
-    """`shape` is a type, a list of one shape, or a dict of shapes."""
+    """Checks `value` against `shape`, which is a type, a list of one shape, or a dict of shapes."""
     kind = type(shape) if isinstance(shape, dict | list) else shape
     if not isinstance(value, kind) or (isinstance(value, _NUMBER) and not abs(value) < 1e300):
         raise ValueError(f"{name} cannot be {value!r:.40}")

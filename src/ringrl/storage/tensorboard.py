@@ -1,8 +1,8 @@
-"""Scalars as TensorBoard events.
+"""Writes scalars as TensorBoard events.
 
-The format is three tiny protobuf messages in checksummed records. Writing it here spares every
-install TensorBoard and gRPC, and the supervisor a library's thread, whose failed writes it could
-not retry. tensorboardX would even import torch.
+The format is three tiny protobuf messages in checksummed records. Writing it directly avoids a
+dependency on TensorBoard and gRPC. It also keeps a library's writer thread, whose failed writes
+could not be retried, out of the supervisor. tensorboardX would even import torch.
 """
 
 import struct
@@ -31,11 +31,11 @@ _CRC_TABLE = [_crc_of_byte(byte) for byte in range(256)]
 
 
 def write_events(folder: Path, points: Iterable[Scalars]) -> Path:
-    """Replaces the folder's events, in a file of a new name that a running TensorBoard picks up."""
+    """Replaces the folder's events. The file gets a new name, so a live TensorBoard reloads it."""
     earlier = set(folder.glob("events.out.tfevents.*.ringrl"))
     now_ns = time.time_ns()
     path = folder / f"events.out.tfevents.{now_ns // 10**9}.{now_ns % 10**9:09}.ringrl"
-    # Every attempt has the same draft, so a killed one leaves no litter and a failure has one name.
+    # All attempts share one draft name, so kills leave no litter and errors name the same file.
     with (
         drafting(folder / "events.out", durable=False, name_for=lambda _: path) as draft,
         draft.open("wb") as file,
@@ -48,7 +48,7 @@ def write_events(folder: Path, points: Iterable[Scalars]) -> Path:
 
 
 def append_events(path: Path, points: Iterable[Scalars]) -> int:
-    """Gives the file's size."""
+    """Appends the points, and returns the file's new size."""
     with path.open("r+b") as file:
         file.seek(0, 2)
         file.writelines(map(_event, points))

@@ -1,1 +1,1 @@
-"""Data sets: the ring's rows as `.npz` or Minari, and those as rows again."""
+"""Data sets: exports the ring's rows as `.npz` or Minari, and reads data sets back into rows."""

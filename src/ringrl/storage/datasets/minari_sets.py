@@ -1,5 +1,8 @@
-"""Minari data sets. Minari writes the metadata and does the reading. The episodes are written
-here, since it holds each in memory whole, and compresses only images, with loss."""
+"""Reads and writes Minari data sets.
+
+Minari does the reading and writes the metadata. The episodes are written here, because Minari holds
+each whole episode in memory, and its only compression is lossy JPEG for images.
+"""
 
 import io
 import os
@@ -30,7 +33,7 @@ _STEP_COLUMNS = {
 
 
 def dataset_id_of(folder: Path) -> str | None:
-    """What `minari.load_dataset` finds it by. None outside Minari's own folder."""
+    """Returns the id for `minari.load_dataset`, or None if `folder` is outside Minari's root."""
     root = Path(os.environ.get("MINARI_DATASETS_PATH", Path.home() / ".minari/datasets")).resolve()
     folder = folder.resolve()
     return folder.relative_to(root).as_posix() if folder.is_relative_to(root) else None
@@ -77,7 +80,7 @@ def write_minari(
 
 
 class _DeferringFile(io.FileIO):
-    """Raises a failed write only as it closes. HDF5 crashes the process once it has seen one."""
+    """A file that defers write errors until it closes. HDF5 crashes the process if it sees one."""
 
     failure: OSError | None = None
 
@@ -181,7 +184,7 @@ def minari_spec(folder: Path) -> EnvSpec:
 
 
 def read_minari(folder: Path, env: EnvSpec) -> Iterator[dict[str, Any]]:
-    """An episode at a time, as columns. Observations are arrays, nested in dicts and tuples."""
+    """Yields each episode as columns. Observations are arrays, nested in dicts and tuples."""
     for episode in _open(folder).iterate_episodes():
         columns = {column: getattr(episode, name) for name, column in _STEP_COLUMNS.items()}
         columns["actions"] = episode.actions

@@ -1,4 +1,4 @@
-"""`.npz` files, written and read a piece at a time. numpy's own functions hold whole arrays."""
+"""Writes and reads `.npz` files piece by piece. numpy's own functions hold whole arrays."""
 
 import ast
 import contextlib
@@ -16,7 +16,7 @@ from ringrl.core.spaces import Array
 from ringrl.storage.datasets.transitions import Piece
 
 FORMAT_VERSION = 1
-"""Is in the archive's comment, so that every entry of it is a column."""
+"""The version is stored in the archive's comment, so that every entry can be a column."""
 
 
 def write_npz(
@@ -34,7 +34,8 @@ def write_npz(
 
 
 def _write_header(member: IO[bytes], dtype: np.dtype[np.generic], shape: tuple[int, ...]) -> None:
-    """As `np.save` does, but keys such as "größe" need version 3, which has no public writer."""
+    """Writes the header that `np.save` would. Non-ASCII keys, such as "größe", need version 3 of
+    the format, for which numpy has no public writer."""
     text = repr({"descr": npy.dtype_to_descr(dtype), "fortran_order": False, "shape": shape})
     header = text.encode().ljust(math.ceil((len(text.encode()) + 13) / 64) * 64 - 13) + b"\n"
     member.write(npy.magic(2 if text.isascii() else 3, 0) + len(header).to_bytes(4, "little"))
@@ -52,7 +53,7 @@ def open_npz(path: Path) -> Iterator[dict[str, "NpyReader"]]:
 
 
 class NpyReader:
-    """An array of which only the rows that are asked for are read. It unpickles nothing."""
+    """A stored array that reads only the requested rows. It unpickles nothing."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
@@ -72,7 +73,7 @@ class NpyReader:
 
     @cached_property
     def _whole(self) -> Array:
-        """In Fortran order, which is what pandas gives, each row is spread over the whole file."""
+        """The whole array. In Fortran order, which pandas gives, each row spans the whole file."""
         self._file.seek(self._start)
         values = np.frombuffer(self._file.read(), self.dtype)
         return values.reshape(self.shape, order="F" if self._is_fortran else "C")

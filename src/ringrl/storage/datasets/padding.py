@@ -1,7 +1,7 @@
-"""Rows of zeros that only fill an array up: one that was made too long, or an episode's own.
+"""Removes padding: rows of zeros that fill up a preallocated array or a short episode.
 
-A real step can be all zeros too, as in state 0 of a grid world. So a run of such rows is padding
-only where nothing follows on from it: at the end of the data, or between two episodes.
+A real step can be all zeros too, as in state 0 of a grid world. A run of zero rows therefore counts
+as padding only where no step continues from it: at the end of the data, or between two episodes.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -11,7 +11,7 @@ import numpy as np
 from ringrl.core.spaces import Array
 
 Piece = dict[tuple[str, ...], Array]
-"""Consecutive rows of each column, by its name and the path of a Dict's part."""
+"""Consecutive rows of each column. A key is the column's name, then the path of a Dict's part."""
 
 _STEP = ("rewards", "terminated", "truncated", "dones", "actions")
 _OBSERVATIONS = ("observations", "next_observations")
@@ -24,8 +24,9 @@ class PaddingFilter:
     def pieces(
         self, read: Callable[[slice], Piece], slices: Iterable[slice]
     ) -> Iterator[tuple[Array, Piece]]:
-        """One stream without its padding. Each piece comes with the numbers of its rows."""
-        waiting: list[slice] = []  # rows of zeros whose run has not ended; read again if real
+        """Yields one stream without its padding, as row numbers and the piece with those rows."""
+        # These rows of zeros are undecided. They are read again if they turn out to be real steps.
+        waiting: list[slice] = []
         follows_end = False
         for rows in slices:
             piece, numbers = read(rows), np.arange(rows.start, rows.stop)
@@ -58,15 +59,18 @@ class PaddingFilter:
 
 
 def _cannot_follow_zeros(piece: Piece) -> Array:
-    """Whether each row shows that a row of zeros before it led nowhere. Among whole numbers, zeros
-    are too common to go by, and so is a row that leads nowhere in a data set that is shuffled."""
+    """Returns, for each row, whether it cannot be the successor of a row of zeros.
+
+    The test needs next observations that are floats, structured or large. In a few integers, zeros
+    are common, and a shuffled data set has many real rows that no row continues.
+    """
     later = [column for (name, *_), column in piece.items() if name == "next_observations"]
-    is_telling = any(column.dtype.kind in "fV" or column[0].size > 64 for column in later)
-    return ~_is_zero(piece, ("observations",)) & is_telling
+    is_informative = any(column.dtype.kind in "fV" or column[0].size > 64 for column in later)
+    return ~_is_zero(piece, ("observations",)) & is_informative
 
 
 def _is_zero(piece: Piece, names: tuple[str, ...]) -> Array:
-    """Of each row, in all of those columns. Put the small ones first."""
+    """Returns whether each row is zero in all the named columns. List the small columns first."""
     is_zero = np.ones(len(piece["rewards",]), bool)
     for name in names:
         for column in (column for path, column in piece.items() if path[0] == name):

@@ -1,4 +1,4 @@
-"""A data set's transitions as rows for the ring, checked against the run's spaces."""
+"""Converts a data set's transitions to rows for the ring, checked against the run's spaces."""
 
 import contextlib
 import itertools
@@ -27,7 +27,8 @@ _BOUND_SLACK = 1e-6
 
 
 def read_rows(path: Path, env: EnvSpec) -> Iterator[Rows]:
-    """One stream. Where a transition does not lead to the next, its episode counts as truncated."""
+    """Yields the data set as one stream. Where a transition does not lead to the next one, its
+    episode counts as truncated."""
     is_new_episode, total, unconnected = True, 0, 0
     for piece, following in _with_following(_pieces(path, env)):
         later = [piece["observations"][1:], (following or piece)["observations"][:1]]
@@ -54,7 +55,7 @@ def read_rows(path: Path, env: EnvSpec) -> Iterator[Rows]:
 
 
 def spec_of_data(path: Path) -> EnvSpec:
-    """For a run with no environment."""
+    """Infers the spaces from a data set, for a run that has no environment."""
     with _opening(path):
         return minari_spec(path) if path.is_dir() else guess_spec(path)
 
@@ -67,7 +68,7 @@ def _opening(path: Path) -> Iterator[None]:
         yield
     except RingrlError:
         raise
-    except Exception as error:  # zipfile, zlib, HDF5 and Minari each have many kinds for damage
+    except Exception as error:  # zipfile, zlib, HDF5 and Minari raise many types for damage
         raise RefusedError(f"Cannot read {path} as {FORMATS}: {error}") from None
 
 
@@ -112,7 +113,8 @@ def _rows_differ(one: Array, other: Array) -> Array:
 
 
 def _with_masks(piece: Columns, following: Columns | None, env: EnvSpec) -> Columns:
-    """A missing next mask is that of the following row, where the step leads to that row."""
+    """Fills in missing masks. A next mask is the following row's mask if the step leads to that
+    row. Any other missing mask allows every action."""
     everything = np.ones((len(piece["rewards"]), env.action_coding.options), bool)
     piece = {"action_masks": everything} | piece
     if "next_action_masks" in piece or "next_observations" not in piece:
@@ -127,8 +129,11 @@ def _with_masks(piece: Columns, following: Columns | None, env: EnvSpec) -> Colu
 
 
 def _with_next_observations(piece: Columns, following: Columns | None) -> Columns:
-    """From the row after. After a termination any will do, since no target uses it. A truncated
-    step would need its real one, so it is dropped, and the step before ends its episode."""
+    """Takes each next observation from the following row.
+
+    After a termination any observation will do, since no target uses it. A truncated step needs
+    its real next observation, so it is dropped, and the step before it ends the episode.
+    """
     unknown = piece["truncated"].copy()
     unknown[-1] |= following is None
     ended = piece["terminated"]
@@ -145,7 +150,8 @@ def _with_next_observations(piece: Columns, following: Columns | None) -> Column
 
 
 def _as_rows(piece: Columns, begins: Array, ends: Array, env: EnvSpec) -> Rows:
-    """An episode's first stack becomes a row for each frame, with the earlier ones as history."""
+    """Converts transitions to rows. Each frame of an episode's first stack becomes a row, and all
+    but the newest of them serve only as history."""
     stack = piece["observations"].shape[1]
     rows = np.arange(len(begins)) + stack * np.cumsum(begins)
     records = np.zeros(rows[-1] + 1, record_dtype(env, ReplaySpec()))
@@ -168,7 +174,8 @@ def _as_rows(piece: Columns, begins: Array, ends: Array, env: EnvSpec) -> Rows:
 
 
 def _checked(columns: dict[str, Any], env: EnvSpec, path: Path) -> Columns:
-    """Observations come out as [N, 1 or the frame stack, ...], and actions as a policy's."""
+    """Validates and converts the columns. Observations become [N, 1 or frame_stack, ...], and
+    actions take the form that a policy returns."""
     count = len(columns["rewards"])
 
     def part_of(name: str, part: PartPath) -> Array:

@@ -1,11 +1,13 @@
 """Files of named arrays, in the conventions of ringrl, D4RL and Stable-Baselines3.
 
-D4RL has `terminals` and `timeouts`, and may have no next observations. A Stable-Baselines3 buffer
-has `dones`, which include its `timeouts`. It is a ring with an axis for its environments, of which
-`pos` and `full` say what is filled, and its continuous actions are scaled to [-1, 1].
+D4RL has `terminals` and `timeouts`, and may have no next observations.
 
-Other arrays with two leading axes are [steps, environments] or [episodes, steps]. The axis along
-which each next observation is the following observation tells which.
+A Stable-Baselines3 buffer has `dones`, which include its `timeouts`. It is a circular buffer with
+an axis for its environments, and `pos` and `full` say which rows are filled. Its continuous actions
+are scaled to [-1, 1].
+
+Other arrays with two leading axes are [steps, environments] or [episodes, steps]. The time axis is
+the one along which each next observation equals the following observation.
 """
 
 import contextlib
@@ -44,8 +46,11 @@ _ROUNDING = 1e-5
 
 
 def read_tables(path: Path, env: EnvSpec) -> Iterator[Iterator[dict[str, Any]]]:
-    """For each environment or episode in the file, its transitions in pieces, under ringrl's
-    names. A piece's "place" says in words where one of its rows is in the file."""
+    """Yields an iterator of pieces for each environment or episode in the file.
+
+    A piece holds transitions under ringrl's column names. Its "place" is a function that describes
+    where a row lies in the file, for error messages.
+    """
     with _open(path) as arrays:
         table = _Table(path, arrays, env)
         yield from map(table.pieces, range(table.streams))
@@ -89,7 +94,7 @@ class _Table:
     def __init__(self, path: Path, arrays: dict[str, Any], env: EnvSpec | None) -> None:
         self._path, self._arrays = path, arrays
         self._columns: dict[tuple[str, ...], Any] = {}
-        """By name, followed by the path of a Dict's part, as in "observations/camera"."""
+        """The arrays by column name and Dict path, such as ("observations", "camera")."""
         self._find_columns()
         self._names = {name for name, *_ in self._columns}
         self._require_columns()
@@ -109,11 +114,13 @@ class _Table:
             for begin, end in self._filled_ranges(shapes[0][0])
             for first in range(begin, end, step)
         ]
-        self._is_by_episode = self._width > 1 and "pos" not in arrays and self._runs_along_rows()
+        self._is_by_episode = (
+            self._width > 1 and "pos" not in arrays and self._is_time_second_axis()
+        )
         self.streams: int = shapes[0][0] if self._is_by_episode else self._width
         self._padding = PaddingFilter()
         self._is_scaled = env and env.action.kind == "Box" and self._has_scaled_actions(env)
-        if not self._names & {"terminated", "truncated"} and self._span("dones")[1].any():
+        if not self._names & {"terminated", "truncated"} and self._value_range("dones")[1].any():
             self._warn(
                 "has dones but no timeouts, so every episode's end counts as a terminal state. If "
                 "a time limit ended some, add timeouts."
@@ -142,14 +149,15 @@ class _Table:
 
     def warn_of_padding(self) -> None:
         if dropped := self._padding.dropped:
-            self._warn(f"has {dropped:,} rows of zeros that only fill it up. They are left out.")
+            self._warn(f"has {dropped:,} rows of zeros that are only padding. They are left out.")
 
     def guess_spec(self) -> EnvSpec:
-        """Observations are numbers. Actions are the least space that holds all those taken."""
+        """Infers the spaces. Observations are taken as Boxes, and the action space is the smallest
+        one that holds every stored action."""
         actions = self._columns.get(("actions",))
         if actions is None or actions.dtype.names or not self._slices:
-            raise RefusedError(f"{self._path} does not tell its action space. Pass --env.")
-        least, most = self._span("actions")
+            raise RefusedError(f"{self._path} does not show its action space. Pass --env.")
+        least, most = self._value_range("actions")
         if self._has_two_axes:
             least, most = least.min(0), most.max(0)
         if actions.dtype.kind == "f":
@@ -182,9 +190,11 @@ class _Table:
             return f"episode {stream}, step {rows[index]}"
         return f"row {rows[index]}" + (f" of environment {stream}" if self._width > 1 else "")
 
-    def _runs_along_rows(self) -> bool:
-        """Whether more steps lead to the next in their row than to the next in their column. Steps
-        that change nothing, as padding does, would fit either way and are not counted."""
+    def _is_time_second_axis(self) -> bool:
+        """Whether time runs along the second axis, judged by where more steps lead to the next.
+
+        Steps that change nothing, such as padding, fit either axis and are not counted.
+        """
         length = self._columns["rewards",].shape[0]
         rows = slice(0, min(max(self._slices[0].stop, 2), length) if length else 0)
         is_still, down, along = (np.ones((rows.stop, self._width), bool) for _ in range(3))
@@ -234,7 +244,7 @@ class _Table:
             raise RefusedError(f"{self._path} lacks {', '.join(missing)}. It has {present}.")
 
     def _filled_ranges(self, length: int) -> list[tuple[int, int]]:
-        """Oldest first."""
+        """Returns the ranges of rows that hold data, oldest first."""
         if "pos" in self._arrays:
             position = int(self._arrays["pos"][()])
             if not 0 <= position <= length:
@@ -258,7 +268,7 @@ class _Table:
         is_like_sb3 &= not self._is_by_episode
         if not is_like_sb3 or ((low == -1).all() and (high == 1).all()):
             return False
-        least, most = self._span("actions")
+        least, most = self._value_range("actions")
         if max(-least.min(), most.max()) > 1 + _ROUNDING or least.size % low.size:
             return False
         if (least.reshape(-1, low.size) < low).any() or (most.reshape(-1, low.size) > high).any():
@@ -272,8 +282,8 @@ class _Table:
         )
         return is_scaled
 
-    def _span(self, name: str) -> tuple[Array, Array]:
-        """The least and the greatest value at each place of a column's rows."""
+    def _value_range(self, name: str) -> tuple[Array, Array]:
+        """Returns a column's elementwise minimum and maximum over its rows."""
         array = self._columns[name,]
         least, most = np.full(array.shape[1:], np.inf), np.full(array.shape[1:], -np.inf)
         for values in map(array.__getitem__, self._slices):

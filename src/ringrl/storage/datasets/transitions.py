@@ -1,4 +1,4 @@
-"""A replay file's rows as plain transitions, a few at a time, in the spaces' own terms."""
+"""Reads a replay file's rows as plain transitions in the environment's spaces, piece by piece."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -20,13 +20,14 @@ def columns_of(env: EnvSpec) -> tuple[str, ...]:
 
 
 def exported_stack(env: EnvSpec) -> int:
-    """Stacking is part of Atari's preprocessing. Any other environment's frames stay single."""
+    """Returns the frames in an exported observation. Only Atari's are stacks, because stacking is
+    part of its standard preprocessing."""
     return env.frame_stack if env.is_atari else 1
 
 
 @dataclass(frozen=True)
 class Piece:
-    """Consecutive transitions of one stream. A column is worked out only when it is asked for."""
+    """Consecutive transitions of one stream. Each column is computed on demand."""
 
     env: EnvSpec
     records: Array
@@ -64,7 +65,8 @@ class Piece:
 
 
 def pieces_of(reader: ReplayReader) -> Iterator[Piece]:
-    """Stream by stream. Where one breaks off, its last transition is marked as truncated."""
+    """Yields each stream in turn. If a stream ends inside an episode, its last transition is
+    marked as truncated."""
     for stream in reader.streams():
         pending = None
         for piece in _pieces_of_stream(reader, stream):

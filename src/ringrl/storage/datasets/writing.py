@@ -1,4 +1,4 @@
-"""`ringrl export`: a saved replay or a recording, as a data set."""
+"""`ringrl export`, which writes a saved replay or a recording as a data set."""
 
 import contextlib
 import os
@@ -23,7 +23,7 @@ _SIZE_MARGIN = 1.25
 
 
 def is_dataset_name(out: Path) -> bool:
-    """An `.npz`, or a folder that has, with its namespace, a valid Minari id."""
+    """Whether `out` is an `.npz`, or a folder whose name and namespace make a valid Minari id."""
     minari_id = dataset_id_of(out) or out.name
     return out.suffix == ".npz" or bool(
         re.fullmatch(r"([-\w][-\w/]*[-\w]/)?[-\w]+-v\d+", minari_id)
@@ -40,8 +40,11 @@ def export_replay(
     waiting: Callable[[str, float], None],
     gymnasium_spec: Any = None,
 ) -> int:
-    """Gives the number of transitions. `out` is an `.npz`, or else a Minari data set's folder,
-    which recovers its environment from `gymnasium_spec`."""
+    """Writes the data set, and returns its number of transitions.
+
+    `out` is an `.npz`, or the folder of a Minari data set. Minari recovers the environment from
+    `gymnasium_spec`.
+    """
     is_npz, columns, began_s = out.suffix == ".npz", columns_of(reader.env), time.monotonic()
 
     def pieces() -> Iterator[Piece]:
@@ -69,7 +72,8 @@ def export_replay(
 
 
 def _survey(pieces: Iterator[Piece], columns: tuple[str, ...]) -> tuple[int, int, float]:
-    """Transitions, episodes, and their compressed size as judged from evenly spread samples."""
+    """Counts the transitions and the episodes, and estimates their compressed size from evenly
+    spaced samples."""
     count = episodes = 0
     samples: list[tuple[int, int]] = []
     stride = 1
