@@ -1,5 +1,6 @@
 """Whatever is wrong with a replay, a captured function does what the plain one does."""
 
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -132,6 +133,50 @@ def test_a_tie_that_rounding_decides_is_no_fault():
     x, captured = torch.empty(64, 300), Captured(best, on_obstacle=pytest.fail)
     assert not all(captured(x.normal_()).equal(best(x)) for _ in range(EAGER_CALLS))
     assert captured.replay
+
+
+def test_the_last_bit_of_a_saturated_tanh_is_no_fault():
+    def log_slope(x):
+        return torch.log(1 - x.tanh().pow(2) + 1e-6)
+
+    torch.manual_seed(0)
+    x, captured = torch.empty(16), Captured(log_slope, on_obstacle=pytest.fail)
+    with mock.patch.object(capture, "_MOST_CALLS_BETWEEN_CHECKS", 1):
+        errors = [(captured(x.normal_(0, 5)) - log_slope(x)).abs().max() for _ in range(20)]
+    assert max(errors) > 0.01
+    assert captured.replay
+
+
+def test_steps_that_share_state_are_right_in_any_order():
+    """The second step reads the first one's result, and both train the same network."""
+
+    def history(wrap):
+        torch.manual_seed(0)
+        fit, x = Fit(), torch.empty(16, 4)
+        fit.optimizer.eps = 1e-3
+        first = wrap(lambda x: fit(x) | {"features": fit.layers(x).detach()[:, :4]})
+        second = wrap(lambda given: fit(given["features"] * given["loss"]))
+        losses = []
+        for call in range(24):
+            losses.append((result := first(x.normal_()))["loss"].clone())
+            losses += [second(result)["loss"].clone() for _ in range(call % 3)]
+        return (first, second), (losses, fit.state_dict())
+
+    steps, found = history(lambda step: Captured(step, on_obstacle=pytest.fail))
+    assert all(step.replay for step in steps)
+    torch.testing.assert_close(found, history(lambda step: step)[1], atol=1e-4, rtol=1e-3)
+
+
+def test_a_tensor_that_one_step_stores_for_another_is_never_stale():
+    said, x, kept = [], torch.zeros(3), SimpleNamespace(features=None)
+
+    def store(x):
+        kept.features = x * 2
+
+    first = Captured(store, on_obstacle=said.append, may_keep_results=False)
+    second = Captured(lambda x: kept.features + 1, may_keep_results=False)
+    assert all((first(x.add_(1)), second(x))[1].equal(x * 2 + 1) for _ in range(8))
+    assert said == ["uses Python state that changes (`kept.features`)"]
 
 
 def with_own_generator(prepare):

@@ -28,6 +28,9 @@ _ROUNDING = _PRODUCTS | {
     *("exp", "tanh", "sigmoid", "softplus"),
 }
 """With their gradients, these are the operators that a replay may round differently."""
+_SATURATING = (torch.ops.aten.tanh.default, torch.ops.aten.sigmoid.default)
+"""Near 1, noise in the operand does not reach the result of these operators, so the result's last
+bit is disturbed too. A tanh-squashed policy's `log(1 - y**2)` magnifies that bit."""
 _SKETCH_SIZE = 1021
 """A prime, so that no row of a tensor is likely to be a multiple of it."""
 
@@ -136,16 +139,21 @@ def _disturbing(seed: int, rounds_factors: bool) -> Callable[[Any, Any, Any], An
             return op(*arguments, **keywords)
         changed = find_nested(Tensor, changed_arguments(op, arguments, keywords))
 
+        def noise(like: Tensor, low: float, high: float) -> Tensor:
+            if like.device not in generators:
+                generators[like.device] = torch.Generator(like.device).manual_seed(seed)
+            return torch.empty_like(like).uniform_(low, high, generator=generators[like.device])
+
         def disturbed(x: Tensor) -> Tensor:
             if not x.is_floating_point() or any(x is each for each in changed):
                 return x
             is_coarse = x.element_size() == 2 or (rounds_factors and name in _PRODUCTS)
             size = _BF16_NOISE if is_coarse else _FLOAT32_NOISE
-            if x.device not in generators:
-                generators[x.device] = torch.Generator(x.device).manual_seed(seed)
-            noise = torch.empty_like(x).uniform_(-size, size, generator=generators[x.device])
-            return noise.mul_(x).nan_to_num_(0, 0, 0).add_(x)
+            return noise(x, -size, size).mul_(x).nan_to_num_(0, 0, 0).add_(x)
 
-        return op(*map_nested(disturbed, Tensor, arguments), **keywords)
+        result = op(*map_nested(disturbed, Tensor, arguments), **keywords)
+        if op in _SATURATING:
+            result.sub_(noise(result, 0, torch.finfo(result.dtype).eps / 2).mul_(result))
+        return result
 
     return on_call
