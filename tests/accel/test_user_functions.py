@@ -3,7 +3,9 @@
 import contextlib
 import copy
 import gc
+import os
 import pickle
+import signal
 import threading
 import warnings
 import weakref
@@ -20,12 +22,16 @@ from torch import nn
 from torch.nn import functional
 
 import ringrl
+from ringrl import open_run
 from ringrl.accel import function
 from ringrl.accel.compiler.program import Program
 from ringrl.accel.rewrites import Rewrites
 from ringrl.accel.transitions import compiled_transitions
+from ringrl.storage.checkpoint_folder import CheckpointFolder
+from ringrl.storage.model_file import read_state
 
 from rigs import CPU, VECTORS, random_batch
+from runs import TESTS
 
 CLOSE = {"atol": 2e-5, "rtol": 1e-4}
 CALLS = 14
@@ -270,6 +276,7 @@ def test_an_argument_that_is_changed_in_place_changes_for_the_caller():
     "body",
     [
         functional.mse_loss,
+        lambda x, y: torch.tanh(x) + y.relu().tanh(),
         nn.HuberLoss(delta=0.5),
         nn.SmoothL1Loss(beta=0.5),
         nn.SmoothL1Loss(beta=0),
@@ -288,6 +295,40 @@ def test_a_rewritten_function_has_torchs_values_and_gradients(body):
             value = body(*inputs)
         found.append((value, torch.autograd.grad(value.sum(), inputs)))
     torch.testing.assert_close(*found, **CLOSE, equal_nan=True)
+
+
+def test_a_squashed_policys_log_slope_is_eagers_where_tanh_saturates():
+    def arguments(call):
+        return (torch.linspace(-12, -8, 9),)
+
+    assert_replayed(calls_of(lambda x: torch.log(1 - x.tanh().pow(2) + 1e-6), arguments))
+
+
+def test_a_captured_algorithm_survives_a_restart_and_a_resume(ringrl):
+    def assert_optimizer_has_every_update(run):
+        path, note = next(CheckpointFolder(run.run_dir).whole_models(lambda *_: None))
+        optimizer = read_state(path, note)["trainer"]["_extra_state"]
+        assert optimizer["state"][0]["step"] == note.updates == run.summary["updates"]
+        assert not optimizer["param_groups"][0]["fused"]
+        assert "plain PyTorch" not in run.out + run.error
+
+    cache = ringrl.folder / "cache"
+    flags = "--env CartPole-v1 --actors 1 --threads 1 --learning-starts 100 --time 1h"
+    line = f"train --algo {TESTS.parent}/examples/own_algorithm.py:SoftQ {flags}"
+    run = ringrl(line, env={"XDG_CACHE_HOME": str(cache)})
+    run.wait_for_updates(100)
+    os.kill(killed := ringrl.pid_of("learner"), signal.SIGKILL)
+    ringrl.pid_of("learner", other_than=killed)
+    updates = open_run(run.run_dir).summary["updates"]
+    run.wait_for_updates(2 * updates + 100)
+    run.process.terminate()
+    assert_optimizer_has_every_update(run.exits(143))
+    before = run.summary
+    assert before["learner_restarts"] == 1
+    assert any((cache / "ringrl/updates").iterdir())
+    resumed = ringrl(f"train --resume --steps {before['env_steps'] + 1000}").exits()
+    assert_optimizer_has_every_update(resumed)
+    assert resumed.summary["updates"] > before["updates"] + 100
 
 
 def test_compiled_transitions_equal_plain_ones_even_if_a_loop_changes_them():

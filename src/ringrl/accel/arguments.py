@@ -86,6 +86,6 @@ def _children(value: Any) -> list[Any] | None:
 
 @lru_cache(256)
 def _field_names(kind: Any) -> list[str] | None:
-    if not dataclasses.is_dataclass(kind) or issubclass(kind, nn.Module):
+    if issubclass(kind, nn.Module) or not dataclasses.is_dataclass(kind):
         return None
     return [field.name for field in dataclasses.fields(kind)]

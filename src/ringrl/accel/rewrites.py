@@ -19,6 +19,8 @@ class Rewrites(TorchFunctionMode):
       SGD and RMSprop pass their learning rate this way, and torch would read it with `.item()`.
     - The mean of a regression loss and `logsumexp` become operators that the compiler has rules
       for. A call back to torch costs about as much as a small layer.
+    - `tanh` is taken of the absolute value, where the compiler's rule rounds as torch does. The
+      `log(1 - y**2)` of a squashed policy would magnify a difference in the last bit.
     """
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -32,6 +34,9 @@ class Rewrites(TorchFunctionMode):
             name == "logsumexp" and len(args) > 1 and _are_float32(args[:1]) and "out" not in kwargs
         ):
             return _logsumexp(*args, **kwargs)
+        elif name == "tanh" and len(args) == 1 and not kwargs and _are_float32(args):
+            sign = torch.ones_like(args[0]).masked_fill(args[0] < 0, -1)
+            return (args[0] * sign).tanh() * sign
         return func(*args, **kwargs)
 
 

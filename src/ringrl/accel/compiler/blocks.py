@@ -9,6 +9,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 
@@ -50,17 +51,24 @@ class Blocks:
         return self.trips(kept) * (once + self.trips(reduced) * of(self.each))
 
 
-def cheapest(loop: Loop, target: Target) -> tuple[float, Blocks | None]:
-    """The cycles of the best way to run any loop, and its blocks if that has them."""
+class Cost(NamedTuple):
+    """The estimated cycles of one way to run a loop, and its blocks if it uses any."""
+
+    cycles: float
+    blocks: Blocks | None = None
+
+
+def cheapest(loop: Loop, target: Target) -> Cost:
+    """Chooses the fastest way to run a loop, which need not be a product."""
     cycles, product = schedule(loop, target).cycles, loop.reduction
     if not product or product.op not in PRODUCTS or cycles < LEAST_SHARED_CYCLES:
-        return cycles, None
+        return Cost(cycles)
     if not all(isinstance(factor, View) for factor in product.arguments):
-        return cycles, None
+        return Cost(cycles)
     if min(view.size * view.dtype.itemsize for view in product.arguments) > _FIRST_CACHE_BYTES:
         cycles *= _UNCACHED_FACTOR
-    options = [(blocks.cycles(target), blocks) for blocks in _options(loop, product, target)]
-    return min([(cycles, None), *options], key=lambda option: option[0])
+    options = [Cost(blocks.cycles(target), blocks) for blocks in _options(loop, product, target)]
+    return min([Cost(cycles), *options], key=lambda option: option.cycles)
 
 
 def _options(loop: Loop, product: Node, target: Target) -> Iterator[Blocks]:

@@ -5,7 +5,6 @@ import hashlib
 import json
 import os
 from collections.abc import Iterator
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -17,14 +16,11 @@ from ringrl.accel.compiler.loops import Buffer, Call, View, map_nested
 from ringrl.accel.compiler.plan import Plan
 from ringrl.accel.compiler.schedule import Target
 from ringrl.accel.torch_internals import openmp_functions
+from ringrl.core.source_hash import hash_sources
 from ringrl.core.system.files import held_path, write_atomically
 
 _MOST_CACHED = 256
-_SOURCES = sorted(
-    hashlib.sha256(file.read_bytes()).digest()
-    for file in resources.files(__package__).iterdir()
-    if file.is_file()
-)
+_SOURCES = hash_sources("ringrl.accel.compiler")
 """Read at import, since an upgrade may change them under a run."""
 _COMPILER_BYTES, _COMPILER_BYTES_PER_BYTE = 4 << 20, 128
 """Fitted to the built-in agents, whose executables have up to about 400 kB."""

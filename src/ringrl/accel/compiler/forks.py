@@ -6,14 +6,14 @@ core wrote. Apart, each keeps its weights in its own cache, and loops too small 
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ringrl.accel.compiler.blocks import cheapest
+from ringrl.accel.compiler.blocks import Cost
 from ringrl.accel.compiler.loops import Buffer, Loop, Step
-from ringrl.accel.compiler.schedule import LEAST_SHARED_CYCLES, Target
+from ringrl.accel.compiler.schedule import LEAST_SHARED_CYCLES
 
 _CALL_CYCLES, _WAIT_CYCLES = 300, 3_000
 _SHARED_FACTOR = 0.6
@@ -31,9 +31,9 @@ class Fork(NamedTuple):
     second: list[Loop]
 
 
-def with_forks(steps: list[Step], target: Target) -> list[Step | Fork]:
-    forms = {step.form: step for step in steps if isinstance(step, Loop)}
-    cycles = {form: cheapest(loop, target)[0] + _CALL_CYCLES for form, loop in forms.items()}
+def with_forks(steps: list[Step], costs: Mapping[str, Cost]) -> list[Step | Fork]:
+    """`costs` has the cost of each form of loop."""
+    cycles = {form: cost.cycles + _CALL_CYCLES for form, cost in costs.items()}
     planned: list[Step | Fork] = []
     for may_fork, run in itertools.groupby(steps, _may_fork):
         own: list[Any] = list(run)

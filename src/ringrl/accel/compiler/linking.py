@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from llvmlite import binding as llvm
 
-from ringrl.accel.compiler.blocks import BlockedKernel, cheapest
+from ringrl.accel.compiler.blocks import BlockedKernel
 from ringrl.accel.compiler.codegen import Kernel
 from ringrl.accel.compiler.ir import Function
 from ringrl.accel.compiler.loops import Call, Loop, View, find_nested
@@ -95,7 +95,7 @@ class _Linker:
     def _kernel(self, loop: Loop, is_part: bool) -> tuple[str, Function]:
         if (key := (loop.form, is_part)) not in self._kernels:
             new: Function
-            if blocks := not is_part and cheapest(loop, self._plan.target)[1]:
+            if blocks := not is_part and self._plan.costs[loop.form].blocks:
                 new = BlockedKernel(blocks, lambda part: self._kernel(part, True)[0])
             else:
                 tiling = schedule(loop, self._plan.target, is_part)

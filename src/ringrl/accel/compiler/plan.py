@@ -6,9 +6,18 @@ from typing import Any
 import torch
 
 from ringrl.accel.compiler.arena import plan_arena
+from ringrl.accel.compiler.blocks import cheapest
 from ringrl.accel.compiler.forks import with_forks
 from ringrl.accel.compiler.fusion import fuse
-from ringrl.accel.compiler.loops import Buffer, Call, Step, View, find_nested, persistent_buffers
+from ringrl.accel.compiler.loops import (
+    Buffer,
+    Call,
+    Loop,
+    Step,
+    View,
+    find_nested,
+    persistent_buffers,
+)
 from ringrl.accel.compiler.lowering import Lowering
 from ringrl.accel.compiler.schedule import Target
 from ringrl.accel.compiler.trimming import narrowed, peeled
@@ -24,7 +33,10 @@ class Plan:
         steps = narrowed(fuse(lowering.steps, self.results), self.results)
         self.once, others = _split_off_constants(steps)
         parts = [part for step in _with_draws_first(others) for part in peeled(step, target)]
-        self.every_run = with_forks(parts, target)
+        forms = {step.form: step for step in self.once + parts if isinstance(step, Loop)}
+        self.costs = {form: cheapest(loop, target) for form, loop in forms.items()}
+        """The fastest way to run each form of loop. Forking and linking both follow it."""
+        self.every_run = with_forks(parts, self.costs)
         self.out_of_range = View.new((), torch.bool)
         """A kernel sets this if it meets such an index."""
         kept = [self.out_of_range, *self.results, *(v for step in self.once for v in step.stores)]

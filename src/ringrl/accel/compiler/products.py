@@ -74,7 +74,7 @@ def product(
         pairs = zip(given, option, strict=True)
         copies = [Loop([new.view], [old.view]) for old, new in pairs if new.view != old.view]
         copying = sum(schedule(copy.coalesced(), target).cycles for copy in copies)
-        return cheapest(as_loop(option).coalesced(), target)[0] + _RELAYOUT_FACTOR * copying
+        return cheapest(as_loop(option).coalesced(), target).cycles + _RELAYOUT_FACTOR * copying
 
     given = [plain, *(operand._replace(is_sparse=False) for operand in operands)]
     options = [[operand.with_innermost(dim) for operand in given] for dim in like.dims]

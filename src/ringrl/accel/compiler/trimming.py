@@ -62,4 +62,4 @@ def peeled(step: Step, target: Target) -> list[Step]:
         ]
         for rest in sorted(rests)
     ]
-    return [*min(options, key=lambda loops: sum(cheapest(loop, target)[0] for loop in loops))]
+    return [*min(options, key=lambda loops: sum(cheapest(loop, target).cycles for loop in loops))]
