@@ -89,7 +89,7 @@ class RowMaker:
             rows, self._filled = self._filled * len(self._steps), 0
             flags = self._flags[:rows]
             _take_marks(self._marks, self._replay.stride, self._steps, flags)
-            written = self._writer.extend(self._words[:rows], flags, 0, self._streams[:rows])
+            written = self._writer.extend(self._words[:rows], flags, self._streams[:rows])
             assert written == rows
 
     def _next_slot(self) -> None:

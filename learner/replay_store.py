@@ -82,7 +82,7 @@ class Loader:
                     rows.flags[row] |= CONTEXT
                     queue.take(0 if rows.flags[row] & OFF_STRIDE else 1)
             words, written = as_words(rows.records), 0
-            while (written := writer.extend(words, rows.flags, written)) < len(words):
+            while (written := writer.extend(words, rows.flags, done=written)) < len(words):
                 ledger.commit(owner, writer.progress(), queue.take)
                 writer.hold(ledger.lease_up_to(owner, LEASES_PER_STREAM))
             heartbeat.beat()

@@ -64,12 +64,11 @@ class PacketWriter:
     def has_room(self) -> bool:
         return self._rows_left >= ROWS_PER_STEP * len(self._previous)
 
-    def extend(self, records: Array, flags: Array, done: int, streams: Array) -> int:
-        """Takes one step's at most. Ask `has_room` first."""
-        records, flags, streams = records[done:], flags[done:], streams[done:]
+    def extend(self, records: Array, flags: Array, streams: Array) -> int:
+        """Appends at most one step's rows, and returns their number. Check `has_room` first."""
         self._used = _pack(self._packet, self._used, records, self._previous, flags, streams)
         self._rows_left -= int(np.count_nonzero(flags != NO_ROW))
-        return done + len(records)
+        return len(records)
 
     def take(self) -> bytes:
         packet = self._packet[: self._used].tobytes()

@@ -73,7 +73,7 @@ def count_transitions(block: Array, first: int, end: int) -> int:
 
 @kernel(ReadOnlyInts, Int, Int, Floats32, Float)
 def mark_starts(block: Array, first: int, end: int, priorities: Array, priority: float) -> int:
-    """Gives the starts among these rows a priority, and counts them."""
+    """Sets the priority of each start among these rows, and returns the number of starts."""
     starts = 0
     for row in range(first, end):
         if not flags_of(block, row) & (ENDED | CONTEXT | OFF_STRIDE):

@@ -85,9 +85,14 @@ class RingWriter:
         steps = _steps_left(blocks, self._table_rows, self._rows, record_words, len(self._spare))
         return min(steps, self._steps_per_block)
 
-    def extend(self, records: Array, flags: Array, done: int, streams: Array | None = None) -> int:
-        """Appends `records[done:]`, which are words, each to its stream, or else to the first.
-        Stops where that needs a lease, and gives how many are done by then."""
+    def extend(
+        self, records: Array, flags: Array, streams: Array | None = None, *, done: int = 0
+    ) -> int:
+        """Appends `records[done:]`, each to its stream, or to stream 0 if `streams` is None.
+
+        `records` is [rows, words]. Writing stops early if no spare block is left. Returns the
+        index of the first record that was not written.
+        """
         streams = np.zeros(len(records), np.int64) if streams is None else streams
         while True:
             done = _append_in_order(

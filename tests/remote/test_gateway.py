@@ -53,11 +53,11 @@ def deliveries(count, steps=6):
     )
     extend = writer.extend
 
-    def noting(records, flags, done, streams):
+    def noting(records, flags, streams):
         rows.extend(
             row for row in zip(streams, flags, records.tolist(), strict=True) if row[1] >= 0
         )
-        return extend(records, flags, done, streams)
+        return extend(records, flags, streams)
 
     writer.extend, everything = noting, np.ones(STREAMS, bool)
     player = Player(environments, RandomPolicy(0), REPLAY.history)
@@ -179,12 +179,12 @@ def test_a_value_that_no_local_actor_could_store_is_refused(column, value):
     writer = packets.PacketWriter(record_dtype(env, replay), 1)
     records = np.zeros(1, writer.record)
     records["action_mask"] = True
-    writer.extend(as_words(records), np.array([FIRST]), 0, np.array([0]))
+    writer.extend(as_words(records), np.array([FIRST]), np.array([0]))
     unpacker = Unpacker(env, replay, 1)
     unpacker.unpack(Delivery(1, []), writer.take())
     values = records[column]
     (values.view(np.uint8) if values.dtype == bool else values)[...] = value
-    writer.extend(as_words(records), np.array([0]), 0, np.array([0]))
+    writer.extend(as_words(records), np.array([0]), np.array([0]))
     with pytest.raises(MalformedError, match=column.replace("_", ".")):
         unpacker.unpack(Delivery(2, []), writer.take())
 

@@ -75,7 +75,7 @@ def test_a_writer_with_most_of_its_spares_asks_for_leases_only_if_no_step_fits(
     rig.commit()
     writer, record = rig.writer, as_words(np.zeros(1, rig.writer.record))
     while len(writer._spare) == 4:
-        writer.extend(record, np.array([0]), 0)
+        writer.extend(record, np.array([0]))
     assert (writer.steps_that_fit() == 0) == writer.needs_leases == needs_leases
 
 

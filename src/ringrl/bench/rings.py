@@ -109,7 +109,7 @@ class RecordedRing:
         writer = RingWriter(self._fd, ledger.layout.shape, self.env, self.replay, streams=1)
         while len(ledger.blocks_by_age()) <= _LEAST_WRITTEN_BLOCKS:
             done = 0
-            while (done := writer.extend(words, recording.flags, done)) < len(words):
+            while (done := writer.extend(words, recording.flags, done=done)) < len(words):
                 ledger.commit(1, writer.progress())
                 writer.hold(ledger.lease_up_to(1, LEASES_PER_STREAM))
         closed = ledger.blocks_by_age()[:-1]

@@ -123,7 +123,7 @@ class Session:
             self._rows_written, self._writing_bytes = 0, delivery.size_with(packet)
         sink, (delivery, rows) = self.sink, self._writing
         self._rows_written = sink.writer.extend(
-            rows.words, rows.flags, self._rows_written, rows.streams
+            rows.words, rows.flags, rows.streams, done=self._rows_written
         )
         if self._rows_written < len(rows.flags):
             return False

@@ -109,7 +109,7 @@ def send(sink: Sink | RemoteSink, recording: Recording, width: int) -> Iterator[
                 yield
             for column in ("observation", "action", "reward"):
                 records[column] = record[column]
-            sink.writer.extend(words, flags[row], 0, streams)
+            sink.writer.extend(words, flags[row], streams)
             sink.steps += 0 if flags[row, 0] & FIRST else width
             for _ in range(width if flags[row, 0] & ENDED else 0):
                 sink.count_episode(0.0, {})
