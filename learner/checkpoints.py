@@ -13,7 +13,7 @@ import torch
 from ringrl.core.algorithm import Stateful
 from ringrl.core.errors import RefusedError
 from ringrl.core.networks import trained_names
-from ringrl.core.specs import RunSpec
+from ringrl.core.specs import RunSpec, without_masks
 from ringrl.core.system import heartbeat
 from ringrl.core.system.files import WriteError, held_path
 from ringrl.learner.counters import Counters, Label
@@ -94,8 +94,7 @@ class Checkpoints:
             lambda _, error: self._warn(f"{error} --init-from does not use it.")
         )
         found = next(models, None)
-        unmasked = {"action masks": False}  # the weights are the same with and without masks
-        if found is None or found[1].fixed | unmasked != self._run.fixed() | unmasked:
+        if found is None or without_masks(found[1].fixed) != without_masks(self._run.fixed()):
             return
         state = read_state(*found)
         for name, part in parts.items():

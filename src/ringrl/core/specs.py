@@ -138,6 +138,12 @@ class EnvSpec:
         }
 
 
+def without_masks(properties: Mapping[str, Any]) -> dict[str, Any]:
+    """Drops the action masks from `EnvSpec.spaces` or `RunSpec.fixed`. Masks do not change a
+    network's weights, so `--init-from` ignores them."""
+    return {name: value for name, value in properties.items() if name != "action masks"}
+
+
 def first_difference(then: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
     """Describes the first differing entry, in words that follow "It was trained with"."""
     for name in {**then, **now}:

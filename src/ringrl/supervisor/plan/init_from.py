@@ -1,12 +1,11 @@
 """`--init-from`: another run's weights, and the network settings that they need."""
 
-from dataclasses import replace
 from pathlib import Path
 
 from ringrl.core.config import BY_SPACE, Flags
 from ringrl.core.errors import RefusedError
 from ringrl.core.spaces import Array
-from ringrl.core.specs import RunSpec, chosen_algo, first_difference, specs_of
+from ringrl.core.specs import RunSpec, chosen_algo, first_difference, specs_of, without_masks
 from ringrl.storage.policy_file import FINAL_POLICY, read_policy
 
 _NETWORK_SETTINGS = (
@@ -37,9 +36,8 @@ def initial_weights(run: RunSpec) -> dict[str, Array] | None:
         return None
     path = _policy_path(run.config.init_from)
     policy = read_policy(path, assumed_algo=run.config.algo)
-    # Action masks do not change the weights, so the two runs may differ in them.
-    trained_on = replace(policy.env, has_action_masks=run.env.has_action_masks)
-    if difference := first_difference(trained_on.spaces(), run.env.spaces()):
+    then, now = (without_masks(env.spaces()) for env in (policy.env, run.env))
+    if difference := first_difference(then, now):
         raise RefusedError(f"{path} was trained with {difference}.")
     if difference := first_difference(specs_of(policy.weights), run.weights):
         raise RefusedError(
