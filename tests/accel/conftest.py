@@ -3,5 +3,5 @@ import pytest
 
 @pytest.fixture
 def uncached(tmp_path, monkeypatch):
-    """For a test that changes the compiler: it must neither load nor leave an executable."""
+    """Gives an empty cache. A test that patches the compiler must not share executables."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))

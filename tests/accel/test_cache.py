@@ -32,7 +32,7 @@ def check(function, target=None):
 
 
 def mixed(x, y):
-    """With loops, calls to torch, constants of both kinds, and results that are its inputs."""
+    """Has loops, calls to torch, both kinds of constant, and results that are its inputs."""
     y.add_(x.cumsum(1) * torch.tensor([1.0, 2, 3, 4]) + torch.arange(4))
     return {"best": (x @ y).argmax(1), "parts": (x[1], y.tril().sum(0))}
 

@@ -42,7 +42,7 @@ def target(request):
 
 
 class Planned(Program):
-    """Past the cache, and with its plan to look at."""
+    """A program that bypasses the cache, and keeps its plan for tests to inspect."""
 
     def __init__(self, trace, target=HOST):
         self.plan = Plan(trace.calls, trace.result, target)
@@ -59,7 +59,7 @@ def awkward(*shape, dtype=torch.float32):
 
 
 def check(function, inputs, target, by_torch=(), **tolerance):
-    """On other values than those of the trace. `by_torch` are the operators left uncompiled."""
+    """Compares with torch on new values. `by_torch` names the operators left uncompiled."""
     trace = Trace(lambda: function(*inputs))
     assert trace.obstacle is None
     program = Planned(trace, target)
@@ -304,7 +304,7 @@ def test_convolutions(target, dtype, channels, size, stride, padding):
 
 
 def ways_of_blocks(program, target):
-    """For each product in blocks: whether it skips zeros, and whether its sums span blocks."""
+    """Says of each blocked product whether it skips zeros, and whether its sums span blocks."""
     found = [cheapest(step, target)[1] for step in program.steps]
     return {
         (schedule(blocks.each[-1], target, True).skipping_dim is not None, bool(blocks.after))
@@ -402,7 +402,7 @@ def forks_of(program):
 
 
 def assert_no_race(program):
-    """By the addresses alone, so that it does not matter which thread happens to be first."""
+    """Looks only at addresses, so it does not matter which thread happens to be first."""
 
     def start_of(buffer):
         if buffer.storage is None:
@@ -423,7 +423,7 @@ def assert_no_race(program):
 @pytest.mark.parametrize("seed", range(15))
 def test_forks_in_any_tangle_of_loops_never_race(seed, monkeypatch):
     monkeypatch.setattr(forks, "_WAIT_CYCLES", 0)
-    changes = CHANGES[:9] + CHANGES[-3:]  # none that calls torch, which would end a stretch
+    changes = CHANGES[:9] + CHANGES[-3:]  # These call no torch, which would end a stretch.
 
     def tangle(*values):
         rng, values = random.Random(seed), list(values)
@@ -477,7 +477,7 @@ def test_any_number_of_threads_rounds_alike():
     before, results = torch.get_num_threads(), []
     for threads in (1, 2, 5):
         torch.set_num_threads(threads)
-        program = Planned(trace)  # anew, so that nothing left undone is there
+        program = Planned(trace)  # A new arena holds no results from an earlier run.
         results.append(program())
     torch.set_num_threads(before)
     assert forks_of(program)
@@ -518,7 +518,7 @@ def test_a_large_temporary_of_small_inputs_is_never_stored():
     "shape",
     [(32, 32, 32), (100, 64, 64), (33, 365, 47), (256, 256, 256), (31, 64, 64), (64, 31, 64)],
 )
-def test_a_wide_product_may_round_its_factors_but_never_its_sums(target, shape):
+def test_a_wide_product_may_round_its_operands_but_never_its_sums(target, shape):
     rows, terms, columns = shape
     for _ in range(3):
         factors = awkward(rows, terms), awkward(terms, columns)

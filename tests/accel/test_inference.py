@@ -39,7 +39,7 @@ POLICIES = {
 
 
 def play(agent, env, is_accelerated, load=lambda network, new: WeightsLoader(network).load(new)):
-    """The policy, and all that it gave, through new observations and weights at every step."""
+    """Returns the policy and its outputs, given new observations and weights at every step."""
     torch.manual_seed(0)
     policy, results = agent.make_policy(env, seed=0), []
     policy.network.eval()

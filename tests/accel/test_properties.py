@@ -32,7 +32,7 @@ quick = settings(max_examples=15)
 
 @st.composite
 def tensors(draw, shape, may_repeat=True):
-    """Its dimensions lie in any order, with offsets and gaps, and some may repeat one element."""
+    """Draws a tensor with dimensions in any order, with offsets, gaps and broadcast elements."""
     order = draw(st.permutations(range(len(shape))))
     steps = [draw(st.sampled_from([1, 1, 2, 0] if may_repeat else [1, 1, 2])) for _ in shape]
     strides, reach = [0] * len(shape), 1

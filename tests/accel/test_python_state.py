@@ -28,7 +28,7 @@ from ringrl.accel.capture import Captured
 
 
 def scaling(state, step):
-    """`step` has the same result at first, so that two traces alone would not tell."""
+    """The result ignores what `step` returns, so comparing two traces would not find its state."""
     return lambda x: x * (1 if step(state) is not ... else 2)
 
 

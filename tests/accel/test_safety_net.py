@@ -37,7 +37,7 @@ class Fit(nn.Module):
 
 
 def history(fit, is_captured=True, calls=8):
-    """What was said against a replay, and all that the calls gave and left."""
+    """Returns the reported obstacles, and the calls' results and final state."""
     said, x = [], torch.empty(16, 4)
     function = Captured(fit, on_obstacle=said.append) if is_captured else fit
     losses = [function(x.normal_())["loss"].clone() for _ in range(calls)]

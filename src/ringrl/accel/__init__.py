@@ -1,1 +1,1 @@
-"""What makes an update fast without changing what it computes. It is applied from outside."""
+"""Makes an update fast without changing what it computes: tracing, compiling and checking."""

@@ -1,9 +1,9 @@
-"""Tensor work that is captured once and then replayed: a CUDA graph, or compiled code on a CPU.
+"""Captures a function's tensor work once, and replays it as a CUDA graph or as compiled CPU code.
 
 Invariants:
-1. Each call leaves the result and the state that one eager call would, but for rounding. Whatever
-   goes wrong in tracing, compiling or checking is taken back, and the call is made eagerly.
-2. A replay's result is given only after a check has held that replay to the eager function.
+1. Each call leaves the result and the state that one eager call would, apart from rounding. If
+   tracing, compiling or checking fails, the call is undone and then made eagerly.
+2. A replay's result is returned only after a check has compared the replay with an eager call.
 3. A check that passes leaves exactly what the replay alone would. Checks fall on fixed call
    numbers, so they keep a run reproducible.
 """
@@ -29,14 +29,15 @@ from ringrl.accel.torch_internals import HIGHER_ORDER_OPERATORS
 from ringrl.accel.trace import Trace
 
 EAGER_CALLS = 3
-"""The first makes what is made lazily. The second is traced and compiled, and the third is the
-first check."""
+"""The calls before plain replays begin. The first call creates lazy state, such as an optimizer's.
+The second is traced and compiled, and the third is the first check."""
 _CHECK_SPACING, _MOST_CALLS_BETWEEN_CHECKS = 16, 1 << 16
-"""Checks come at calls 3, 48, 768 and so on, since one costs as much as hundreds of replays."""
+"""Checks come at calls 3, 48, 768 and so on, since a check costs as much as hundreds of replays."""
 _CHECKS_AFTER_A_DIFFERENCE = 4
-"""One difference may be a tie that rounding has decided. A second so soon is a fault."""
+"""One difference may be a tie that rounding decided. A second within this many calls is a fault."""
 _CALLS_WORTH_A_CAPTURE = 1000
-"""Python state that stayed the same for this many calls is captured again when it changes."""
+"""If Python state changes after this many calls, the function is captured again. If it changes
+sooner, the function stays eager."""
 _CPU = torch.device("cpu")
 _is_capturing = contextvars.ContextVar("is_capturing", default=False)
 
@@ -45,9 +46,18 @@ is_capturing = _is_capturing.get
 
 
 class Captured:
-    """A replay is tied to its argument's buffers, which the caller fills again for each call. Its
-    result is valid until the next call. `on_obstacle` hears why the function stays eager, in words
-    that complete the sentence "It ..."."""
+    """A function of one argument, replayed wherever that gives the same result.
+
+    The caller passes the same object in every call, and refills its tensors in between. Another
+    object starts a new capture. The result is valid until the next call.
+
+    Args:
+        on_obstacle: is told why the function stays eager, in words that complete "It ...".
+        target: the CPU to compile for. The default is this machine's, with no rounding to bf16.
+        may_keep_results: whether the function may store a tensor that it computed, as in
+            `self.latest = x`. A replay does not update that tensor, so pass False if other code
+            reads it.
+    """
 
     _spare_captures = 0
     """How many times Python state may change early without making the function eager."""
@@ -67,10 +77,11 @@ class Captured:
 
     @property
     def rounds_factors(self) -> bool:
+        """Whether the replay rounds the operands of wide matrix products to bf16."""
         return self.replay is not None and self._device == _CPU and self._target.rounds_factors
 
     def reset(self, argument: object = None) -> None:
-        """Captures anew, as after a change to a setting that is no tensor."""
+        """Starts a new capture. Call this after changing a setting that is not a tensor."""
         self._argument, self._call = argument, partial(self._function, argument)
         self._calls, self._next_check, self._doubted_until = 0, EAGER_CALLS, 0
         self._is_eager = False
@@ -109,7 +120,7 @@ class Captured:
         return self._python_state.changed() if self._python_state else None
 
     def _first_call(self) -> Any:
-        with self._as_before_a_capture(), self._code.watching():
+        with self._tracing_context(), self._code.watching():
             result = self._call()
         if self._code.ran_in(HIGHER_ORDER_OPERATORS):
             self._stay_eager("uses an operator that runs functions of its own, such as torch.cond")
@@ -118,7 +129,7 @@ class Captured:
     def _traced_call(self) -> Any:
         journal, doing = Journal(self._device, self._generators), "traced"
         try:
-            with self._as_before_a_capture():
+            with self._tracing_context():
                 trace, obstacle = self._trace_and_watch(journal)
             result = trace.value
             if not obstacle:
@@ -138,14 +149,14 @@ class Captured:
             if obstacle:
                 self._stay_eager(obstacle)
             return result
-        self.replay = None  # which frees its memory, in case that has run out
+        self.replay = None  # This frees the replay's memory, in case memory ran out.
         journal.undo()
-        result = self._call()  # an error of the function's own is raised here, and no warning
+        result = self._call()  # If the error was the function's own, it is raised again here.
         self._stay_eager(obstacle)
         return result
 
     def _trace_and_watch(self, journal: Journal) -> tuple[Trace, str | None]:
-        """One eager call. Also gives the reason why no replay can stand for it, if there is one."""
+        """Traces one eager call. Also returns the reason why it cannot be replayed, if any."""
         before, self._code = self._read_state(), CodeRun()
         with self._code.watching():
             trace = self._record(journal)
@@ -201,8 +212,9 @@ class Captured:
         self._on_obstacle(obstacle)
 
     @contextlib.contextmanager
-    def _as_before_a_capture(self) -> Iterator[None]:
-        """A GPU's backward pass would otherwise run in a thread that nobody watches."""
+    def _tracing_context(self) -> Iterator[None]:
+        """Uses a side stream for CUDA's warm-up calls. Also keeps the backward pass in this thread,
+        which is the only one that the profiler watches."""
         is_warm_up = self._device.type == "cuda" and self.replay is None
         with (
             on_side_stream() if is_warm_up else contextlib.nullcontext(),
@@ -216,8 +228,9 @@ def _changing(path: str) -> str:
 
 
 class Inference:
-    """A network's pass with no gradients, captured for each form of its arguments. Those are
-    copied to buffers of its own. Its result is valid until the next call."""
+    """A forward pass with no gradients, captured once for each combination of argument shapes.
+
+    The arguments are copied to static buffers. The result is valid until the next call."""
 
     def __init__(
         self, function: Callable[..., Any], on_obstacle: Callable[[str], object] = lambda _: None
@@ -251,19 +264,21 @@ def _leaves(arguments: Any) -> list[Any]:
 
 
 def cuda_graph(learn: Callable[[], Any]) -> Callable[[], Any]:
-    """If the capture fails, eager work can go on afterwards."""
+    """Captures `learn` as a CUDA graph, and returns its replay. A failure leaves CUDA usable."""
     graph, generator = torch.cuda.CUDAGraph(), cuda_generator(torch.device("cuda"))
     uncaptured = generator.clone_state()
     try:
         with (
-            torch.cuda.stream(torch.cuda.current_stream()),  # torch leaves its own after a failure
+            # This restores the stream, which torch leaves at its capture stream after a failure.
+            torch.cuda.stream(torch.cuda.current_stream()),
             # The thread that publishes weights may wait for an event meanwhile.
             torch.cuda.graph(graph, capture_error_mode="thread_local"),
             _refusing_to_wait(),
         ):
-            result = learn()  # capturing runs nothing
+            result = learn()  # During a capture, kernels are recorded and not run.
     except Exception:
-        generator.graphsafe_set_state(uncaptured)  # or it would refuse to draw outside a capture
+        # A generator that is left in capture mode refuses to draw.
+        generator.graphsafe_set_state(uncaptured)
         raise
 
     def replay() -> Any:
@@ -275,9 +290,9 @@ def cuda_graph(learn: Callable[[], Any]) -> Callable[[], Any]:
 
 @contextlib.contextmanager
 def _refusing_to_wait() -> Iterator[None]:
-    """A wait for the device then fails in torch, before it can break the capture inside CUDA."""
+    """Makes a device synchronisation raise in torch, before it can break the capture in CUDA."""
     before = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(action="ignore"):  # torch says that this mode is a prototype
+    with warnings.catch_warnings(action="ignore"):  # torch warns that this mode is a prototype.
         torch.cuda.set_sync_debug_mode("error")
     try:
         yield
@@ -287,7 +302,7 @@ def _refusing_to_wait() -> Iterator[None]:
 
 @contextlib.contextmanager
 def on_side_stream() -> Iterator[None]:
-    """As torch asks of the calls before a capture."""
+    """Runs the block on a side stream, as torch requires of the warm-up calls before a capture."""
     torch.cuda.synchronize()
     try:
         with torch.cuda.stream(torch.cuda.Stream()):  # type: ignore[no-untyped-call]

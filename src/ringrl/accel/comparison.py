@@ -1,9 +1,9 @@
-"""Telling a wrong replay from one that only rounds in another way than eager PyTorch does.
+"""Tells a wrong replay from one that only rounds differently from eager PyTorch.
 
-No fixed tolerance can. Rounding decides a near tie in an argmax and a ReLU's gradient near 0, and
-Adam turns a gradient that is nothing but rounding error into a whole step. So where the two differ
+No fixed tolerance can do that. Rounding decides a near tie in an argmax and a ReLU's gradient near
+0, and Adam turns a gradient of pure rounding error into a whole step. So where the replay differs
 by more than a little, the eager function runs again with the operands of its sums disturbed by a
-few rounding errors. A difference counts only if it is far larger than those that this makes.
+few rounding errors. A difference counts only if it is far larger than what that noise causes.
 """
 
 import math
@@ -18,7 +18,7 @@ from ringrl.accel.journal import Journal
 from ringrl.accel.torch_internals import changed_arguments, watching_operators
 
 _TOLERANCE = 2e-4
-"""A share of a result's norm, or of the norm of a persistent tensor's change."""
+"""The allowed distance, as a fraction of the norm of a result or of a persistent tensor's change."""
 _DISTURBED_RUNS, _NOISE_FACTOR = 10, 4
 _FLOAT32_NOISE, _BF16_NOISE = 2**-18, 2**-8
 _PRODUCTS = {"mm", "addmm", "bmm"}
@@ -27,12 +27,12 @@ _ROUNDING = _PRODUCTS | {
     *("softmax", "log_softmax", "native_layer_norm", "native_batch_norm"),
     *("exp", "tanh", "sigmoid", "softplus"),
 }
-"""With their gradients, these are the operators that a replay may round differently."""
+"""A replay may round these operators, and their gradients, differently from torch."""
 _SATURATING = (torch.ops.aten.tanh.default, torch.ops.aten.sigmoid.default)
 """Near 1, noise in the operand does not reach the result of these operators, so the result's last
 bit is disturbed too. A tanh-squashed policy's `log(1 - y**2)` magnifies that bit."""
 _SKETCH_SIZE = 1021
-"""A prime, so that no row of a tensor is likely to be a multiple of it."""
+"""The number of buckets. It is prime, so a tensor's row length is unlikely to be a multiple."""
 
 
 class _Sketch(NamedTuple):
@@ -44,7 +44,7 @@ class _Sketch(NamedTuple):
     not_finite: list[int]
     """How many elements are NaN, infinity and minus infinity."""
     resolution: float
-    """The distance that the last bits of the stored values make."""
+    """The distance that a change in the last bit of each stored value would cause."""
 
     def distance(self, other: "_Sketch") -> float:
         if self.not_finite != other.not_finite or self.buckets.shape != other.buckets.shape:
@@ -59,8 +59,10 @@ def compare(
     replay: Callable[[], Any],
     rounds_factors: bool,
 ) -> tuple[Any, str | None]:
-    """The eager function has just given `expected`, and the journal holds what it changed. This
-    repeats that call as a replay. Gives the replay's result, and what differs if anything does."""
+    """Undoes the eager call that has just returned `expected`, and repeats it as a replay.
+
+    `journal` holds what the eager call changed. Returns the replay's result, and a description of
+    the difference if there is one."""
     reference = [_sketch(*part) for part in _outcome(expected, journal)]
     journal.undo()
     result = replay()
@@ -93,7 +95,7 @@ def _described(expected: _Sketch, found: _Sketch) -> str:
 
 
 def _outcome(result: Any, journal: Journal) -> list[tuple[str, Tensor, Tensor | None]]:
-    """Each tensor that a call gives or changes, with a name and with what it held before."""
+    """Lists each tensor that a call returns or changes, with a name and its earlier values."""
     return [
         *((name, tensor.detach(), None) for name, tensor in _named(result, "the result")),
         *(
@@ -130,7 +132,8 @@ def _sketch(name: str, tensor: Tensor, before: Tensor | None) -> _Sketch:
 
 
 def _disturbing(seed: int, rounds_factors: bool) -> Callable[[Any, Any, Any], Any]:
-    """It draws from generators of its own, so that the function draws what it did before."""
+    """Returns an operator hook that adds rounding noise. The noise has its own generators, so the
+    function's random draws stay the same."""
     generators: dict[torch.device, torch.Generator] = {}
 
     def on_call(op: Any, arguments: Any, keywords: Any) -> Any:

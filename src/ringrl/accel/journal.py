@@ -1,4 +1,4 @@
-"""What a call changes, kept so that the call can be taken back and run in another way."""
+"""Records what a call changes, so that the call can be undone and run in another way."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -9,7 +9,7 @@ from torch import Tensor
 
 class Journal:
     def __init__(self, device: torch.device, generators: Iterable[torch.Generator] = ()) -> None:
-        """`generators` are those that the call is known to draw from, beside torch's own."""
+        """`generators` lists the call's known random generators, other than torch's defaults."""
         self.device = device
         self.written: dict[object, tuple[Tensor, Tensor]] = {}
         """Each persistent tensor that the call has changed, and a copy of what it held before."""
@@ -30,7 +30,8 @@ class Journal:
             self.generators[generator] = generator.get_state()
 
     def undo(self) -> None:
-        for tensor, before in reversed(self.written.values()):  # since views may overlap
+        # Views may overlap, so the earliest copy is restored last.
+        for tensor, before in reversed(self.written.values()):
             tensor.copy_(before)
         for generator, state in self.generators.items():
             generator.set_state(state)

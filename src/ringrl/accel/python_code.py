@@ -1,4 +1,4 @@
-"""Finding out which Python code a call runs, and which names that code can read."""
+"""Finds out which Python code a call runs, and which names that code can read."""
 
 import contextlib
 import cProfile
@@ -17,9 +17,9 @@ _PURE = {
     *("collections", "abc", "typing", "types", "weakref", "warnings", "bisect", "heapq", "re"),
     *("sre", "string", "struct", "statistics", "decimal", "contextvars", "json"),
 }
-"""What a C function of these packages gives depends only on its arguments."""
+"""The result of a C function in these packages depends only on its arguments."""
 _REPORTING = {"logging", "warnings", "importlib", "_frozen_importlib"}
-"""These read clocks and files, but give nothing of that to their caller."""
+"""These packages read clocks and files, but do not pass what they read to their caller."""
 _STATEFUL = ("ringrl.api.", "ringrl.buffer.", "ringrl.sb3")
 """ringrl's own modules that do more than tensor work, such as logging and sampling."""
 _LOOKING_UP_BY_TEXT = {"getattr", "vars", "__dict__", "attrgetter", "globals"}
@@ -29,28 +29,28 @@ class Concern(IntEnum):
     """What must hold for a value that some code reads."""
 
     NONE = 0
-    """ringrl's own code keeps its changing state in tensors."""
+    """Only ringrl's code reads the value, and that code keeps its changing state in tensors."""
     KEPT_BY_CALL = 1
-    """A library reads it, so the call must leave it as it was."""
+    """A library reads the value, so the call must leave it unchanged."""
     CONSTANT = 2
-    """The user's code or an optimizer reads it, so nobody may change it between calls either."""
+    """User code or an optimizer reads the value, so it must not change between calls either."""
 
 
 class CodeRun:
-    """The Python code that one call ran in the calling thread, but for imports."""
+    """The Python code that one call ran in the calling thread, apart from imports."""
 
     def __init__(self) -> None:
         self.codes: dict[int, tuple[CodeType, dict[str, Any], Concern]] = {}
         """Each code object, by its id, with its module's globals."""
         self.impure_call: str | None = None
-        """A C function that the user's code called, and that can read a clock, a file, a random
-        generator or any other state."""
+        """The name of a function that the user's code called and that has hidden state, such as a
+        clock, a file or a random generator."""
         self._importing: FrameType | None = None
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         was_collecting = gc.isenabled()
-        gc.disable()  # or any library's finalizers would count as part of the call
+        gc.disable()  # Otherwise any library's finalizers would count as part of the call.
         try:
             with _profiling(self._on_event):
                 yield
@@ -78,7 +78,7 @@ class CodeRun:
         return not _LOOKING_UP_BY_TEXT.isdisjoint(self.users_names())
 
     def globals_read(self) -> Iterator[tuple[dict[str, Any], str, Concern]]:
-        """The user's global variables, and the libraries' tables of hooks."""
+        """Yields the user's global variables that the code reads, and libraries' hook tables."""
         for code, scope, concern in self.codes.values():
             if not _is_users(scope):
                 names = [name for name in code.co_names if name.endswith("_hooks")]
@@ -90,7 +90,7 @@ class CodeRun:
             yield from ((scope, name, concern) for name in names if name in scope)
 
     def _on_event(self, frame: FrameType, event: str, function: Any) -> None:
-        if self._importing:  # a module's body runs only once
+        if self._importing:  # A module's body runs only once, so it is not part of the call.
             if event == "return" and frame is self._importing:
                 self._importing = None
         elif event == "call":
@@ -102,7 +102,7 @@ class CodeRun:
                 self.codes[id(code)] = code, frame.f_globals, _concern_of(frame)
                 if _module_of(frame).startswith(_STATEFUL):
                     self.impure_call = self.impure_call or f"ringrl's {code.co_qualname}"
-        elif event == "c_call" and _works_for_user(frame) and is_impure(function):
+        elif event == "c_call" and _is_called_by_user(frame) and is_impure(function):
             self.impure_call = self.impure_call or name_of(function)
 
 
@@ -117,7 +117,7 @@ def is_library(module: str) -> bool:
 
 
 def is_machinery(module: str) -> bool:
-    """Whether it does the watching, and so is no part of what is watched."""
+    """Whether the module belongs to the tracer itself, whose code and state are not watched."""
     return module.startswith(("ringrl.accel.", "torch.utils._python_dispatch", "torch.overrides"))
 
 
@@ -127,7 +127,7 @@ def is_impure(function: Any) -> bool:
 
 
 def name_of(function: Any) -> str:
-    """A C function's name, after that of the module which defines it."""
+    """Returns a C function's full name, starting with the module that defines it."""
     owner, name = function.__self__, function.__name__
     if function.__module__ or owner is None or isinstance(owner, ModuleType):
         return f"{function.__module__ or getattr(owner, '__name__', 'builtins')}.{name}"
@@ -157,8 +157,8 @@ def _concern_of(frame: FrameType) -> Concern:
     return Concern.CONSTANT if is_getter and is_asked_by_user else Concern.NONE
 
 
-def _works_for_user(frame: FrameType | None) -> bool:
-    """Whether it is the user's code, or the standard library's that the user's code has called."""
+def _is_called_by_user(frame: FrameType | None) -> bool:
+    """Whether the frame runs the user's code, or standard library code that the user's called."""
     while frame and (package := _module_of(frame).partition(".")[0]) in _STANDARD:
         if package in _REPORTING:
             return False
@@ -177,7 +177,7 @@ def _profiling(on_event: Any) -> Iterator[None]:
     try:
         yield
     finally:
-        if isinstance(before, cProfile.Profile):  # it is no function that could be set again
+        if isinstance(before, cProfile.Profile):  # `setprofile` cannot take this object back.
             before.enable()
         else:
             sys.setprofile(before)

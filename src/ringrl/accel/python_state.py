@@ -1,9 +1,9 @@
 """The Python state that a function can read. A replay runs none of the function's Python, so it is
 right only for as long as that state stays as it was when the function was traced.
 
-The state is all that can be reached from the function, its argument and its global variables,
-through containers, closures and the attributes that its code names. Tensors' values are no part of
-it, since a replay reads those.
+The state is everything that can be reached from the function, its argument and its global
+variables, through containers, closures and the attributes that its code names. Tensors' values are
+not part of the state, because a replay reads them anew.
 """
 
 import operator
@@ -43,7 +43,7 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
 }
-"""What these hold is read by C code, so no Python code names it."""
+"""The attributes of each wrapper type. C code reads them, so no Python code names them."""
 _DEFINITIONS = (FunctionType, BuiltinFunctionType, ModuleType, type, property)
 _TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _MODULE_TABLES = ("_modules", "_parameters", "_buffers")
@@ -61,7 +61,8 @@ class _Entry(NamedTuple):
     value: Any
     concern: Concern
     may_be_replaced: bool = True
-    """False for a module's parameters and buffers, which are saved and sent to the actors."""
+    """Whether a call may store its result here. A module's parameters and buffers may not be
+    replaced, because they are saved and sent to the actors."""
 
 
 class PythonState:
@@ -129,8 +130,9 @@ class PythonState:
         return None
 
     def changed_by_call(self, may_keep_results: bool) -> tuple[str | None, frozenset[object]]:
-        """The path to a value that the call since has changed, and the places where it has only
-        left a result. If it reads such a result in its next call, its trace shows that."""
+        """Compares the state with what a call has left. Returns the path to a changed value, and
+        the places where the call only stored a new tensor. If the next call reads one of those
+        tensors, its trace will differ."""
         if path := self._changed_tensor():
             return path, frozenset()
         outputs = set[object]()
@@ -144,7 +146,7 @@ class PythonState:
 
 
 class _Walk:
-    """Breadth first, so that each value is named by its shortest path."""
+    """Visits the reachable objects breadth first, so each value is named by its shortest path."""
 
     def __init__(self, code: CodeRun, is_strict: bool) -> None:
         self.entries: list[_Entry] = []
@@ -179,7 +181,7 @@ class _Walk:
         may_be_replaced: bool = True,
     ) -> None:
         value = _read(read)
-        # Methods and imports are too many to look at before each replay. A later check sees them.
+        # Only a strict walk guards methods and imports. Otherwise a later check sees a change.
         is_definition = isinstance(owner, type) or key == path
         if self._is_strict or (concern and not (is_definition and isinstance(value, _DEFINITIONS))):
             entry = _Entry(path, (id(owner), key), read, value, concern, may_be_replaced)
@@ -194,7 +196,9 @@ class _Walk:
         kind = type(value)
         home = value.__name__ if isinstance(value, ModuleType) else str(kind.__module__)
         if is_machinery(home) or (isinstance(value, ModuleType) and is_library(home)):
-            self.add(path, _own_attributes(value).get("__wrapped__"), concern)  # ringrl.capture's
+            self.add(
+                path, _own_attributes(value).get("__wrapped__"), concern
+            )  # See ringrl.capture.
             return
         if isinstance(value, torch.jit.ScriptModule):
             self.hidden = self.hidden or f"`{path}`, a TorchScript module"
@@ -205,11 +209,11 @@ class _Walk:
                     self._attributes(path, base)
             return
         if not is_library(home) and not isinstance(value, ModuleType):
-            path = kind.__name__  # which says more than a path through ringrl's own objects
+            path = kind.__name__  # The user's class says more than a path through ringrl's objects.
             self.add(path, kind, Concern.NONE)
             own = _own_attributes(value)
             unset = frozenset(self._constant_names - own.keys())
-            self._holds(
+            self._require(
                 f"{path}'s attributes", unset, partial(unset.isdisjoint, own), Concern.CONSTANT
             )
         self._attributes(path, value)
@@ -241,7 +245,7 @@ class _Walk:
         if isinstance(owner, nn.Module):
             tables += [(vars(owner).get(name, {}), False) for name in _MODULE_TABLES]
             if self._is_strict and (layers := vars(owner).get("_modules")):
-                self._has_length(f"the layers of {path}", layers, Concern.NONE)
+                self._require_length(f"the layers of {path}", layers, Concern.NONE)
         reads = {
             name: (partial(table.get, name, _MISSING), may_be_replaced)
             for table, may_be_replaced in tables
@@ -256,7 +260,9 @@ class _Walk:
             concern = self._names.get(name)
             if is_users and self._reads_any_name and not str(name).startswith("__"):
                 concern = Concern.CONSTANT
-            elif concern is None and not may_be_replaced:  # as an nn.Sequential reads its layers
+            elif (
+                concern is None and not may_be_replaced
+            ):  # An nn.Sequential never names its layers.
                 concern = Concern.NONE
             elif concern and self._runs_users_code and _is_setting(owner, read):
                 concern = Concern.CONSTANT
@@ -279,11 +285,11 @@ class _Walk:
             for value in values:
                 self.add(path, value, concern)
         elif isinstance(items, set) or all(isinstance(value, _VALUES) for value in values):
-            self._holds(path, items, partial(operator.eq, items, items.copy()), concern)
+            self._require(path, items, partial(operator.eq, items, items.copy()), concern)
             if not values:
                 self.empty[id(items), None] = items
         else:
-            self._has_length(path, items, concern)
+            self._require_length(path, items, concern)
             for index, key in enumerate(list(items) if is_mapping else range(len(values))):
                 name = f"{path}[{key if isinstance(key, str) else index!r}]"
                 read = partial(items.get if is_mapping else items.__getitem__, key)
@@ -293,15 +299,17 @@ class _Walk:
         if isinstance(value, Iterator) or callable(value) or not (state := _state_in_c(value)):
             self.hidden = self.hidden or f"`{path}`, of the type {type(value).__name__}"
         else:
-            self._holds(path, value, lambda: _state_in_c(value) == state, Concern.CONSTANT)
+            self._require(path, value, lambda: _state_in_c(value) == state, Concern.CONSTANT)
 
-    def _holds(self, path: str, owner: object, test: Callable[[], bool], concern: Concern) -> None:
+    def _require(
+        self, path: str, owner: object, test: Callable[[], bool], concern: Concern
+    ) -> None:
         if concern or self._is_strict:
             self.entries.append(_Entry(path, (id(owner), None), test, True, concern))
 
-    def _has_length(self, path: str, items: Any, concern: Concern) -> None:
+    def _require_length(self, path: str, items: Any, concern: Concern) -> None:
         length = len(items)
-        self._holds(path, items, lambda: len(items) == length, concern)
+        self._require(path, items, lambda: len(items) == length, concern)
 
 
 def _tensor_facts(tensors: list[Tensor]) -> tuple[list[Any], list[Any]]:
@@ -316,12 +324,12 @@ def _read(read: Callable[[], Any]) -> Any:
 
 
 def _is_setting(owner: Any, read: Callable[[], Any]) -> bool:
-    """Such as a layer's mode or its rate of dropout, which a user may set between calls."""
+    """Whether the value is a layer's setting, such as `training`, which a user may change."""
     return isinstance(owner, nn.Module) and isinstance(_read(read), _VALUES)
 
 
 def _own_attributes(owner: Any) -> Mapping[str, Any]:
-    """Without calling a `__getattr__` of the user's."""
+    """Returns the object's `__dict__`, without calling a `__getattr__` that the user wrote."""
     try:
         return object.__getattribute__(owner, "__dict__")  # type: ignore[no-any-return]
     except AttributeError:
@@ -329,11 +337,12 @@ def _own_attributes(owner: Any) -> Mapping[str, Any]:
 
 
 def _has_state_in_c(value: Any) -> bool:
-    """torch's own objects, such as a dtype, have none that a trace does not see."""
+    """Whether the object may have state that its attributes do not show. torch's own objects, such
+    as a dtype, count as stateless, because a trace sees all that they do."""
     if isinstance(value, Iterator) and not hasattr(type(value).__next__, "__code__"):
         return True
     if callable(value) and type(value).__module__ in ("functools", "operator", "numpy"):
-        return False  # such as a ufunc, or a function under lru_cache
+        return False  # A ufunc is stateless, and so is a function under lru_cache.
     makers = [
         base
         for base in type(value).__mro__[:-1]
@@ -347,10 +356,10 @@ def _has_state_in_c(value: Any) -> bool:
 
 
 def _state_in_c(value: Any) -> object:
-    """All that `copy.copy` would take from it. None if it cannot be copied, as a lock or a file."""
+    """Fingerprints what `copy.copy` would copy. Returns None for a lock, a file and the like."""
     try:
         return _fingerprint(value)
-    except Exception:  # each class has its own way to refuse
+    except Exception:  # Each class raises its own kind of error.
         return None
 
 
@@ -367,7 +376,7 @@ def _fingerprint(value: Any) -> object:
 
 
 def _numpy_state() -> object:
-    """numpy's functions are compiled with Cython, whose calls no profiler sees."""
+    """Fingerprints numpy's global generator. The profiler cannot see its Cython functions run."""
     return _fingerprint(np.random.get_state())
 
 
@@ -376,7 +385,7 @@ def _is_equal(old: Any, new: Any) -> bool:
 
 
 def _is_alike(old: Any, new: Any, depth: int = _DEEPEST_COMPARED) -> bool:
-    """Whether they are equal but for their tensors."""
+    """Whether two values are equal apart from their tensors."""
     if _is_equal(old, new) or (isinstance(old, Tensor) and isinstance(new, Tensor)):
         return True
     if type(old) is not type(new) or isinstance(old, _VALUES) or not depth:

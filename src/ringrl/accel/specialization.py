@@ -199,7 +199,7 @@ class Specialization(Captured):
         self._load_inputs([i for i, leaf in enumerate(self._leaves) if is_input(leaf)])
         own_journal = Journal(self._device, journal.generators)
         try:
-            with self._as_before_a_capture():
+            with self._tracing_context():
                 static = Trace(self._static_call, own_journal)
         finally:
             own_journal.undo()

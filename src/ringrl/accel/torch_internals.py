@@ -1,4 +1,4 @@
-"""All that ringrl takes from torch without a promise that it stays."""
+"""Every use of torch's private interfaces, which a new release of torch may change."""
 
 import contextlib
 import ctypes
@@ -9,12 +9,12 @@ from typing import Any
 import torch
 
 HIGHER_ORDER_OPERATORS = "torch._higher_order_ops"
-"""Once one of these has been traced, it fails even as plain PyTorch."""
+"""The package of `torch.cond`. Once traced, its operators fail even as plain PyTorch."""
 _OPENMP = ["GOMP_parallel", "GOMP_barrier"]
 _OPENMP += ["omp_get_thread_num", "omp_get_num_threads", "omp_get_max_threads"]
 _MOVING_STATISTICS = ["native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"]
 _MOVING_STATISTICS += ["batch_norm_update_stats"]
-"""Their schemas do not say that they change the running statistics."""
+"""These operators change the running statistics, although their schemas do not say so."""
 
 
 def watching_operators(on_call: Callable[[Any, Any, Any], Any]) -> Any:
@@ -49,7 +49,7 @@ def same_generator(one: Any, other: Any) -> bool:
 
 @contextlib.contextmanager
 def distributions_unvalidated() -> Iterator[None]:
-    """`torch.distributions` validates its arguments by reading their values from Python."""
+    """Turns off the validation in `torch.distributions`, which reads tensors from Python."""
     base = torch.distributions.Distribution
     before = base._validate_args
     base.set_default_validate_args(False)
@@ -60,11 +60,11 @@ def distributions_unvalidated() -> Iterator[None]:
 
 
 def openmp_functions() -> dict[str, int]:
-    """Their addresses in torch's own thread pool, if it is OpenMP's. Those threads spin between
-    torch's kernels, so the threads of another pool would have to fight them for cores.
+    """Returns the addresses of the OpenMP functions that torch uses, or nothing without OpenMP.
 
-    They are looked up as the loader did for torch: first among the process's global symbols, where
-    a library in LD_PRELOAD is, and then among torch's dependencies."""
+    Compiled code uses torch's thread pool, because those threads spin between kernels and a second
+    pool would compete with them for cores. The lookup follows the loader's order: first the
+    process's global symbols, which include LD_PRELOAD, and then torch's dependencies."""
     of_torch: Any = ctypes.CDLL(torch._C.__file__)
     if not all(hasattr(of_torch, name) for name in _OPENMP):
         return {}
@@ -74,7 +74,7 @@ def openmp_functions() -> dict[str, int]:
 
 
 def what_is_missing() -> str | None:
-    """Why this torch cannot be traced, if it cannot."""
+    """Returns the reason why this version of torch cannot be traced, or None if it can."""
     try:
         with watching_operators(lambda op, *given: changed_arguments(op, *given)[0]):
             torch.Tensor.zero_(_PROBE)

@@ -1,4 +1,4 @@
-"""Running an update while noting each operator that it calls, and the memory that each touches."""
+"""Runs a function, and records each operator that it calls and the memory that each touches."""
 
 import weakref
 from collections.abc import Callable, Iterable
@@ -19,7 +19,8 @@ _ATEN = torch.ops.aten
 
 
 class Trace(TorchFunctionMode):
-    """Two traces have equal `calls` if they did the same to the same persistent tensors."""
+    """The record of one call. Two traces have equal `calls` if they ran the same operators on the
+    same persistent tensors, which are those that existed before the call."""
 
     def __init__(
         self,
@@ -35,7 +36,7 @@ class Trace(TorchFunctionMode):
         self._excused = set(map(id, excused))
         self.calls: list[Call] = []
         self.obstacle: str | None = None
-        """Why a replay might not do what the function would. Completes "It ..."."""
+        """Why a replay might not do what the function would. The text completes "It ..."."""
         self._journal = journal or Journal(torch.device("cpu"))
         self._generator_states = dict(self._journal.generators)
         self._buffers = weakref.WeakKeyDictionary[torch.UntypedStorage, Buffer]()
@@ -46,20 +47,20 @@ class Trace(TorchFunctionMode):
             if all(map(is_plain, find_nested(Tensor, self.value))):
                 self.result = map_nested(self._view, Tensor, self.value)
             else:
-                self._meet("gives a sparse or a complex tensor, or one of a subclass")
+                self._report("gives a sparse or a complex tensor, or one of a subclass")
         finally:
-            del self._journal  # or a trace that is kept would keep the journal's copies
+            del self._journal  # A stored trace must not keep the journal's copies alive.
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
-        self._meet(obstacles.in_function(getattr(func, "__name__", ""), args, result))
+        self._report(obstacles.in_function(getattr(func, "__name__", ""), args, result))
         return result
 
-    def _meet(self, obstacle: str | None) -> None:
+    def _report(self, obstacle: str | None) -> None:
         self.obstacle = self.obstacle or obstacle
 
     def _on_call(self, op: Any, arguments: Any, keywords: Any) -> Any:
-        with not_watching_python():  # it would slow this down several times
+        with not_watching_python():  # The profiler would slow this code down several times.
             if torch.Tag.nondeterministic_seeded not in op.tags:
                 return self._run_and_note(op, arguments, keywords)
             arguments, keywords = map_nested(self._known, torch.Generator, (arguments, keywords))
@@ -69,34 +70,35 @@ class Trace(TorchFunctionMode):
             return result
 
     def _known(self, generator: torch.Generator) -> torch.Generator:
-        """torch gives each operator a new Python object for the same generator."""
+        """Returns the journal's object for a generator. torch wraps it anew for each operator."""
         known = (each for each in self._journal.generators if same_generator(each, generator))
         self._journal.before_drawing(generator := next(known, generator))
         return generator
 
     def _check_generators(self) -> None:
-        """Seeding or rewinding a generator is no operator, so a replay would leave it out."""
+        """Seeding or rewinding a generator is not an operator, so a replay would leave it out."""
         if not all(each.get_state().equal(x) for each, x in self._generator_states.items()):
-            self._meet(
+            self._report(
                 "seeds or rewinds a random generator, as torch.utils.checkpoint does around dropout"
             )
 
     def _run_and_note(self, op: Any, arguments: Any, keywords: Any) -> Any:
         inputs = find_nested(Tensor, (arguments, keywords))
         if not (is_excused := not self._excused.isdisjoint(map(id, inputs))):
-            self._meet(obstacles.on_any_device(op, arguments, inputs))
+            self._report(obstacles.on_any_device(op, arguments, inputs))
         written = find_nested(Tensor, changed_arguments(op, arguments, keywords))
         for tensor in filter(is_plain, () if torch.Tag.inplace_view in op.tags else written):
             if self._is_persistent(tensor):
                 self._journal.before_writing(self._view(tensor), tensor)
         if self.obstacle or is_excused or op.namespace == "profiler":
             for tensor in filter(is_plain, inputs):
-                self._view(tensor)  # or a view of it would be taken for a new temporary
+                self._view(tensor)  # Otherwise a view of the tensor would look like a temporary.
             result = op(*arguments, **keywords)
-            self._note_results(result)  # so that the journal copies no temporary
+            self._note_results(result)  # This keeps the journal from copying temporaries.
             return result
         is_literal = op is _ATEN.lift_fresh.default
-        if is_literal and inputs[0].is_cpu:  # torch.tensor(...), which later operators may change
+        if is_literal and inputs[0].is_cpu:
+            # Later operators may change a torch.tensor(...), so each replay starts from a copy.
             literal = inputs[0].clone()
             content = f"{literal.dtype} {literal.tolist()}"
             self._note(literal, Buffer(content, literal.nbytes, literal.untyped_storage()))
@@ -108,7 +110,9 @@ class Trace(TorchFunctionMode):
         is_view = torch.Tag.inplace_view in op.tags or not (changed or any(made) or result is None)
         if self._journal.device.type != "cpu" and (is_literal or not is_view):
             outputs = find_nested(Tensor, result)
-            self._meet(obstacles.in_cuda_graph(op, arguments, inputs, outputs, self._is_persistent))
+            self._report(
+                obstacles.in_cuda_graph(op, arguments, inputs, outputs, self._is_persistent)
+            )
         if not is_view:
             loads = find_nested(View, given)
             self.calls.append(Call(op, *given, loads, changed, made, len(self.calls)))
@@ -136,6 +140,6 @@ class Trace(TorchFunctionMode):
         storage = tensor.untyped_storage()
         buffer = self._buffers.setdefault(storage, Buffer(id(storage), storage.nbytes(), storage))
         if buffer.nbytes != storage.nbytes():
-            self._meet("resizes a tensor")
+            self._report("resizes a tensor")
         offset = int(tensor.storage_offset()) * tensor.element_size()
         return View(buffer, offset, tuple(tensor.shape), tensor.stride(), tensor.dtype)

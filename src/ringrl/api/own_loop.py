@@ -1,4 +1,4 @@
-"""`ringrl.Learner`: the ring and the actors, for a training loop of one's own."""
+"""`ringrl.Learner`: actors, replay and checkpoints for a training loop that the user writes."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -40,18 +40,18 @@ class Learner:
         network: makes the `nn.Module` that acts. It is given as many of `(observation_space,
             action_space)` as it requires. Every actor makes a copy, and receives the weights of
             `learner.network`.
-        act: `act(network, inputs)` runs in the actors, and gives an action for each observation.
-            It may give `(actions, {name: values})` to store more beside each action.
-        n_step: the steps in each sample.
-        priority_exponent: above 0, sampling is prioritized; see `update_priorities`.
+        act: `act(network, inputs)` runs in the actors, and returns one action per observation.
+            It may return `(actions, {name: values})` to store extra columns beside each action.
+        n_step: the number of steps in each sample.
+        priority_exponent: alpha. A value above 0 prioritizes sampling; see `update_priorities`.
         importance_exponent: beta, for the `weights` of a prioritized batch.
-        publish_every: batches between one publication of the weights and the next.
-        callback: as for `train`. It is called in this thread, between batches.
-        flags: those of `ringrl train`.
+        publish_every: the number of batches between two sendings of the weights to the actors.
+        callback: the same as `train` takes. It is called in this thread, between batches.
+        flags: the flags of `ringrl train`, as keywords.
     """
 
     network: torch.nn.Module
-    """On `device`. Train it in place."""
+    """The network whose weights the actors receive. It is on `device`. Train it in place."""
     device: torch.device
 
     def __init__(
@@ -92,7 +92,7 @@ class Learner:
     def __exit__(
         self, kind: type[BaseException] | None, _: BaseException | None, __: TracebackType | None
     ) -> None:
-        """Ends the run with a checkpoint. After an error the present state is in doubt, so the
+        """Ends the run with a checkpoint. After an error the present state may be corrupt, so the
         supervisor saves the last snapshot instead."""
         if self._learner is None:
             return
@@ -115,16 +115,16 @@ class Learner:
 
     @property
     def updates(self) -> int:
-        """Batches so far, the present one included."""
+        """The number of batches so far, including the present one."""
         return int(self._learner.updates if self._learner else self.summary["updates"])
 
     @property
     def summary(self) -> dict[str, Any]:
-        """As `summary.json`. While the run is live, it is up to two seconds old."""
+        """The contents of `summary.json`. While the run is live, they are up to two seconds old."""
         return RunFolder(self.dir).last_status()
 
     def history(self, kind: HistoryKind = "episodes") -> dict[str, list[Any]]:
-        """As `Run.history`. While the run is live, it is up to two seconds old."""
+        """Returns the same as `Run.history`. While the run is live, it is up to two seconds old."""
         return read_history(self.dir, kind)
 
     def call(self, method: str, /, *args: Any, **kwargs: Any) -> None:
@@ -132,22 +132,22 @@ class Learner:
         self._run.control.call(method, *args, **kwargs)
 
     def transitions(self, gamma: float, *, clip_rewards: bool = False) -> Iterator[Transitions]:
-        """Batches of `n_step` transitions, at `samples_per_insert`, until the run ends.
+        """Yields batches of n-step transitions at the replay ratio, until the run ends.
 
-        Each is valid until the next is asked for. Actors are served in between, so they wait
-        while the loop does something else.
+        A batch is valid until the next one is requested. Actors' messages are handled between
+        batches, so the actors wait while the loop does something else.
         """
         transitions_of = compiled_transitions(gamma, clip_rewards, self.device)
         for batch in self.sequences():
             yield transitions_of(batch)
 
     def sequences(self) -> Iterator[Batch]:
-        """Like `transitions`, but with every one of the `n_step` steps."""
+        """Yields batches as `transitions` does, but keeps every one of the `n_step` steps."""
         yield from self._live().batches()
         self.close()
 
     def update_priorities(self, priorities: torch.Tensor) -> None:
-        """One for each sample of the present batch, such as its absolute TD error."""
+        """Sets the priority of each sample in the present batch, such as its absolute TD error."""
         self._live().update_priorities(priorities)
 
     def publish(self) -> None:
@@ -155,14 +155,16 @@ class Learner:
         self._live().publish()
 
     def log(self, **metrics: SupportsFloat) -> None:
-        """Scalars for `metrics.jsonl`, TensorBoard and the report. Tensors cost nothing to log."""
+        """Logs scalars to `metrics.jsonl`, TensorBoard and the report. A tensor is read only when
+        it is reported, so logging one does not wait for the GPU."""
         detached = {k: v.detach() if isinstance(v, torch.Tensor) else v for k, v in metrics.items()}
         self._live().log(detached)
 
     def checkpoint(self, **parts: Stateful) -> None:
-        """Puts these, such as an optimizer and a target network, in every checkpoint beside the
-        network and the replay. In a resumed run, the first call with a name also loads that
-        part's saved state. With no parts, it has a checkpoint saved before the next batch."""
+        """Adds `parts`, such as an optimizer and a target network, to every checkpoint.
+
+        In a resumed run, the first call with a name also loads that part's saved state. A call
+        with no parts saves a checkpoint before the next batch."""
         if parts:
             self._live().also_save(parts)
         else:
@@ -181,7 +183,7 @@ class Learner:
     def _live(self) -> learner.Learner:
         if self._learner is None:
             raise RingrlError(
-                "This Learner's run has ended. Make another, with resume=True to go on."
+                "This Learner's run has ended. Make another with resume=True to continue it."
             )
         return self._learner
 
@@ -209,6 +211,7 @@ class Learner:
         return inner
 
     def _wait_quietly(self) -> None:
-        """So that the supervisor sees its learner leave before it sees the lifeline close."""
+        """Waits for the run's end. The supervisor must see its learner leave before its pipe to
+        this process closes."""
         with contextlib.suppress(RingrlError):
             self._run.wait()

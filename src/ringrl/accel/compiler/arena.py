@@ -1,4 +1,4 @@
-"""Where the temporaries lie. They share memory, which keeps it cached."""
+"""Lays out the temporaries in one buffer. They reuse its memory, which keeps it in the cache."""
 
 from collections.abc import Sequence
 
@@ -8,11 +8,13 @@ from ringrl.accel.compiler.loops import Buffer, Step
 _ALIGNMENT = 64
 
 
-def plan_arena(planned: list[Step | Fork], lasting: list[Buffer]) -> tuple[dict[Buffer, int], int]:
-    """Each temporary's offset, and the arena's size. The second thread of the forks has a region of
-    its own, so that neither overwrites what the other still uses, nor takes its cache lines."""
-    uses = [lasting]
-    makers, last_use = dict.fromkeys(lasting, 0), dict[Buffer, int]()
+def plan_arena(planned: list[Step | Fork], kept: list[Buffer]) -> tuple[dict[Buffer, int], int]:
+    """Returns each temporary's offset, and the arena's size. The `kept` buffers are never reused.
+
+    Each thread of a fork has its own region, so neither overwrites what the other still uses, and
+    they share no cache lines."""
+    uses = [kept]
+    makers, last_use = dict.fromkeys(kept, 0), dict[Buffer, int]()
     for step in planned:
         runs: Sequence[Sequence[Step]] = step if isinstance(step, Fork) else [[step]]
         end = len(uses) + sum(map(len, runs)) - 1
@@ -20,10 +22,10 @@ def plan_arena(planned: list[Step | Fork], lasting: list[Buffer]) -> tuple[dict[
             for each in run:
                 uses.append([view.buffer for view in each.loads + each.stores])
                 for buffer in uses[-1]:
-                    # Its maker cannot know how far the other thread has come.
+                    # A buffer that the other thread uses must live until the fork's end.
                     until = len(uses) - 1 if makers.setdefault(buffer, thread) == thread else end
                     last_use[buffer] = max(until, last_use.get(buffer, 0))
-    last_use |= dict.fromkeys(lasting, len(uses))
+    last_use |= dict.fromkeys(kept, len(uses))
     offsets, size = dict[Buffer, int](), 0
     for thread in (0, 1):
         base, taken = size, dict[Buffer, tuple[int, int]]()

@@ -1,7 +1,8 @@
 """A large product, cut into blocks that stay in the first-level cache.
 
-One block of the second factor is copied to the stack, in the order in which it is read, and serves
-many rows of the first. Their sums wait beside it. Each of these steps is a small loop of its own.
+One block of the second operand is packed on the stack, in the order in which it is read, and serves
+many rows of the first operand. The partial sums stay on the stack too. Packing, multiplying and
+storing are each a small loop of their own, called a part.
 """
 
 import contextlib
@@ -21,18 +22,19 @@ _BLOCK_BYTES, _FIRST_CACHE_BYTES = 26 << 10, 32 << 10
 _MOST_ROWS = 256
 PANEL_VECTORS = (8, 4)
 _UNCACHED_FACTOR, _COPY_FACTOR = 1.25, 2
-"""A schedule's cycles, against those of a product whose factors are in that cache."""
+"""Multipliers for the estimated cycles of a product that overflows the cache, and of a copy."""
 
 
 @dataclass
 class Blocks:
-    """In the parts, a view's buffer is the loop's view that it is cut from, or is on the stack."""
+    """A loop split into blocks of size `extents`. In a part, a view either lies on the stack, or
+    has as its buffer's key the whole loop's view that it is cut from."""
 
     loop: Loop
     extents: Shape
     before: list[Loop]
     each: list[Loop]
-    """For each block along the reduced dimensions."""
+    """The parts that run once for each block along the reduced dimensions."""
     after: list[Loop]
 
     def trips(self, dims: Sequence[int]) -> int:
@@ -63,7 +65,7 @@ def cheapest(loop: Loop, target: Target) -> Cost:
     cycles, product = schedule(loop, target).cycles, loop.reduction
     if not product or product.op not in PRODUCTS or cycles < LEAST_SHARED_CYCLES:
         return Cost(cycles)
-    if not all(isinstance(factor, View) for factor in product.arguments):
+    if not all(isinstance(operand, View) for operand in product.arguments):
         return Cost(cycles)
     if min(view.size * view.dtype.itemsize for view in product.arguments) > _FIRST_CACHE_BYTES:
         cycles *= _UNCACHED_FACTOR
@@ -79,12 +81,13 @@ def _options(loop: Loop, product: Node, target: Target) -> Iterator[Blocks]:
         columns = [dim for dim in kept if loop.stores[0].strides[dim] == 1 > first.strides[dim]]
         terms = sorted(reduced, key=first.strides.__getitem__)
         for column, vectors in itertools.product(columns, PANEL_VECTORS):
-            for multiple in (lanes, 1):  # a copy can transpose only whole squares quickly
+            for multiple in (lanes, 1):  # A copy transposes quickly only in whole squares.
                 extents = [1] * len(loop.shape)
                 width = _fill(extents, loop.shape, [column], vectors * lanes, lanes)
                 depth = min(_BLOCK_BYTES // (4 * width), MOST_SKIPPED)
                 _fill(extents, loop.shape, terms, depth, multiple)
-                most_rows = min(_MOST_ROWS, loop.stores[0].size // width // 2)  # for two threads
+                # There must be at least two blocks, so that two threads can share them.
+                most_rows = min(_MOST_ROWS, loop.stores[0].size // width // 2)
                 _fill(extents, loop.shape, rows, most_rows)
                 if width >= lanes and second.strides[column] and tuple(extents) not in seen:
                     seen.add(tuple(extents))
@@ -92,7 +95,8 @@ def _options(loop: Loop, product: Node, target: Target) -> Iterator[Blocks]:
 
 
 def _fill(extents: list[int], shape: Shape, dims: list[int], most: int, multiple: int = 1) -> int:
-    """Takes whole dimensions while they fit, then a divisor of the next. Gives their product."""
+    """Sets `extents` to whole dimensions while their product is within `most`, and then to a
+    divisor of the next dimension. Returns the product."""
     taken = 1
     for dim in dims:
         fitting = [n for n in range(1, max(most // taken, 1) + 1) if shape[dim] % n == 0]
@@ -135,18 +139,18 @@ def _cut(loop: Loop, extents: Shape, second: View, column: int, terms: list[int]
 
 
 def _kept_and_reduced(loop: Loop) -> tuple[list[int], list[int]]:
-    """From the innermost."""
+    """Returns the loop's kept and reduced dimensions, each with the innermost first."""
     store = loop.stores[0]
     kept = [dim for dim in store.order if store.strides[dim]]
     return kept, [dim for dim in store.order if dim not in kept]
 
 
 class BlockedKernel(Function):
-    """Goes through the blocks. `name_of_kernel` gives the function for a part."""
+    """Iterates over the blocks. `name_of_kernel` returns the function that runs a part."""
 
     def __init__(self, blocks: Blocks, name_of_kernel: Callable[[Loop], str]) -> None:
         store, (kept, reduced) = blocks.loop.stores[0], _kept_and_reduced(blocks.loop)
-        # Windows that overlap belong to one thread.
+        # A convolution's overlapping windows must all be written by one thread.
         shared = list(itertools.takewhile(store.is_apart, reversed(kept)))[::-1]
         super().__init__(blocks.loop.views, blocks.trips(shared) > 1)
         self._blocks, self._name_of_kernel = blocks, name_of_kernel
@@ -168,7 +172,7 @@ class BlockedKernel(Function):
 
     @contextlib.contextmanager
     def _through(self, dims: list[int], is_shared: bool = False) -> Iterator[None]:
-        """One loop for them all, so that threads get even shares."""
+        """Iterates over all of `dims` in one flat loop, so that threads get equal work."""
         with self._counting(self._blocks.trips(dims), is_shared) as index:
             for dim in dims:
                 trips = f"i64 {self._blocks.trips([dim])}"

@@ -1,4 +1,4 @@
-"""Executables on disk, so that the probe compiles for the learner and for its successors."""
+"""Keeps executables on disk, so that a restarted learner or a later run need not compile."""
 
 import contextlib
 import hashlib
@@ -21,21 +21,21 @@ from ringrl.core.system.files import held_path, write_atomically
 
 _MOST_CACHED = 256
 _SOURCES = hash_sources("ringrl.accel.compiler")
-"""Read at import, since an upgrade may change them under a run."""
 _COMPILER_BYTES, _COMPILER_BYTES_PER_BYTE = 4 << 20, 128
-"""Fitted to the built-in agents, whose executables have up to about 400 kB."""
+"""The memory that compiling takes: a constant, and a multiple of the executable's size. Both are
+fitted to the built-in agents, whose executables have up to about 400 kB."""
 _loaded_sizes: set[int] = set()
 
 
 def spared_bytes() -> int:
-    """About what this process would hold more, had it compiled what it found in the cache."""
+    """Estimates the extra memory that this process would use if its cache hits had been misses."""
     sizes = (_COMPILER_BYTES + _COMPILER_BYTES_PER_BYTE * size for size in _loaded_sizes)
     return max(sizes, default=0)
 
 
 def executable_for(calls: list[Call], result: Any, target: Target) -> Executable:
     key = _key(calls, result, target)
-    with _private_folder() as folder:  # without one, each start compiles
+    with _private_folder() as folder:  # Without a folder, every start compiles.
         if folder and (packed := _read(folder / key)):
             _loaded_sizes.add(len(packed))
         else:
@@ -53,7 +53,7 @@ def _private_folder() -> Iterator[Path | None]:
     held open from the check on, so that nobody can put another in its place."""
     with contextlib.ExitStack() as stack:
         folder = None
-        with contextlib.suppress(OSError, RuntimeError):  # the second is for a user with no home
+        with contextlib.suppress(OSError, RuntimeError):  # A missing home is a RuntimeError.
             given = Path(os.environ.get("XDG_CACHE_HOME", ""))
             home = given if given.is_absolute() else Path.home() / ".cache"
             for path in (home, home / "ringrl", home / "ringrl/updates"):
@@ -67,7 +67,7 @@ def _private_folder() -> Iterator[Path | None]:
 
 
 def _read(path: Path) -> bytes | None:
-    """None if the file is missing, damaged or another user's."""
+    """Returns None if the file is missing, damaged or another user's."""
     try:
         if path.lstat().st_uid != os.geteuid():
             return None
@@ -86,16 +86,16 @@ def _write(path: Path, packed: bytes) -> None:
 
 
 def _checksum(path: Path, packed: bytes) -> bytes:
-    """It covers the name too, since another trace's code would write outside its tensors."""
+    """Covers the file's name too, because another trace's code would write out of bounds."""
     return hashlib.sha256(path.name.encode() + packed).digest()
 
 
 def _key(calls: list[Call], result: Any, target: Target) -> str:
-    """Of all that a plan depends on. A buffer counts by when it is first used, not where it is."""
+    """Hashes all that a plan depends on. Buffers count by order of first use, not by address."""
     numbers: dict[Buffer, int] = {}
 
     def described(value: View | torch.Generator) -> object:
-        if isinstance(value, torch.Generator):  # its text is its address
+        if isinstance(value, torch.Generator):  # A generator's repr contains its address.
             return type(value)
         buffer = value.buffer
         number, size = numbers.setdefault(buffer, len(numbers)), buffer.nbytes

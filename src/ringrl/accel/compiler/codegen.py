@@ -1,4 +1,4 @@
-"""A loop as a function in LLVM IR. Every value is a vector, of the schedule's width."""
+"""Writes a loop as a function in LLVM IR. Every value is a vector of the schedule's width."""
 
 import contextlib
 import itertools
@@ -25,7 +25,7 @@ _CASTS = {
 _IDENTITIES = {"max": -torch.inf, "min": torch.inf}
 
 Place = tuple[int, int]
-"""A row and a vector of the tile."""
+"""A position in the register tile: the index of a row, and of a vector in that row."""
 
 
 class Kernel(Function):
@@ -171,7 +171,7 @@ class Kernel(Function):
         return self._known[view][place[0]]  # type: ignore[no-any-return]
 
     def _transposed(self, rows: list[str], unit: int) -> list[str]:
-        """Each square of `len(rows)` units of lanes, by repeated perfect shuffles."""
+        """Transposes squares of `len(rows)` groups of `unit` lanes, by perfect shuffles."""
         half, lanes = len(rows) // 2, self._plan.lanes
         units = np.arange(2 * lanes).reshape(2, -1, len(rows), unit)
         zips = [units[:, :, at : at + half].transpose(1, 2, 0, 3).ravel() for at in (0, half)]
@@ -183,7 +183,7 @@ class Kernel(Function):
     def _read(self, view: View, address: str, stride: int = 1, mask: str | None = None) -> str:
         element = TYPES[view.dtype]
         vector = self._vector(element)
-        # Windows that are added to overlap, so what they hold is read afresh each time.
+        # Accumulated windows overlap, so an earlier load of one cannot be reused.
         do = self._new if view in self._loop.stores and self._loop.reduction else self._do
         if not stride:
             return self._splat(do(element, f"load {element}, {address}, align 1"))
@@ -202,7 +202,8 @@ class Kernel(Function):
             self._lines.append(f"store i8 1, {self._flag}")
         offsets = self._binary("mul", indices, self._constant(stride, "i64"))
         element, address = TYPES[view.dtype], self._address(view, place)
-        if isinstance(index, View) and not index.strides[self._plan.vector_dim]:  # whole rows
+        if isinstance(index, View) and not index.strides[self._plan.vector_dim]:
+            # All lanes have one index, so they read a row and need no gather instruction.
             offset = self._do("i64", f"extractelement {offsets}, i64 0")
             address = self._element(element, address, offset)
             return self._read(view, address, view.strides[self._plan.vector_dim], mask)
@@ -210,11 +211,11 @@ class Kernel(Function):
         return self._read(view, addresses, 2, mask)
 
     def _stored(self, value: Any, place: Place, dtype: torch.dtype) -> str:
-        """In the type that memory holds."""
+        """Returns the value in the type in which `dtype` is stored in memory."""
         if isinstance(value, View) and value.dtype == dtype:
             return self._load(value, place)
         result = self._value(value, place, kind_of(dtype))
-        if dtype == torch.bfloat16:  # to the nearest, and to the even one of two
+        if dtype == torch.bfloat16:  # Round to nearest, with ties to even.
             bits, sixteen = self._cast("bitcast", result, "i32"), self._constant(16, "i32")
             odd = self._binary("and", self._binary("lshr", bits, sixteen), self._constant(1, "i32"))
             bits = self._binary(
@@ -259,14 +260,14 @@ class Kernel(Function):
         return self._element(element, address, f"i64 {offset}") if offset else address
 
     def _spread(self, view: View, address: str) -> str:
-        """Each lane's address."""
+        """Returns a vector with each lane's address."""
         offsets = self._ramp(0, view.strides[self._plan.vector_dim])
         return self._do(
             self._vector("ptr"), f"getelementptr {TYPES[view.dtype]}, {address}, {offsets}"
         )
 
     def _mask(self, place: Place) -> str | None:
-        """The lanes that lie inside the loop. None if all do, or they have been reduced."""
+        """Returns a mask of the lanes in bounds, or None if all are or the lanes were reduced."""
         plan = self._plan
         size, index = self._loop.shape[plan.vector_dim], self._indices.get(plan.vector_dim)
         if index is None or size % plan.lanes == 0 or place[1] < plan.vectors - 1:
@@ -278,7 +279,7 @@ class Kernel(Function):
         return f"<{self._plan.lanes} x {element}>"
 
     def _constant(self, value: float, element: str) -> str:
-        if element in ("float", "double"):  # LLVM takes either as the bits of the equal double
+        if element in ("float", "double"):  # LLVM writes both types as the bits of a double.
             rounded = torch.tensor(value, dtype=getattr(torch, element)).item()
             text = "0x" + struct.pack(">d", rounded).hex()
         else:

@@ -1,7 +1,8 @@
-"""Finds work that two threads can do apart, such as one twin critic each.
+"""Finds work that two threads can do independently, such as one twin critic each.
 
 Threads that share a loop wait for each other at its end, and the next loop reads what the other
-core wrote. Apart, each keeps its weights in its own cache, and loops too small to share count too.
+core wrote. In a fork, each thread keeps its weights in its own cache, and loops that are too small
+to share run in parallel too.
 """
 
 import itertools
@@ -17,15 +18,15 @@ from ringrl.accel.compiler.schedule import LEAST_SHARED_CYCLES
 
 _CALL_CYCLES, _WAIT_CYCLES = 300, 3_000
 _SHARED_FACTOR = 0.6
-"""A loop's time on two threads, against its time on one."""
+"""A loop's time on two threads, as a fraction of its time on one."""
 _MOST_LOOPS = 128
-"""For a thread in one fork. It bounds the search."""
+"""The most loops that one thread runs in one fork. This bounds the search."""
 _LARGEST_TEMPORARY_BYTES = 2 << 20
 """A fork holds both threads' temporaries at once, and larger ones would not stay cached anyway."""
 
 
 class Fork(NamedTuple):
-    """Neither thread touches what the other writes."""
+    """Two runs of loops, one for each thread. Neither run touches what the other writes."""
 
     first: list[Loop]
     second: list[Loop]
@@ -38,7 +39,7 @@ def with_forks(steps: list[Step], costs: Mapping[str, Cost]) -> list[Step | Fork
     for may_fork, run in itertools.groupby(steps, _may_fork):
         own: list[Any] = list(run)
         planned += _quickest(own, [cycles[loop.form] for loop in own]) if may_fork else own
-    return list(_near_their_data(planned))
+    return list(_with_cache_affinity(planned))
 
 
 def _may_fork(step: Step) -> bool:
@@ -49,8 +50,9 @@ def _may_fork(step: Step) -> bool:
 
 
 def _quickest(loops: list[Loop], cycles: list[float]) -> list[Loop | Fork]:
-    """A module's loops follow each other, so a fork is two neighbouring runs of loops. This is the
-    shortest path from the first loop to the last, through single loops and such forks."""
+    """Finds the shortest path from the first loop to the last, through single loops and forks.
+
+    A module's loops follow each other, so only two adjacent runs of loops are tried as a fork."""
     count, conflicts, elapsed = len(loops), _conflicts(loops), np.cumsum([0, *cycles])
     least, came_from = [0.0] + [np.inf] * count, dict[int, tuple[int, int]]()
 
@@ -81,7 +83,7 @@ def _quickest(loops: list[Loop], cycles: list[float]) -> list[Loop | Fork]:
 
 
 def _conflicts(loops: list[Loop]) -> list[set[int]]:
-    """For each loop, the earlier ones that it must follow. Some are implied by the others."""
+    """Lists the earlier loops that each loop must follow. Indirect ones may be left out."""
     writer, readers, conflicts = dict[Buffer, int](), defaultdict[Buffer, list[int]](list), []
     for i, loop in enumerate(loops):
         conflicts.append({writer[view.buffer] for view in loop.views if view.buffer in writer})
@@ -93,23 +95,24 @@ def _conflicts(loops: list[Loop]) -> list[set[int]]:
     return conflicts
 
 
-def _near_their_data(planned: list[Step | Fork]) -> Iterator[Step | Fork]:
-    """A backward pass meets the twins in the other order, and each is to stay on its core."""
+def _with_cache_affinity(planned: list[Step | Fork]) -> Iterator[Step | Fork]:
+    """Swaps a fork's halves where that keeps data on the core that last used it. A backward pass,
+    for example, meets twin critics in the opposite order."""
     cores: dict[Buffer, int] = {}
 
-    def bytes_at_hand(fork: Fork) -> int:
+    def cached_bytes(fork: Fork) -> int:
         views = ((core, v) for core, loops in enumerate(fork) for loop in loops for v in loop.views)
         return sum(view.buffer.nbytes for core, view in views if cores.get(view.buffer) == core)
 
     for step in planned:
         if isinstance(step, Fork):
-            step = max(step, Fork(step.second, step.first), key=bytes_at_hand)
+            step = max(step, Fork(step.second, step.first), key=cached_bytes)
             first, second = ({v.buffer for loop in loops for v in loop.views} for loops in step)
             cores |= dict.fromkeys(first - second, 0) | dict.fromkeys(second - first, 1)
         yield step
 
 
 def in_order(planned: list[Step | Fork]) -> list[Any]:
-    """As one thread would run them."""
+    """Returns the steps in the order in which a single thread would run them."""
     runs = (step.first + step.second if isinstance(step, Fork) else [step] for step in planned)
     return [step for run in runs for step in run]

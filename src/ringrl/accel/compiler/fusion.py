@@ -1,4 +1,4 @@
-"""Fewer loops: a temporary that is read once is worked out where it is read."""
+"""Fuses loops: a temporary that is read once is computed where it is read."""
 
 import math
 from collections import Counter, defaultdict
@@ -8,9 +8,10 @@ from typing import NamedTuple
 from ringrl.accel.compiler.loops import Buffer, Call, Loop, Node, Step, View, map_views
 
 _MOST_NODES, _MOST_EPILOGUE_NODES = 64, 12
-"""An epilogue is repeated for each register of a tile."""
+"""Limits on a fused loop's size. The code after a reduction, its epilogue, has a lower limit
+because it is repeated for each register of a tile."""
 _WORTH_RECOMPUTING = 16
-"""A temporary this many times the size of its inputs costs more to store than to work out again."""
+"""A temporary this many times the size of its inputs costs more to store than to recompute."""
 
 
 def fuse(steps: list[Step], results: list[View]) -> list[Step]:
@@ -26,7 +27,7 @@ def fuse(steps: list[Step], results: list[View]) -> list[Step]:
             for buffer in [view.buffer for view in step.loads if view.buffer in producers]:
                 step = _inlined(producers[buffer], step, readers[buffer] == 1) or step
             step = step.coalesced()
-        for store in step.stores:  # what read the old value can no longer be moved past here
+        for store in step.stores:  # A loop that read the old value cannot move past this store.
             if store.buffer.storage is not None or writers[store.buffer] > 1:
                 for stale in made_from.pop(store.buffer, ()):
                     producers.pop(stale, None)
@@ -78,7 +79,7 @@ def _inlined(
 
 
 def _reshaped(loop: Loop, like: View) -> Loop | None:
-    """A flat loop over as many elements can take on the other's dimensions."""
+    """Gives a flat loop the dimensions of `like`, if both have the same number of elements."""
     like = like.pick(dim for dim, stride in enumerate(like.strides) if stride)
     if (
         loop.shape != (like.size,)
@@ -116,13 +117,13 @@ def _pays(producer: Loop, consumer: Loop, read: View, is_sole_reader: bool) -> b
 class IndexMapping(NamedTuple):
     starts: dict[int, int]
     ends: dict[int, int]
-    """The first and the last index that is read, along each dimension of what was made."""
+    """The first and the last index that is read, along each dimension of the producer's view."""
     steps: list[tuple[int, int]]
-    """For each of the reader's dimensions, along which of those it steps, and how far."""
+    """The producer's dimension that each of the reader's dimensions steps along, and the step."""
 
 
 def index_mapping(made: View, read: View) -> IndexMapping | None:
-    """None if `read` would wrap from one dimension of `made` into the next."""
+    """Maps `read` onto `made`. Returns None if it would wrap from one dimension into the next."""
     rest, misaligned = divmod(read.offset_bytes - made.offset_bytes, made.dtype.itemsize)
     dims, starts = [dim for dim in reversed(made.order) if made.strides[dim]], {}
     for dim in dims:

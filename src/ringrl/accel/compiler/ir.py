@@ -1,8 +1,8 @@
-"""Writing a function in LLVM IR. A value is its type and its name, as LLVM's operands are written.
+"""Writes a function in LLVM IR. A value is a string of its type and its name, such as "i64 %v3".
 
-The function's first argument points to a table: a flag for an index out of range, then the address
-of each view. So the code holds no address, and equal loops share it. The other two say which part
-of the work to do, of how many.
+The function's first argument points to a table of addresses: an out-of-range flag, and then each
+view. The code itself holds no address, so equal loops share it. The other two arguments are the
+thread's index and the number of threads.
 """
 
 import contextlib
@@ -22,16 +22,16 @@ TYPES = {
     torch.uint8: "i8",
     torch.bool: "i8",
 }
-"""In memory."""
+"""The LLVM type in which each dtype is stored in memory."""
 PART, PARTS = "i64 %part", "i64 %parts"
 WHOLE = "i64 0, i64 1"
-"""Those two arguments, for a thread that does all of the work."""
+"""The thread's index and the number of threads, for a thread that does all of the work."""
 
 
 class Function:
     def __init__(self, views: Sequence[View], is_shared: bool) -> None:
         self.is_shared = is_shared
-        """Whether it can be done in parts, one for each thread."""
+        """Whether threads can split the function's work between them."""
         self.declarations: set[str] = set()
         self._lines: list[str] = []
         self._stack: list[str] = []
@@ -52,7 +52,7 @@ class Function:
 
     @contextlib.contextmanager
     def _counting(self, count: int, is_shared: bool = False) -> Iterator[str]:
-        """A loop from 0 to below `count`, or over this thread's share of that."""
+        """Writes a loop over `range(count)`, or over this thread's part of that range."""
         start, stop = "i64 0", f"i64 {count}"
         if count == 1 and not is_shared:
             yield start
@@ -67,7 +67,7 @@ class Function:
 
     @contextlib.contextmanager
     def _until(self, stop: str, start: str, *advance: str) -> Iterator[str]:
-        """`advance` works `%next` out from `%now`."""
+        """Writes a loop from `start` to `stop`. The `advance` lines compute `%next` from `%now`."""
         n, kind, known = len(self._lines), type_of(start), dict(self._known)
         self._lines += (
             f"br label %in{n}",
@@ -103,7 +103,7 @@ class Function:
 
     def _call(self, result: str, name: str, *arguments: str, do: Any = None) -> str:
         types = list(map(type_of, arguments))
-        if name.startswith("llvm.") and ".x86." not in name:  # LLVM corrects a name's suffix
+        if name.startswith("llvm.") and ".x86." not in name:  # LLVM corrects the type suffix.
             name += "." + "".join(filter(str.isalnum, result + "".join(types)))
         self.declarations.add(f"declare {result} @{name}({', '.join(types)})")
         call = f"call {result} @{name}({', '.join(arguments)})"
@@ -113,7 +113,7 @@ class Function:
         return (do or self._do)(result, call)
 
     def _do(self, result: str, instruction: str) -> str:
-        """Once, however often it is asked for. That is what shares loads across a tile."""
+        """Writes an instruction, or reuses an equal earlier one. This shares loads in a tile."""
         if instruction not in self._known:
             self._known[instruction] = self._new(result, instruction)
         return self._known[instruction]  # type: ignore[no-any-return]

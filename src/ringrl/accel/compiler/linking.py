@@ -1,4 +1,4 @@
-"""A plan as object code and plain data. It holds no address, so any process can load it."""
+"""Turns a plan into object code and plain data with no addresses, which any process can load."""
 
 import itertools
 from typing import Any, NamedTuple
@@ -17,8 +17,8 @@ from ringrl.accel.compiler.stretch import Linked, Stretch
 from ringrl.accel.torch_internals import openmp_functions
 
 Place = tuple[int, int]
-"""A storage's number, and an offset in bytes. The arena is first, then come the trace's lasting
-buffers, and then the constants."""
+"""A storage's number, and an offset in bytes. The arena is storage 0. The trace's persistent
+buffers come next, and then the constants."""
 Stage = str | tuple[int, list[Place]]
 """A function in the object code, or a call's position in the trace and where its views lie."""
 
@@ -27,9 +27,9 @@ class Executable(NamedTuple):
     code: bytes
     arena_bytes: int
     constants: list[str]
-    """In hexadecimal."""
+    """The bytes of each constant, in hexadecimal."""
     table: list[Place]
-    """Each function is given the addresses of these."""
+    """Each function is given the addresses of these places."""
     once: list[Stage]
     every_run: list[Stage]
     results: list[Place]
@@ -59,7 +59,7 @@ class _Linker:
         self.constants: list[str] = []
         self.table: list[Place] = []
         self._plan, self._has_threads = plan, bool(openmp_functions())
-        self._numbers = {buffer: number for number, buffer in enumerate(plan.lasting, 1)}
+        self._numbers = {buffer: number for number, buffer in enumerate(plan.persistent, 1)}
         self._kernels: dict[tuple[str, bool], tuple[str, Function]] = {}
 
     def stages(self, planned: list[Any]) -> list[Stage]:
@@ -81,7 +81,7 @@ class _Linker:
         buffer = view.buffer
         if buffer.storage is None:
             return 0, self._plan.offsets[buffer] + view.offset_bytes
-        if buffer not in self._numbers:  # the lowering made it
+        if buffer not in self._numbers:  # This buffer is a constant that the lowering made.
             self._numbers[buffer] = len(self._numbers) + 1
             content = torch.empty(0, dtype=torch.uint8).set_(buffer.storage)
             self.constants.append(content.numpy().tobytes().hex())

@@ -1,4 +1,4 @@
-"""The compiler's one form: a nest of loops that stores expressions of strided views.
+"""The compiler's intermediate form: a nest of loops that stores expressions of strided views.
 
 Every view in a loop has the loop's shape. A dimension along which the store's stride is 0 is
 reduced. So a sum, a matrix product and a convolution are the same thing, with other strides.
@@ -20,10 +20,10 @@ Shape = tuple[int, ...]
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 FUNCTIONS = ("sqrt", "floor", "copysign", "log", "pow")
 PRODUCTS = ("dot", "sparse_dot", "dot_pairs")
-"""The second expects many zeros in its first factor. The third takes pairs of bf16."""
+"""`sparse_dot` expects many zeros in its first operand. `dot_pairs` takes pairs of bf16."""
 REDUCTIONS = ("sum", "max", "min", *PRODUCTS)
 KINDS = (torch.bool, torch.int64, torch.float32, torch.float64)
-"""What arithmetic is done in, in the order of promotion."""
+"""The dtypes in which arithmetic is done, in the order of promotion."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Buffer:
     key: object = field(default_factory=object)
     nbytes: int = field(default=0, compare=False)
     storage: torch.UntypedStorage | None = field(default=None, compare=False)
-    """None for a temporary. Any other was there before the update, and outlives it."""
+    """The memory of a persistent buffer, which exists before the update. A temporary has None."""
 
 
 def _operator(op: str) -> Any:
@@ -68,7 +68,7 @@ class View(Expr):
 
     @property
     def size(self) -> int:
-        """The elements that it reaches, if none overlap."""
+        """The number of distinct elements in the view, provided that it does not overlap itself."""
         return math.prod(n for n, stride in zip(self.shape, self.strides, strict=True) if stride)
 
     @property
@@ -76,7 +76,7 @@ class View(Expr):
         return sorted(range(len(self.shape)), key=lambda dim: (self.strides[dim], -dim))
 
     def is_apart(self, dim: int) -> bool:
-        """Whether a step along it passes all that the dimensions inside it reach."""
+        """Whether a step along `dim` clears everything that the inner dimensions span."""
         inside = self.order[: self.order.index(dim)]
         return self.strides[dim] > sum(self.strides[d] * (self.shape[d] - 1) for d in inside)
 
@@ -89,7 +89,7 @@ class View(Expr):
         return replace(self, shape=shape, strides=(*[0] * (len(shape) - len(own)), *own))
 
     def pick(self, dims: Iterable[int | None]) -> View:
-        """These dimensions in this order, with a new one of size 1 for each None."""
+        """Returns a view of `dims` in the given order. None inserts a dimension of size 1."""
         pairs = [(1, 0) if d is None else (self.shape[d], self.strides[d]) for d in dims]
         return replace(self, shape=tuple(n for n, _ in pairs), strides=tuple(s for _, s in pairs))
 
@@ -102,9 +102,13 @@ class View(Expr):
 
 @dataclass(frozen=True, eq=False)
 class Node(Expr):
-    """Beyond those named above: `cast` (value, dtype), `pair` (two bf16 in a float32's bits),
-    `power_of_two` (of the number in a float32's lowest bits), and `gather` (view, index, stride,
-    size), which reads the view `index` strides further on."""
+    """An operation in an expression. Most are named in `Expr` or `REDUCTIONS`. The others are:
+
+    - `cast(value, dtype)`.
+    - `pair(low, high)`, which packs two bf16 values into the bits of a float32.
+    - `power_of_two(x)`, which is 2 to the power of the integer in the lowest bits of x.
+    - `gather(view, index, stride, size)`, which reads the view `index` strides further on.
+    """
 
     op: str
     arguments: tuple[Any, ...]
@@ -135,7 +139,7 @@ def kind_of(value: Any) -> torch.dtype:
 
 
 def walk(*roots: Any, skip: object = None) -> Iterator[Any]:
-    """Each node and view once, but for `skip` and what lies only under it."""
+    """Yields each node and view once, except `skip` and whatever is reached only through it."""
     seen, waiting = {id(skip)}, list(roots)
     while waiting:
         if isinstance(value := waiting.pop(), Expr) and id(value) not in seen:
@@ -163,7 +167,7 @@ def map_views(
 
 @dataclass(eq=False)
 class Loop:
-    """All `values` are worked out before any is stored. They hold one reduction at most."""
+    """Computes all `values`, and then writes them to `stores`. A loop has at most one reduction."""
 
     stores: list[View]
     values: list[Any]
@@ -180,7 +184,7 @@ class Loop:
 
     @cached_property
     def form(self) -> str:
-        """Equal for loops that differ only in where their views lie."""
+        """A key that is equal for loops which differ only in the addresses of their views."""
         names = {id(node): i for i, node in enumerate(self.nodes)}
 
         def name(value: Any) -> Any:
@@ -198,7 +202,7 @@ class Loop:
         return self.with_views(lambda view: view.slice(dim, start, length))
 
     def coalesced(self) -> Loop:
-        """With as few dimensions as will do, but at least one."""
+        """Returns the loop with contiguous dimensions merged. At least one dimension remains."""
         views, shape = self.stores + self.loads, list(self.shape)
         for inner, outer in 2 * list(itertools.permutations(range(len(shape)), 2)):
             if shape[inner] > 1 and all(
@@ -220,9 +224,9 @@ class Call:
     changed: list[View]
     """The arguments that it changes in place."""
     results: list[View | None]
-    """None for one that is no new tensor."""
+    """The operator's outputs. An output that is not a new tensor is None."""
     position: int
-    """In its trace."""
+    """The call's index in its trace."""
 
     @property
     def operands(self) -> tuple[Any, ...]:
@@ -241,13 +245,13 @@ Step = Loop | Call
 
 
 def persistent_buffers(calls: list[Call], result: Any) -> list[Buffer]:
-    """Those of a trace that are no temporaries, in the order of their first use."""
+    """Returns a trace's buffers that are not temporaries, in the order of their first use."""
     views = [view for call in calls for view in call.loads] + find_nested(View, result)
     return list({view.buffer: None for view in views if view.buffer.storage is not None})
 
 
 def map_nested(change: Callable[[Any], Any], kind: type | UnionType, value: Any) -> Any:
-    """Changes each `kind` in lists, tuples and dicts."""
+    """Applies `change` to each instance of `kind` in nested lists, tuples and dicts."""
     if isinstance(value, dict):
         return {key: map_nested(change, kind, item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -1,7 +1,7 @@
-"""torch's operators as loops. Each method below the line is the operator of the same name.
+"""Turns torch's operators into loops. Each `aten_` method is the rule for the operator it names.
 
-One that is not here, or raises NotImplementedError for its arguments, stays a call to torch. So
-does one with an argument that its rule does not name, since that may change the result.
+An operator stays a call to torch if it has no rule, or if its rule raises NotImplementedError. The
+same holds if it has an argument that the rule does not name, since that may change the result.
 """
 
 import inspect
@@ -30,16 +30,16 @@ from ringrl.accel.compiler.products import Operand, product
 from ringrl.accel.compiler.schedule import Target
 
 _MOST_LIBM_CALLS = 2048
-"""These functions run one lane at a time. Over more elements, torch's vector versions win."""
+"""`log` and `pow` run one lane at a time. Over more elements than this, torch is faster."""
 _MOST_COUNTED_BOUNDS = 256
 _LEAST_REDUCED_IN_ROWS = 1 << 18
 _LIBM = ("log", "pow")
 _IN_FLOAT64 = ("_to_copy", "add", "clone", "copy", "index_select", "sub", "where")
-"""Enough to centre an environment's observations, and make them float32."""
+"""The operators that are compiled in float64. They suffice to centre and convert observations."""
 _PLACING = ("layout", "device", "pin_memory", "memory_format", "non_blocking")
 """These options say where a result lies, which its view already tells."""
 _CONVERTING = ("_to_copy", "scalar_tensor", "empty", "zeros", "ones", "full")
-"""With their `new_` and `_like` forms, these take a `dtype` that only the result has."""
+"""In these operators and their `new_` and `_like` forms, `dtype` applies only to the result."""
 _ADAM_OPTIONS = {"lr", "beta1", "beta2", "weight_decay", "eps", "amsgrad", "maximize"}
 _MAPS, _FILTERS, _OUTPUTS = ("b", "c", "yi", "xj"), ("o", "c", "i", "j"), ("b", "o", "y", "x")
 
@@ -53,7 +53,8 @@ class Lowering:
         self._sparse: set[Buffer] = set()
 
     def current(self, value: Any) -> Any:
-        """A temporary that is overwritten whole becomes a new one, so that each has one writer."""
+        """Renames the views in `value` to their present buffers. A temporary that is overwritten
+        whole gets a new buffer, so that each buffer has one writer."""
 
         def rename(view: View) -> View:
             return replace(view, buffer=self._renamed.get(view.buffer, view.buffer))
@@ -83,10 +84,10 @@ class Lowering:
         if not is_exact and any(view.dtype == torch.float64 for view in views):
             raise NotImplementedError
         if is_foreach and name in ("addcmul", "addcdiv") and overload == "Tensor":
-            raise NotImplementedError  # its tensor holds one factor for each of the lists' items
+            raise NotImplementedError  # This overload has a tensor with one scalar for each item.
         self._results = call.results if any(call.results) else call.changed
         if name in ("pow", "floor") and not all(v.dtype.is_floating_point for v in call.stores):
-            raise NotImplementedError  # they are worked out in float32
+            raise NotImplementedError  # The rules compute in float32, which rounds large integers.
         family = name.removeprefix("new_").removesuffix("_like").removesuffix("_strided")
         ignored = (*_PLACING, "dtype") if family in _CONVERTING else _PLACING
         keywords = {key: value for key, value in keywords.items() if key not in ignored}
@@ -94,7 +95,7 @@ class Lowering:
             own = [a[i] if is_foreach and isinstance(a, list) else a for a in arguments]
             try:
                 inspect.signature(rule).bind(*own, **keywords)
-            except TypeError:  # an option that the rule does not take
+            except TypeError:  # The call has an option that the rule does not take.
                 raise NotImplementedError from None
             values = rule(*own, **keywords)
             values = values if isinstance(values, tuple) else (values,)
@@ -118,7 +119,7 @@ class Lowering:
             self._sparse.add(stores[0].buffer)
 
     def _is_sparse(self, value: Any) -> bool:
-        """Whether it is likely to have many zeros, as a ReLU and its gradient have."""
+        """Whether the value is likely to have many zeros, as a ReLU and its gradient do."""
         if isinstance(value, View):
             return value.dtype == torch.bool or value.buffer in self._sparse
         if isinstance(value, Node) and value.op == "where":
@@ -130,7 +131,7 @@ class Lowering:
         )
 
     def _kept(self, value: Any) -> View:
-        """Worked out once, for use in a larger loop."""
+        """Stores the value in a temporary, so that a larger loop does not recompute it."""
         self._assign(view := View.new(_shape_of(value), torch.float32), value)
         return view
 
@@ -141,7 +142,7 @@ class Lowering:
             dim for dim in range(len(shape)) if dim not in dims and dim - len(shape) not in dims
         ]
         if not kept and len(shape) > 1 and math.prod(shape) >= _LEAST_REDUCED_IN_ROWS:
-            value = self._reduce(op, value, range(1, len(shape)))  # which threads can share
+            value = self._reduce(op, value, range(1, len(shape)))  # Threads can share the rows.
             shape = value.shape
         total = View.new([size if d in kept else 1 for d, size in enumerate(shape)], torch.float32)
         self._assign(total.expand(shape), Node(op, (value,)))
@@ -152,14 +153,14 @@ class Lowering:
         return self._kept(total / (math.prod(_shape_of(value)) // total.size))
 
     def _positions(self, like: View, dim: int) -> View:
-        """0, 1, 2 and so on along the dimension."""
+        """Returns a view that counts 0, 1, 2 and so on along `dim`."""
         storage = torch.arange(like.shape[dim]).untyped_storage()
         ramp = View(Buffer(storage=storage), 0, (like.shape[dim],), (1,), torch.int64)
         return _along(ramp, dim, like)
 
-    def _product(self, like: View, equation: Any, *factors: View, **steps: int) -> View:
-        sparse = False, *map(self._is_sparse, factors)
-        output, left, right = map(Operand, (like, *factors), map(tuple, equation), sparse)
+    def _product(self, like: View, equation: Any, *operands: View, **steps: int) -> View:
+        sparse = False, *map(self._is_sparse, operands)
+        output, left, right = map(Operand, (like, *operands), map(tuple, equation), sparse)
         result, loops = product(output, left, right, self._target, steps)
         self.steps += loops
         return result
@@ -178,7 +179,7 @@ class Lowering:
         return self._mean(x, dim, keepdim)
 
     def aten_norm(self, x: View, ord: float = 2, dim: Any = None, keepdim: bool = False) -> Any:
-        if ord != 2 or isinstance(dim, torch.dtype):  # the foreach form has its dtype there
+        if ord != 2 or isinstance(dim, torch.dtype):  # The foreach form passes a dtype as `dim`.
             raise NotImplementedError
         return self._reduce("sum", x * x, dim, keepdim).sqrt()
 
@@ -260,7 +261,7 @@ class Lowering:
         scale_grad_by_freq: bool = False,
         sparse: bool = False,
     ) -> Node:
-        """The options matter only to its gradient."""
+        """The options affect only the gradient, so this rule ignores them."""
         rows = table.pick([*[None] * len(index.shape), 1])
         places = index.pick([*range(len(index.shape)), None])
         return Node("gather", (rows, places, table.strides[0], table.shape[0]))
@@ -272,14 +273,14 @@ class Lowering:
         return Node("gather", (x.pick(()), index_from_start, x.strides[0], x.shape[0]))
 
     def aten_bucketize(self, x: View, bounds: View) -> View:
-        """Counting the bounds below beats a search, as long as they are few."""
+        """Counts the bounds below each value. With few bounds, that is faster than a search."""
         if not isinstance(x, View) or bounds.shape[0] > _MOST_COUNTED_BOUNDS:
             raise NotImplementedError
-        is_within = x.pick([*range(len(x.shape)), None]) <= bounds  # a NaN never is
+        is_within = x.pick([*range(len(x.shape)), None]) <= bounds  # This is false for a NaN.
         return self._reduce("sum", where(is_within, 0.0, 1.0), -1, keepdim=False)
 
     def aten_scatter(self, x: View, dim: int, index: View, source: Any) -> Any:
-        """Only as the gradient of picking one of each row, whose index `gather` has checked."""
+        """Handles only the gradient of picking one item a row. `gather` has checked the index."""
         if not x.shape or not index.shape == x.slice(dim, 0, 1).shape == _shape_of(source):
             raise NotImplementedError
         return where(index.eq(self._positions(x, dim)), source, x)
@@ -321,7 +322,7 @@ class Lowering:
         return of_maps, of_filters, self._reduce("sum", gradient, (0, 2, 3), keepdim=False)
 
     def _padded(self, maps: View, *options: Any) -> Any:
-        """Also gives a function that cuts the padding off again, and the strides."""
+        """Returns the padded maps, a function that removes the padding, and the strides."""
         stride, padding, dilation, is_transposed, _, groups = _exactly(6, options)
         if (len(_floating(maps).shape), set(dilation), is_transposed, groups) != (4, {1}, False, 1):
             raise NotImplementedError
@@ -386,7 +387,7 @@ class Lowering:
     def _norm_backward(
         self, gradient: View, normal: Any, scale: View, weight: Any, dims: Any, others: Any
     ) -> Any:
-        """Normalised over `dims`, with a weight and a bias that are shared over `others`."""
+        """Returns the gradients of a norm over `dims`, whose parameters broadcast over `others`."""
         inner = _affine(gradient, weight, None)
         of_x = (inner - self._mean(inner, dims) - normal * self._mean(inner * normal, dims)) * scale
         return of_x, *(self._reduce("sum", g, others, False) for g in (gradient * normal, gradient))
@@ -424,12 +425,12 @@ def _shape_of(value: Any) -> tuple[int, ...]:
 
 def _floating(x: View) -> View:
     if not x.dtype.is_floating_point:
-        raise NotImplementedError  # reductions are in float32
+        raise NotImplementedError  # Reductions are computed in float32.
     return x
 
 
 def _along(vector: View, dim: int, like: View) -> View:
-    """Ready to broadcast along that dimension of `like`."""
+    """Reshapes `vector` so that it lies along `dim` of `like`, and broadcasts over the rest."""
     if not like.shape or not vector.shape:
         raise NotImplementedError
     return vector.pick(0 if d == dim % len(like.shape) else None for d in range(len(like.shape)))

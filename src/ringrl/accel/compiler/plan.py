@@ -1,4 +1,4 @@
-"""From a trace to the loops and calls to torch that will run, and where their temporaries lie."""
+"""Plans a trace: which loops and calls to torch will run, and where their temporaries lie."""
 
 from collections import Counter
 from typing import Any
@@ -25,7 +25,7 @@ from ringrl.accel.compiler.trimming import narrowed, peeled
 
 class Plan:
     def __init__(self, calls: list[Call], result: Any, target: Target) -> None:
-        self.target, self.lasting = target, persistent_buffers(calls, result)
+        self.target, self.persistent = target, persistent_buffers(calls, result)
         lowering = Lowering(target)
         for call in calls:
             lowering.add(call)
@@ -38,13 +38,13 @@ class Plan:
         """The fastest way to run each form of loop. Forking and linking both follow it."""
         self.every_run = with_forks(parts, self.costs)
         self.out_of_range = View.new((), torch.bool)
-        """A kernel sets this if it meets such an index."""
+        """A kernel sets this flag when it meets an index that is out of range."""
         kept = [self.out_of_range, *self.results, *(v for step in self.once for v in step.stores)]
         self.offsets, self.arena_bytes = plan_arena(self.every_run, [v.buffer for v in kept])
 
 
 def _split_off_constants(steps: list[Step]) -> tuple[list[Step], list[Step]]:
-    """Those that give the same every time, and the others."""
+    """Returns the steps whose results are the same in every run, and then the other steps."""
     writers = Counter(view.buffer for step in steps for view in step.stores)
     once, others, constant = list[Step](), list[Step](), set[Buffer]()
     for step in steps:
@@ -61,12 +61,13 @@ def _split_off_constants(steps: list[Step]) -> tuple[list[Step], list[Step]]:
 
 
 def _with_draws_first(steps: list[Step]) -> list[Step]:
-    """Loops push torch's code out of the caches, so calls to it are cheaper in a row."""
+    """Moves random draws to the front. Loops evict torch's code from the caches, so calls to torch
+    are cheaper when they run together."""
     draws, written = [], set[Buffer]()
     for step in steps:
         if isinstance(step, Call) and step.is_random:
             if any(v.buffer.storage is not None or v.buffer in written for v in step.loads):
-                break  # the order of draws must stay
+                break  # This draw cannot move, and later draws must not overtake it.
             draws.append(step)
         written.update(view.buffer for view in step.stores)
     return draws + [step for step in steps if not any(step is draw for draw in draws)]

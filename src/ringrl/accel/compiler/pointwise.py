@@ -10,7 +10,7 @@ from ringrl.accel.compiler.loops import COMPARISONS, FUNCTIONS, Node, kind_of
 
 _ROUNDS_TO_WHOLE = 1.5 * 2**23
 _LN2_SHORT = 355 / 512
-"""It has so few bits that its multiples are exact."""
+"""An approximation of log(2) with few enough bits that its multiples are exact."""
 
 
 def where(condition: Any, one: Any, other: Any) -> Any:
@@ -18,7 +18,7 @@ def where(condition: Any, one: Any, other: Any) -> Any:
 
 
 def clamp(x: Any, min: Any = None, max: Any = None) -> Any:
-    """A NaN stays, from either side."""
+    """Gives NaN if the value or a bound is NaN, as torch does."""
     for bound, beyond in ((min, "lt"), (max, "gt")):
         if bound is not None:
             x = where(Node(beyond, (x, bound)) | Node("ne", (bound, bound)), bound, x)
@@ -26,9 +26,9 @@ def clamp(x: Any, min: Any = None, max: Any = None) -> Any:
 
 
 def exp(x: Any) -> Any:
-    """2 ** n times a Taylor series in what is left, to about a float32's last bit."""
-    x = where(x < -104.0, -104.0, where(x > 89.0, 89.0, x))  # which give 0 and infinity
-    # At either end 2 ** n is no normal float32, so a part of it is kept for a last factor.
+    """Computes 2 ** n times a Taylor series in the remainder, to about float32's last bit."""
+    x = where(x < -104.0, -104.0, where(x > 89.0, 89.0, x))  # The bounds give 0 and infinity.
+    # At either end 2 ** n is not a normal float32, so a part of it is multiplied in last.
     is_large = x > 0.0
     offset = where(is_large, _ROUNDS_TO_WHOLE - 1, _ROUNDS_TO_WHOLE + 25)
     rounded = x * math.log2(math.e) + offset
@@ -40,7 +40,7 @@ def exp(x: Any) -> Any:
 
 
 def _tanh(x: Any) -> Any:
-    """Near 0 from its Taylor series, since the usual form cancels there."""
+    """Uses the Taylor series near 0, where the usual formula loses precision by cancellation."""
     square, series = x * x, 62 / 2835
     for factor in (-17 / 315, 2 / 15, -1 / 3, 1):
         series = square * series + factor
@@ -62,7 +62,7 @@ def _log1p(x: Any) -> Any:
 
 
 def _pow(x: Any, y: Any) -> Any:
-    """torch has these special cases too, and they differ from `pow` at minus infinity."""
+    """Has the same special cases as torch, because they differ from `pow` at minus infinity."""
     if y in (1, 2, 3):
         return math.prod([x] * (int(y) - 1), start=x)
     if y in (0.5, -0.5):
@@ -71,7 +71,7 @@ def _pow(x: Any, y: Any) -> Any:
 
 
 def _lerp(x: Any, y: Any, weight: Any) -> Any:
-    """From the nearer end, so that a weight of 1 gives y however large x is."""
+    """Starts from the nearer end, so that a weight of 1 gives y however large x is."""
     from_x, from_y = x + (y - x) * weight, y - (y - x) * (1 - weight)
     if isinstance(weight, int | float):
         return from_x if abs(weight) < 0.5 else from_y

@@ -1,7 +1,7 @@
 """Matrix products and convolutions as loops, with their operands laid out to suit the CPU.
 
 An operand names its dimensions as einsum does. A dimension with two letters is a convolution's:
-"yi" is row `y * stride + i`. A result with such dimensions overlaps itself, and is added to.
+"yi" is row `y * stride + i`. A result with one of those overlaps itself, so it is accumulated.
 """
 
 import itertools
@@ -16,22 +16,23 @@ from ringrl.accel.compiler.loops import Loop, Node, View
 from ringrl.accel.compiler.schedule import Target, schedule
 
 _RELAYOUT_FACTOR = 2
-"""For the misses that a second copy brings."""
+"""A copy in another layout counts this many times its cycles, for the cache misses that it adds."""
 _LEAST_ROUNDED_SIDE = 32
-"""In a thinner product, rounding the factors would cost what it saves."""
+"""In a product with a shorter side, rounding the operands to bf16 would cost what it saves."""
 
 
 class Operand(NamedTuple):
     view: View
     dims: tuple[str, ...]
     is_sparse: bool = False
-    """Whether it is likely to have many zeros."""
+    """Whether the operand is likely to have many zeros."""
 
     def stride(self, letter: str) -> int:
         return self.view.strides[self.dims.index(letter)] if letter in self.dims else 0
 
     def with_innermost(self, *letters: str) -> "Operand":
-        """Itself if it has one of them innermost, or else room for a copy that has them all."""
+        """Returns the operand itself if one of `letters` is its innermost dimension. Otherwise
+        returns an unfilled temporary in which they all are innermost."""
         if not any(self.stride(letter) for letter in letters) or 1 in map(self.stride, letters):
             return self
         order = sorted(self.view.order, key=lambda dim: self.dims[dim] not in letters)
@@ -41,7 +42,7 @@ class Operand(NamedTuple):
 def product(
     like: Operand, left: Operand, right: Operand, target: Target, steps: Mapping[str, int] = {}
 ) -> tuple[View, list[Loop]]:
-    """A float32 temporary of the shape of `like`, and the loops that fill it."""
+    """Returns a float32 temporary of the shape of `like`, and the loops that fill it."""
     loops: list[Loop] = []
     op, operands = "dot", [left, right]
     is_wide = min(left.view.shape + right.view.shape) >= _LEAST_ROUNDED_SIDE
@@ -65,9 +66,9 @@ def product(
         return replace(operand.view, shape=(*sizes.values(),), strides=(*strides.values(),))
 
     def as_loop(option: list[Operand]) -> Loop:
-        result, *factors = map(spread, option)
+        result, *inputs = map(spread, option)
         sparse = [i for i, operand in enumerate(option[1:]) if operand.is_sparse]
-        total = Node("sparse_dot" if sparse else op, tuple(factors[:: -1 if sparse == [1] else 1]))
+        total = Node("sparse_dot" if sparse else op, tuple(inputs[:: -1 if sparse == [1] else 1]))
         return Loop([result], [result + total if overlaps else total])
 
     def cycles(option: list[Operand]) -> float:
@@ -80,7 +81,7 @@ def product(
     options = [[operand.with_innermost(dim) for operand in given] for dim in like.dims]
     summed = [letter for letter in sizes if letter not in "".join(like.dims)]
     for dim, (first, second) in itertools.product(like.dims, [(1, 2), (2, 1)]):
-        if dim in given[second].dims:  # blocks lay this factor out as they go
+        if dim in given[second].dims:  # Blocking repacks this operand, so it needs no copy.
             options.append([plain.with_innermost(dim), *given[1:]])
             if operands[first - 1].is_sparse:
                 options.append(options[-1].copy())
@@ -94,14 +95,14 @@ def product(
     zeros = [Loop([best[0].view], [0.0])] if overlaps else []
     main = as_loop(best)
     if op == "dot_pairs" and schedule(main.coalesced(), target).lanes < 4:
-        raise NotImplementedError  # there is no instruction that narrow
+        raise NotImplementedError  # No bf16 instruction has fewer than four lanes.
     return best[0].view, [*loops, *zeros, main]
 
 
 def _in_pairs(
     like: Operand, operands: list[Operand], target: Target, loops: list[Loop]
 ) -> list[Operand]:
-    """The CPU multiplies bf16 two terms at a time, from the halves of what looks like a float32."""
+    """Packs adjacent bf16 terms into 32-bit words, because the CPU multiplies them in pairs."""
     left, right = operands
     sizes = dict(zip(left.dims, left.view.shape, strict=True))
     summed = [dim for dim in sizes if dim in right.dims and dim not in "".join(like.dims)]
@@ -115,7 +116,7 @@ def _in_pairs(
         ),
     )
     if sizes[letter] % 2 and left.view.dtype == torch.bfloat16:
-        raise NotImplementedError  # over a few odd channels, torch can be twice as quick
+        raise NotImplementedError  # With a few odd channels, torch can be twice as fast.
     paired = []
     for view, dims, _ in operands:
         dim = dims.index(letter)
@@ -132,7 +133,7 @@ def _in_pairs(
 
 
 def _evened(view: View, dim: int, loops: list[Loop]) -> View:
-    """A copy in bf16, with a 0 more along the dimension if it has an odd size."""
+    """Returns a bf16 copy, padded with a zero along `dim` if its size there is odd."""
     size = view.shape[dim]
     copy = View.new(view.slice(dim, 0, size + size % 2).shape, torch.bfloat16, view.order)
     loops.append(Loop([copy.slice(dim, 0, size)], [view]))

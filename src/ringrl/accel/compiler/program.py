@@ -23,7 +23,7 @@ def compiled(calls: list[Call], result: Any, target: Target | None = None) -> "P
 
 class Program:
     def __init__(self, calls: list[Call], result: Any, executable: Executable) -> None:
-        """`result` has views in tuples and dicts. Each run gives the same tensors for them."""
+        """`result` holds views in tuples and dicts. Every run returns the same tensor objects."""
         self._storages: list[Any] = [
             torch.zeros(executable.arena_bytes, dtype=torch.uint8).untyped_storage(),
             *(buffer.storage for buffer in persistent_buffers(calls, result)),
@@ -49,7 +49,8 @@ class Program:
             stage()
         if self._out_of_range:
             raise IndexError(
-                "An index in the network is out of range. --no-accelerate shows which."
+                "An index in a compiled update or policy is out of range. To see which, pass "
+                "--no-accelerate, or remove ringrl.capture from your own loop."
             )
         return self._result
 
@@ -58,7 +59,7 @@ class Program:
         return int(self._storages[number].data_ptr() + offset)
 
     def _with_tensors(self, views: Any, places: list[Place]) -> Any:
-        """A plan moves the views of calls and results, and never lays them out anew."""
+        """Replaces each view by a tensor at its place. A plan keeps these views' strides."""
         remaining = iter(places)
 
         def tensor(view: View) -> torch.Tensor:

@@ -1,6 +1,6 @@
-"""How a loop runs on this CPU: the dimension in the vector lanes, the register tile, the order.
+"""Chooses how a loop runs on this CPU: its vector dimension, register tile and loop order.
 
-The choice follows a cost model and never a clock, and threads share out only whole results. So an
+The choice follows a cost model and never a clock, and threads never split one result's sum. So an
 update rounds the same way every time, on any number of threads.
 """
 
@@ -17,20 +17,20 @@ from ringrl.accel.compiler.loops import Loop, Shape, View, views_in
 
 _GATHER_CYCLES, _TRANSPOSE_CYCLES, _LANE_SUM_CYCLES = 32, 5, 8
 _BUSY_ACCUMULATORS = 8
-"""With fewer, each addition waits for the one before."""
+"""With fewer accumulators than this, each addition waits for the one before."""
 _LARGEST_CACHED_BYTES = 1 << 19
-_SHARE_NOT_ZERO, _SKIPPING_CYCLES = 0.45, 60
+_NONZERO_FRACTION, _SKIPPING_CYCLES = 0.45, 60
 LEAST_SHARED_CYCLES = 20_000
-"""Under this, a second thread costs what it saves."""
+"""In a loop with fewer cycles than this, a second thread costs what it saves."""
 MOST_SKIPPED = 128
-"""A row of so many terms has a bit for each in two registers."""
+"""The most terms in a row whose zeros can be skipped. Their bit mask fills two registers."""
 
 
 class Target(NamedTuple):
     cpu: str
     features: str
     rounds_factors: bool = False
-    """Whether a wide product of float32 has its factors rounded to bf16. Its sums never are."""
+    """Whether a wide float32 product has its operands rounded to bf16. Its sums never are."""
 
     @classmethod
     def host(cls, may_round: bool = False) -> "Target":
@@ -48,10 +48,10 @@ class Target(NamedTuple):
 
     @property
     def multiplies_pairs(self) -> bool:
-        """Of bf16. Where there is AMX, torch uses its tiles, which are quicker."""
+        """Whether to use the CPU's dot product of bf16 pairs. With AMX, torch's is faster."""
         return self.has("avx512bf16") and not self.has("amx-bf16")
 
-    @functools.cache  # noqa: B019 (there is one)
+    @functools.cache  # noqa: B019 (a process has only a few targets)
     def lanes_and_registers(self) -> tuple[int, int]:
         return (16, 32) if self.has("avx512f") else (8, 16)
 
@@ -65,15 +65,15 @@ class Schedule(NamedTuple):
     rows: int
     """A tile is `rows` along `row_dim` by `vectors` along `vector_dim`."""
     skipping_dim: int | None = None
-    """Along this one, terms whose first factor is 0 are skipped."""
+    """The dimension along which terms are skipped where the first operand is 0."""
 
     def extent(self, dim: int) -> int:
-        """Of a tile."""
+        """Returns the tile's size along `dim`."""
         is_vector = dim == self.vector_dim
         return self.lanes * self.vectors if is_vector else self.rows if dim == self.row_dim else 1
 
     def transposes(self, shape: Shape, strides: Shape) -> bool:
-        """Whether a square tile can be read along its rows, and turned in registers."""
+        """Whether a square tile can be read along its rows, and transposed in registers."""
         is_square = self.rows == self.lanes and shape[self.vector_dim] % self.lanes == 0
         return is_square and strides[self.row_dim] == 1 < strides[self.vector_dim]
 
@@ -87,7 +87,8 @@ def schedule(loop: Loop, target: Target, is_part: bool = False) -> Schedule:
 
 
 def _skipping(loop: Loop, target: Target) -> Iterator[Schedule]:
-    """Each row has its own zeros, so a tile is one row, and reads a vector for each addition."""
+    """Yields the schedules that skip zeros. Each row has its own zeros, so a tile is one row, and
+    loads a vector for each addition."""
     if not loop.reduction or loop.reduction.op != "sparse_dot":
         return
     (lanes, _), (store, *_) = target.lanes_and_registers(), loop.stores
@@ -108,7 +109,7 @@ def _skipping(loop: Loop, target: Target) -> Iterator[Schedule]:
         is_whole_row = dense.strides[v] == store.strides[v] == 1 and not sparse.strides[v]
         if is_whole_row and store.order[1] == v and vectors <= _BUSY_ACCUMULATORS:
             step = max(_BUSY_ACCUMULATORS * 1.4, 1.5 * (vectors + 1))
-            row = terms * _SHARE_NOT_ZERO * step + _SKIPPING_CYCLES
+            row = terms * _NONZERO_FRACTION * step + _SKIPPING_CYCLES
             yield Schedule(store.size / size * row, lanes, v, vectors, v, 1, *reduced)
 
 
@@ -121,13 +122,14 @@ def _best(
     most_lanes: int,
     registers: int,
 ) -> Schedule:
-    """The strides are of the stores, of the loads inside the reduction, and of the other loads."""
+    """Returns the cheapest schedule. `stores` has the strides of the stores, `inner` those of the
+    loads inside the reduction, and `outer` those of the other loads."""
     kept = [dim for dim in range(len(shape)) if stores[0][dim]]
     results, options = math.prod(shape[dim] for dim in kept), []
     for v, size in enumerate(shape):
         lanes = min(most_lanes, 1 << (size - 1).bit_length())
         count = -(-size // lanes)
-        share = count / size
+        vectors_per_item = count / size
         for m in [dim for dim in kept if dim != v] or [v]:
             heights = [n for n in range(1, lanes + 1 if m != v else 2) if shape[m] % n == 0]
             widths = [n for n in range(1, 9) if count % n == 0]
@@ -145,26 +147,26 @@ def _best(
                     1 if s[v] < 2 else _TRANSPOSE_CYCLES if plan.transposes(shape, s) else gather
                     for s in outer
                 )
-                finish += 2 / rows if lanes < most_lanes else 0  # a short loop's own cost
-                finish = finish * share if v in kept else finish + _LANE_SUM_CYCLES
-                cycles = results * finish + bool(inner) * math.prod(shape) * share * step
-                # Of equals, the one whose rows lie closest together.
+                finish += 2 / rows if lanes < most_lanes else 0  # A short loop has more overhead.
+                finish = finish * vectors_per_item if v in kept else finish + _LANE_SUM_CYCLES
+                cycles = results * finish + bool(inner) * math.prod(shape) * vectors_per_item * step
+                # A tie goes to the schedule whose rows lie closest together.
                 options.append((cycles, rows * stores[0][m] * (rows > 1), plan))
     cycles, _, plan = min(options)
     return plan._replace(cycles=cycles)
 
 
 def loop_order(loop: Loop, plan: Schedule) -> tuple[list[int], bool]:
-    """The dimensions that are not reduced, outermost first, and whether threads can share that."""
+    """Returns the kept dimensions, outermost first, and whether threads can split the first."""
     store = loop.stores[0]
     dims = [dim for dim in reversed(store.order) if store.strides[dim]]
-    if plan.skipping_dim is not None:  # a tile spans the vector dimension
+    if plan.skipping_dim is not None:  # One tile spans the whole vector dimension.
         return [plan.vector_dim, *dims[:-1]], False
-    if not dims or store.overlaps:  # windows, which are added to in turn
+    if not dims or store.overlaps:  # Overlapping windows must be accumulated in order.
         return dims, bool(dims) and store.is_apart(dims[0])
     in_lanes = [view for view in views_in(loop.reduction) if not view.strides[plan.row_dim]]
     if sum(view.size * view.dtype.itemsize for view in in_lanes) > _LARGEST_CACHED_BYTES:
-        dims.sort(key=lambda dim: dim != plan.vector_dim)  # so that it is read once
+        dims.sort(key=lambda dim: dim != plan.vector_dim)  # The large operand is then read once.
     trips = {dim: -(-loop.shape[dim] // plan.extent(dim)) for dim in dims}
     first = next((dim for dim in dims if trips[dim] % 2 == 0 or trips[dim] > 8), dims[0])
     return sorted(dims, key=lambda dim: dim != first), True

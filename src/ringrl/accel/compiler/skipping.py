@@ -1,6 +1,6 @@
-"""A product that goes only through the terms whose first factor is not 0.
+"""A matrix product that skips the terms whose first operand is 0.
 
-After a ReLU, and in its gradient, that is about half of them or fewer.
+After a ReLU, and in its gradient, at least about half of the terms are 0.
 """
 
 import contextlib
@@ -13,8 +13,8 @@ _BITS = f"i{MOST_SKIPPED}"
 
 
 class SkippingKernel(Kernel):
-    """Has a bit for each term of a row. Those of the next row are worked out first, so that they
-    are ready when the processor finds that it has guessed this row's length wrong."""
+    """Iterates over a bit mask of each row's nonzero terms. The next row's mask is computed early,
+    so it is ready when the processor mispredicts the end of the present row."""
 
     def _stepping(
         self, dim: int, count: int, is_shared: bool
@@ -46,9 +46,10 @@ class SkippingKernel(Kernel):
         count, indices = self._loop.shape[self._plan.skipping_dim], self._indices
         self._indices = indices | {self._order[-1]: row}
         address, self._indices = self._address(self._loop.reduction.arguments[0], (0, 0)), indices
-        factors = self._do(f"<{count} x float>", f"load <{count} x float>, {address}, align 1")
-        flags = self._do(f"<{count} x i1>", f"fcmp une {factors}, zeroinitializer")
+        values = self._do(f"<{count} x float>", f"load <{count} x float>, {address}, align 1")
+        flags = self._do(f"<{count} x i1>", f"fcmp une {values}, zeroinitializer")
         bits = self._do(f"i{count}", f"bitcast {flags} to i{count}")
         if count < MOST_SKIPPED:
             bits = self._do(_BITS, f"zext {bits} to {_BITS}")
-        self._lines.append(f"store volatile {bits}, {self._coming}")  # or LLVM would put it off
+        # The store is volatile, because LLVM would otherwise delay it.
+        self._lines.append(f"store volatile {bits}, {self._coming}")

@@ -1,4 +1,4 @@
-"""The loops between two calls to torch, as one function that each of torch's threads runs."""
+"""A stretch is the loops between two calls to torch. It is one function, run by every thread."""
 
 import itertools
 from collections.abc import Callable
@@ -55,7 +55,7 @@ class Stretch(Function):
         return isinstance(step, Fork) or self._linked[step].is_shared
 
     def _run(self, planned: list[Any]) -> None:
-        """Threads wait for each other between phases. Small loops in a row are one phase."""
+        """Threads wait for each other between phases. Consecutive small loops are one phase."""
         phases: list[list[Any]] = []
         for is_parallel, group in itertools.groupby(planned, self._is_parallel):
             steps = list(group)

@@ -1,4 +1,4 @@
-"""Loops cut to size: to the part of a result that is read, and to whole vectors."""
+"""Cuts loops down to the part of a result that is read, and splits them into whole vectors."""
 
 from collections import Counter, defaultdict
 
@@ -11,7 +11,8 @@ _LEAST_PEELED_CYCLES, _LEAST_PEELED_VECTORS = 4_000, 4
 
 
 def narrowed(steps: list[Step], results: list[View]) -> list[Step]:
-    """Of the gradient for a critic's input, for one, the policy reads only the action's columns."""
+    """Narrows each loop to the part of its result that is read. For example, a policy's loss reads
+    only the action's columns of the gradient for a critic's input."""
     writers = Counter(view.buffer for step in steps for view in step.stores)
     reads, kept = defaultdict[Buffer, list[View]](list), []
     read_anywhere = {view.buffer for view in results}
@@ -45,8 +46,10 @@ def _covering(loop: Loop, reads: list[View]) -> Loop:
 
 
 def peeled(step: Step, target: Target) -> list[Step]:
-    """Rows of such as 365 numbers become whole vectors, and a loop over the rest. Otherwise each
-    store would be masked, which is slow on AMD's AVX2, and no block would divide a product."""
+    """Splits a loop over ragged rows, such as 365 floats, into whole vectors and a remainder.
+
+    Otherwise each store would be masked, which is slow on AMD's AVX2, and no block size would
+    divide a product."""
     if not isinstance(step, Loop):
         return [step]
     plan = schedule(step, target)
