@@ -304,6 +304,7 @@ def test_a_squashed_policys_log_slope_is_eagers_where_tanh_saturates():
     assert_replayed(calls_of(lambda x: torch.log(1 - x.tanh().pow(2) + 1e-6), arguments))
 
 
+@pytest.mark.slow
 def test_a_captured_algorithm_survives_a_restart_and_a_resume(ringrl):
     def assert_optimizer_has_every_update(run):
         path, note = next(CheckpointFolder(run.run_dir).whole_models(lambda *_: None))
@@ -388,6 +389,25 @@ NOT_REPLAYED = {
 @pytest.mark.parametrize("name", NOT_REPLAYED)
 def test_what_cannot_be_replayed_runs_eagerly_and_says_why(name):
     assert_eager(*NOT_REPLAYED[name])
+
+
+def test_a_side_effect_that_begins_in_the_second_call_happens_once_a_call():
+    def loop(wrap):
+        state = SimpleNamespace(is_warm=False, calls=0)
+
+        def count():
+            state.calls += 1
+
+        @wrap
+        def body(x):
+            if state.is_warm:
+                count()
+            state.is_warm = True
+            return -x
+
+        return [body(torch.randn(3)) for _ in range(CALLS)], state.calls
+
+    assert_eager(loop, "state.calls")
 
 
 def test_an_object_in_the_result_is_never_stale():

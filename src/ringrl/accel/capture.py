@@ -133,7 +133,9 @@ class Captured:
                 trace, obstacle = self._trace_and_watch(journal)
             result = trace.value
             if not obstacle:
-                trace = self._trace_to_replay(trace, journal)
+                if (static := self._trace_to_replay(trace, journal)) is None:
+                    return result
+                trace = static
                 obstacle = trace.obstacle or self._difference_from_first(trace)
             if not obstacle and self.replay is None:
                 doing = "compiled" if self._device == _CPU else "captured"
@@ -179,8 +181,9 @@ class Captured:
     def _record(self, journal: Journal) -> Trace:
         return Trace(self._call, journal)
 
-    def _trace_to_replay(self, trace: Trace, journal: Journal) -> Trace:
-        """A subclass may replay another form of the call than the one that has just been traced."""
+    def _trace_to_replay(self, trace: Trace, journal: Journal) -> Trace | None:
+        """A subclass may replay another form of the call than the one that has just been traced.
+        It returns None to wait for the next call."""
         return trace
 
     def _difference_from_first(self, trace: Trace) -> str | None:

@@ -18,7 +18,7 @@ from ringrl.accel.journal import Journal
 from ringrl.accel.torch_internals import changed_arguments, watching_operators
 
 _TOLERANCE = 2e-4
-"""The allowed distance, as a fraction of the norm of a result or of a persistent tensor's change."""
+"""The allowed distance, relative to the norm of a result or of a persistent tensor's change."""
 _DISTURBED_RUNS, _NOISE_FACTOR = 10, 4
 _FLOAT32_NOISE, _BF16_NOISE = 2**-18, 2**-8
 _PRODUCTS = {"mm", "addmm", "bmm"}

@@ -4,7 +4,7 @@ import functools
 import threading
 import warnings
 from collections.abc import Callable, Hashable
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any, TypeVar, cast
 
 import torch
@@ -40,7 +40,7 @@ def capture(function: Function) -> Function:
     runs as plain PyTorch, and a `RingrlWarning` says why.
 
     A replay runs none of the function's Python, so keep counters, schedulers and logging outside.
-    Results are detached. A parameter's `.grad` is valid until the next call.
+    Its results have no autograd graph. A parameter's `.grad` is valid until the next call.
 
     Args:
         function: a function or a method. Its tensor and float arguments may change in every call.
@@ -73,7 +73,7 @@ class CapturedFunction:
 
     def __get__(self, instance: Any, owner: type | None = None) -> Callable[..., Any]:
         """A method gets one capture for each instance, which lives as long as the instance."""
-        if instance is None:
+        if instance is None or not isinstance(self.__wrapped__, FunctionType):
             return self
         if not hasattr(instance, "__dict__"):
             return MethodType(self, instance)

@@ -65,6 +65,9 @@ class CodeRun:
             found |= dict.fromkeys(_names_in(code), concern)
         return found
 
+    def constant_names(self) -> set[str]:
+        return {name for name, concern in self.names().items() if concern is Concern.CONSTANT}
+
     def users_names(self) -> set[str]:
         codes = (code for code, scope, _ in self.codes.values() if _is_users(scope))
         return {name for code in codes for name in _names_in(code)}

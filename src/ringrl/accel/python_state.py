@@ -158,7 +158,7 @@ class _Walk:
         self.hidden: str | None = None
         self._code, self._names, self._reads_any_name = code, code.names(), code.computes_names()
         self._runs_users_code = bool(code.users_names())
-        self._constant_names = {n for n, each in self._names.items() if each is Concern.CONSTANT}
+        self._constant_names = code.constant_names()
         self._waiting = deque[tuple[str, Any, Concern]]()
         self._seen: dict[tuple[int, Concern], Any] = {}
 

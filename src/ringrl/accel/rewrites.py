@@ -29,7 +29,7 @@ class Rewrites(TorchFunctionMode):
         if len(args) > 1 and isinstance(kwargs.get(keyword), Tensor):
             args = args[0], torch.mul(args[1], kwargs.pop(keyword)), *args[2:]
         elif func in _LOSSES and _is_plain_mean(args, kwargs):
-            return _mean_loss(func, *args, kwargs.get("delta", kwargs.get("beta")))
+            return _mean_loss(func, args[0], args[1], kwargs.get("delta", kwargs.get("beta")))
         elif (
             name == "logsumexp" and len(args) > 1 and _are_float32(args[:1]) and "out" not in kwargs
         ):

@@ -87,17 +87,21 @@ class Specialization(Captured):
     def _first_call(self) -> _Outcome:
         self._device = _device_of(self._leaves)
         outcome: _Outcome = super()._first_call()
-        if self._is_eager:
-            return outcome
         self._find_state()
-        if any(_is_differentiable(tensor, self._parameters) for tensor in outcome.result):
-            self._stay_eager("returns a tensor that can still be differentiated (detach it)")
-        elif self._device.type not in ("cpu", "cuda"):
-            self._stay_eager(f"runs on {self._device}, which is neither a CPU nor a CUDA device")
-        elif self._device.type == "cuda":
+        if self._device.type == "cuda" and not self._is_differentiable(outcome):
             # A live autograd graph would tie the next backward pass to this call's stream.
             return self._outcome(map_leaves(_detached, outcome.value()))
         return outcome
+
+    def _is_differentiable(self, outcome: _Outcome) -> bool:
+        """A replay's results have no autograd graph. That matters only if the caller could still
+        use the graph, and the function's own `backward()` frees that of a loss."""
+        for tensor in outcome.result if self._parameters else ():
+            with contextlib.suppress(RuntimeError):
+                zeros = torch.zeros_like(tensor)
+                torch.autograd.grad(tensor, self._parameters, zeros, True, allow_unused=True)
+                return True
+        return False
 
     def _traced_call(self) -> Any:
         if self.replay is None:
@@ -110,6 +114,7 @@ class Specialization(Captured):
                 static.copy_(gradient)
         self._gradients = self._static_gradients  # The replay's own results cannot be undone.
         self._step_counts = step_counts(self._optimizers)
+        self._watched_names = self._code.constant_names()
         with distributions_unvalidated():
             return super()._traced_call()
 
@@ -192,7 +197,26 @@ class Specialization(Captured):
                 parameter.requires_grad = True
             _set_gradients(self._parameters, gradients)
 
-    def _trace_to_replay(self, trace: Trace, journal: Journal) -> Trace:
+    def _trace_to_replay(self, trace: Trace, journal: Journal) -> Trace | None:
+        if not self._code.constant_names() <= self._watched_names:
+            return None  # New code has run, and its effects on Python state were not watched.
+        if self._device.type not in ("cpu", "cuda"):
+            trace.obstacle = f"runs on {self._device}, which is neither a CPU nor a CUDA device"
+        elif self.replay is None and self._is_differentiable(trace.value):
+            trace.obstacle = "returns a tensor that can still be differentiated (detach it)"
+        if trace.obstacle:
+            return trace
+        static = self._trace_static_call(journal)
+        if not static.obstacle and _layout(trace.value.value()) != _layout(self._template):
+            static.obstacle = (
+                "returns something other than tensors and constants in tuples, lists, dicts and "
+                "dataclasses"
+            )
+        if static.obstacle and self._tensor_floats:
+            static.obstacle += ", once its changing floats and learning rates are made tensors"
+        return static
+
+    def _trace_static_call(self, journal: Journal) -> Trace:
         if self.replay is None:
             varying = self._varying & set(range(len(self._known_floats)))
             self._tensor_floats = {i: torch.zeros((), device=self._device) for i in varying}
@@ -200,21 +224,9 @@ class Specialization(Captured):
         own_journal = Journal(self._device, journal.generators)
         try:
             with self._tracing_context():
-                static = Trace(self._static_call, own_journal)
+                return Trace(self._static_call, own_journal)
         finally:
             own_journal.undo()
-        if not static.obstacle and _layout(trace.value.value()) != _layout(self._template):
-            static.obstacle = (
-                "returns something other than tensors and constants in tuples, lists, dicts and "
-                "dataclasses"
-            )
-        return static
-
-    def _stay_eager(self, obstacle: str) -> None:
-        if self._tensor_floats and self.replay is None and "Python state" not in obstacle:
-            obstacle += ", once its changing floats and learning rates are made tensors"
-        self._static_leaves, self._static_gradients = [], []
-        super()._stay_eager(obstacle)
 
     def _load_inputs(self, positions: list[int]) -> None:
         for i in positions:
@@ -280,17 +292,3 @@ def _set_gradients(parameters: list[Tensor], gradients: list[Tensor | None]) -> 
 def _device_of(leaves: list[Any]) -> torch.device:
     devices = (leaf.device for leaf in leaves if isinstance(leaf, Tensor) and not leaf.is_cpu)
     return next(devices, torch.device("cpu"))
-
-
-def _is_differentiable(tensor: Tensor, parameters: list[Tensor]) -> bool:
-    """A replay's results have no autograd graph. That matters only if the caller could use it, and
-    the graph of a loss is freed by the function's own `backward()`."""
-    if not tensor.requires_grad or not parameters:
-        return False
-    try:
-        torch.autograd.grad(
-            tensor, parameters, torch.zeros_like(tensor), retain_graph=True, allow_unused=True
-        )
-    except RuntimeError:
-        return False
-    return True
