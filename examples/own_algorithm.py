@@ -44,8 +44,12 @@ class Boltzmann:
     temperature: float
 
     def act(self, inputs):
-        values = self.network(inputs.observations)
-        if inputs.evaluation:
+        return self.choose(inputs.observations, inputs.evaluation)
+
+    @ringrl.capture
+    def choose(self, observations, is_greedy):
+        values = self.network(observations)
+        if is_greedy:
             return values.argmax(1)
         return torch.distributions.Categorical(logits=values / self.temperature).sample()
 

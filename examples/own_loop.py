@@ -22,12 +22,17 @@ def make_network(observation_space, action_space):
     )
 
 
-def act(network, inputs):
-    """Chooses epsilon-greedy actions for a batch of observations. This runs in the actors."""
-    values = network(inputs.observations)
-    epsilon = 0 if inputs.evaluation else max(1 - inputs.env_steps / 8_000, 0.02)
+@ringrl.capture
+def epsilon_greedy(network, observations, epsilon):
+    values = network(observations)
     exploring = torch.rand(len(values), 1) < epsilon
     return torch.where(exploring, torch.rand_like(values), values).argmax(1)
+
+
+def act(network, inputs):
+    """Chooses an action for each observation in a batch. This runs in the actors."""
+    epsilon = 0.0 if inputs.evaluation else max(1 - inputs.env_steps / 8_000, 0.02)
+    return epsilon_greedy(network, inputs.observations, epsilon)
 
 
 with ringrl.Learner(

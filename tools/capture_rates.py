@@ -3,7 +3,7 @@
     python -m tools.capture_rates [--rounds 3] [--time 10]
 
 Each example runs as its own command, with and without its `@ringrl.capture` line, in turns. Rates
-are taken after start-up and compilation. The rate per CPU-second also holds on a busy machine.
+are taken after start-up and compilation. On a busy machine, read the rates per CPU-second.
 """
 
 import argparse
@@ -26,15 +26,15 @@ _ARGUMENTS = {
     "own_algorithm.py": "-m ringrl train --algo own_algorithm.py:SoftQ --env CartPole-v1 --time 1h",
     "own_loop.py": "own_loop.py",
 }
+_CLOCKS = ("second", "CPU-second of the learner", "CPU-second of all processes")
 _WARM_UP_UPDATES = 2_500
 _PATIENCE_S = 60
 
 
 class Reading(NamedTuple):
     env_steps: int
-    time_s: float
-    cpu_s: float
-    """The CPU time of all the run's processes."""
+    clocks_s: tuple[float, float, float]
+    """The time on each of `_CLOCKS`."""
 
 
 def main() -> None:
@@ -51,14 +51,14 @@ def main() -> None:
             [rates(name, source, options.time) for source in (plain, captured)]
             for _ in range(options.rounds)
         ]
-        for i, unit in enumerate(("steps/s", "steps per CPU-second")):
+        for i, clock in enumerate(_CLOCKS):
             slow, quick = (statistics.median(each[j][i] for each in rounds) for j in (0, 1))
             ratios = ", ".join(f"{with_it[i] / without[i]:.2f}" for without, with_it in rounds)
-            print(f"{name}, {unit}: {slow:,.0f} plain, {quick:,.0f} captured. Ratios: {ratios}")
+            print(f"{name}, steps per {clock}: {slow:,.0f} plain, {quick:,.0f} captured ({ratios})")
 
 
-def rates(name: str, source: str, time_s: float) -> tuple[float, float]:
-    """Runs one example, and returns its steps per second and per CPU-second."""
+def rates(name: str, source: str, time_s: float) -> list[float]:
+    """Runs one example, and returns its steps per second on each clock."""
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         (Path(folder) / name).write_text(source)
         command = [sys.executable, *_ARGUMENTS[name].split()]
@@ -66,9 +66,9 @@ def rates(name: str, source: str, time_s: float) -> tuple[float, float]:
         stack.callback(run.terminate)
         readings = _readings(run, Path(folder))
         first = next(readings)
-        last = next(each for each in readings if each.time_s >= first.time_s + time_s)
+        last = next(each for each in readings if each.clocks_s[0] >= first.clocks_s[0] + time_s)
     steps = last.env_steps - first.env_steps
-    return steps / (last.time_s - first.time_s), steps / (last.cpu_s - first.cpu_s)
+    return [steps / (end - start) for start, end in zip(first.clocks_s, last.clocks_s, strict=True)]
 
 
 def _readings(run: psutil.Popen, folder: Path) -> Iterator[Reading]:
@@ -80,8 +80,11 @@ def _readings(run: psutil.Popen, folder: Path) -> Iterator[Reading]:
             status = json.loads(path.read_text())
             if status["updates"] >= _WARM_UP_UPDATES and status["env_steps"] != known_steps:
                 known_steps, deadline_s = status["env_steps"], time.monotonic() + _PATIENCE_S
-                cpu_s = sum(sum(p.cpu_times()[:2]) for p in [run, *run.children(recursive=True)])
-                yield Reading(known_steps, time.monotonic(), cpu_s)
+                cpu_s = {
+                    p.pid: sum(p.cpu_times()[:2]) for p in [run, *run.children(recursive=True)]
+                }
+                (learner,) = (p["pid"] for p in status["processes"] if p["role"] == "learner")
+                yield Reading(known_steps, (time.monotonic(), cpu_s[learner], sum(cpu_s.values())))
     raise SystemExit(f"The run of `{' '.join(run.args)}` ended or stalled.")
 
 
