@@ -172,10 +172,12 @@ class Monitor:
             self._write_status(self._metrics())  # the status must not list a process that is gone
         return self._footprints
 
-    def store_adjustments(self, *, at_once: bool = False) -> None:
-        """Writes callbacks' changes to disk, so that they survive a kill of the supervisor."""
+    def store_adjustments(self, *, at_once: bool = False) -> bool:
+        """Writes callbacks' changes to disk, so that they survive a kill of the supervisor.
+        Returns whether they may take effect: they are written, or the disk has refused them."""
         with self.surviving_a_full_disk():
-            self._calls.store(self.subscriber.adjustments, at_once=at_once)
+            return self._calls.store(self.subscriber.adjustments, at_once=at_once)
+        return True
 
     def tick(self, *, last: bool = False) -> None:
         self.store_adjustments(at_once=last)

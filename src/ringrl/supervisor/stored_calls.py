@@ -45,12 +45,13 @@ class StoredCalls:
         self._version: int | None = None
         self._next_s = 0.0
 
-    def store(self, adjustments: Adjustments, *, at_once: bool = False) -> None:
-        """Writes are spaced out unless `at_once`, since a callback may call at every episode."""
+    def store(self, adjustments: Adjustments, *, at_once: bool = False) -> bool:
+        """Returns False if the write was postponed. Writes are spaced out unless `at_once`, since
+        a callback may call at every episode."""
         if not adjustments.version or adjustments.version == self._version:
-            return
+            return True
         if (began_s := time.monotonic()) < self._next_s and not at_once:
-            return
+            return False
         path = self._folder.path / CALLS
         try:
             if self._version is None:
@@ -61,6 +62,7 @@ class StoredCalls:
         finally:
             self._next_s = began_s + (time.monotonic() - began_s) / _WRITING_TIME_FRACTION
         self._version = adjustments.version
+        return True
 
     def forget_failed(self, adjustments: Adjustments, error: str) -> str | None:
         """Drops the call that ended the run, and all later calls, so that a resume does not fail

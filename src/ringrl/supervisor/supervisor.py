@@ -169,8 +169,8 @@ class Supervisor:
             self._told_live_actors = live_actors
 
         subscriber, progress = self._monitor.subscriber, self._monitor.progress
-        self._monitor.store_adjustments()
-        self._rendezvous.send_adjustments()
+        if self._monitor.store_adjustments():
+            self._rendezvous.send_adjustments()
         pause = self._rendezvous.members(LEARNER), subscriber.is_behind
         if pause != self._told_pause and self._rendezvous.tell(LEARNER, Pause(pause[1])):
             self._told_pause = pause
