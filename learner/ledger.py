@@ -25,7 +25,7 @@ from ringrl.core.spaces import Array
 from ringrl.core.specs import BlockRows, Lease, RingShape
 from ringrl.shm.codec import words_used
 from ringrl.shm.layout import CLOSED, FREE, LEASED, WORD_BYTES, RingLayout
-from ringrl.shm.memory import let_go
+from ringrl.shm.memory import release_mapping
 from ringrl.shm.priorities import PriorityTree
 from ringrl.shm.windows import count_steps, count_transitions, frontier_of, mark_starts
 
@@ -134,7 +134,7 @@ class Ledger:
     def close(self) -> None:
         """Unmaps the ring, even if something like a notebook's traceback keeps the ledger alive."""
         for mapped in self._mappings:
-            let_go(mapped)
+            release_mapping(mapped)
 
     def bytes_used(self) -> int:
         """The bytes of the ring that are in use. Closed blocks count in full, and open ones as far

@@ -84,7 +84,7 @@ def map_bytes(fd: int, offset: int, size: int, *, writable: bool, whole: bool = 
     return array
 
 
-def let_go(mapped: Array) -> None:
+def release_mapping(mapped: Array) -> None:
     """Replaces a mapping with zeros, so that its remaining views no longer pin shared memory."""
     flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | libc.MAP_FIXED
     protection = _READ_WRITE if mapped.flags.writeable else mmap.PROT_READ
