@@ -9,7 +9,7 @@ from ringrl.actors.playing import Player, environment_seeds
 from ringrl.actors.remote_sink import RemoteSink
 from ringrl.actors.rows import RowMaker
 from ringrl.actors.sink import Sink
-from ringrl.core.algorithm import Policy
+from ringrl.core.algorithm import Policy, Tunable
 from ringrl.core.errors import RingrlWarning
 from ringrl.core.networks import WeightsLoader
 from ringrl.core.system import heartbeat
@@ -95,7 +95,7 @@ class Actor:
         if adjustments.version <= before.version:
             return
         self._adjusted = adjustments
-        if adjustments.settings != before.settings and hasattr(self._player.policy, "tune"):
+        if adjustments.settings != before.settings and isinstance(self._player.policy, Tunable):
             self._player.policy.tune(**adjustments.settings)
         if adjustments.forgotten_calls and not before.version:
             warnings.warn(

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ringrl.actors.playing import Player, environment_seeds
-from ringrl.core.algorithm import Policy
+from ringrl.core.algorithm import Policy, Tunable
 from ringrl.core.errors import RefusedError, RingrlWarning
 from ringrl.core.events import mean_values
 from ringrl.core.networks import load_weights, weights_of
@@ -106,7 +106,7 @@ class Evaluator:
         config, policy = self._run.config, self._player.policy
         if (arrays := self._weights.read_newer()) is not None:
             load_weights(policy.network, arrays)
-        if request.settings and hasattr(policy, "tune"):
+        if request.settings and isinstance(policy, Tunable):
             policy.tune(**request.settings)
         env_steps, updates = self._weights.env_steps, self._weights.updates
         played: list[Played] = []

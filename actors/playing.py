@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ringrl.core.algorithm import Policy, PolicyInputs, split_actions
+from ringrl.core.algorithm import Policy, PolicyInputs, recurrent_state_size, split_actions
 from ringrl.core.batch import Observations, without_single_history
 from ringrl.core.config import RunConfig
 from ringrl.core.errors import RingrlError
@@ -54,7 +54,7 @@ class ActionSelector:
     def __init__(self, policy: Policy, env: EnvSpec, history: int, streams: range) -> None:
         space, self._env = env.observation, env
         self._action_shape = (len(streams), *env.policy_action.shape)
-        self._action_kinds = "f" if env.action_coding.numbers else "iu"
+        self._action_kinds = "f" if env.action_coding.dimensions else "iu"
         self.policy = policy
         policy.network.eval()
         self._stacks = np.zeros((len(streams), history), space.stored)
@@ -63,7 +63,7 @@ class ActionSelector:
         self._shown = self._stacks.copy() if history > 1 else self._stacks
         self._tensors = _as_tensors(self._shown, space)
         self._start_tensor, self._streams = torch.from_numpy(self._starts), torch.tensor(streams)
-        size = getattr(policy, "recurrent_state_size", 0)
+        size = recurrent_state_size(policy)
         self._state, self._next_state = np.zeros((2, len(streams), size), np.float32)
         self._state_tensor = torch.from_numpy(self._state) if size else None
 
@@ -114,7 +114,10 @@ class ActionSelector:
     def _checked(self, actions: Array) -> Array:
         count, *size = self._action_shape
         if actions.shape != self._action_shape or actions.dtype.kind not in self._action_kinds:
-            numbers, choices = self._env.action_coding.numbers, len(self._env.action_coding.choices)
+            numbers, choices = (
+                self._env.action_coding.dimensions,
+                len(self._env.action_coding.choices),
+            )
             wanted = [f"{numbers} floats from -1 to 1"] * bool(numbers)
             wanted += [f"{choices} whole numbers" if size else "one whole number"] * bool(choices)
             raise RingrlError(
@@ -126,11 +129,11 @@ class ActionSelector:
         if np.isnan(actions).any():
             raise RingrlError("act() gave an action with NaN in it.")
         coding = self._env.action_coding
-        if coding.numbers:  # clipped here, so that the stored action is the one that was taken
+        if coding.dimensions:  # clipped here, so that the stored action is the one that was taken
             actions = actions.astype(np.float32, copy=False)
-            actions[:, : coding.numbers].clip(-1, 1, out=actions[:, : coding.numbers])
+            actions[:, : coding.dimensions].clip(-1, 1, out=actions[:, : coding.dimensions])
         if coding.choices:
-            chosen = actions[:, coding.numbers :]
+            chosen = actions[:, coding.dimensions :]
             if ((chosen < 0) | (chosen >= coding.choices) | (chosen % 1 != 0)).any():
                 raise RingrlError(f"act() gave choices outside the sizes {coding.choices}.")
         return actions

@@ -14,7 +14,10 @@ import ringrl
 class Munchausen(ringrl.DQN):
     alpha: float = 0.9
     temperature: float = 0.03
-    n_step: int = 1  # the bonus belongs to one step
+    # The paper's bonus belongs to one step, is in raw rewards, and widens action gaps by itself.
+    n_step: int = 1
+    normalize_rewards: bool = False
+    advantage_learning: float = 0.0
 
     def loss(self, online, target, step):
         def logits(observations, masks):

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import ringrl as package
-from ringrl import sb3
+from ringrl import parts, sb3
 from ringrl.cli.arguments import parse_arguments
 
 from runs import TESTS
@@ -17,9 +17,10 @@ ROOT = TESTS.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 CODE = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 # Attributes that only an instance has.
-SET_IN_CONSTRUCTOR = {"Learner": {"network", "device"}}
+SET_IN_CONSTRUCTOR = {"Learner": {"network", "device"}, "AgentPolicy": {"agent", "network"}}
 # These are documented on the agents' pages, or have private members beside the listed ones.
 PARTLY_LISTED = {"DQN", "QRDQN", "Rainbow", "SAC", "MuZero", "Algorithm", "EnvSpec"}
+PARTLY_LISTED |= {"Agent", "AgentPolicy", "AgentTrainer", "Preset", "Schedule"}
 
 
 def commands_in(page):
@@ -62,6 +63,12 @@ def test_the_reference_has_every_public_name_and_no_other():
         own = members if fields else members | {*vars(kind)}
         assert listed <= members | {*dir(kind)}, name
         assert name in PARTLY_LISTED or listed >= {m for m in own if m[0] != "_"}, name
+
+
+def test_the_guide_to_writing_an_agent_has_every_part_and_no_other():
+    table = (ROOT / "docs/writing-agents.md").read_text().partition("## Parts")[2]
+    cells = re.findall(r"^\| (`.*?) \|", table, re.MULTILINE)
+    assert sorted(re.findall(r"`(\w+)`", " ".join(cells))) == sorted(parts.__all__)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -87,7 +87,7 @@ def history(agent, env, is_accelerated, dtype=torch.float32, tune=None, updates=
             trainer.tune(**tune)
         trainer.set_progress(seed // 3)
         results.append(copy.deepcopy(tuple(trainer.update(batch))))
-    return bool(captured and captured.replay), (results, trainer.state_dict())
+    return bool(captured and all(step.replay for step in captured)), (results, trainer.state_dict())
 
 
 @pytest.mark.parametrize("name", AGENTS)

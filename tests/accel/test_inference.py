@@ -64,7 +64,7 @@ def play(agent, env, is_accelerated, load=lambda network, new: WeightsLoader(net
 
 
 def is_compiled(owner):
-    methods = [getattr(owner, name) for name in owner._inference_methods]
+    methods = [getattr(owner, name) for name in owner.captured_inference]
     return all(
         isinstance(method, Inference) and all(each.replay for each, *_ in method.forms.values())
         for method in methods

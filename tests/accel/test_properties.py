@@ -164,7 +164,7 @@ def test_each_agent_passes_every_check_at_its_shipped_size(name, monkeypatch):
     size = agent.run_defaults(env).batch_size
     dtype = torch.bfloat16 if env is FRAMES and Target.host().multiplies_pairs else torch.float32
     trainer, batch = agent.make_trainer(env, CPU, dtype), random_batch(agent, env, size)
-    captured = accelerate(trainer)
+    (captured,) = accelerate(trainer)
     for _ in range(5):
         trainer.update(batch)
     assert captured.replay

@@ -13,7 +13,7 @@ from ringrl.accel.capture import EAGER_CALLS, Captured
 from ringrl.accel.compiler.pointwise import POINTWISE, where
 from ringrl.accel.compiler.program import Program
 from ringrl.accel.trace import Trace
-from ringrl.agents.parts.optimizers import AdamW
+from ringrl.agents.parts.optimizers import AdamW, descend
 
 EXACT = {"atol": 0, "rtol": 0, "equal_nan": True}
 
@@ -32,7 +32,7 @@ class Fit(nn.Module):
 
     def forward(self, x):
         loss = (self.run(self.layers, x) - 1).square().mean()
-        self.optimizer.minimize(loss)
+        descend(loss, [self.optimizer], 0)
         return {"loss": loss.detach()}
 
 

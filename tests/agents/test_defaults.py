@@ -1,21 +1,19 @@
 """What each kind of space gets by default, and the ingredients of SAC's."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import pytest
 import torch
 from torch import nn
 
-from ringrl import DQN, QRDQN, SAC
-from ringrl.agents.parts.action_parts import ActionParts
+from ringrl import DQN, SAC, parts
 from ringrl.agents.parts.cnn import SmallCnn
-from ringrl.agents.parts.critics import Critics
 from ringrl.agents.parts.factories import example_inputs
 from ringrl.agents.registry import find_algorithm
 from ringrl.core.errors import RefusedError
 from ringrl.core.spaces import Space
 
-from rigs import CPU, FRAMES, TORQUES, VECTORS, random_batch
+from rigs import CPU, FRAMES, TORQUES, VECTORS, bare, random_batch
 
 
 @pytest.mark.parametrize(
@@ -47,26 +45,23 @@ def test_a_small_image_gets_a_small_cnn(shape, dtype, layout):
 def test_the_small_cnn_sees_each_frames_channels_as_planes(channels_last):
     planes = torch.randn(3, 2, 4, 6, 6)
     layout = Space((6, 6, 4) if channels_last else (4, 6, 6), "float32").grid_layout
-    cnn = SmallCnn(layout, 2, DQN(channels=5))
+    cnn = SmallCnn(layout, 2, bare(DQN, channels=5))
     expected = cnn.layers[0](planes.flatten(1, 2)).relu().permute(0, 2, 3, 1).flatten(1)
     torch.testing.assert_close(cnn(planes.movedim(2, 4) if channels_last else planes), expected)
 
 
 @pytest.mark.parametrize(
-    ("algo", "env", "chosen", "observations", "rewards"),
+    ("env", "chosen", "observations", "rewards"),
     [
-        ("dqn", VECTORS, {}, True, True),
-        ("dqn", replace(FRAMES, is_atari=True), {}, False, False),
-        ("dqn", replace(VECTORS, observation=Space.discrete(5)), {}, False, True),
-        ("dqn", VECTORS, {"encoder": "torch.nn:Flatten"}, False, True),
-        ("dqn", VECTORS, {"encoder": "torch.nn:Flatten", "normalize_observations": True}, 1, 1),
-        ("rainbow", VECTORS, {"v_max": "0.1"}, True, False),
-        ("sac", TORQUES, {"temperature": 5}, True, False),
-        ("muzero", VECTORS, {"support": 300}, True, False),
+        (VECTORS, {}, True, True),
+        (replace(FRAMES, is_atari=True), {}, False, False),
+        (replace(VECTORS, observation=Space.discrete(5)), {}, False, True),
+        (VECTORS, {"encoder": "torch.nn:Flatten"}, False, True),
+        (VECTORS, {"encoder": "torch.nn:Flatten", "normalize_observations": True}, True, True),
     ],
 )
-def test_normalisation_gives_way_to_what_needs_raw_values(algo, env, chosen, observations, rewards):
-    agent = find_algorithm(algo, chosen, env)
+def test_normalisation_follows_the_kind_of_task(env, chosen, observations, rewards):
+    agent = find_algorithm("dqn", chosen, env)
     assert (agent.normalize_observations, agent.normalize_rewards) == (observations, rewards)
 
 
@@ -90,57 +85,56 @@ def test_units_need_no_flag(algo, env):
 @pytest.mark.parametrize("algo", ["dqn", "qrdqn", "rainbow"])
 def test_a_policys_network_gives_values_in_the_rewards_own_units(algo):
     agent = find_algorithm(algo, {"noisy": False, "advantage_learning": 0}, VECTORS)
-    learnt = agent.make_trainer(VECTORS, CPU, torch.float32).acting_network
-    learnt.normalizer.reward_scale.observe(torch.tensor([50.0]))
-    network, inputs = agent.make_policy(VECTORS, 0).network, torch.randn(3, 4)
-    network.load_state_dict(learnt.state_dict())
-    torch.testing.assert_close(network(inputs), 50 * learnt(inputs), atol=1e-3, rtol=1e-4)
+    network, inputs = agent.make_network(VECTORS), torch.randn(3, 4)
+    network.normalizer.reward_scale.observe(torch.tensor([50.0]))
+    in_a_loss = parts.QValues(network, random_batch(agent, VECTORS, 3).transitions(1))
+    torch.testing.assert_close(network(inputs), 50 * in_a_loss(inputs), atol=1e-3, rtol=1e-4)
     if algo == "rainbow":
-        torch.testing.assert_close(network.support, 50 * learnt.support)
+        torch.testing.assert_close(network.support, 50 * in_a_loss.support)
     else:
-        torch.testing.assert_close(network.outputs(inputs), 50 * learnt.outputs(inputs))
-
-
-def test_a_loss_of_ones_own_gets_plain_critics():
-    @dataclass(frozen=True, kw_only=True)
-    class Own(SAC):
-        unit_weights: bool = True
-
-        def loss(self, networks, features, step):
-            raise NotImplementedError
-
-    own = Own.defaults_for(TORQUES)
-    assert (own.mean_head, own.atoms, own.unit_weights) == (False, 0, True)
+        torch.testing.assert_close(network.outputs(inputs), 50 * in_a_loss.outputs(inputs))
 
 
 def test_batch_norm_sees_both_kinds_of_pair_or_else_its_running_statistics():
-    sac = SAC(hidden=(8,), batch_norm=True, layer_norm=False)
-    twins = [sac.make_head(5, 3) for _ in range(2)]
-    critics = Critics(twins, torch.arange(3.0), True, ActionParts(TORQUES))
-    stored, drawn = ((torch.randn(6, 4) + shift, torch.randn(6, 1)) for shift in (0, 3))
+    sac = bare(SAC, hidden=(8,), batch_norm=True, layer_norm=False)
+    critics = parts.Critics(sac, sac.make_network(TORQUES), batch_norm=True)
+    stored, drawn = ((torch.randn(6, 4) + shift, torch.randn(6, 2)) for shift in (0, 3))
     both = torch.cat([torch.cat(stored, 1), torch.cat(drawn, 1)])
-    found = critics.outputs(stored, beside=drawn)
-    torch.testing.assert_close(found, [twin.train()(both)[:6] for twin in critics.twins])
+    expected = torch.minimum(*(twin.train()(both)[:6, 0] for twin in critics.twins))
+    torch.testing.assert_close(critics.lesser(*stored, beside=drawn).mean, expected)
     alone = critics(*(part[:1] for part in stored))
     torch.testing.assert_close(alone, critics(*stored)[:1])
 
 
-def test_the_categorical_target_has_the_plain_targets_mean(monkeypatch):
-    seen = []
-    monkeypatch.setattr(
-        "ringrl.agents.sac.cross_entropy", lambda x, shares: seen.append(shares) or x.sum(1)
-    )
+def test_a_categorical_target_has_the_plain_targets_mean():
     torch.manual_seed(0)
-    sac = SAC(hidden=(8,), temperature=0.5)
-    trainer = sac.make_trainer(TORQUES, CPU, torch.float32)
-    step = random_batch(sac, TORQUES, 32).transitions(0.9)
-    loss = sac.loss(trainer, trainer.features(step.observations), step)
-    means = seen[0] @ trainer.critics.support
-    torch.testing.assert_close(means, loss.metrics["mean_target"], atol=1e-3, rtol=0)
+    sac = bare(SAC, hidden=(8,))
+    critics = parts.Critics(sac, sac.make_network(TORQUES), atoms=64)
+    rewards, discounts, bonus = torch.rand(3, 32)
+    following = critics.lesser(torch.randn(32, 4), torch.randn(32, 2))
+    expected = rewards + discounts * (following.mean - bonus)
+    for targets in (rewards + discounts * (following - bonus), parts.Returns(expected)):
+        torch.testing.assert_close(targets.mean, expected)
+        on_atoms = targets.on(critics.support) @ critics.support
+        torch.testing.assert_close(on_atoms, expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("atoms", [0, 64])
+def test_any_critic_learns_a_plain_target(atoms):
+    torch.manual_seed(0)
+    sac = SAC(hidden=(32,)).with_preset(TORQUES)
+    critics = parts.Critics(sac, sac.make_network(TORQUES), atoms)
+    pairs, targets = (torch.randn(4, 4), torch.randn(4, 2)), torch.tensor([-3.0, 0, 0.5, 2])
+    optimizer = torch.optim.Adam(critics.parameters(), 0.02)
+    for _ in range(400):
+        optimizer.zero_grad()
+        critics.loss(*pairs, targets).losses.mean().backward()
+        optimizer.step()
+    torch.testing.assert_close(critics(*pairs), targets[:, None].expand(-1, 2), atol=0.05, rtol=0)
 
 
 def test_rows_keep_their_length_and_one_sample_is_refused():
-    sac = SAC(hidden=(8,), lr=0.1, batch_norm=True, layer_norm=False)
+    sac = bare(SAC, hidden=(8,), lr=0.1, batch_norm=True, layer_norm=False)
     trainer = sac.make_trainer(TORQUES, CPU, torch.float32)
     before = trainer.critics.twins[0][-1].weight.clone()
     trainer.update(random_batch(sac, TORQUES, 8))
@@ -153,7 +147,7 @@ def test_rows_keep_their_length_and_one_sample_is_refused():
 
 
 def test_final_observations_do_not_move_the_policys_batch_statistics():
-    sac = SAC(hidden=(8,), batch_norm=True, policy_batch_norm=True)
+    sac = bare(SAC, hidden=(8,), batch_norm=True, policy_batch_norm=True)
     trainer = sac.make_trainer(TORQUES, CPU, torch.float32)
     batch = random_batch(trainer.agent, TORQUES, 8)
     batch.frames[:, 1:] = 1e6
@@ -185,19 +179,3 @@ def test_a_body_with_more_joints_gets_more_random_steps_and_longer_returns(numbe
     env = replace(TORQUES, action=Space((numbers,), "float32", "Box", (-1,), (1,)))
     sac = find_algorithm("sac", {}, env)
     assert (sac.random_steps, sac.n_step) == expected
-
-
-class OwnLoss(DQN):
-    def loss(self, online, target, step):
-        return online(step.observations).sum(1)
-
-
-@pytest.mark.parametrize(("kind", "share"), [(DQN, 0.7), (QRDQN, 0.7), (OwnLoss, 0)])
-def test_on_vectors_only_a_built_in_loss_has_advantage_learning(kind, share):
-    assert kind.defaults_for(VECTORS).advantage_learning == share
-
-
-def test_the_values_of_a_users_loss_are_not_corrected_for_advantage_learning():
-    network = OwnLoss(advantage_learning=0.7).make_policy(VECTORS, 0).network
-    inputs = torch.randn(3, 4)
-    assert torch.equal(network(inputs), network.outputs(inputs)[..., 0])

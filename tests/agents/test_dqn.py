@@ -10,9 +10,9 @@ from torch import nn
 from ringrl.agents.dqn import DQN
 from ringrl.agents.parts.cnn import NatureCnn
 from ringrl.agents.parts.dense import NoisyLinear
+from ringrl.agents.parts.exploration import RandomActions
 from ringrl.agents.parts.factories import example_inputs
-from ringrl.agents.parts.held_noise import HeldNoise
-from ringrl.agents.parts.optimizers import AdamW
+from ringrl.agents.parts.optimizers import AdamW, CenteredRMSprop, descend
 from ringrl.agents.rainbow import Rainbow
 from ringrl.agents.registry import find_algorithm
 from ringrl.core.networks import WeightsLoader, weights_of
@@ -21,7 +21,7 @@ from ringrl.learner.sampler import Sample
 from ringrl.learner.staging import Staging
 
 from counting import length_of, reward_at, starts_in
-from rigs import CPU, FRAMES, VECTORS, Ring, Writer
+from rigs import CPU, FRAMES, VECTORS, Ring, Writer, bare
 
 
 def test_n_step_returns_stop_at_termination_and_bootstrap_at_truncation():
@@ -54,7 +54,7 @@ def test_n_step_returns_stop_at_termination_and_bootstrap_at_truncation():
 def test_the_cnn_equals_the_plain_nature_network(shape, dtype):
     torch.manual_seed(0)
     spec = Space(shape, dtype)
-    layout, cnn = spec.image_layout, NatureCnn(spec, 2, DQN(channels=8), (16,))
+    layout, cnn = spec.image_layout, NatureCnn(spec, 2, bare(DQN, channels=8), (16,))
     stacks = torch.randint(256, (3, 5, *shape)).to(getattr(torch, dtype))[:, 1:3]
 
     weight = cnn.first.weight.detach()
@@ -79,7 +79,7 @@ def test_the_cnn_equals_the_plain_nature_network(shape, dtype):
 def test_the_background_is_learnt_in_training_only_and_hides_what_stands_still():
     def trained_on(still):
         torch.manual_seed(0)
-        agent = DQN(channels=4, subtract_background=True)
+        agent = bare(DQN, channels=4, subtract_background=True)
         cnn, moving = NatureCnn(Space((40, 40), "uint8"), 2, agent, (8,)), torch.randint(99, shape)
         stacks = (moving + still).byte()
         for stack in stacks.split(1):
@@ -97,7 +97,7 @@ def test_the_background_is_learnt_in_training_only_and_hides_what_stands_still()
 @pytest.mark.parametrize("shape", [(40, 40), (40, 44, 3), (3, 44, 48)])
 def test_training_moves_each_stack_as_a_whole_and_leaves_the_background_out(shape):
     torch.manual_seed(0)
-    space, agent = Space(shape, "uint8"), DQN(channels=2, subtract_background=True)
+    space, agent = Space(shape, "uint8"), bare(DQN, channels=2, subtract_background=True)
     layer = NatureCnn(space, 2, agent, (8,), shift=1).first
     layer.background.count.fill_(2**40)  # so that it stays as it is
     layer.background.mean.fill_(7)
@@ -126,7 +126,7 @@ def test_a_users_encoder_gets_shifts_only_in_training_and_only_if_asked():
     def moves(**settings):
         settings["encoder"] = "torch.nn:Flatten"
         network = find_algorithm("dqn", settings, game).make_network(game)
-        seen = [network.train(mode).encode(dots).argmax(1) for mode in (True, False)]
+        seen = [network.train(mode).features(dots).argmax(1) for mode in (True, False)]
         return [set((places - (40 * 84 + 40)).tolist()) for places in seen]
 
     torch.manual_seed(0)
@@ -140,7 +140,7 @@ def test_a_users_encoder_gets_shifts_only_in_training_and_only_if_asked():
 @pytest.mark.parametrize(("shape", "step"), [((84, 84), 8), ((14, 14, 2), 1)])
 def test_pooled_features_are_the_same_wherever_a_pattern_is(shape, step):
     env = replace(VECTORS, observation=Space(shape, "uint8"))
-    encoder = DQN(channels=4, global_pool=True).make_network(env).encoder
+    encoder = bare(DQN, channels=4, global_pool=True).make_network(env).encoder
     encoder.dense = nn.Identity()
     images, middle = torch.zeros(3, *shape, dtype=torch.uint8), shape[0] // 2 - 2
     images[0, middle, middle] = images[1, middle + step, middle] = 255
@@ -160,12 +160,29 @@ def test_fused_adam_equals_torchs_plain_one(max_grad_norm, weight_decay):
         theirs.parameters(), lr=0.01, eps=1e-4, weight_decay=weight_decay, foreach=False
     )
     for images in torch.randn(10, 2, 3, 5, 5):
-        fused.minimize(ours(images).square().mean(), max_grad_norm)
+        descend(ours(images).square().mean(), [fused], max_grad_norm)
         plain.zero_grad()
         theirs(images).square().mean().backward()
         nn.utils.clip_grad_norm_(theirs.parameters(), max_grad_norm or np.inf)
         plain.step()
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
+def test_the_papers_rmsprop_equals_torchs_but_for_the_place_of_its_epsilon():
+    torch.manual_seed(0)
+    ours = nn.Linear(3, 2)
+    theirs, papers = copy.deepcopy(ours), CenteredRMSprop(ours.parameters(), lr=0.01)
+    plain = torch.optim.RMSprop(theirs.parameters(), lr=0.01, alpha=0.95, eps=0, centered=True)
+    for inputs in torch.randn(10, 8, 3):
+        descend(1e4 * ours(inputs).square().mean(), [papers], 0)
+        plain.zero_grad()
+        (1e4 * theirs(inputs).square().mean()).backward()
+        plain.step()
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+    tiny = nn.Parameter(torch.zeros(()))
+    descend(1e-6 * tiny, [CenteredRMSprop([tiny], lr=1.0)], 0)
+    assert tiny.item() == pytest.approx(-1e-6 * 32 / 0.1, rel=1e-4)
 
 
 def terminal_batch(env, dqn):
@@ -190,7 +207,7 @@ def terminal_batch(env, dqn):
 )
 def test_the_trainer_fits_a_batch_and_the_policy_takes_its_weights(env, dtype, options):
     torch.manual_seed(0)
-    dqn = DQN(target_every=10, prioritized=True, **options)
+    dqn = bare(DQN, target_every=10, prioritized=True, **options)
     trainer, batch = dqn.make_trainer(env, CPU, dtype), terminal_batch(env, dqn)
     for _ in range(80):
         priorities, _ = trainer.update(batch)
@@ -207,7 +224,7 @@ def test_the_trainer_fits_a_batch_and_the_policy_takes_its_weights(env, dtype, o
     [(0, False, 1), (500, False, 0.55), (10**6, False, 0.1), (0, True, 0)],
 )
 def test_exploration_follows_the_runs_steps(env_steps, evaluation, epsilon):
-    policy = DQN(epsilon_final=0.1, epsilon_steps=1000).make_policy(VECTORS, seed=0)
+    policy = bare(DQN, epsilon_final=0.1, epsilon_steps=1000).make_policy(VECTORS, seed=0)
     inputs = replace(example_inputs(VECTORS, 6000), env_steps=env_steps, evaluation=evaluation)
     greedy = policy.network(inputs.observations[:1]).argmax()
     others = (policy.act(inputs) != greedy).float().mean()
@@ -215,13 +232,13 @@ def test_exploration_follows_the_runs_steps(env_steps, evaluation, epsilon):
 
 
 def test_a_held_action_keeps_epsilon_and_lasts_a_heavy_tailed_time():
-    policy = DQN(epsilon=0.3, longest_hold=8).make_policy(VECTORS, seed=0)
+    policy = bare(DQN, epsilon=0.3, longest_hold=8).make_policy(VECTORS, seed=0)
     inputs = replace(example_inputs(VECTORS, 20_000), evaluation=False)
     greedy = policy.network(inputs.observations[:1]).argmax()
     actions = torch.stack([policy.act(inputs) for _ in range(9)])
     np.testing.assert_allclose((actions != greedy).float().mean(1), 0.2, atol=0.01)
-    noise = HeldNoise(0, options=3, longest_hold=8)
-    draws = np.stack([noise.next(20_000, 1)[1][:, 0].copy() for _ in range(9)])
+    noise = RandomActions(policy.network.parts, 0, longest_hold=8)
+    draws = np.stack([noise._uniform(20_000, 1)[:, 0].copy() for _ in range(9)])
     weights = np.arange(1, 9) ** -2.0
     durations = np.bincount((draws == draws[0]).sum(0))[1:] / 20_000
     np.testing.assert_allclose(durations, weights / weights.sum(), atol=0.01)
@@ -241,7 +258,7 @@ def test_a_noisy_layer_has_the_papers_mean_and_variance():
 @pytest.mark.parametrize(("evaluation", "choices"), [(False, 3), (True, 1)])
 def test_rainbow_explores_by_its_noise_alone(evaluation, choices):
     torch.manual_seed(0)
-    policy = Rainbow().make_policy(VECTORS, seed=0)
+    policy = bare(Rainbow).make_policy(VECTORS, seed=0)
     inputs = replace(example_inputs(VECTORS, 50), evaluation=evaluation)
     actions = torch.stack([policy.act(inputs) for _ in range(50)])
     assert (actions == actions[:, :1]).all()

@@ -15,7 +15,7 @@ from ringrl.envs.goals import GoalRules
 from ringrl.envs.gym import GymEnvironments
 from tools.learning.tasks import parking
 
-from rigs import SMALL_RING, VECTORS, Ring, Writer, make_environments
+from rigs import SMALL_RING, VECTORS, Ring, Writer, bare, make_environments
 
 PLACE = gymnasium.spaces.Box(0, 1e6, (1,))
 LENGTH, CRASH = 11, -0.25
@@ -61,7 +61,7 @@ class PassingWalk(Walk):
 @pytest.mark.parametrize(("her", "n_step"), [("future", 1), ("future", 3), ("final", 3)])
 def test_a_relabelled_window_is_what_its_goal_would_have_given(env, her, n_step):
     torch.manual_seed(0)
-    agent = DQN(her=her, n_step=n_step, her_horizon=8, her_goals=3, epsilon=1)
+    agent = bare(DQN, her=her, n_step=n_step, her_horizon=8, her_goals=3, epsilon=1)
     environments = GymEnvironments(env, 1, None)
     spec = environments.spec
     ring = Ring(replace(SMALL_RING, blocks=60, rows_per_block=24), spec, agent.replay_spec(spec))
@@ -91,9 +91,9 @@ def test_a_relabelled_window_is_what_its_goal_would_have_given(env, her, n_step)
 
 def test_what_cannot_be_relabelled_is_refused():
     with pytest.raises(RefusedError, match="achieved_goal and desired_goal"):
-        DQN(her="future").replay_spec(VECTORS)
+        bare(DQN, her="future").replay_spec(VECTORS)
     with pytest.raises(RefusedError, match="frame-stack"):
-        DQN(her="future").replay_spec(GymEnvironments(Walk, 1, None, 0, 2).spec)
+        bare(DQN, her="future").replay_spec(GymEnvironments(Walk, 1, None, 0, 2).spec)
     with pytest.raises(RefusedError, match="it has none"):
         GoalRules(make_environments("CartPole-v1"))
 
@@ -108,7 +108,7 @@ def test_what_cannot_be_relabelled_is_refused():
 @pytest.mark.slow
 def test_parking_is_relabelled_by_its_own_rules():
     environments = make_environments("highway_env:parking-v0")
-    SAC(her="future").replay_spec(environments.spec)
+    bare(SAC, her="future").replay_spec(environments.spec)
     goals = np.zeros((2, 6)), np.array([[0.0] * 6, [1.0] + [0] * 5])
     assert GoalRules(environments).rewards(*goals).tolist() == [0, -1]
 

@@ -111,6 +111,7 @@ def trainer_of(run):
 def test_sac_is_the_default_for_a_box_and_a_later_run_inherits_its_critics(ringrl):
     flags = f"{KNOWN} --env-kwargs '{{\"continuous\": true}}' {QUICK} --set hidden=32,32"
     cold = "--set temperature=0.01 --set learn_temperature=false --set tau=0.05"
+    cold += " --set normalize_rewards=false --set recency=1"
     # A batch's own statistics are noise, as large here as what a wrong torque costs.
     flags += " --set batch_norm=false --set unit_weights=false"
     run = ringrl(f"train {flags} {cold} --serial").exits()

@@ -25,7 +25,7 @@ from ringrl.agents.sac import SAC
 from ringrl.core.gym_spaces import read_action_space
 from ringrl.storage.config_file import read_config
 
-from rigs import CPU, VECTORS, make_environments, random_batch
+from rigs import CPU, TORQUES, VECTORS, bare, make_environments, random_batch
 from runs import TESTS
 
 
@@ -82,7 +82,7 @@ def test_the_quantile_loss_equals_sb3_contribs(count, samples):
 def test_the_projection_equals_a_plain_loop(atoms, compressed):
     torch.manual_seed(atoms)
     support = (
-        Rainbow(atoms=atoms, v_min=-3, v_max=8, compress_values=compressed)
+        bare(Rainbow, atoms=atoms, v_min=-3, v_max=8, compress_values=compressed)
         .make_network(VECTORS)
         .support
     )
@@ -115,11 +115,13 @@ def test_a_squashed_samples_density_is_torchs_and_stays_finite():
 @pytest.mark.parametrize("kind", [DQN, QRDQN, Rainbow])
 def test_advantage_learning_lowers_a_reward_by_its_actions_gap_to_the_best_allowed(kind):
     torch.manual_seed(0)
-    plain, widening = kind(noisy=False), kind(noisy=False, advantage_learning=0.7)
-    online, target = plain.make_network(VECTORS), plain.make_network(VECTORS)
-    online.head.weight.data *= 30
+    plain, widening = bare(kind, noisy=False), bare(kind, noisy=False, advantage_learning=0.7)
+    online, target = widening.make_network(VECTORS), widening.make_network(VECTORS)
+    online.head.weight.data *= 150 if kind is QRDQN else 30
+    plain_online = plain.make_network(VECTORS)
+    plain_online.load_state_dict(online.state_dict())
     step = random_batch(plain, VECTORS, 64).transitions(0.9)
-    q = online(step.observations).detach()
+    q = plain_online(step.observations).detach()
     masks = torch.rand(q.shape) < 0.7
     masks[range(64), step.actions] = True
     gaps = [
@@ -130,7 +132,7 @@ def test_advantage_learning_lowers_a_reward_by_its_actions_gap_to_the_best_allow
     lowered = step.rewards - 0.7 * tensor([min(gap, 1) for gap in gaps])
     torch.testing.assert_close(
         widening.loss(online, target, replace(step, action_masks=masks)).losses,
-        plain.loss(online, target, replace(step, rewards=lowered)).losses,
+        plain.loss(plain_online, target, replace(step, rewards=lowered)).losses,
     )
 
 
@@ -138,20 +140,23 @@ def test_advantage_learning_lowers_a_reward_by_its_actions_gap_to_the_best_allow
 def test_a_policys_values_get_back_what_advantage_learning_took(sizes):
     torch.manual_seed(0)
     action = read_action_space(gymnasium.spaces.MultiDiscrete(sizes))
-    env, agent = replace(VECTORS, action=action, has_action_masks=True), DQN(advantage_learning=0.7)
+    env, agent = (
+        replace(VECTORS, action=action, has_action_masks=True),
+        bare(DQN, advantage_learning=0.7),
+    )
     policy, inputs = agent.make_policy(env, 0), example_inputs(env, 64)
     network, masks = policy.network, inputs.action_masks
     network.head.weight.data *= 30 * len(sizes)
     inputs.observations.normal_()
     masks[:, 0] = False
-    outputs = network.outputs(inputs.observations)
-    actions = network.best(outputs[..., 0], masks)
+    widened = network.estimate(inputs.observations)
+    actions = widened.best(masks)
     actions.view(64, -1)[:, 0] = 1
-    taken_off = agent.widening(network.gaps(outputs[..., 0], actions, masks))
+    taken_off = network.advantage_learning(widened.gaps(actions, masks))
     assert (taken_off.min(), taken_off.max()) == (0, 0.7)
     values = policy.values(inputs).nan_to_num(neginf=0)[..., None]
-    given_back = network.taken(values, actions) - network.taken(outputs, actions)
-    torch.testing.assert_close(given_back[:, 0], taken_off)
+    given_back = network.parts.taken(values, actions)[:, 0] - widened.value_of(actions)
+    torch.testing.assert_close(given_back, taken_off)
 
 
 def beside_peer(agent, kind, env_id, **options):
@@ -181,13 +186,14 @@ def copy_weights(targets, sources):
 
 @pytest.mark.parametrize("name", ["dqn", "qrdqn"])
 def test_value_agents_update_as_the_peers_do(name):
-    plain = {"n_step": 1, "double": False, "dueling": False, "hidden": (16,), "max_grad_norm": 0.3}
+    plain = {"preset": "paper", "optimizer": "adam", "hidden": (16,), "max_grad_norm": 0.3}
     if name == "dqn":
-        trainer, model, batch = beside_peer(DQN(**plain), sb3.DQN, "Acrobot-v1", max_grad_norm=0.3)
+        agent = DQN(**plain).with_preset(VECTORS)
+        trainer, model, batch = beside_peer(agent, sb3.DQN, "Acrobot-v1", max_grad_norm=0.3)
         theirs, target, quantiles = model.q_net, model.q_net_target, 1
     else:
         options = {"max_grad_norm": 0.3, "policy_kwargs": {"n_quantiles": 5}}
-        agent = QRDQN(quantiles=5, layer_norm=False, adam_eps=0.01 / 32, **plain)
+        agent = QRDQN(quantiles=5, **plain).with_preset(VECTORS)
         trainer, model, batch = beside_peer(agent, sb3_contrib.QRDQN, "Acrobot-v1", **options)
         theirs, target, quantiles = model.quantile_net, model.quantile_net_target, 5
 
@@ -209,7 +215,7 @@ def test_value_agents_update_as_the_peers_do(name):
 
 def test_sac_updates_as_stable_baselines3_does(monkeypatch):
     paper = read_config(TESTS.parent / "examples/sac_paper.toml")["set"]
-    sac = SAC(**paper | {"hidden": (16, 16), "temperature": 0.5, "tau": 0.1, "lr": 1e-3})
+    sac = SAC(**paper, hidden=(16, 16), temperature=0.5, tau=0.1, lr=1e-3).with_preset(TORQUES)
     trainer, model, batch = beside_peer(sac, sb3.SAC, "Pendulum-v1", ent_coef="auto_0.5", tau=0.1)
     noise, policy = torch.randn(32, 1), trainer.acting_network
     policy.draw_noise = lambda mean: noise

@@ -18,7 +18,7 @@ def test_with_ordinary_rewards_it_is_a_squared_error(resolution):
     head, outputs = MeanHead(), torch.randn(2, 50, requires_grad=True)
     head.threshold.fill_(100)
     targets = torch.randn(50)
-    found = head.loss(head.values(outputs[0], resolution) - targets, outputs[1], resolution)
+    found = head.loss(head(outputs[0], resolution) - targets, outputs[1], resolution)
     expected = (outputs[0] - targets).square() / 2
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(*(torch.autograd.grad(x.sum(), outputs) for x in (found, expected)))
@@ -33,12 +33,12 @@ def test_a_table_learns_the_means_of_rare_outcomes_at_every_scale():
     optimizer = torch.optim.Adam([table], betas=(0.9, 0.9))
     assert scale.resolution() < 1e-3
     for lr in torch.logspace(-1, -3.5, 1500).tolist():
-        errors = head.values(table[0], scale.resolution()) - rewards / scale()
+        errors = head(table[0], scale.resolution()) - rewards / scale()
         optimizer.param_groups[0]["lr"] = lr
         optimizer.zero_grad()
         head.loss(errors, table[1].expand_as(errors), scale.resolution()).mean().backward()
         optimizer.step()
-    found = head.values(table[0], scale.resolution()).detach() * scale()
+    found = head(table[0], scale.resolution()).detach() * scale()
     torch.testing.assert_close(found, -2.01 * sizes, rtol=0.01, atol=0)
 
 

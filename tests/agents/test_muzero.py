@@ -24,13 +24,15 @@ from ringrl.envs.gym import GymEnvironments
 
 from counting import length_of, starts_in
 from known import CHOICE, GAMMA, VALUES
-from rigs import CPU, FRAMES, VECTORS, Ring, Writer, make_environments, random_batch
+from rigs import CPU, FRAMES, VECTORS, Ring, Writer, bare, make_environments, random_batch
 from runs import SUPPORT, TESTS
 from slow_search import TableModel, slow_search
 from spaces_zoo import Zoo
 
 EXAMPLES = shlex.quote(str(TESTS.parent / "examples"))
-SMALL = MuZero(hidden=(8,), channels=4, projection=8, simulations=3, unroll=2, n_step=2, support=3)
+SMALL = bare(
+    MuZero, hidden=(8,), channels=4, projection=8, simulations=3, unroll=2, n_step=2, support=3
+)
 
 
 @given(
@@ -257,8 +259,8 @@ def test_augmenting_moves_a_whole_stack_together_and_not_far(shape):
     [
         ({}, (128,)),
         ({"latent_map": "true"}, (16, 6, 6)),
-        ({"blocks": "2", "channels": "8"}, (8, 6, 6)),
-        ({"blocks": "2", "latent_map": "false"}, (128,)),
+        ({"blocks": "2", "channels": "8", "latent_map": "true"}, (8, 6, 6)),
+        ({"blocks": "2"}, (128,)),
     ],
 )
 def test_an_images_latent_state_is_a_vector_unless_a_map_is_asked_for(settings, shape):

@@ -13,7 +13,7 @@ from ringrl.core.errors import RingrlWarning
 from ringrl.core.networks import WeightsLoader, weights_of
 from ringrl.core.spaces import Space
 
-from rigs import CPU, FRAMES, TORQUES, VECTORS, random_batch
+from rigs import CPU, FRAMES, TORQUES, VECTORS, bare, random_batch
 
 ON = {"normalize_observations": True, "normalize_rewards": True, "hidden": (8,), "channels": 2}
 DEPTHS = replace(VECTORS, observation=Space((36, 36), "float32"))
@@ -91,13 +91,13 @@ def test_a_rare_reward_is_scaled_to_one():
 @pytest.mark.parametrize(
     ("agent", "env"),
     [
-        (DQN(**ON), replace(VECTORS, frame_stack=3)),
-        (DQN(**ON, encoder="torch.nn:Flatten", tau=0.1), VECTORS),
-        (QRDQN(**ON), DEPTHS),
-        (Rainbow(**ON, clip_rewards=True), VECTORS),
-        (SAC(**ON), TORQUES),
-        (MuZero(**ON, unroll=2, reanalyse=0.5, simulations=2), VECTORS),
-        (MuZero(**ON, unroll=1, n_step=1), DEPTHS),
+        (bare(DQN, **ON), replace(VECTORS, frame_stack=3)),
+        (bare(DQN, **ON, encoder="torch.nn:Flatten", tau=0.1), VECTORS),
+        (bare(QRDQN, **ON), DEPTHS),
+        (bare(Rainbow, **ON, clip_rewards=True), VECTORS),
+        (bare(SAC, **ON), TORQUES),
+        (bare(MuZero, **ON, unroll=2, reanalyse=0.5, simulations=2), VECTORS),
+        (bare(MuZero, **ON, unroll=1, n_step=1), DEPTHS),
     ],
 )
 def test_learning_does_not_depend_on_the_units(agent, env, reward_unit):
@@ -117,7 +117,7 @@ def test_learning_does_not_depend_on_the_units(agent, env, reward_unit):
 
 
 def test_one_set_of_statistics_reaches_the_target_the_actors_and_a_resumed_trainer():
-    agent = DQN(**ON, lr=0.02, n_step=1)
+    agent = bare(DQN, **ON, lr=0.02, n_step=1)
     torch.manual_seed(0)
     trainer, batch = (
         agent.make_trainer(VECTORS, CPU, torch.float32),
@@ -141,13 +141,14 @@ def test_one_set_of_statistics_reaches_the_target_the_actors_and_a_resumed_train
 def test_only_a_dicts_numbers_are_normalised():
     parts = {"camera": FRAMES.observation, "gear": Space.discrete(3), "ram": Space((2,), "uint8")}
     env = replace(VECTORS, observation=Space((), "", "Dict", parts=parts))
-    normalizer, given = Normalizer(env, True, False), example_inputs(env, 1).observations
+    on = bare(DQN, normalize_observations=True)
+    normalizer, given = Normalizer(on, env), example_inputs(env, 1).observations
     normalizer.parts[0].observe(torch.tensor([[100, 0], [200, 8]], dtype=torch.uint8))
     found = normalizer(dict(reversed(given.items())))
     assert found["ram"].tolist() == [[-3, -1]]
     assert found["camera"] is given["camera"]
     assert found["gear"] is given["gear"]
     assert normalizer.env.observation.parts["ram"].dtype == "float32"
-    assert not Normalizer(env, False, False).state_dict()
+    assert not Normalizer(bare(DQN), env).state_dict()
     with pytest.warns(RingrlWarning, match="no effect"):
-        Normalizer(FRAMES, True, False)
+        Normalizer(on, FRAMES)

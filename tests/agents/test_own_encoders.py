@@ -14,7 +14,7 @@ from ringrl.core.errors import RingrlWarning
 from ringrl.core.networks import WeightsLoader, weights_of
 from ringrl.learner.publisher import Publisher
 
-from rigs import CPU, TORQUES, VECTORS, random_batch
+from rigs import CPU, TORQUES, VECTORS, bare, random_batch
 
 pytestmark = pytest.mark.filterwarnings("error::ringrl.core.errors.RingrlWarning")
 AGENTS = [(DQN, VECTORS), (SAC, TORQUES), (MuZero, VECTORS)]
@@ -57,7 +57,7 @@ def test_a_frozen_part_stays_frozen_and_its_makers_object_is_untouched(kind, env
     whole = nn.Sequential(backbone.requires_grad_(False).eval(), nn.Linear(6, 6), nn.BatchNorm1d(6))
     before, expected = copy.deepcopy(whole.state_dict()), backbone(INPUTS)
 
-    agent = kind(encoder=refer(lambda: whole), tau=tau, target_every=2, weight_decay=0.1)
+    agent = bare(kind, encoder=refer(lambda: whole), tau=tau, target_every=2, weight_decay=0.1)
     trainer, policy = trained(agent, env)
     trainer.train(), policy.network.train()
     parts = own_parts(trainer, policy.network)
@@ -80,7 +80,7 @@ def test_a_torchscript_module_trains_as_the_module_that_it_was_made_from(kind, e
     expected, found = (
         [each.state_dict() for each in (trainer, policy.network)]
         for factory in (plain, lambda: torch.jit.script(plain()))
-        for trainer, policy in [trained(kind(encoder=refer(factory), tau=0.5), env)]
+        for trainer, policy in [trained(bare(kind, encoder=refer(factory), tau=0.5), env)]
     )
     torch.testing.assert_close(found, expected)
 
@@ -99,7 +99,7 @@ class Projection(nn.Module):
 
 
 def test_what_a_module_draws_outside_its_weights_is_the_same_everywhere(refer):
-    agent = DQN(encoder=refer(Projection))
+    agent = bare(DQN, encoder=refer(Projection))
     trainer, policy = trained(agent)
     assert torch.equal(policy.network(INPUTS), trainer.acting_network(INPUTS))
     one, other = own_parts(*(agent.make_policy(VECTORS, 0).network for _ in range(2)))
@@ -145,7 +145,7 @@ class Counted(nn.Flatten):
 @pytest.mark.parametrize(
     ("factory", "words"),
     [
-        (lambda: nn.Sequential(Unseeded()), "another 0.shift"),
+        (lambda: nn.Sequential(Unseeded()), "a different 0.shift"),
         (RunningMean, "changes .*mean as it runs"),
         (Counted, "own._extra_state is a dict"),
         (lambda: nn.Linear(4, 4).bfloat16(), "weight is trained in torch.bfloat16"),
@@ -153,7 +153,7 @@ class Counted(nn.Flatten):
 )
 def test_what_cannot_be_the_same_everywhere_is_named(factory, words, refer):
     with pytest.warns(RingrlWarning, match=words):
-        trained(DQN(encoder=refer(factory)))
+        trained(bare(DQN, encoder=refer(factory)))
 
 
 @pytest.mark.parametrize(
@@ -173,7 +173,7 @@ def test_what_cannot_be_the_same_everywhere_is_named(factory, words, refer):
 )
 @pytest.mark.filterwarnings("ignore:.*deprecated")
 def test_state_that_travels_gives_no_warning(factory, refer):
-    trainer, policy = trained(DQN(encoder=refer(factory), tau=0.5))
+    trainer, policy = trained(bare(DQN, encoder=refer(factory), tau=0.5))
     assert torch.equal(policy.network(INPUTS), trainer.acting_network.eval()(INPUTS))
 
 
@@ -181,7 +181,7 @@ def test_an_annotation_that_only_a_type_checker_knows_is_no_error(refer):
     def factory(space: "OnlyForTyping") -> "AlsoUnknown":  # noqa: F821
         return nn.Linear(space.shape[0], 7)
 
-    assert DQN(encoder=refer(factory)).make_policy(VECTORS, 0).network.head.in_features == 7
+    assert bare(DQN, encoder=refer(factory)).make_policy(VECTORS, 0).network.head.in_features == 7
 
 
 @pytest.mark.parametrize(("name", "value"), [("weight", torch.inf), ("mask", torch.nan)])

@@ -1,4 +1,4 @@
-"""Agents with memory: what the learner unrolls is what the actor remembered."""
+"""Recurrent agents: the learner unrolls the same features that the actor had."""
 
 import shlex
 from dataclasses import replace
@@ -11,8 +11,9 @@ import torch
 import ringrl as package
 from ringrl import DQN, QRDQN, SAC, MuZero, RefusedError
 from ringrl.agents.export import export_policy
+from ringrl.agents.parts.backbone import Unrolled
 from ringrl.agents.parts.factories import example_inputs
-from ringrl.agents.parts.sequences import Unrolled, sequence_priorities, sequence_transitions
+from ringrl.agents.parts.sequences import sequence_priorities, sequence_transitions, unroll
 from ringrl.core.networks import load_weights, weights_of
 from ringrl.core.specs import STATE, RingShape
 from ringrl.envs.gym import GymEnvironments
@@ -20,7 +21,18 @@ from ringrl.learner.ledger import Ledger
 from ringrl.learner.replay_store import load_replay, save_replay
 
 from counting import Counting, check_batch, count_gaps, starts_in
-from rigs import CPU, FLOATS, SMALL_RING, TORQUES, VECTORS, Ring, Scripted, Writer, random_batch
+from rigs import (
+    CPU,
+    FLOATS,
+    SMALL_RING,
+    TORQUES,
+    VECTORS,
+    Ring,
+    Scripted,
+    Writer,
+    bare,
+    random_batch,
+)
 from runs import TESTS
 
 SMALL = {"hidden": (8,), "recurrent_size": 5, "sequence_length": 6, "n_step": 2}
@@ -45,10 +57,10 @@ class Noise(Scripted):
 @pytest.mark.parametrize(
     ("agent", "stack"),
     [
-        (DQN(recurrent="lstm", burn_in=3, **SMALL), 1),
-        (QRDQN(recurrent="gru", burn_in=2, **SMALL), 3),
-        (SAC(recurrent="lstm", burn_in=5, **SMALL), 2),
-        (SAC(recurrent="gru", burn_in=0, **SMALL), 1),
+        (bare(DQN, recurrent="lstm", burn_in=3, **SMALL), 1),
+        (bare(QRDQN, recurrent="gru", burn_in=2, **SMALL), 3),
+        (bare(SAC, recurrent="lstm", burn_in=5, **SMALL), 2),
+        (bare(SAC, recurrent="gru", burn_in=0, **SMALL), 1),
     ],
 )
 def test_a_stored_state_and_a_burn_in_give_the_features_that_the_actor_had(agent, stack):
@@ -67,7 +79,9 @@ def test_a_stored_state_and_a_burn_in_give_the_features_that_the_actor_had(agent
     Writer(ring, environments=environments, policy=policy).step(102).commit()
     batch = ring.everything()
     assert (len(batch.steps), ring.ledger.transitions) == (6 * -(-17 // ring.replay.stride), 102)
-    for features in vars(trainer.unroll(batch)).values():
+    unrolled = unroll(batch, trainer.acting_network.features, trainer._target_features).by_core
+    assert len(unrolled) == 2
+    for features in unrolled.values():
         for frames, steps, found in zip(batch.frames.numpy(), batch.steps, features, strict=True):
             expected = [had[frame[0]] for frame in frames[batch.history - 1 :][:steps]]
             torch.testing.assert_close(found[:steps], torch.stack(expected))
@@ -77,10 +91,10 @@ def test_a_stored_state_and_a_burn_in_give_the_features_that_the_actor_had(agent
 
 
 def test_each_step_of_a_sequence_is_the_transition_that_a_window_from_there_gives():
-    agent = DQN(recurrent="gru", burn_in=0, **SMALL | {"n_step": 3, "prioritized": True})
+    agent = bare(DQN, recurrent="gru", burn_in=0, **SMALL | {"n_step": 3, "prioritized": True})
     batch = random_batch(agent, replace(VECTORS, has_action_masks=True), 40)
     batch.rewards.mul_(torch.arange(8) < batch.steps[:, None])
-    features = Unrolled(batch.frames, -batch.frames)
+    features = Unrolled({"online": batch.frames.clone().requires_grad_(), "target": -batch.frames})
     found = sequence_transitions(batch, features, 3, torch.tensor(0.9), None)
     for row in range(40 * 6):
         (i, place), steps = divmod(row, 6), int(batch.steps[row // 6])
@@ -94,8 +108,8 @@ def test_each_step_of_a_sequence_is_the_transition_that_a_window_from_there_give
             0.9**k * reward for k, reward in enumerate(batch.rewards[i, now:later].tolist())
         )
         assert found.rewards[row] == pytest.approx(rewards, abs=1e-6)
-        assert found.observations.online[row].equal(batch.frames[i, now])
-        assert found.next_observations.target[row].equal(-batch.frames[i, later])
+        assert found.observations.by_core["online"][row].equal(batch.frames[i, now])
+        assert found.next_observations.by_core["target"][row].equal(-batch.frames[i, later])
         assert found.next_action_masks[row].equal(batch.action_masks[i, later])
 
 
@@ -131,7 +145,7 @@ def test_strided_windows_outlive_a_new_learner_a_dead_actor_and_a_save(tmp_path)
 @pytest.mark.parametrize("suffix", [".pt2", pytest.param(".onnx", marks=pytest.mark.slow)])
 def test_an_export_takes_and_gives_the_state(suffix, tmp_path):
     env, path = replace(TORQUES, frame_stack=1), tmp_path / f"policy{suffix}"
-    policy = SAC(recurrent="lstm", burn_in=2, **SMALL).make_policy(env, 0)
+    policy = bare(SAC, recurrent="lstm", burn_in=2, **SMALL).make_policy(env, 0)
     policy.network.eval()
     export_policy(policy, env, example_inputs(env, 2), 0, path)
     observations, state = torch.randn(3, 4), torch.randn(3, policy.recurrent_state_size)
@@ -167,9 +181,9 @@ def test_the_example_remembers_its_cue_and_resumes(ringrl):
 @pytest.mark.parametrize(
     ("make", "cause"),
     [
-        (lambda: DQN(recurrent="lstm", burn_in=17), "sequence_length, 16, at most"),
-        (lambda: DQN(recurrent="lstm", her="future"), "cannot go with"),
-        (lambda: MuZero(recurrent="gru"), "one observation"),
+        (lambda: bare(DQN, recurrent="lstm", burn_in=17), "at most sequence_length, 16"),
+        (lambda: bare(DQN, recurrent="lstm", her="future"), "cannot go with"),
+        (lambda: bare(MuZero, recurrent="gru"), "one observation"),
     ],
 )
 def test_what_cannot_work_is_refused(make, cause):

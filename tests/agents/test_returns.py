@@ -7,10 +7,11 @@ import torch
 
 from ringrl import DQN, SAC, MuZero
 from ringrl.agents.muzero.targets import unroll_targets
+from ringrl.agents.parts.backbone import Unrolled
 from ringrl.agents.parts.returns import cut_windows
-from ringrl.agents.parts.sequences import Unrolled, sequence_transitions
+from ringrl.agents.parts.sequences import sequence_transitions
 
-from rigs import CPU, TORQUES, VECTORS, random_batch
+from rigs import CPU, TORQUES, VECTORS, bare, random_batch
 
 GAMMA = 0.9
 
@@ -33,7 +34,7 @@ def plain_return(batch, row, start, n_step, first_checked=1):
 
 @pytest.mark.parametrize("n_step", [2, 5])
 def test_a_window_is_cut_as_a_plain_loop_cuts_it(n_step):
-    batch = random_batch(DQN(n_step=n_step), VECTORS, 200)
+    batch = random_batch(bare(DQN, n_step=n_step), VECTORS, 200)
     found = cut_windows(batch, takes_action_two).transitions(GAMMA)
     cuts = 0
     for row in range(200):
@@ -47,9 +48,9 @@ def test_a_window_is_cut_as_a_plain_loop_cuts_it(n_step):
 
 
 def test_each_step_of_a_sequence_is_cut_on_its_own():
-    agent = DQN(recurrent="gru", burn_in=0, sequence_length=4, n_step=3)
+    agent = bare(DQN, recurrent="gru", burn_in=0, sequence_length=4, n_step=3)
     batch = random_batch(agent, VECTORS, 40)
-    features = Unrolled(batch.frames, batch.frames)
+    features = Unrolled({"target": batch.frames})
     found = sequence_transitions(batch, features, 3, torch.tensor(GAMMA), takes_action_two)
     for index in range(40 * 4):
         row, place = divmod(index, 4)
@@ -57,12 +58,12 @@ def test_each_step_of_a_sequence_is_cut_on_its_own():
         assert (found.rewards[index], found.discounts[index]) == pytest.approx(
             (total, discount), abs=1e-6
         )
-        assert found.next_observations.target[index].equal(batch.frames[row, end])
+        assert found.next_observations.by_core["target"][index].equal(batch.frames[row, end])
 
 
 @pytest.mark.parametrize("n_step", [1, 3])
 def test_muzeros_value_of_a_state_is_cut_before_its_own_action_too(n_step):
-    batch = random_batch(MuZero(unroll=2, n_step=n_step), VECTORS, 60)
+    batch = random_batch(bare(MuZero, unroll=2, n_step=n_step), VECTORS, 60)
     found = unroll_targets(batch, 2, GAMMA, lambda ends: 10.0 + ends, False, batch.actions == 2)
     for row in range(60):
         for state in range(min(3, int(batch.steps[row]))):
@@ -78,7 +79,9 @@ def test_dqn_cuts_before_an_allowed_actions_regret_that_is_over_a_falling_tolera
 ):
     torch.manual_seed(0)
     env = replace(VECTORS, has_action_masks=True)
-    agent = DQN(n_step=2, regret_tolerance=0.2, lr="linear:4e-3:1e-3:1k", advantage_learning=0.5)
+    agent = bare(
+        DQN, n_step=2, regret_tolerance=0.2, lr="linear:4e-3:1e-3:1k", advantage_learning=0.5
+    )
     trainer, batch = agent.make_trainer(env, CPU, torch.float32), random_batch(agent, env, 300)
     trainer.acting_network.head.weight.data *= 30
     trainer.set_progress(step)
@@ -87,8 +90,8 @@ def test_dqn_cuts_before_an_allowed_actions_regret_that_is_over_a_falling_tolera
     policy = agent.make_policy(env, 0)
     policy.network.load_state_dict(trainer.target_network.state_dict())
     masks = batch.action_masks[:, 1]
-    returns = policy.network.as_returns(policy.network(batch.frames[:, 1]), masks)
-    best = returns.masked_fill(~masks, -torch.inf).amax(1)
+    returns = policy.network.allowed_returns(policy.network(batch.frames[:, 1]), masks)
+    best = returns.amax(1)
     regrets = best - returns[range(300), batch.actions[:, 1]]
     is_cut = trainer.transitions(batch).discounts > 0.985
     is_allowed = masks[range(300), batch.actions[:, 1]]
@@ -98,7 +101,7 @@ def test_dqn_cuts_before_an_allowed_actions_regret_that_is_over_a_falling_tolera
 
 def test_sac_cuts_before_an_action_that_its_critics_value_below_the_policys():
     torch.manual_seed(0)
-    agent = SAC(n_step=2, hidden=(8,))
+    agent = bare(SAC, n_step=2, hidden=(8,))
     trainer, batch = (
         agent.make_trainer(TORQUES, CPU, torch.float32),
         random_batch(agent, TORQUES, 8),

@@ -9,18 +9,18 @@ from ringrl.agents.registry import find_algorithm
 from ringrl.core.errors import RingrlWarning
 from ringrl.core.schedules import Schedule, over_steps
 
-from rigs import CPU, TORQUES, VECTORS, random_batch
+from rigs import CPU, TORQUES, VECTORS, bare, random_batch
 
 
 @pytest.mark.parametrize(("kind", "env"), [(DQN, VECTORS), (SAC, TORQUES), (MuZero, VECTORS)])
 def test_a_schedule_equals_setting_each_value_in_turn(kind, env):
     """The plain twin is a new trainer for each update, with constants and the last one's state."""
     schedules = {"lr": "linear:0.01:0.002:4", "gamma": "linear:0.5:0.9:4"}
-    scheduled = kind(**schedules, importance_exponent="linear:0.4:1:4", hidden=(8,))
+    scheduled = bare(kind, **schedules, importance_exponent="linear:0.4:1:4", hidden=(8,))
     trainer = scheduled.make_trainer(env, CPU, torch.float32)
     for step, done in [(0, 0), (1, 0.25), (3, 0.75), (99, 1)]:
         lr, batch = 0.01 - 0.008 * done, random_batch(scheduled, env, 8, step)
-        plain = kind(lr=lr, gamma=0.5 + 0.4 * done, hidden=(8,), regret_tolerance=10 * lr)
+        plain = bare(kind, lr=lr, gamma=0.5 + 0.4 * done, hidden=(8,), regret_tolerance=10 * lr)
         twin = plain.make_trainer(env, CPU, torch.float32)
         twin.load_state_dict(trainer.state_dict())
         trainer.set_progress(step)
@@ -33,7 +33,7 @@ def test_a_schedule_equals_setting_each_value_in_turn(kind, env):
 
 
 def test_tuning_reaches_the_trainer_and_the_policy():
-    agent = DQN(epsilon=0)
+    agent = bare(DQN, epsilon=0)
     trainer, policy = agent.make_trainer(VECTORS, CPU, torch.float32), agent.make_policy(VECTORS, 0)
     batch, inputs = (
         random_batch(agent, VECTORS, 8),
@@ -52,7 +52,7 @@ def test_tuning_reaches_the_trainer_and_the_policy():
 
 
 def test_resuming_where_the_learning_rate_is_spent_is_warned_of():
-    agent = DQN(lr="linear:1e-3:0:1k")
+    agent = bare(DQN, lr="linear:1e-3:0:1k")
     trainer = agent.make_trainer(VECTORS, CPU, torch.float32)
     trainer.set_progress(1000)
     with pytest.warns(RingrlWarning, match="reached 0 at step 1,000"):
@@ -60,7 +60,7 @@ def test_resuming_where_the_learning_rate_is_spent_is_warned_of():
 
 
 def test_muzeros_search_follows_gammas_schedule():
-    policy = MuZero(gamma="linear:0.5:1:10", simulations=2).make_policy(VECTORS, 0)
+    policy = bare(MuZero, gamma="linear:0.5:1:10", simulations=2).make_policy(VECTORS, 0)
     policy.act(replace(example_inputs(VECTORS, 1), env_steps=5))
     assert policy.search.settings.gamma == 0.75
 
@@ -86,7 +86,7 @@ def test_a_cooldown_ends_with_the_run_however_often_that_is_extended(course):
 
 
 def test_sacs_temperature_cools_with_its_rate_and_is_then_no_longer_learnt():
-    agent = SAC(lr="1e-3,cooldown:100", temperature=0.4, hidden=(8,))
+    agent = bare(SAC, lr="1e-3,cooldown:100", temperature=0.4, hidden=(8,))
     trainer = agent.make_trainer(TORQUES, CPU, torch.float32)
     trainer.set_progress(75)
     for _ in range(3):

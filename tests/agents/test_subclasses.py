@@ -13,7 +13,7 @@ from ringrl.agents.registry import find_algorithm, name_and_settings
 from ringrl.core.user_code.loading import load_object
 from ringrl.storage.model_file import split_state
 
-from rigs import CPU, FRAMES, TORQUES, VECTORS, random_batch
+from rigs import CPU, FRAMES, TORQUES, VECTORS, bare, random_batch
 from runs import TESTS
 
 AGENTS = [(DQN, VECTORS), (QRDQN, VECTORS), (Rainbow, VECTORS), (SAC, TORQUES), (MuZero, VECTORS)]
@@ -21,8 +21,8 @@ EXAMPLES = TESTS.parent / "examples"
 
 
 def test_settings_that_were_passed_win_and_the_others_follow_the_environment():
-    chosen = cloudpickle.loads(cloudpickle.dumps(DQN(lr=DQN.lr, hidden=(8, 8))))
-    assert name_and_settings(chosen) == ("dqn", {"lr": DQN.lr, "hidden": (8, 8)})
+    chosen = cloudpickle.loads(cloudpickle.dumps(DQN(lr=1e-3, hidden=(8, 8))))
+    assert name_and_settings(chosen) == ("dqn", {"lr": 1e-3, "hidden": (8, 8)})
     found = find_algorithm(*name_and_settings(chosen), FRAMES)
     assert (found.lr, found.hidden, found.publish_every) == (1e-3, (8, 8), 32)
     assert name_and_settings(SAC) == name_and_settings(SAC()) == ("sac", {})
@@ -30,15 +30,6 @@ def test_settings_that_were_passed_win_and_the_others_follow_the_environment():
     assert name_and_settings(soft_q(1e-3)) == (soft_q, {"lr": 1e-3})
     with pytest.raises(RefusedError, match="not a subclass"):
         name_and_settings(nn.Linear)
-
-
-def test_a_subclass_of_a_value_agent_can_take_its_default_rate_for_a_number():
-    class Own(DQN):
-        def make_optimizer(self, parameters, lr):
-            return torch.optim.SGD(parameters, self.lr)
-
-    trainer = Own.defaults_for(FRAMES).make_trainer(FRAMES, CPU, torch.float32)
-    assert trainer.schedule_metrics["lr"] == 2.5e-4
 
 
 def test_a_subclasss_own_defaults_hold_in_every_environment():
@@ -71,7 +62,7 @@ def test_one_method_changes_the_head_or_the_loss(kind, env):
 
     def first_loss(subclass):
         torch.manual_seed(0)
-        agent = subclass(consistency_weight=0) if kind is MuZero else subclass()
+        agent = bare(subclass, **{"consistency_weight": 0} if kind is MuZero else {})
         trainer = agent.make_trainer(env, CPU, torch.float32)
         return trainer.update(random_batch(agent, env, 8)).metrics["loss"]
 
@@ -142,7 +133,7 @@ def test_the_munchausen_example_has_the_papers_loss():
 
 @pytest.mark.parametrize(("kind", "env"), AGENTS)
 def test_a_soft_target_moves_its_share_in_every_update(kind, env):
-    agent = kind(tau=0.25, target_every=2, lr=0.1)
+    agent = bare(kind, tau=0.25, target_every=2, lr=0.1)
     trainer = agent.make_trainer(env, CPU, torch.float32)
     target, source = (
         (trainer.target_critics, trainer.critics)
@@ -170,7 +161,7 @@ def test_weight_decay_leaves_the_temperature_alone():
 
 def test_the_start_can_name_the_network():
     for agent, env, line in [
-        (DQN(), VECTORS, "MLP 128-128, 17,668 parameters"),
+        (bare(DQN), VECTORS, "MLP 128-128, 17,668 parameters"),
         (DQN.defaults_for(FRAMES), FRAMES, "Nature CNN of 16 channels and 256, "),
         (SAC(encoder="torch.nn:Flatten"), TORQUES, "your Flatten with 4 features, then MLP 128"),
     ]:

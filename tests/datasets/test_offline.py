@@ -16,7 +16,17 @@ from ringrl.learner import fixed_data
 from ringrl.learner.feed import make_feed
 from ringrl.storage.datasets.reading import spec_of_data
 
-from rigs import CPU, SMALL_RING, TORQUES, VECTORS, Ring, Writer, make_environments, random_batch
+from rigs import (
+    CPU,
+    SMALL_RING,
+    TORQUES,
+    VECTORS,
+    Ring,
+    Writer,
+    bare,
+    make_environments,
+    random_batch,
+)
 from runs import TESTS
 
 
@@ -41,7 +51,7 @@ def test_each_batch_has_its_fraction_of_all_the_demonstrations(tmp_path):
     assert (transitions, sorted(held.tolist())) == (5000, list(range(1000, 6000)))
 
     ring = Ring(replace(SMALL_RING, capacity=100), env, replay)
-    Writer(ring, environments=environments, policy=DQN().make_policy(env, 0)).step(500).commit()
+    Writer(ring, environments=environments, policy=bare(DQN).make_policy(env, 0)).step(500).commit()
     rng = np.random.default_rng(0)
     feed = make_feed(ring.ledger, env, replay, 16, rng, None, demonstrations=demonstrations.ledger)
     assert feed.next_batch().rewards[:, 0].tolist() == [1] * 12 + [7] * 4
@@ -121,7 +131,7 @@ def test_spaces_are_the_smallest_that_hold_the_data(actions, space, high, tmp_pa
 
 
 def test_the_conservative_term_is_the_papers():
-    trainer = DQN(conservative=2.0, gamma=0).make_trainer(VECTORS, CPU, torch.float32)
+    trainer = bare(DQN, conservative=2.0, gamma=0).make_trainer(VECTORS, CPU, torch.float32)
     batch = random_batch(trainer.agent, VECTORS, 8)
     step = batch.transitions(0)
     q = trainer.acting_network(step.observations)
@@ -132,7 +142,9 @@ def test_the_conservative_term_is_the_papers():
 
 def test_the_cloning_term_holds_the_policy_to_the_data():
     torch.manual_seed(0)
-    agent = SAC(cloning=1000, lr=1e-2, hidden=(16,), atoms=0, batch_norm=False, unit_weights=False)
+    agent = bare(
+        SAC, cloning=1000, lr=1e-2, hidden=(16,), atoms=0, batch_norm=False, unit_weights=False
+    )
     trainer, batch = (
         agent.make_trainer(TORQUES, CPU, torch.float32),
         random_batch(agent, TORQUES, 8),

@@ -21,7 +21,7 @@ from ringrl.storage.datasets.reading import read_rows
 from ringrl.storage.datasets.writing import export_replay
 from ringrl.storage.replay_file import open_replay
 
-from rigs import CPU, SMALL_RING, Ring, Scripted, Writer
+from rigs import CPU, SMALL_RING, Ring, Scripted, Writer, bare
 
 WIDE = MultiDiscrete([3, 5] * 4, start=[-1, 2] * 4)
 HYBRID = Dict(force=Box(2, 6, (2,)), tool=Tuple([Discrete(3, start=1), MultiBinary(2)]))
@@ -61,10 +61,10 @@ def spec_of(name):
 @pytest.mark.parametrize(
     ("name", "agent"),
     [
-        ("wide", DQN(epsilon=0.7, **SMALL)),
-        ("wide", QRDQN(epsilon=0.7, recurrent="gru", sequence_length=2, burn_in=1, **SMALL)),
-        ("few", DQN(epsilon=1, **SMALL)),
-        *((name, SAC(**SMALL)) for name in SPACES),
+        ("wide", bare(DQN, epsilon=0.7, **SMALL)),
+        ("wide", bare(QRDQN, epsilon=0.7, recurrent="gru", sequence_length=2, burn_in=1, **SMALL)),
+        ("few", bare(DQN, epsilon=1, **SMALL)),
+        *((name, bare(SAC, **SMALL)) for name in SPACES),
     ],
 )
 def test_actions_respect_their_masks_and_round_trip_through_the_ring(name, agent, tmp_path):
@@ -91,7 +91,9 @@ def test_actions_respect_their_masks_and_round_trip_through_the_ring(name, agent
                 np.testing.assert_allclose(pick(found, path), pick(taken, path), atol=1e-5)
 
 
-@pytest.mark.parametrize(("name", "agent"), [("wide", DQN(**SMALL)), ("hybrid", SAC(**SMALL))])
+@pytest.mark.parametrize(
+    ("name", "agent"), [("wide", bare(DQN, **SMALL)), ("hybrid", bare(SAC, **SMALL))]
+)
 def test_an_export_gives_the_environments_own_actions(name, agent, tmp_path):
     env = replace(spec_of(name), has_action_masks=True)
     policy = agent.make_policy(env, 0)
@@ -106,11 +108,11 @@ def test_an_export_gives_the_environments_own_actions(name, agent, tmp_path):
 
 
 def test_the_best_option_of_each_part_is_the_best_of_all_combinations():
-    network = QRDQN(quantiles=3, **SMALL).make_network(spec_of("wide"))
+    network = bare(QRDQN, quantiles=3, **SMALL).make_network(spec_of("wide"))
     outputs = network.outputs(torch.randn(1, 2))
     everything = torch.cartesian_prod(*map(torch.arange, WIDE.nvec))
-    q = network.taken(outputs.expand(len(everything), -1, -1), everything).mean(1)
-    assert network.best(outputs.mean(2), None)[0].equal(everything[q.argmax()])
+    q = network.parts.taken(outputs.expand(len(everything), -1, -1), everything).mean(1)
+    assert network.parts.best(outputs.mean(2), None)[0].equal(everything[q.argmax()])
 
 
 def test_the_gradient_of_a_choice_is_that_of_its_expected_value():
@@ -126,11 +128,11 @@ def test_the_gradient_of_a_choice_is_that_of_its_expected_value():
 
 
 def test_an_agent_or_mask_that_needs_every_combination_is_refused():
-    for agent in (Rainbow(), MuZero()):
+    for agent in (bare(Rainbow), bare(MuZero)):
         with pytest.raises(RefusedError, match="more than 4,096 combinations"):
             agent.make_policy(spec_of("wide"), 0)
     with pytest.raises(RefusedError, match=r"have a Box.*--algo sac"):
-        DQN().make_policy(spec_of("hybrid"), 0)
+        bare(DQN).make_policy(spec_of("hybrid"), 0)
     with pytest.raises(RingrlError, match="is over combinations"):
         MaskReader(spec_of("wide")).read(np.ones(15**4, bool))
     with pytest.raises(RingrlError, match=r"no mask for action\['tool'\]"):

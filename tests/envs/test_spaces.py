@@ -30,12 +30,12 @@ from ringrl.storage.datasets.writing import export_replay
 from ringrl.storage.replay_file import ReplayReader
 
 import warm
-from rigs import Ring, Scripted, Writer, make_environments, stepped
+from rigs import Ring, Scripted, Writer, bare, make_environments, stepped
 from spaces_zoo import ACTIONS, OBSERVATIONS, Zoo, assert_same
 
 SHAPE = RingShape(blocks=12, block_bytes=256 << 10, rows_per_block=16)
-DQN_SMALL = DQN(n_step=2, hidden=(8,), channels=2)
-SAC_SMALL = SAC(n_step=2, hidden=(8,), channels=2)
+DQN_SMALL = bare(DQN, n_step=2, hidden=(8,), channels=2)
+SAC_SMALL = bare(SAC, n_step=2, hidden=(8,), channels=2)
 CASES = [
     *({"observations": name} for name in OBSERVATIONS),
     {"observations": "nested", "masks": True},

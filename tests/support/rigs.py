@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from gymnasium.spaces import Box, Discrete
 
+from ringrl import DQN, SAC, MuZero
 from ringrl.actors.playing import Player
 from ringrl.actors.rows import RowMaker
 from ringrl.core.config import RunConfig
@@ -30,6 +31,25 @@ VECTORS = EnvSpec(observation=Space((4,), "float32"), action=Space.discrete(3))
 TORQUES = EnvSpec(observation=VECTORS.observation, action=Space((2,), "float32", "Box", (0,), (5,)))
 FRAMES = EnvSpec(observation=Space((84, 84), "uint8"), action=Space.discrete(6), frame_stack=4)
 SMALL_RING = RingShape(blocks=24, block_bytes=8192, rows_per_block=40)
+
+
+_NO_EXTRAS = {"mean_head": False, "normalize_observations": False}
+_BARE = {
+    DQN: {"lr": 1e-3, "n_step": 5, "target_every": 100, "advantage_learning": 0.0},
+    MuZero: {"lr": 1e-3, "n_step": 5, "target_every": 100, "epsilon": 0.0, "entropy": 0.0}
+    | {"search": "puct", "greedy_values": False, "consistency_weight": 2.0, "prioritized": True},
+}
+
+
+def bare(kind, **settings):
+    """An agent with no normalisation, mean head or schedule, so a test can turn one part on.
+
+    All its settings have values, which are the same in every environment."""
+    if issubclass(kind, SAC):
+        return kind(**_NO_EXTRAS | settings).with_preset(TORQUES)
+    own = _BARE[DQN if issubclass(kind, DQN) else MuZero]
+    plain = _NO_EXTRAS | own | {"normalize_rewards": False, "layer_norm": False}
+    return kind(**plain | settings).with_preset(VECTORS)
 
 
 def read_everything(ledger, env, replay):

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import torch
 
-from ringrl.agents.muzero.search import Guess
+from ringrl.agents.muzero.search import Inferred
 
 
 class TableModel:
@@ -16,7 +16,7 @@ class TableModel:
 
     def look(self, states):
         rows = states % len(self.values)
-        return Guess(rows, self.rewards[rows], self.priors[rows], self.values[rows])
+        return Inferred(rows, self.rewards[rows], self.priors[rows], self.values[rows])
 
     def imagine(self, states, actions):
         return self.look(states * self.actions + 1 + actions)

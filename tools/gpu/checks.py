@@ -108,8 +108,7 @@ class OnGpu(unittest.TestCase):
                 self.assertTrue(torch.equal(batch.frames, mirror.frames.cpu()))
                 loss = float(expected.metrics["loss"])
                 self.assertAlmostEqual(float(found.metrics["loss"]), loss, delta=tolerance * loss)
-            assert quick.captured is not None
-            self.assertIsNotNone(quick.captured.replay)
+            self.assertIsNotNone(quick.captured[0].replay)
             quick.publisher.publish(0, 0, 0)
             published, trained = quick.reader.read_newer(), weights_of(plain.trainer.acting_network)
             assert published is not None

@@ -80,6 +80,11 @@ class Captured:
         """Whether the replay rounds the operands of wide matrix products to bf16."""
         return self.replay is not None and self._device == _CPU and self._target.rounds_factors
 
+    @property
+    def is_settled(self) -> bool:
+        """Whether it has been captured and checked, or has turned out to stay eager."""
+        return self._is_eager or self._calls >= EAGER_CALLS
+
     def reset(self, argument: object = None) -> None:
         """Starts a new capture. Call this after changing a setting that is not a tensor."""
         self._argument, self._call = argument, partial(self._function, argument)

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ringrl.core.algorithm import Policy, PolicyInputs, split_actions
+from ringrl.core.algorithm import Policy, PolicyInputs, recurrent_state_size, split_actions
 from ringrl.core.batch import Observations
 from ringrl.core.errors import RefusedError, RingrlError, needing_extra
 from ringrl.core.spaces import PartPath, Space, map_parts
@@ -21,12 +21,12 @@ from ringrl.core.specs import STATE, EnvSpec
 from ringrl.core.system.files import write_atomically
 
 _LARGEST_WHOLE_IN_FLOAT32 = 2**16
-"""Whole actions up to this are still rounded rightly after arithmetic in float32."""
+"""Integer actions up to this size still round correctly after arithmetic in float32."""
 
 
 class _Leaf(nn.Module):
-    """One part of an action, from the policy's numbers for it. It computes in float64 only where
-    the space needs that, since many runtimes lack the type."""
+    """Converts the policy's output to one part of the environment's action. It uses float64 only
+    where the space needs it, since many runtimes lack that type."""
 
     low: Tensor
     high: Tensor
@@ -57,7 +57,7 @@ class _Leaf(nn.Module):
 
 
 class _Greedy(nn.Module):
-    """Takes observations, then masks if there are any, then a recurrent policy's state."""
+    """The exported module. Its inputs are the observations, then any masks, then any state."""
 
     combinations: Tensor
 
@@ -105,7 +105,7 @@ def export_policy(
     if suffix == ".onnx":
         with needing_extra("onnx", "Exporting to ONNX"):
             importlib.import_module("onnxscript")
-    size = getattr(policy, "recurrent_state_size", 0)
+    size = recurrent_state_size(policy)
     state = torch.zeros(len(example.streams), size) if size else None
     example = replace(example, env_steps=env_steps, evaluation=True, state=state)
     program = _trace(policy, env, example)
@@ -131,9 +131,9 @@ def _trace(policy: Policy, env: EnvSpec, example: PolicyInputs) -> torch.export.
     greedy = _Greedy(policy, env, example).eval()
     arguments = example.observations, *_further_inputs(example).values()
     arguments = map_parts(lambda part: part.contiguous(), arguments)
-    batch = torch.export.Dim("batch", max=2**31)  # torch 2.6 cannot trace a CNN with no bound
+    batch = torch.export.Dim("batch", max=2**31)  # torch 2.6 cannot trace a CNN without a bound.
     for parameter in greedy.parameters():
-        parameter.data = parameter.data.contiguous()  # torch cannot pack channels-last weights
+        parameter.data = parameter.data.contiguous()  # torch cannot pack channels-last weights.
     try:
         return torch.export.export(
             greedy,
@@ -154,7 +154,7 @@ def _trace(policy: Policy, env: EnvSpec, example: PolicyInputs) -> torch.export.
 
 
 def _forget_sources(program: torch.export.ExportedProgram) -> None:
-    """torch notes the path and the source line behind each operation, and would store them."""
+    """Removes the path and source line that torch records for each operation and would store."""
     for module in program.graph_module.modules():
         for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
             for key in ("stack_trace", "from_node"):
@@ -162,8 +162,9 @@ def _forget_sources(program: torch.export.ExportedProgram) -> None:
 
 
 def _as_pt2(program: torch.export.ExportedProgram) -> bytes:
-    """In memory, since torch's writer aborts the process when a disk is full."""
-    without_examples = torch.export.ExportedProgram(  # they would be stored with pickle
+    """Serialises in memory, since torch's file writer aborts the process when a disk is full."""
+    # The example inputs are left out, since torch would store them with pickle.
+    without_examples = torch.export.ExportedProgram(
         program.graph_module,
         program.graph,
         program.graph_signature,
@@ -178,7 +179,7 @@ def _as_pt2(program: torch.export.ExportedProgram) -> bytes:
 
 
 def _as_onnx(program: torch.export.ExportedProgram, inputs: list[str], outputs: list[str]) -> bytes:
-    # The exporter tells of its own internals, and of every optional package that it lacks.
+    # The exporter logs its own internals, and every optional package that it lacks.
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -197,8 +198,8 @@ def _as_onnx(program: torch.export.ExportedProgram, inputs: list[str], outputs: 
     assert converted is not None
     for value in (*converted.model.graph.inputs, *converted.model.graph.outputs):
         assert value.shape is not None
-        value.shape = value.shape.copy()  # one that may be changed
+        value.shape = value.shape.copy()  # The original is frozen.
         value.shape[0] = "batch"
-    for node in converted.model.graph.all_nodes():  # these describe the exporter's own internals
+    for node in converted.model.graph.all_nodes():  # The metadata describes only the exporter.
         node.metadata_props.clear()
     return bytes(converted.model_proto.SerializeToString())

@@ -12,12 +12,12 @@ def _require(wanted: str, holds: bool, *tensors: Tensor) -> None:
 
 
 def only_allowed(q: Tensor, masks: Tensor | None) -> Tensor:
-    """[B, A] -> [B, A], with minus infinity where the mask is false."""
+    """Puts minus infinity where the mask is false. [B, A] -> [B, A]."""
     return q if masks is None else q.masked_fill(~masks, -torch.inf)
 
 
 def of_actions(outputs: Tensor, actions: Tensor) -> Tensor:
-    """[B, A, N], [B] -> [B, N]."""
+    """Selects the outputs of the given actions. [B, A, N], [B] -> [B, N]."""
     _require(
         "[B, A, N] and [B]",
         (outputs.ndim, actions.shape) == (3, outputs.shape[:1]),
@@ -43,7 +43,7 @@ def huber_loss(predicted: Tensor, target: Tensor) -> Tensor:
 
 def quantile_huber_loss(predicted: Tensor, target: Tensor, kappa: float) -> Tensor:
     """Dabney et al. 2018, equation 10: summed over the quantiles, and averaged over the target's
-    samples. With a kappa of 0 it is plain quantile regression. [B, N], [B, M] -> [B]."""
+    samples. A kappa of 0 gives plain quantile regression. [B, N], [B, M] -> [B]."""
     is_fit = predicted.ndim == target.ndim == 2 and len(predicted) == len(target)
     _require("[B, N] and [B, M]", is_fit, predicted, target)
     count = predicted.shape[1]
@@ -57,8 +57,8 @@ def quantile_huber_loss(predicted: Tensor, target: Tensor, kappa: float) -> Tens
 
 
 def project(values: Tensor, probabilities: Tensor, support: Tensor) -> Tensor:
-    """Shares each value's probability between its two neighbours in the rising `support`, so that
-    the mean stays (Bellemare et al. 2017, equation 7). [B, M], [B, M], [N] -> [B, N]."""
+    """Splits each value's probability between its two neighbours in the rising `support`, so that
+    the mean is kept (Bellemare et al. 2017, equation 7). [B, M], [B, M], [N] -> [B, N]."""
     _require(
         "[B, M] twice",
         values.ndim == 2 and values.shape == probabilities.shape,
@@ -69,8 +69,8 @@ def project(values: Tensor, probabilities: Tensor, support: Tensor) -> Tensor:
     below = above - 1
     low = support.take(below)
     upward = probabilities * ((values - low) / (support.take(above) - low)).clamp(0, 1)
-    shares = probabilities.new_zeros(len(values), len(support))
-    return shares.scatter_add_(1, below, probabilities - upward).scatter_add_(1, above, upward)
+    projected = probabilities.new_zeros(len(values), len(support))
+    return projected.scatter_add_(1, below, probabilities - upward).scatter_add_(1, above, upward)
 
 
 def squash(values: Tensor, slope: float = 0.001) -> Tensor:
@@ -87,7 +87,7 @@ def unsquash(squashed: Tensor, slope: float = 0.001) -> Tensor:
 
 
 def compressed_support(low: float, high: float, atoms: int) -> Tensor:
-    """Returns that lie closer together near 0, so that they suit rewards of many sizes."""
+    """Atoms that lie closer together near 0, so that one support suits rewards of many sizes."""
     start, end = squash(torch.tensor([low, high], dtype=torch.float64), slope=0)
     return unsquash(torch.linspace(start, end, atoms, dtype=torch.float64), slope=0).float()
 
@@ -111,13 +111,13 @@ def squashed_sample(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tenso
 
 def soft_values(twins: Tensor, log_densities: Tensor, temperature: Tensor) -> Tensor:
     """The lesser critic plus the entropy bonus (Haarnoja et al. 2018, equation 3). The policy's
-    loss, their equation 9, is minus this. [B, 2], [B], [] -> [B]."""
+    loss, in equation 9, is its negative. [B, 2], [B], [] -> [B]."""
     _require("[B, 2] and [B]", (*log_densities.shape, 2) == twins.shape, twins, log_densities)
     return twins.min(1).values - temperature * log_densities
 
 
 def critic_loss(twins: Tensor, targets: Tensor) -> Tensor:
-    """Their equation 5, summed over both critics. [B, 2], [B] -> [B]."""
+    """Haarnoja et al. 2018, equation 5, summed over both critics. [B, 2], [B] -> [B]."""
     _require("[B, 2] and [B]", (*targets.shape, 2) == twins.shape, twins, targets)
     errors = twins - targets.detach()[:, None]
     return (errors * errors).sum(1) / 2
@@ -126,11 +126,11 @@ def critic_loss(twins: Tensor, targets: Tensor) -> Tensor:
 def temperature_loss(
     log_temperature: Tensor, log_densities: Tensor, entropy: float | Tensor
 ) -> Tensor:
-    """Their equation 18, in the temperature's logarithm. [], [B] -> []."""
+    """Haarnoja et al. 2018, equation 18, in the temperature's logarithm. [], [B] -> []."""
     return log_temperature * (-entropy - log_densities.detach().mean())
 
 
 def cross_entropy(logits: Tensor, target: Tensor) -> Tensor:
-    """[B, N], [B, N] -> [B]."""
+    """The cross-entropy of logits against target probabilities. [B, N], [B, N] -> [B]."""
     _require("[B, N] twice", logits.ndim == 2 and logits.shape == target.shape, logits, target)
     return -(target.detach() * logits.log_softmax(1)).sum(1)

@@ -41,7 +41,7 @@ class OwnLoop(Algorithm):
         require(self, "from 0 to 1", lambda value: 0 <= value <= 1, *exponents)
 
     def replay_spec(self, env: EnvSpec) -> ReplaySpec:
-        """What `act` gives beside its actions becomes extra columns."""
+        """Each value that `act` returns with its actions becomes an extra replay column."""
         policy = self.make_policy(env, seed=0)
         policy.network.eval()
         with torch.no_grad():
@@ -67,7 +67,7 @@ class OwnLoop(Algorithm):
 class OwnPolicy:
     def __init__(self, loop: OwnLoop, env: EnvSpec) -> None:
         self.network = build_module(loop.network, env)
-        # The factory may give the very module that its user is training. Not all can be copied.
+        # The factory may return the module that the user is training, so copy it if possible.
         with contextlib.suppress(RuntimeError, TypeError):
             self.network = copy.deepcopy(self.network)
         self._act = load_object(loop.act)
@@ -77,7 +77,7 @@ class OwnPolicy:
 
 
 class StandIn(nn.Module):
-    """Only the probe trains with this. It takes about the memory that a real loop will."""
+    """A trainer for the memory probe only. It takes about as much memory as a real loop will."""
 
     def __init__(self, loop: OwnLoop, env: EnvSpec, device: torch.device) -> None:
         super().__init__()

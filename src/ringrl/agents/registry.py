@@ -1,4 +1,4 @@
-"""From `--algo` and `--set` to an algorithm, and back."""
+"""Turns `--algo` and `--set` into an algorithm, and an algorithm back into those flags."""
 
 import dataclasses
 from collections.abc import Collection, Mapping
@@ -8,13 +8,14 @@ from ringrl.agents.agent import Agent
 from ringrl.agents.dqn import DQN
 from ringrl.agents.muzero.agent import MuZero
 from ringrl.agents.own_loop import OwnLoop
+from ringrl.agents.presets import look_up
 from ringrl.agents.qrdqn import QRDQN
 from ringrl.agents.rainbow import Rainbow
 from ringrl.agents.sac import SAC
 from ringrl.core.algorithm import Algorithm
-from ringrl.core.config import OWN_LOOP
+from ringrl.core.config import OWN_LOOP, storable
 from ringrl.core.errors import RefusedError, unknown_name
-from ringrl.core.settings import apply_settings, split_settings
+from ringrl.core.settings import apply_settings, list_settings, split_settings
 from ringrl.core.specs import EnvSpec
 from ringrl.core.user_code.loading import load_object
 
@@ -31,8 +32,9 @@ _BUILT_IN: dict[str, type[Algorithm]] = {
 def find_algorithm(
     name: str, settings: Mapping[str, Any], env: EnvSpec, data: Collection[str] = ()
 ) -> Algorithm:
-    """`data` has "dataset", "demonstrations" or "prefill", if the run does. A run's settings are
-    stored with the defaults that those imply."""
+    """Builds the algorithm with the user's settings on top of its defaults.
+
+    `data` names those of "dataset", "demonstrations" and "prefill" that the run has."""
     if name in _BUILT_IN:
         kind = _BUILT_IN[name]
     elif ":" in name:
@@ -42,18 +44,32 @@ def find_algorithm(
         raise unknown_name("algorithm", name, _BUILT_IN.keys() - {OWN_LOOP})
     own_settings, _ = split_settings(settings)
     defaults = kind.defaults_for(env)
-    if isinstance(defaults, Agent):
-        chosen = [name for name, value in own_settings.items() if str(value).lower() != "none"]
-        implied = defaults.implied_settings([*chosen, *data])
-        return defaults.with_settings(implied | own_settings)
-    return apply_settings(defaults, own_settings)
+    if not isinstance(defaults, Agent):
+        return apply_settings(defaults, own_settings)
+    # The user's settings and data choose among the presets, so they must be applied first. Whatever
+    # a subclass's `defaults_for` changed counts as the user's.
+    agent, usual = type(defaults)(), list_settings(type(defaults)().with_preset(env))
+    changed = {key: value for key, value in list_settings(defaults).items() if value != usual[key]}
+    return agent.with_settings(changed | own_settings).with_preset(env, data)
+
+
+def usual_settings(algorithm: Algorithm, env: EnvSpec, data: Collection[str]) -> dict[str, Any]:
+    """The defaults for the same kind of task, to compare the algorithm's settings with."""
+    usual = list_settings(type(algorithm).defaults_for(env))
+    if isinstance(algorithm, Agent):
+        tuned = look_up(algorithm.presets, algorithm.kinds_of_task(env, data), env)
+        tuned |= {
+            name: getattr(algorithm, name) for name in ("preset", "encoder", "recurrent", "her")
+        }
+        usual |= {name: storable(tuned[name]) for name in usual.keys() & tuned.keys()}
+    return usual
 
 
 def name_and_settings(
     algorithm: Algorithm | type[Algorithm],
 ) -> tuple[str | type[Algorithm], dict[str, Any]]:
-    """A built-in's name or else the class, and the settings that the user chose. The others are
-    left to `defaults_for`, once the environment is known."""
+    """Returns the built-in algorithm's name or the user's class, and the settings that the user
+    chose. The other settings get their defaults once the environment is known."""
     kind = algorithm if isinstance(algorithm, type) else type(algorithm)
     _require_algorithm(kind.__name__, kind)
     name = next((name for name, built_in in _BUILT_IN.items() if built_in is kind), kind)

@@ -1,92 +1,113 @@
-"""What the built-in trainers share: target networks, optimizers and schedules.
+"""The base class of an agent's trainer: batch transforms, optimizers, targets and schedules.
 
-`update` does all the bookkeeping in Python, and ends by calling `learn`. `learn` is tensor work
-that changes state only in place, so it can be captured once and replayed.
+`update` does the bookkeeping in Python, and then calls one of the `captured_steps`. Such a step is
+tensor work that changes state only in place, so it can be captured once and replayed.
 """
 
-import copy
-import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any, Generic, TypeVar
+from dataclasses import replace
+from typing import Any, ClassVar, Generic, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 
 from ringrl.agents.agent import Agent
-from ringrl.agents.parts.behaviour import Behaviour
-from ringrl.agents.parts.normalizer import Normalizer
-from ringrl.agents.parts.optimizers import Optimizer, TorchOptimizer
+from ringrl.agents.parts.backbone import Backbone, Features
+from ringrl.agents.parts.optimizers import Optimizer, TorchOptimizer, descend
+from ringrl.agents.parts.progress import Progress
 from ringrl.agents.parts.returns import cut_windows
-from ringrl.agents.parts.sequences import Unrolled, sequence_priorities, sequence_transitions
+from ringrl.agents.parts.sequences import sequence_priorities, sequence_transitions, unroll
+from ringrl.agents.parts.targets import TargetNetworks
+from ringrl.agents.parts.untrained import refuse_untrained_parameters
 from ringrl.core.algorithm import Loss, Update
 from ringrl.core.batch import Batch, Observations, Transitions
-from ringrl.core.errors import RefusedError, RingrlWarning
+from ringrl.core.errors import RefusedError
 from ringrl.core.schedules import over_steps
+from ringrl.core.specs import EnvSpec
 
 Settings = TypeVar("Settings", bound=Agent)
 Network = TypeVar("Network", bound=nn.Module)
+Source = TypeVar("Source", bound=nn.Module)
 
 
-@dataclass
-class _Progress:
-    """Apart from the trainer, since setting a module's attribute takes microseconds."""
+class AgentTrainer(nn.Module, ABC, Generic[Settings, Network]):
+    """Every module and optimizer that a subclass keeps as an attribute is checkpointed."""
 
-    updates: int = 0
-    env_steps: int = 0
-    filled_at: int | None = None
-    """The `env_steps` for which the schedules were last worked out."""
-    values: dict[str, float] = field(default_factory=dict)
+    captured_steps: ClassVar[tuple[str, ...]] = ("learn",)
+    """The methods to capture. Each takes a `Batch` and returns an `Update`."""
+    captured_inference: ClassVar[tuple[str, ...]] = ()
+    """The methods to compile that take and return only tensors, and compute no gradients."""
 
-
-class AgentTrainer(nn.Module, ABC, Generic[Settings]):
-    def __init__(self, agent: Settings, device: torch.device) -> None:
+    def __init__(
+        self, agent: Settings, env: EnvSpec, device: torch.device, dtype: torch.dtype
+    ) -> None:
         super().__init__()
-        self.agent = agent
-        self._progress = _Progress()
-        self._targets: list[tuple[nn.Module, nn.Module, list[str]]] = []
-        self._optimizers: list[Optimizer] = []
-        self.relabel: Callable[[Batch], Batch] | None = None
-        """For hindsight replay. Only the environment knows what another goal would have paid."""
-        self.gamma = torch.tensor(agent.schedules["gamma"].start, device=device)
-        self.warmth = torch.ones((), device=device)
-        """The factor by which the learning rate's cooldown has lowered it."""
-        self._regret_tolerance = torch.zeros((), device=device)
-        self.schedule_metrics = {
-            name: torch.tensor(schedule.start, dtype=torch.float64)
-            for name, schedule in agent.schedules.items()
-            if name in ("lr", "epsilon") or not schedule.is_constant
-        }
+        self.agent = agent = agent.with_preset(env)
+        self.device = device
         self.tune()
+        self._progress = Progress(agent, device)
+        self.gamma = self._progress.gamma
+        self.cooldown = self._progress.cooldown
+        """The factor by which a cooldown has lowered the learning rate."""
+        self._optimizers: list[Optimizer] = []
+        self._targets = TargetNetworks()
+        self._target_features: list[Features] = []
+        self._has_checked_loss = False
+        self.acting_network = cast(Network, agent.make_network(env, dtype).to(device))
+        # Extras have a random stream of their own, so adding them changes no other weights.
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(torch.initial_seed() + 1)
+            self.extras = agent.make_extras(env)
+        self.extras_optimizer = None
+        if self.extras is not None:
+            self.extras.to(device)
+            if any(parameter.requires_grad for parameter in self.extras.parameters()):
+                self.extras_optimizer = self.add_optimizer(self.extras)
 
     def update(self, batch: Batch) -> Update:
         agent, progress = self.agent, self._progress
-        if progress.filled_at != progress.env_steps:
-            self._follow_schedules()
-        # Before the first update too: the networks may have been given another run's weights.
+        progress.follow_schedules(agent, self._optimizers)
+        # The first update copies too, since the networks may have been given another run's weights.
         if not progress.updates or (agent.tau == 1 and not progress.updates % agent.target_every):
-            for target, source, _ in self._targets:
-                target.load_state_dict(source.state_dict())
+            self._targets.copy()
         progress.updates += 1
-        batch = self.relabel(batch) if self.relabel else batch
-        self.prepare(batch)
-        return self.learn(batch)
+        return self.train_step(batch)
 
-    def prepare(self, batch: Batch) -> None:
-        """Work on the batch that needs Python each time."""
+    # What a subclass defines
+
+    def train_step(self, batch: Batch) -> Update:
+        """Calls a captured step. It runs as Python in every update, so it may choose among them."""
+        return self.learn(batch)
 
     @abstractmethod
     def learn(self, batch: Batch) -> Update: ...
 
+    def regrets(self, observations: Observations, actions: Tensor, masks: Tensor | None) -> Tensor:
+        """How much less each action is worth than the policy's own choice. -> [B]"""
+        raise RefusedError(
+            f"n_step is {self.agent.n_step}, and cutting those returns needs a method "
+            f"{type(self).__name__}.regrets. Add it, or pass --set cut_returns=false."
+        )
+
+    # Batches
+
     def transitions(self, batch: Batch) -> Transitions:
-        agent = self.agent
+        """Updates the normalizer, and turns the batch into transitions with normalised rewards
+        and cut returns. For a recurrent agent, each step of each sequence is a transition."""
+        agent, features = self.agent, self._backbone.features
+        batch = features.normalizer.observe(batch)
         if agent.clip_rewards:
             batch = replace(batch, rewards=batch.rewards.clamp(-1, 1))
         cuts = self._is_off_policy if agent.cut_returns and agent.n_step > 1 else None
-        if agent.recurrent != "none":
-            return sequence_transitions(batch, self.unroll(batch), agent.n_step, self.gamma, cuts)
-        return (cut_windows(batch, cuts) if cuts else batch).transitions(self.gamma)
+        if features.core:
+            unrolled = unroll(batch, features, self._target_features)
+            step = sequence_transitions(batch, unrolled, agent.n_step, self.gamma, cuts)
+        else:
+            step = (cut_windows(batch, cuts) if cuts else batch).transitions(self.gamma)
+        return replace(step, modules=self.extras)
+
+    def regret_tolerance(self) -> Tensor:
+        return self._backbone.normalizer.at_resolution(self._progress.regret_tolerance)
 
     @torch.no_grad()
     def _is_off_policy(
@@ -94,36 +115,32 @@ class AgentTrainer(nn.Module, ABC, Generic[Settings]):
     ) -> Tensor:
         return self.regrets(observations, actions, masks) > self.regret_tolerance()
 
-    def regret_tolerance(self) -> Tensor:
-        """Where a few huge rewards set the scale, the usual regrets are a small part of it."""
-        normalizer = self.get_submodule("acting_network.normalizer")
-        assert isinstance(normalizer, Normalizer)
-        resolution = normalizer.resolution()
-        return self._regret_tolerance if resolution is None else self._regret_tolerance * resolution
-
-    def regrets(self, observations: Observations, actions: Tensor, masks: Tensor | None) -> Tensor:
-        """How much less each action is worth than the policy's own choice. -> [B]"""
-        raise NotImplementedError
-
-    def unroll(self, batch: Batch) -> Unrolled:
-        raise NotImplementedError
-
-    def make_behaviour(self, normalizer: Normalizer) -> Behaviour | None:
-        if not self.agent.unseen_penalty:
-            return None
-        return Behaviour(normalizer, self.agent, self.agent.hidden[-1]).to(self.gamma.device)
+    @property
+    def _backbone(self) -> Backbone:
+        return cast(Backbone, self.acting_network)
 
     # Optimizers
 
-    def add_optimizer(self, parameters: Iterable[nn.Parameter]) -> Optimizer:
+    def add_optimizer(self, *trained: nn.Module | nn.Parameter | None) -> Optimizer:
+        """Builds the agent's optimizer for these modules and parameters, skipping any None."""
+        each = (x.parameters() if isinstance(x, nn.Module) else [x] for x in trained)
+        parameters = [p for group in each for p in group if p is not None and p.requires_grad]
         schedule = self.agent.schedules["lr"]
-        lr = max(schedule.start, schedule.end)  # a warm-up starts at 0
-        made = self.agent.make_optimizer([p for p in parameters if p.requires_grad], lr)
+        lr = max(schedule.start, schedule.end)  # A warm-up starts at 0.
+        made = self.agent.make_optimizer(list(dict.fromkeys(parameters)), lr)
         self._optimizers.append(made if isinstance(made, Optimizer) else TorchOptimizer(made, lr))
         return self._optimizers[-1]
 
-    def minimize(self, optimizer: Optimizer, loss: Loss | Tensor, weights: Tensor) -> Update:
-        """One step down the mean of the samples' losses, each with its importance weight."""
+    def minimize(
+        self,
+        optimizer: Optimizer,
+        loss: Loss | Tensor,
+        weights: Tensor,
+        penalty: Tensor | float = 0.0,
+    ) -> Update:
+        """Takes one step on the samples' losses plus `penalty`, weighted by importance.
+
+        This is the step that trains the extras, and gives the new priorities."""
         losses, errors, metrics = loss if isinstance(loss, Loss) else Loss(loss)
         errors = losses if errors is None else errors
         if not losses.shape == errors.shape == weights.shape:
@@ -132,37 +149,52 @@ class AgentTrainer(nn.Module, ABC, Generic[Settings]):
                 f"the {len(weights)} samples, but gave the shapes {list(losses.shape)} and "
                 f"{list(errors.shape)}. Leave out the mean: the trainer takes it."
             )
+        losses = losses + penalty if isinstance(penalty, Tensor) else losses
         agent, is_recurrent = self.agent, self.agent.recurrent != "none"
         mean = (losses * weights if agent.prioritized or is_recurrent else losses).mean()
-        optimizer.minimize(mean, agent.max_grad_norm)
+        if not self._has_checked_loss:
+            self._has_checked_loss = True
+            refuse_untrained_parameters(mean, self.parameters(), type(agent).__name__)
+        descend(mean, [optimizer, *filter(None, [self.extras_optimizer])], agent.max_grad_norm)
         priorities = errors.detach().abs() if agent.prioritized else None
         if priorities is not None and is_recurrent:
             priorities = sequence_priorities(priorities, weights, agent.sequence_length)
         means = {name: values.detach().mean() for name, values in metrics.items()}
-        return Update(priorities, {"loss": mean.detach()} | means | self.schedule_metrics)
+        return Update(priorities, {"loss": mean.detach()} | means | self._progress.metrics)
+
+    def descend(self, optimizer: Optimizer, loss: Tensor) -> None:
+        """Takes one step on a scalar loss, such as a policy's."""
+        descend(loss, [optimizer], self.agent.max_grad_norm)
 
     # Target networks
 
-    def add_target(self, network: Network) -> Network:
-        """A copy that follows the network at a distance, but shares its normalizer."""
-        shared = {id(part): part for part in network.modules() if isinstance(part, Normalizer)}
-        target = copy.deepcopy(network, shared).requires_grad_(False).eval()
-        saved = target.state_dict(keep_vars=True)
-        buffers = [name for name, new in network.named_buffers() if saved.get(name, new) is not new]
-        self._targets.append((target, network, buffers))
+    def add_target(self, network: Source) -> Source:
+        """Returns a copy that follows the network, as `tau` and `target_every` say."""
+        target = self._targets.add(network)
+        if isinstance(target, Backbone):
+            self._target_features.append(target.features)
         return target
 
-    @torch.no_grad()
-    def move_targets(self) -> None:
-        """The soft update. Frozen parameters stay as they are, and buffers are copied."""
-        for target, source, buffers in self._targets if self.agent.tau < 1 else ():
-            for slow, fast in zip(target.parameters(), source.parameters(), strict=True):
-                if fast.requires_grad:
-                    slow.lerp_(fast, self.agent.tau)
-            for name in buffers:
-                target.get_buffer(name).copy_(source.get_buffer(name))
+    def add_target_features(self) -> Features:
+        """Returns a target for the acting network's features alone, without its head."""
+        online = self._backbone.features
+        self.target_encoder = self.add_target(online.encoder)
+        self.target_memory = online.core and self.add_target(online.core)
+        target = online._replace(encoder=self.target_encoder, core=self.target_memory)
+        self._target_features.append(target)
+        return target
 
-    # Schedules
+    def move_targets(self) -> None:
+        """Makes the soft update, if `tau` is below 1. Otherwise `update` copies the networks."""
+        if self.agent.tau < 1:
+            self._targets.move(self.agent.tau)
+
+    # Progress
+
+    @property
+    def updates(self) -> int:
+        """The run's updates so far. During an update, that one counts too."""
+        return self._progress.updates
 
     @property
     def env_steps(self) -> int:
@@ -171,54 +203,17 @@ class AgentTrainer(nn.Module, ABC, Generic[Settings]):
     def set_progress(self, env_steps: int) -> None:
         self._progress.env_steps = env_steps
 
-    def tune(self, **settings: Any) -> None:
-        agent = self.agent.with_settings(settings) if settings else self.agent
-        over_steps(vars(agent), None)  # refuses a schedule that does not know its steps
-        self.agent, self._progress.filled_at = agent, None
-
     @property
     def importance_exponent(self) -> float:
         return self.agent.schedules["importance_exponent"].at(self._progress.env_steps)
 
-    def _follow_schedules(self) -> None:
-        progress = self._progress
-        lr = self.agent.schedules["lr"]
-        if progress.filled_at is None and lr.end == lr.at(progress.env_steps) == 0:
-            warnings.warn(
-                f"The learning rate reached 0 at step {lr.steps:,}, so further updates change "
-                f"nothing. Pass another, such as --set lr={lr.start:g}.",
-                RingrlWarning,
-                stacklevel=1,
-            )
-        progress.filled_at = progress.env_steps
-        for name, schedule in self.agent.schedules.items():
-            value = schedule.at(progress.env_steps)
-            if value == progress.values.get(name):
-                continue
-            progress.values[name] = value
-            if name in self.schedule_metrics:
-                self.schedule_metrics[name].fill_(value)
-            if name == "gamma":
-                self.gamma.fill_(value)
-            if name == "lr":
-                self.warmth.fill_(schedule.warmth(progress.env_steps))
-                share = value / max(schedule.start, schedule.end)
-                self._regret_tolerance.fill_(self.agent.regret_tolerance * share)
-                for optimizer in self._optimizers:
-                    optimizer.set_lr(value)
-
-    # Checkpoints
-
-    @property
-    def updates(self) -> int:
-        return self._progress.updates
+    def tune(self, **settings: Any) -> None:
+        agent = self.agent.with_settings(settings) if settings else self.agent
+        over_steps(vars(agent), None)  # This refuses a schedule that does not know its length.
+        self.agent = agent
 
     def get_extra_state(self) -> int:
         return self._progress.updates
 
     def set_extra_state(self, state: int) -> None:
         self._progress.updates = state
-
-    def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
-        # Version 1 stored no count for SAC, which only needs to know that training has begun.
-        return super().load_state_dict({"_extra_state": 1, **state_dict}, *args, **kwargs)

@@ -15,7 +15,7 @@ from ringrl.agents.export import export_policy
 from ringrl.agents.parts.factories import example_inputs
 from ringrl.agents.registry import find_algorithm
 from ringrl.core.action_masks import MASK_KEY, MaskReader
-from ringrl.core.algorithm import Policy
+from ringrl.core.algorithm import Policy, ValuingPolicy
 from ringrl.core.errors import RefusedError, RingrlWarning
 from ringrl.core.networks import as_array, load_weights
 from ringrl.core.spaces import Array
@@ -103,7 +103,7 @@ class TrainedPolicy:
         `numpy.ravel_multi_index`. With over 4,096 combinations, each part's values are
         concatenated.
         """
-        if not hasattr(self._policy, "values"):
+        if not isinstance(self._policy, ValuingPolicy):
             raise RefusedError(
                 f"A policy of {self._run.config.algo} has no value for each action. Those of dqn, "
                 "qrdqn, rainbow and muzero do, and so does your own if it has a method "

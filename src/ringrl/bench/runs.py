@@ -65,8 +65,8 @@ class LearnerTurns:
         run, self._learner = membership.run, learner
         self.config = config = run.config
         algorithm = find_algorithm(config.algo, config.set, run.env)
-        self._trainer = make_trainer(algorithm, run.env, config, stack)
-        self._make_trainer = partial(make_trainer, algorithm, run.env, closing=stack)
+        self._trainer = make_trainer(algorithm, run.env, config)
+        self._make_trainer = partial(make_trainer, algorithm, run.env)
         self._tuner = roles.make_tuner(config)
         self._training = Training(learner, self._trainer, algorithm.publish_every, self._tuner)
         self._batches = learner.batches()

@@ -24,7 +24,7 @@ class ActionCoding:
         self._space = space
         self.boxes = {path: leaf for path, leaf in space.leaves() if leaf.kind == "Box"}
         self.discrete = {path: leaf for path, leaf in space.leaves() if leaf.kind != "Box"}
-        self.numbers = sum(math.prod(leaf.shape) for leaf in self.boxes.values())
+        self.dimensions = sum(math.prod(leaf.shape) for leaf in self.boxes.values())
         """The number of continuous action dimensions."""
         self.sizes = [size for leaf in self.discrete.values() for size in leaf.sizes()]
         """The number of values that each discrete element can take."""
@@ -34,7 +34,7 @@ class ActionCoding:
         self.choices = [math.prod(self.sizes)] if self.is_one_choice else self.sizes
         """The number of options in each choice that the policy makes."""
         self.options = sum(self.choices)
-        self.width = self.numbers + self.options
+        self.width = self.dimensions + self.options
         """The length of an action when each choice is one-hot encoded."""
 
     @property
@@ -42,10 +42,10 @@ class ActionCoding:
         if self.is_one_choice:
             return Space.discrete(self.options)
         if not self.choices:
-            return Space((self.numbers,), "float32", "Box", (-1,), (1,))
-        low = (-1,) * self.numbers + (0,) * len(self.choices)
-        high = (1,) * self.numbers + tuple(size - 1 for size in self.choices)
-        dtype, kind = ("float32", "Box") if self.numbers else ("int64", "MultiDiscrete")
+            return Space((self.dimensions,), "float32", "Box", (-1,), (1,))
+        low = (-1,) * self.dimensions + (0,) * len(self.choices)
+        high = (1,) * self.dimensions + tuple(size - 1 for size in self.choices)
+        dtype, kind = ("float32", "Box") if self.dimensions else ("int64", "MultiDiscrete")
         return Space((len(low),), dtype, kind, low, high)
 
     def for_env(self, chosen: Array) -> Array:
@@ -83,7 +83,7 @@ class ActionCoding:
 
     def random(self, rng: np.random.Generator, masks: Array) -> Array:
         """Draws a uniformly random allowed action for each row of `masks`, [N, options]."""
-        columns = [rng.uniform(-1, 1, (len(masks), self.numbers))]
+        columns = [rng.uniform(-1, 1, (len(masks), self.dimensions))]
         draws = np.where(masks, rng.random(masks.shape), -1)
         for part in np.split(draws, np.cumsum(self.choices, dtype=int), 1)[:-1]:
             columns.append(part.argmax(1)[:, None])

@@ -1,13 +1,17 @@
-"""The algorithm interface. The actors, the learner and the ring know nothing beyond it."""
+"""The algorithm interface. The actors, the learner and the ring know nothing beyond it.
+
+Every algorithm has a `Policy` and a `Trainer`. The other protocols here are optional abilities.
+"""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import MISSING, dataclass, fields
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, Self, runtime_checkable
 
 from ringrl.core.run_defaults import RunDefaults as RunDefaults
+from ringrl.core.settings import FROM_PRESET
 from ringrl.core.specs import EnvSpec, ReplaySpec
 
 if TYPE_CHECKING:
@@ -18,8 +22,8 @@ if TYPE_CHECKING:
 
     Values = torch.Tensor | Array
     Actions = Values | tuple[Values, Mapping[str, Values]]
-    """[N], from 0, or for a Box [N, D], from -1 to 1. With them, [N, *shape] for each of the
-    replay spec's extra columns."""
+    """Discrete actions are indices [N], and continuous ones are [N, D] from -1 to 1. They may be
+    paired with a value [N, *shape] for each of the replay spec's extra columns."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,20 +39,60 @@ class PolicyInputs:
     streams: torch.Tensor
     """[N], each environment's index in the run."""
     env_steps: int
-    """The run's steps so far, over all actors."""
+    """The environment steps that all actors together have taken."""
     evaluation: bool
     state: torch.Tensor | None = None
     """[N, size]: what a recurrent agent kept from its last step; zeros at an episode's start."""
 
 
 class Policy(Protocol):
-    """Acts, on the CPU, with no gradients."""
+    """Chooses actions, on the CPU and without gradients."""
 
     @property
     def network(self) -> torch.nn.Module:
-        """Receives the state of the trainer's `acting_network`."""
+        """The module that receives the weights of the trainer's `acting_network`."""
 
     def act(self, inputs: PolicyInputs) -> Actions: ...
+
+
+@runtime_checkable
+class RecurrentPolicy(Protocol):
+    """A policy that stores its recurrent state in the extra column `STATE`. It gets that state
+    back as `PolicyInputs.state` in the next step."""
+
+    recurrent_state_size: int
+
+
+def recurrent_state_size(policy: Policy) -> int:
+    return policy.recurrent_state_size if isinstance(policy, RecurrentPolicy) else 0
+
+
+@runtime_checkable
+class ValuingPolicy(Protocol):
+    def values(self, inputs: PolicyInputs) -> Values:
+        """The expected return of each action, [N, actions]."""
+
+
+@runtime_checkable
+class Tunable(Protocol):
+    """A policy or a trainer whose settings a callback may change during a run."""
+
+    def tune(self, **settings: Any) -> None: ...
+
+
+@runtime_checkable
+class Scheduled(Protocol):
+    """A trainer whose settings depend on how far the run has come."""
+
+    def set_progress(self, env_steps: int) -> None: ...
+
+
+@runtime_checkable
+class ImportanceScheduled(Protocol):
+    """A trainer that changes the beta of prioritized replay during a run."""
+
+    @property
+    def importance_exponent(self) -> float | None: ...
 
 
 def split_actions(result: Actions) -> tuple[Values, Mapping[str, Values]]:
@@ -59,35 +103,35 @@ class Stateful(Protocol):
     """What a checkpoint can hold: a module, an optimizer, a schedule or anything like them."""
 
     def state_dict(self) -> Mapping[str, Any]:
-        """Tensors, arrays, numbers and text, in dicts, lists and tuples."""
+        """The state may hold tensors, arrays, numbers and text, in dicts, lists and tuples."""
 
     def load_state_dict(self, state: Any, /) -> object: ...
 
 
 class Loss(NamedTuple):
-    """What a built-in agent's `loss` gives. The losses alone will do too."""
+    """The result of an agent's `loss`, which may also return a plain tensor of losses."""
 
     losses: torch.Tensor
     """[B]. The trainer applies the importance weights, and takes the mean."""
     errors: torch.Tensor | None = None
-    """[B]. Their sizes become the priorities. By default they are the losses."""
+    """[B]. Their absolute values become the priorities. By default, the losses are used."""
     metrics: Mapping[str, torch.Tensor] = {}
-    """The mean of each is reported."""
+    """The mean of each tensor is logged."""
 
 
 class Update(NamedTuple):
     priorities: torch.Tensor | None
-    """[B], at least 0, before the priority exponent. None leaves them as they are."""
+    """[B], non-negative, before the priority exponent is applied. None keeps the old ones."""
     metrics: dict[str, torch.Tensor]
-    """Scalars. They stay tensors so that a GPU is only waited for when one is reported."""
+    """Scalars. They stay tensors, so the learner waits for a GPU only when it logs them."""
 
 
 class Trainer(Stateful, Protocol):
-    """Learns, on the learner's device. Its state is all that it needs to carry on."""
+    """Learns from batches, on the learner's device. Its state is enough to resume training."""
 
     @property
     def acting_network(self) -> torch.nn.Module:
-        """The part that acting needs, and so all that actors receive."""
+        """The network that acting needs. Actors receive only its weights."""
 
     def update(self, batch: Batch) -> Update: ...
 
@@ -99,8 +143,8 @@ class Algorithm(ABC):
     """Updates between one publication of the weights and the next."""
 
     tunable: ClassVar[tuple[str, ...]] = ()
-    """The settings that may change during a run. Whichever of the trainer and the policy has a
-    method `tune(**settings)` is then told the new values."""
+    """The settings that may change during a run. A `Tunable` trainer or policy is told of each
+    change."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         algorithm = super().__new__(cls)
@@ -108,18 +152,21 @@ class Algorithm(ABC):
         return algorithm
 
     def chosen_settings(self) -> dict[str, Any]:
-        """Those that were passed to the constructor, whatever their values, or changed since."""
+        """The settings that were passed to the constructor, or that differ from the class's."""
         settings = [field for field in fields(self) if field.init]  # type: ignore[arg-type]
         count, keywords = vars(self)["_passed"]
         passed = {*keywords, *[field.name for field in settings if not field.kw_only][:count]}
+        values = ((field, getattr(self, field.name)) for field in settings)
         return {
-            field.name: getattr(self, field.name)
-            for field in settings
-            if field.name in passed or field.default not in (MISSING, getattr(self, field.name))
+            field.name: value
+            for field, value in values
+            if value is not FROM_PRESET
+            and (field.name in passed or field.default not in (MISSING, value))
         }
 
     @classmethod
     def defaults_for(cls, env: EnvSpec) -> Self:
+        """The settings that suit this environment. The user's own are applied on top."""
         return cls()
 
     def run_defaults(self, env: EnvSpec) -> RunDefaults:
@@ -138,7 +185,7 @@ class Algorithm(ABC):
         return ReplaySpec(history=env.frame_stack)
 
     def describe_network(self, env: EnvSpec, network: torch.nn.Module) -> str:
-        """One line on the policy's network, for the run's start."""
+        """One line that describes the policy's network, which the run prints at its start."""
         count = sum(parameter.numel() for parameter in network.parameters())
         return f"{getattr(network, 'description', type(network).__name__)}, {count:,} parameters"
 

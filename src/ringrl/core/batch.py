@@ -10,7 +10,7 @@ from torch import Tensor
 from ringrl.core.spaces import PartPath, Space, map_parts, pick
 
 Observations = Any
-"""A tensor. For a Dict or a Tuple space, a dict or a tuple of them, nested as the space is."""
+"""A tensor, or for a Dict or Tuple space, tensors that are nested as the space is."""
 
 
 def map_leaves(
@@ -19,7 +19,7 @@ def map_leaves(
     observations: Observations,
     path: PartPath = (),
 ) -> Observations:
-    """Changes each tensor, given where in `space` it lies and its own space."""
+    """Applies `change` to each tensor, together with its path in `space` and its own space."""
     if not space.parts:
         return change(path, space, pick(observations, path))
     parts = space.parts.items()
@@ -27,7 +27,7 @@ def map_leaves(
 
 
 def without_single_history(stacks: Tensor) -> Tensor:
-    """[B, H, ...] -> [B, ...] where H is 1: with no frame stack, there is no axis for one."""
+    """Drops the frame stack's axis if it has length 1. [B, 1, ...] -> [B, ...]"""
     return stacks[:, 0] if stacks.shape[1] == 1 else stacks
 
 
@@ -41,13 +41,13 @@ class Transitions:
     observations: Observations
     """[B, *shape], or [B, frame stack, *shape], in the space's own dtype."""
     actions: Tensor
-    """[B], from 0. For a Box, [B, D], from -1 to 1."""
+    """Indices [B] for discrete actions, or [B, D] from -1 to 1 for a Box."""
     rewards: Tensor
     """[B]: the discounted sum over the steps."""
     discounts: Tensor
     """[B]: gamma to the power of the steps, and 0 after termination."""
     next_observations: Observations
-    """After the last of the steps. Where an episode was truncated, its true final one."""
+    """The observations after the last step. A truncated episode gives its true final one."""
     terminated: Tensor
     """[B]"""
     weights: Tensor
@@ -57,6 +57,8 @@ class Transitions:
     """[B, actions], true where allowed. None if the environment gives no masks."""
     extras: dict[str, Tensor]
     """[B, *shape] each: what the policy recorded beside the action."""
+    modules: Any = None
+    """The module that the agent's `make_extras` gave, for its loss to call."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,7 +74,7 @@ class Batch:
     frames: Observations
     """[B, H + L, *shape]. The start is at index H - 1."""
     actions: Tensor
-    """[B, L], or for a Box [B, L, D]. `actions[:, 0]` was taken at the start."""
+    """[B, L], or [B, L, D] for a Box. `actions[:, 0]` was taken at the start."""
     rewards: Tensor
     """[B, L], unclipped."""
     action_masks: Tensor | None
@@ -88,11 +90,11 @@ class Batch:
     burn_in: int = 0
     """How many of the H observations come before the start's own frame stack."""
     earlier: dict[str, Tensor] = field(default_factory=dict)
-    """For a recurrent agent, [B, H, *shape] each: the "action" that led to each of the H
-    observations, and the extra columns beside it."""
+    """The "action" that led to each of the H observations, and its extra columns, as
+    [B, H, *shape] each. Only a recurrent agent gets these."""
 
     def transitions(self, gamma: float | Tensor, clip_rewards: bool = False) -> Transitions:
-        """Each window as one transition, from its start to its last step."""
+        """Turns each window into one transition, from its start to its last step."""
         count, lookahead = self.rewards.shape
         device, history, burn_in = self.rewards.device, self.history, self.burn_in
         rewards = self.rewards.clamp(-1, 1) if clip_rewards else self.rewards

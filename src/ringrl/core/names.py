@@ -83,10 +83,10 @@ SETTINGS = (
     *("demonstration_share", "double", "dueling", "entropy_per_action", "epsilon"),
     *("epsilon_final", "epsilon_steps", "gamma", "her", "her_goals", "hidden"),
     *("importance_exponent", "kappa", "layer_norm", "lr", "max_grad_norm", "n_step", "noisy"),
-    *("normalize_observations", "normalize_rewards", "prioritized", "priority_exponent"),
-    *("quantiles", "random_steps", "recurrent", "recurrent_size", "sequence_length"),
-    *("simulations", "target_every", "tau", "temperature", "unroll", "v_max", "v_min"),
-    "weight_decay",
+    *("normalize_observations", "normalize_rewards", "preset", "prioritized"),
+    *("priority_exponent", "quantiles", "random_steps", "recurrent", "recurrent_size"),
+    *("sequence_length", "simulations", "target_every", "tau", "temperature", "unroll", "v_max"),
+    *("v_min", "weight_decay"),
 )
 """The built-in agents' common settings, listed here because flags are parsed before any agent is
 imported.

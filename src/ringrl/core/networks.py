@@ -15,7 +15,7 @@ def as_array(values: torch.Tensor | Array) -> Array:
 
 
 def tensors_of(network: torch.nn.Module) -> dict[str, torch.Tensor]:
-    """Its state, in dtypes that numpy has."""
+    """The network's state, converted to dtypes that numpy has."""
     tensors = {}
     for name, value in network.state_dict().items():
         if isinstance(value, torch.Tensor):
@@ -35,7 +35,8 @@ def weights_of(network: torch.nn.Module) -> dict[str, Array]:
 
 
 def trained_names(module: torch.nn.Module) -> set[str]:
-    """Infinity in these is divergence. Elsewhere it may be a mask, or a running minimum."""
+    """The names of the trained parameters. Infinity in one of them means divergence, while in a
+    buffer it may be a mask or a running minimum."""
     parameters = module.named_parameters(remove_duplicate=False)
     return {name for name, parameter in parameters if parameter.requires_grad}
 
@@ -48,8 +49,8 @@ def is_finite(tensor: torch.Tensor) -> bool:
 
 
 class WeightsLoader:
-    """`load_weights`, again and again. Where loading is only copying, it copies
-    without torch's checks, which cost a small network several steps."""
+    """Loads weights into one network repeatedly. If loading only copies tensors, it skips torch's
+    checks, which take as long as several steps of a small network."""
 
     def __init__(self, network: torch.nn.Module) -> None:
         self._network = network
@@ -79,7 +80,7 @@ def loads_by_copying(network: torch.nn.Module) -> bool:
 def _only_copies(module: torch.nn.Module) -> bool:
     methods = ("load_state_dict", "_load_from_state_dict", "state_dict", "set_extra_state")
     hooks = (module._load_state_dict_pre_hooks, module._load_state_dict_post_hooks)
-    # The norms of torch.nn have their own way, but only for states from old versions of torch.
+    # torch's norm layers override loading, but only to read states from old versions of torch.
     homes = (getattr(type(module), method).__module__ for method in methods)
     return not any(hooks) and all(home.startswith("torch.nn.modules.") for home in homes)
 

@@ -16,7 +16,7 @@ class RunDefaults:
     eval_every: int = 2_500
     """Used only when the run stops at the environment's own solved return."""
     heavy_update: bool = False
-    """Whether an update is arithmetic rather than overhead, and so gains from threads and bf16."""
+    """Whether an update is large enough to gain from threads and bf16."""
     few_envs: bool = False
-    """Whether to run no more environments than keep the learner busy. Episodes that run side by
-    side each span more updates, so the agent gets fewer fresh starts as it improves."""
+    """Whether to run only as many environments as the learner needs to stay busy. With more,
+    each episode spans more updates, so an improved policy sees fewer episode starts."""

@@ -11,19 +11,19 @@ from ringrl.core.quantities import parse_count, parse_number
 
 _SCHEDULED_SETTINGS = ("lr", "gamma", "importance_exponent", "beta", "epsilon")
 _COOLDOWN = ",cooldown"
-_COOLING_SHARE = 0.5
-"""A cooldown takes this last part of the run."""
+_COOLING_FRACTION = 0.5
+"""A cooldown lasts for this final fraction of the run."""
 _COLDEST = 0.005
-"""The factor at which it ends."""
+"""The factor at which a cooldown ends."""
 
 
 class Schedule(NamedTuple):
-    """A straight line from `start` to `end`, where it stays. A constant has both the same."""
+    """A value that moves linearly from `start` to `end`, and then stays there."""
 
     start: float
     end: float
     steps: int | None = None
-    """None is the run's steps, until `over_steps` has filled them in."""
+    """The line's length. None stands for the run's steps, which `over_steps` fills in."""
     cold_at: int | None = None
     """The step at which a cooldown ends. A run with no limit on its steps has none."""
 
@@ -53,20 +53,22 @@ class Schedule(NamedTuple):
 
     def at(self, env_steps: int) -> float:
         done = 0 if self.steps is None else min(env_steps / self.steps, 1)
-        return ((1 - done) * self.start + done * self.end) * self.warmth(env_steps)
+        return ((1 - done) * self.start + done * self.end) * self.cooldown_factor(env_steps)
 
-    def warmth(self, env_steps: int) -> float:
-        """The factor by which a cooldown lowers the value. It falls as a square, which leaves
-        many updates at small values in which the noise of the earlier ones can average out."""
+    def cooldown_factor(self, env_steps: int) -> float:
+        """The factor by which a cooldown lowers the value. It falls quadratically, which leaves
+        many small updates in which the noise of earlier ones can average out."""
         if self.cold_at is None:
             return 1.0
-        left = (1 - env_steps / self.cold_at) / _COOLING_SHARE
+        left = (1 - env_steps / self.cold_at) / _COOLING_FRACTION
         return max(min(max(left, 0), 1) ** 2, _COLDEST)
 
 
 def over_steps(settings: Mapping[str, Any], run_steps: int | None) -> dict[str, Any]:
-    """Writes the run's steps into each schedule that names none. Stored so, a schedule keeps its
-    course when the run is resumed with more steps. Only its cooldown moves to the new end."""
+    """Writes the run's steps into each schedule that has no length of its own.
+
+    A stored schedule then keeps its slope when the run is resumed with more steps. Only its
+    cooldown moves to the new end."""
     settings = dict(settings)
     for name in _SCHEDULED_SETTINGS:
         course, cooldown, _ = str(settings.get(name)).replace(" ", "").partition(_COOLDOWN)

@@ -1,13 +1,15 @@
 """`--set KEY=VALUE`, applied to the frozen dataclass of an algorithm or of Atari.
 
-A field's annotation says how its text is read. Besides the types in `_PARSERS`, it may be a
-Literal, a union, or a class with a `parse` classmethod that reads back what `str` makes of it.
+A field's annotation decides how its text is parsed. Besides the types in `_PARSERS`, it may be a
+Literal, a union, or a class with a `parse` classmethod that reverses `str`.
 """
 
 import dataclasses
+import operator
 import sys
 from collections import ChainMap
 from collections.abc import Callable, Mapping
+from enum import Enum
 from functools import partial
 from types import SimpleNamespace, UnionType
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
@@ -19,6 +21,55 @@ from ringrl.core.quantities import parse_count, parse_number, parse_switch
 Settings = TypeVar("Settings")
 
 ATARI_PREFIX = "atari."
+_LIMITS = {
+    "above": operator.gt,
+    "at least": operator.ge,
+    "below": operator.lt,
+    "at most": operator.le,
+}
+
+
+class _Unset(Enum):
+    FROM_PRESET = "FROM_PRESET"
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __bool__(self) -> bool:
+        raise TypeError("This setting has no value yet. Read it from agent.with_preset(env).")
+
+
+FROM_PRESET: Any = _Unset.FROM_PRESET
+"""The value of an agent's setting that the user left out, until the environment is known.
+
+It is a value of its own so that `dataclasses.replace` can pass it on like any other."""
+
+
+def setting(
+    default: Any = FROM_PRESET,
+    *,
+    above: float | None = None,
+    at_least: float | None = None,
+    below: float | None = None,
+    at_most: float | None = None,
+) -> Any:
+    """Declares a field of an agent, with its limits. Without a default, the preset gives one."""
+    limits = zip(_LIMITS, (above, at_least, below, at_most), strict=True)
+    given = {words: limit for words, limit in limits if limit is not None}
+    return dataclasses.field(default=default, metadata={"limits": given})
+
+
+def require_limits(settings: object) -> None:
+    """Refuses a value outside the limits that `setting` declared, in this class or in a base."""
+    for kind in type(settings).__mro__:
+        for name, field in vars(kind).get("__dataclass_fields__", {}).items():
+            if limits := field.metadata.get("limits"):
+                allowed = " and ".join(f"{words} {limit:,}" for words, limit in limits.items())
+                require(settings, allowed, partial(_is_within, limits), name)
+
+
+def _is_within(limits: Mapping[str, float], value: Any) -> bool:
+    return value is FROM_PRESET or all(_LIMITS[words](value, at) for words, at in limits.items())
 
 
 def _parse_counts(value: object) -> tuple[int, ...]:
@@ -49,7 +100,8 @@ _PARSERS: dict[object, Callable[[object], object]] = {
 def _parse_setting(key: str, kind: Any, value: object) -> object:
     if get_origin(kind) in (Union, UnionType):
         allowed = []
-        for member in sorted(get_args(kind), key=lambda member: member is str):  # takes anything
+        # `str` goes last, because it accepts any value.
+        for member in sorted(get_args(kind), key=lambda member: member is str):
             try:
                 return _parse_setting(key, member, value)
             except ValueError as error:
@@ -66,7 +118,9 @@ def _parse_setting(key: str, kind: Any, value: object) -> object:
 
 
 def _type_of(settings: Any, name: str) -> Any:
-    """Its default's, if the annotation names something that is only imported for type checking."""
+    """The field's annotation, or its value's type if the annotation cannot be evaluated.
+
+    That happens when the annotation names something that is imported only for type checking."""
     field = settings.__dataclass_fields__[name]
     modules = (sys.modules.get(kind.__module__) for kind in type(settings).__mro__)
     names = ChainMap(*(vars(module) for module in modules if module))
@@ -78,7 +132,7 @@ def _type_of(settings: Any, name: str) -> Any:
 
 
 def split_settings(given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The algorithm's settings, and Atari's."""
+    """Splits `--set` into the algorithm's settings and Atari's."""
     atari = {key: value for key, value in given.items() if key.startswith(ATARI_PREFIX)}
     return {key: value for key, value in given.items() if key not in atari}, atari
 
@@ -94,9 +148,9 @@ def apply_settings(defaults: Settings, given: Mapping[str, Any], prefix: str = "
     for key, value in given.items():
         if key not in known:
             raise unknown_option("setting", key, flag_keys(), known)
-        if value == known[key]:
-            continue
         name = key.removeprefix(prefix)
+        if value == known[key] and getattr(defaults, name) is not FROM_PRESET:
+            continue
         try:
             changes[name] = _parse_setting(key, _type_of(defaults, name), value)
         except ValueError as allowed:

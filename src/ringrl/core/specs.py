@@ -77,7 +77,7 @@ class EnvSpec:
             )
 
     def require_discrete(self) -> None:
-        if self.action_coding.numbers:
+        if self.action_coding.dimensions:
             what = "have a Box, in" if self.action.parts else "are a Box of"
             raise RefusedError(
                 f"This algorithm needs discrete actions, but they {what} {self.action}. Pass "
@@ -96,7 +96,7 @@ class EnvSpec:
                 f"This algorithm needs a Box of actions, but they are {self.action}. Pass "
                 "--algo dqn, qrdqn, rainbow or sac."
             )
-        return self.action_coding.numbers
+        return self.action_coding.dimensions
 
     @property
     def policy_action(self) -> Space:
@@ -254,4 +254,4 @@ class BlockRows(NamedTuple):
 
 
 def chosen_algo(name: str, env: EnvSpec) -> str:
-    return name if name != BY_SPACE else "sac" if env.action_coding.numbers else "dqn"
+    return name if name != BY_SPACE else "sac" if env.action_coding.dimensions else "dqn"

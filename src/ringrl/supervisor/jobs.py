@@ -95,6 +95,12 @@ class DataSetSize:
     transitions: int
 
 
+@dataclass(frozen=True)
+class UsedPreset:
+    name: str
+    settings: dict[str, Any]
+
+
 @dataclass(frozen=True, kw_only=True)
 class ActorFacts:
     env: EnvSpec
@@ -102,6 +108,8 @@ class ActorFacts:
     replay: ReplaySpec
     defaults: RunDefaults
     settings: dict[str, Any]
+    preset: UsedPreset | None
+    """An agent's defaults for this kind of task. Other algorithms have none."""
     weights: dict[str, ArraySpec]
     network: str
     """A description of the network for the user."""

@@ -35,7 +35,7 @@ from ringrl.envs.batched import Environments
 from ringrl.envs.sources import EnvSource
 from ringrl.learner.learner import Learner
 from ringrl.learner.threads import ThreadTuner
-from ringrl.learner.training import Training, make_trainer
+from ringrl.learner.training import Training, make_hindsight, make_trainer
 from ringrl.protocol.curve import Caller
 from ringrl.protocol.keys import GATEWAY_KEY, Key
 from ringrl.protocol.link import ClosedError
@@ -78,8 +78,9 @@ def perform(job: Job) -> ActorFacts | LearnerFacts | None:
 
 def make_training(learner: Learner, run: RunSpec, closing: contextlib.ExitStack) -> Training:
     algorithm = find_algorithm(run.config.algo, run.config.set, run.env)
-    trainer = make_trainer(algorithm, run.env, run.config, closing)
-    return Training(learner, trainer, algorithm.publish_every, make_tuner(run.config))
+    trainer = make_trainer(algorithm, run.env, run.config)
+    tuner, hindsight = make_tuner(run.config), make_hindsight(algorithm, run.config, closing)
+    return Training(learner, trainer, algorithm.publish_every, tuner, hindsight)
 
 
 def make_tuner(config: RunConfig) -> ThreadTuner | None:

@@ -3,10 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from ringrl.agents.parts.dense import dense_layers
-from ringrl.agents.parts.shifts import shifted_images
-from ringrl.core.batch import Observations, map_leaves
 from ringrl.core.spaces import PartPath, Space
+from ringrl.parts import Observations, dense_layers, map_leaves, shifted_images
 
 _INTENSITY = 0.05
 
@@ -26,7 +24,7 @@ class Consistency(nn.Module):
         )
 
     def forward(self, imagined: Tensor, seen: Tensor) -> Tensor:
-        """One less the cosine similarity, with no gradient through `seen`. -> [B]"""
+        """One minus the cosine similarity, with no gradient through `seen`. -> [B]"""
         with torch.no_grad():
             target = self.projection(seen)
         return 1 - torch.cosine_similarity(self.prediction(self.projection(imagined)), target)

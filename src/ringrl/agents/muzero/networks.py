@@ -9,16 +9,20 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
+from ringrl import EnvSpec
 from ringrl.agents.muzero.scalars import expected
-from ringrl.agents.muzero.search import Guess
+from ringrl.agents.muzero.search import Inferred
 from ringrl.agents.muzero.settings import MuZeroSettings
-from ringrl.agents.parts.cnn import input_scale
-from ringrl.agents.parts.dense import dense_layers
-from ringrl.agents.parts.encoders import describe, make_encoder
-from ringrl.agents.parts.mean_head import MeanHead
-from ringrl.core.batch import Observations
 from ringrl.core.spaces import ImageLayout
-from ringrl.core.specs import EnvSpec
+from ringrl.parts import (
+    MeanHead,
+    Normalizer,
+    Observations,
+    dense_layers,
+    describe,
+    input_scale,
+    make_encoder,
+)
 
 _LARGEST_MAP = 6
 _READ_CHANNELS = 16
@@ -47,7 +51,7 @@ class Residual(nn.Module):
 
 
 class ResidualEncoder(nn.Module):
-    """Halves the image until it is at most 6 pixels a side: four times for 96."""
+    """Halves the image until each side has at most 6 pixels."""
 
     def __init__(self, env: EnvSpec, layout: ImageLayout, channels: int, blocks: int) -> None:
         super().__init__()
@@ -76,7 +80,7 @@ class Model(nn.Module):
 
     def __init__(self, muzero: MuZeroSettings, env: EnvSpec) -> None:
         super().__init__()
-        self.normalizer = muzero.make_normalizer(env)
+        self.normalizer = Normalizer(muzero, env)
         env = self.normalizer.env
         layout = env.observation.image_layout if muzero.latent_map and not muzero.encoder else None
         self._is_map = is_map = layout is not None
@@ -122,24 +126,24 @@ class Model(nn.Module):
         return self.head(self.reading(latents)).split(self._sizes, 1)  # type: ignore[no-any-return]
 
     def scalars(self, predicted: Sequence[Tensor]) -> Tensor:
-        """The values and the rewards in what `predict` gave. -> [2, ...]"""
+        """Reads the values and the rewards from the result of `predict`. -> [2, ...]"""
         if self.mean_head is None:
             return expected(torch.stack([*predicted[1:]]), self.support)
         outputs = torch.stack([each[..., 0] for each in predicted[3:]])
-        return self.mean_head.values(outputs, self.normalizer.resolution())
+        return self.mean_head(outputs, self.normalizer.resolution())  # type: ignore[no-any-return]
 
     def action_values(self, latents: Tensor, actions: Tensor, gamma: float | Tensor) -> Tensor:
         """The reward of one imagined step, plus the value after it. [N, ...], [N, K] -> [N, K]"""
         step = self.imagine(latents.repeat_interleave(actions.shape[1], 0), actions.flatten())
         return (step.rewards + gamma * step.values).view(actions.shape)
 
-    def look(self, observations: Observations) -> Guess:
-        return self._guess(self.represent(observations))
+    def look(self, observations: Observations) -> Inferred:
+        return self._infer(self.represent(observations))
 
-    def imagine(self, latents: Tensor, actions: Tensor) -> Guess:
-        return self._guess(self.advance(latents, actions))
+    def imagine(self, latents: Tensor, actions: Tensor) -> Inferred:
+        return self._infer(self.advance(latents, actions))
 
-    def _guess(self, latents: Tensor) -> Guess:
+    def _infer(self, latents: Tensor) -> Inferred:
         predicted = self.predict(latents)
         values, rewards = self.scalars(predicted)
-        return Guess(latents, rewards, predicted[0].softmax(1), values)
+        return Inferred(latents, rewards, predicted[0].softmax(1), values)

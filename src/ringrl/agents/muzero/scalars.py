@@ -1,4 +1,4 @@
-"""Values and rewards as probabilities over whole numbers, after an invertible squashing.
+"""Values and rewards as probabilities over integers, after an invertible squashing.
 
 Schrittwieser et al. 2020, appendix F, with the squashing of Pohlen et al. 2018.
 """
@@ -6,16 +6,16 @@ Schrittwieser et al. 2020, appendix F, with the squashing of Pohlen et al. 2018.
 import torch
 from torch import Tensor
 
-from ringrl.agents.losses import squash, unsquash
+from ringrl.parts import squash, unsquash
 
 
 def expected(logits: Tensor, support: Tensor) -> Tensor:
-    """[..., 2 S + 1] -> [...]"""
+    """The unsquashed mean of each distribution. [..., 2 S + 1] -> [...]"""
     return unsquash(logits.softmax(-1) @ support)
 
 
 def cross_entropy(logits: Tensor, values: Tensor) -> Tensor:
-    """Each value is shared between the two nearest whole numbers. [..., 2 S + 1] -> [...]."""
+    """The loss against two-hot targets on the nearest integers. [..., 2 S + 1] -> [...]."""
     reach = logits.shape[-1] // 2
     place = squash(values.detach()).clamp(-reach, reach)[..., None] + reach
     below = place.floor().clamp_max(2 * reach - 1)

@@ -1,4 +1,4 @@
-"""Tree search through a learnt model, for a whole batch with one call of the model a simulation."""
+"""Tree search through a learnt model. Each simulation calls the model once for the whole batch."""
 
 import functools
 import math
@@ -11,24 +11,24 @@ from torch import Tensor
 
 from ringrl.agents.muzero import tree
 from ringrl.agents.muzero.tree import PRIOR, REWARD, VALUE, VALUE_SUM, VISITS
-from ringrl.core.batch import Observations
 from ringrl.core.errors import diverged
 from ringrl.core.spaces import Array
+from ringrl.parts import Observations, RepeatedNoise
 
 
-class Guess(NamedTuple):
-    """What a model says of B states."""
+class Inferred(NamedTuple):
+    """A model's predictions for B states."""
 
     latents: Tensor
     rewards: Tensor
-    """Of the steps that led to them."""
+    """The rewards of the steps that led to these states."""
     priors: Tensor
     values: Tensor
 
 
 class Searchable(Protocol):
-    def look(self, observations: Observations) -> Guess: ...
-    def imagine(self, latents: Tensor, actions: Tensor) -> Guess: ...
+    def look(self, observations: Observations) -> Inferred: ...
+    def imagine(self, latents: Tensor, actions: Tensor) -> Inferred: ...
 
 
 class Found(NamedTuple):
@@ -53,7 +53,8 @@ class SearchSettings:
 
 @functools.cache
 def halving_schedule(considered: int, simulations: int) -> tuple[int, ...]:
-    """Sequential halving, as the visits that each simulation's root action must have had."""
+    """Sequential halving. For each simulation, it gives the visit count that the root action must
+    already have."""
     phases = max(math.ceil(math.log2(considered)), 1)
     schedule: list[int] = []
     visits = 0
@@ -82,15 +83,15 @@ class Trees:
         self._schedules = np.array(schedules, np.int64).reshape(-1, settings.simulations)
         self._chosen = np.zeros((2, count), np.int64)
         self.parents, self.actions = map(torch.from_numpy, self._chosen)
-        """Where the next nodes go."""
+        """The parent and the action of each tree's next node."""
 
     def descend(self, new: int) -> None:
         (parents, actions), arrays = self._chosen, (self.edges, self._nodes, self._bounds)
         gamma, entropy = self._settings.gamma, self._settings.entropy
         tree.descend(*arrays, new, gamma, entropy, self._noise, self._schedules, parents, actions)
 
-    def back_up(self, new: int, guess: Guess) -> None:
-        rewards, priors, values = (part.numpy(force=True) for part in guess[1:])
+    def back_up(self, new: int, inferred: Inferred) -> None:
+        rewards, priors, values = (part.numpy(force=True) for part in inferred[1:])
         arrays, gamma = (self.edges, self._nodes, self._bounds), self._settings.gamma
         tree.back_up(*arrays, new, gamma, rewards, priors, values)
 
@@ -109,7 +110,7 @@ class Trees:
                 is_left = visits == visits.max(1, keepdims=True)
                 scores = np.where(is_left, self._noise + np.log(policies.clip(1e-300)), -np.inf)
             elif not (explores and settings.temperature):
-                scores = visits + roots[:, PRIOR] / 2  # which only breaks ties
+                scores = visits + roots[:, PRIOR] / 2  # The prior only breaks ties.
             else:
                 scores = np.log(visits) / settings.temperature + self._noise
         return Found(scores.argmax(1), policies.astype(np.float32), values.astype(np.float32))
@@ -118,7 +119,7 @@ class Trees:
 class Search:
     def __init__(self, settings: SearchSettings, trees: type[Trees] = Trees) -> None:
         self.settings, self._trees = settings, trees
-        self._last_noise = np.zeros(0)
+        self._repeated = RepeatedNoise()
 
     @torch.no_grad()
     def run(
@@ -128,19 +129,19 @@ class Search:
         masks: Tensor | None,
         rng: np.random.Generator | None,
     ) -> Found:
-        """With no `rng`, it does not explore."""
-        guess = model.look(observations)
-        priors, noise = self._at_the_root(guess.priors, masks, rng)
-        trees = self._trees(self.settings, priors, guess.values.numpy(force=True), noise)
-        count, device = len(priors), guess.latents.device
-        latents = guess.latents.new_empty(
-            (self.settings.simulations + 1) * count, *guess.latents.shape[1:]
+        """Searches from each observation. Without an `rng`, it does not explore."""
+        inferred = model.look(observations)
+        priors, noise = self._at_the_root(inferred.priors, masks, rng)
+        trees = self._trees(self.settings, priors, inferred.values.numpy(force=True), noise)
+        count, device = len(priors), inferred.latents.device
+        latents = inferred.latents.new_empty(
+            (self.settings.simulations + 1) * count, *inferred.latents.shape[1:]
         )
         for new, place in enumerate(latents.split(count)[:-1], start=1):  # type: ignore[no-untyped-call]
-            place.copy_(guess.latents)
+            place.copy_(inferred.latents)
             trees.descend(new)
             parents = latents.index_select(0, trees.parents.to(device))
-            trees.back_up(new, guess := model.imagine(parents, trees.actions.to(device)))
+            trees.back_up(new, inferred := model.imagine(parents, trees.actions.to(device)))
         return trees.conclude(explores=rng is not None)
 
     def _at_the_root(
@@ -160,13 +161,6 @@ class Search:
         if not settings.is_gumbel:
             dirichlet = normalised(rng.gamma(settings.dirichlet_alpha, size=probabilities.shape))
             probabilities += settings.dirichlet_share * (dirichlet - probabilities)
-        return probabilities, self._noise(probabilities.shape, rng)
-
-    def _noise(self, shape: tuple[int, ...], rng: np.random.Generator) -> Array:
-        """Where no action looks better than another, as when all seem to lose, noise that is kept
-        holds one of them for many steps. That reaches states which dithering never would."""
-        noise, repeat = rng.gumbel(size=shape), self.settings.noise_repeat
-        if repeat and self._last_noise.shape == shape:
-            noise = np.where(rng.random((len(noise), 1)) < repeat, self._last_noise, noise)
-        self._last_noise = noise
-        return noise
+        # If no action looks better than another, repeated noise holds one for many steps.
+        gumbel = rng.gumbel(size=probabilities.shape)
+        return probabilities, self._repeated(gumbel, settings.noise_repeat, rng.random)

@@ -1,18 +1,18 @@
-"""From windows to the targets of an unroll of U steps, with n-step values.
+"""The targets for an unroll of U steps, with n-step values.
 
 A window looks U + n steps ahead, or fewer where its episode ended or was cut. Past termination the
-model is taught an absorbing state, with no reward and no value, whatever is done there. Past a
-truncation or a cut nothing is known, and so nothing is taught.
+model learns an absorbing state, with no reward and no value for any action. Past a truncation or a
+cut nothing is known, so there is no loss.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ringrl.agents.parts.returns import steps_until_cut
-from ringrl.core.batch import Batch
+from ringrl import Batch
+from ringrl.parts import steps_until_cut
 
 
 class Unroll(NamedTuple):
@@ -23,18 +23,22 @@ class Unroll(NamedTuple):
     rewards: Tensor
     """[B, U]"""
     happened: Tensor
-    """[B, U + 1]: step k did, so it has an action, a search policy and a next observation."""
+    """[B, U + 1]: whether step k took place, and so has an action and a search policy."""
     is_known: Tensor
-    """[B, U + 1]: the value of state k, and the reward of step k."""
+    """[B, U + 1]: whether the value of state k and the reward of step k are known."""
+    modules: Any = None
+    """The module that the agent's `make_extras` gave, for its loss to call."""
 
 
 class Predictions(NamedTuple):
-    """What the model says of the same states, as logits [B, U + 1, ...]."""
+    """The model's predictions for the states of an `Unroll`, as logits [B, U + 1, ...]."""
 
     policies: Tensor
     values: Tensor
     rewards: Tensor
-    """Of the step that led to each state."""
+    """The logits for the reward of the step that led to each state."""
+    latents: Tensor
+    """The latent states themselves."""
 
 
 def unroll_targets(
@@ -46,8 +50,8 @@ def unroll_targets(
     is_off_policy: Tensor | None = None,
 ) -> Unroll:
     """`values_at` takes offsets [B, U + 1] from the start, and values the states there. A return
-    is cut before a step for which `is_off_policy` [B, L] is true. These are the values of states,
-    so that goes for a return's first step too."""
+    is cut before a step for which `is_off_policy` [B, L] is true. The targets are state values, so
+    a return can be cut before its first step too."""
     lookahead, device = batch.rewards.shape[1], batch.rewards.device
     rewards = batch.rewards.clamp(-1, 1) if clip_rewards else batch.rewards
     n_step, states = lookahead - unroll, torch.arange(unroll + 1, device=device)

@@ -7,49 +7,47 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ringrl.agents.losses import only_allowed
+from ringrl import AgentTrainer, Batch, EnvSpec, Loss, Update
 from ringrl.agents.muzero.consistency import Consistency, augment
 from ringrl.agents.muzero.networks import Model
 from ringrl.agents.muzero.search import Search
 from ringrl.agents.muzero.settings import MuZeroSettings
 from ringrl.agents.muzero.targets import Predictions, Unroll, unroll_targets
-from ringrl.agents.parts.encoders import precision
-from ringrl.agents.parts.mean_head import MeanHead
-from ringrl.agents.parts.returns import masks_at, observations_at
-from ringrl.agents.trainer import AgentTrainer
-from ringrl.core.algorithm import Loss, Update
-from ringrl.core.batch import Batch, Observations
-from ringrl.core.specs import EnvSpec
+from ringrl.parts import MeanHead, Observations, masks_at, observations_at, only_allowed, precision
 
 POLICY, ROOT_VALUE = "search_policy", "root_value"
 _MOST_IMAGINED_ACTIONS, _LIKELIEST_ACTIONS = 32, 8
 """Imagining more actions would take most of an update, so then only the likeliest are tried."""
 
 
-class MuZeroTrainer(AgentTrainer[MuZeroSettings]):
-    _inference_methods = ("look", "imagine")
+class MuZeroTrainer(AgentTrainer[MuZeroSettings, Model]):
+    captured_inference = ("look", "imagine")
 
     def __init__(
         self, muzero: MuZeroSettings, env: EnvSpec, device: torch.device, dtype: torch.dtype
     ) -> None:
-        super().__init__(muzero, device)
-        self._env, self._device, self._dtype = env, device, dtype
-        self.acting_network = model = Model(muzero, env).to(device)
+        super().__init__(muzero, env, device, dtype)
+        muzero, model = self.agent, self.acting_network
+        self._env, self._dtype = env, dtype
         self.target_network = self.add_target(model)
         self.look, self.imagine = self.target_network.look, self.target_network.imagine
         trained = [*model.parameters()]
         if muzero.consistency_weight:
             self.consistency = Consistency(model.latent_size, muzero.projection).to(device)
             trained += self.consistency.parameters()
-        self.optimizer = self.add_optimizer(trained)
+        self.optimizer = self.add_optimizer(*trained)
 
-    def prepare(self, batch: Batch) -> None:
-        """Reanalysis: new search policies for the first windows. The ring keeps the old ones."""
+    def train_step(self, batch: Batch) -> Update:
+        self._reanalyse(batch)
+        return self.learn(batch)
+
+    def _reanalyse(self, batch: Batch) -> None:
+        """Gives the batch's first windows new search policies. The ring keeps the old ones."""
         count = round(self.agent.reanalyse * len(batch.steps))
         if not count:
             return
         states = self.agent.unroll + 1
-        offsets = torch.arange(states, device=self._device).expand(count, -1)
+        offsets = torch.arange(states, device=self.device).expand(count, -1)
         stacks, masks = observations_at(batch, offsets), masks_at(batch, offsets)
         search = Search(self.agent.search_settings(self.env_steps))
         found = search.run(self, stacks, masks, np.random.default_rng(self.updates))
@@ -67,8 +65,12 @@ class MuZeroTrainer(AgentTrainer[MuZeroSettings]):
         latents = self._imagine(batch, targets)
         flat = model.predict(latents.flatten(0, 1))
         outputs = [each.reshape(*latents.shape[:2], -1) for each in flat]
-        predicted, scalars = Predictions(*outputs[:3]), model.scalars(outputs)
+        predicted, scalars = (
+            Predictions(outputs[0], outputs[1], outputs[2], latents),
+            model.scalars(outputs),
+        )
 
+        targets = targets._replace(modules=self.extras)
         loss = muzero.loss(predicted, targets, batch.extras[POLICY][:, : muzero.unroll + 1])
         losses, errors, metrics = loss if isinstance(loss, Loss) else Loss(loss)
         metrics = {**metrics, "mean_target": targets.values[:, 0]}
@@ -88,7 +90,7 @@ class MuZeroTrainer(AgentTrainer[MuZeroSettings]):
     def _mean_loss(
         self, head: MeanHead, outputs: list[Tensor], scalars: Tensor, targets: Unroll
     ) -> Tensor:
-        """For the values of all states, and the rewards of all steps. -> [B]"""
+        """The mean head's loss over all states' values and all steps' rewards. -> [B]"""
         values, rewards = scalars
         errors = torch.cat([values - targets.values, rewards[:, 1:] - targets.rewards], 1)
         precisions = torch.cat([outputs[3][..., 1], outputs[4][:, 1:, 1]], 1)
@@ -99,24 +101,24 @@ class MuZeroTrainer(AgentTrainer[MuZeroSettings]):
         return self.agent.value_weight * (losses * is_known).sum(1) / self.agent.unroll
 
     def _imagine(self, batch: Batch, targets: Unroll) -> Tensor:
-        """[B, U + 1, ...]"""
+        """Unrolls the model along the stored actions. -> latent states [B, U + 1, ...]"""
         model, unroll = self.acting_network, self.agent.unroll
         taken = batch.actions[:, :unroll]
-        anything = torch.randint(self._env.action_count, taken.shape, device=self._device)
+        anything = torch.randint(self._env.action_count, taken.shape, device=self.device)
         actions = torch.where(targets.happened[:, :-1], taken, anything)
         start = observations_at(batch, torch.zeros_like(batch.steps)[:, None])
-        with precision(self._device, self._dtype):
+        with precision(self.device, self._dtype):
             latents = [model.represent(start, self._augment)]
             for step in range(unroll):
                 latest = latents[-1]
-                # The same state with half the gradient, so that it does not grow with the unroll.
+                # Halving the gradient keeps it from growing with the unroll's length.
                 halved = (latest + latest.detach()) / 2 if step else latest
                 latents.append(model.advance(halved, actions[:, step]))
         return torch.stack(latents, 1).float()
 
     def _inconsistency(self, batch: Batch, latents: Tensor) -> Tensor:
-        """[B, U]"""
-        offsets = torch.arange(1, latents.shape[1], device=self._device).expand(len(latents), -1)
+        """The consistency loss of each imagined state. -> [B, U]"""
+        offsets = torch.arange(1, latents.shape[1], device=self.device).expand(len(latents), -1)
         with torch.no_grad():
             seen = self._each(
                 batch, offsets, lambda x: self.acting_network.represent(x, self._augment)
@@ -125,14 +127,15 @@ class MuZeroTrainer(AgentTrainer[MuZeroSettings]):
         return losses.view(offsets.shape)
 
     def _bootstrap(self, batch: Batch) -> tuple[Callable[[Tensor], Tensor], Tensor | None]:
-        """What values the states at offsets from each start, and where returns are cut."""
+        """Returns a function that values the states at offsets [B, K] from each start, and a mask
+        of the steps before which returns are cut."""
         muzero = self.agent
         if not (muzero.fresh_values and muzero.greedy_values):
             return partial(self._values_at, batch), None
         count, lookahead = batch.rewards.shape
-        offsets = torch.arange(lookahead + 1, device=self._device).minimum(batch.steps[:, None])
+        offsets = torch.arange(lookahead + 1, device=self.device).minimum(batch.steps[:, None])
         latents = self._each(batch, offsets, self.target_network.represent)
-        values = self._best_step(latents.flatten(0, 1), masks_at(batch, offsets)).view(count, -1)
+        values = self._state_values(latents, masks_at(batch, offsets))
         if not muzero.cut_returns:
             return partial(values.gather, 1), None
         left, taken = latents[:, :-1].flatten(0, 1), batch.actions.reshape(-1, 1)
@@ -140,13 +143,9 @@ class MuZeroTrainer(AgentTrainer[MuZeroSettings]):
         return partial(values.gather, 1), values[:, :-1] - q > self.regret_tolerance()
 
     def _values_at(self, batch: Batch, ends: Tensor) -> Tensor:
-        target = self.target_network
-
         def fresh(offsets: Tensor) -> Tensor:
-            latents = self._each(batch, offsets, target.represent).flatten(0, 1)
-            if self.agent.greedy_values:
-                return self._best_step(latents, masks_at(batch, offsets)).view(offsets.shape)
-            return target.scalars(target.predict(latents))[0].view(offsets.shape)
+            latents = self._each(batch, offsets, self.target_network.represent)
+            return self._state_values(latents, masks_at(batch, offsets))
 
         if self.agent.fresh_values:
             return fresh(ends)
@@ -155,10 +154,17 @@ class MuZeroTrainer(AgentTrainer[MuZeroSettings]):
         stored = batch.extras[ROOT_VALUE].gather(1, torch.minimum(ends, last - 1))
         return torch.where(ends == last, fresh(last), stored)
 
+    def _state_values(self, latents: Tensor, masks: Tensor | None) -> Tensor:
+        """The target network's values of latent states. [B, K, ...] -> [B, K]"""
+        target, flat = self.target_network, latents.flatten(0, 1)
+        if self.agent.greedy_values:
+            return self._best_step(flat, masks).view(latents.shape[:2])
+        return target.scalars(target.predict(flat))[0].view(latents.shape[:2])
+
     def _best_step(self, latents: Tensor, masks: Tensor | None) -> Tensor:
-        """[N, ...] -> [N]: the most that an imagined reward and the value after it come to."""
+        """The best action's imagined reward plus the value after it. [N, ...] -> [N]"""
         target, count = self.target_network, self._env.action_count
-        actions = torch.arange(count, device=self._device).expand(len(latents), -1)
+        actions = torch.arange(count, device=self.device).expand(len(latents), -1)
         if count > _MOST_IMAGINED_ACTIONS:
             logits = only_allowed(target.predict(latents)[0], masks)
             actions = logits.topk(_LIKELIEST_ACTIONS).indices
@@ -168,9 +174,10 @@ class MuZeroTrainer(AgentTrainer[MuZeroSettings]):
     def _each(
         self, batch: Batch, offsets: Tensor, represent: Callable[[Observations], Tensor]
     ) -> Tensor:
-        """[B, K] -> [B, K, ...]. Images go one offset at a time, which bounds the memory."""
+        """Represents the observations at offsets [B, K]. Images go one offset at a time, which
+        bounds the memory. -> [B, K, ...]"""
         pieces = offsets.split(1, 1) if self._env.observation.has_image else [offsets]  # type: ignore[no-untyped-call]
-        with precision(self._device, self._dtype):
+        with precision(self.device, self._dtype):
             each = [represent(observations_at(batch, piece)) for piece in pieces]
         return torch.cat([x.reshape(len(offsets), -1, *x.shape[1:]) for x in each], 1).float()
 

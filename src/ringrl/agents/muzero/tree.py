@@ -21,7 +21,7 @@ PARENT, ACTION, VALUE = range(NODE_FIELDS)
 
 PUCT_INIT, PUCT_BASE = 1.25, 19652
 LEAST_SPREAD = 0.01
-"""Of the values in a tree. Smaller differences are not stretched to the whole of 0 to 1."""
+"""The least range by which a tree's values are normalised, so that noise is not magnified."""
 GUMBEL_VISITS, GUMBEL_SCALE = 50, 0.1
 
 _Edges, _Nodes, _Table = Float[:, :, :, ::1], Float[:, :, ::1], Float[:, ::1]
@@ -34,7 +34,7 @@ def _q(edges: Array, action: int, gamma: float) -> float:
 
 @inline
 def _visits(edges: Array) -> tuple[float, float]:
-    """Their sum, and the most of any action."""
+    """Returns the node's total visits, and the most that any action has."""
     total = most = 0.0
     for visits in edges[VISITS]:
         total, most = total + visits, max(most, visits)
@@ -43,7 +43,7 @@ def _visits(edges: Array) -> tuple[float, float]:
 
 @kernel(_Table, Float, Float, Floats64)
 def _by_puct(edges: Array, value: float, gamma: float, bounds: Array) -> int:
-    """An action that is untried counts with the node's own value."""
+    """Selects an action by PUCT. An untried action is given the node's own value."""
     count = _visits(edges)[0] + 1
     weight = math.sqrt(count) * (PUCT_INIT + math.log((count + PUCT_BASE + 1) / PUCT_BASE))
     spread = max(bounds[1] - bounds[0], LEAST_SPREAD)
@@ -90,7 +90,7 @@ def improved_policy(
 
 @inline
 def _by_gumbel(edges: Array, probabilities: Array, noise: Array, visits: int) -> int:
-    """At the root: the best of the actions that have had so many visits."""
+    """Selects the best root action among those whose visit count equals `visits`."""
     best, best_score = 0, -math.inf
     for action in range(len(probabilities)):
         score = noise[action] + math.log(max(probabilities[action], 1e-300))
@@ -101,7 +101,7 @@ def _by_gumbel(edges: Array, probabilities: Array, noise: Array, visits: int) ->
 
 @inline
 def _by_shortfall(edges: Array, probabilities: Array) -> int:
-    """Below the root: the action whose share of the visits is furthest under its probability."""
+    """Selects the action whose fraction of the visits is furthest below its probability."""
     total, best, best_score = _visits(edges)[0], 0, -math.inf
     for action in range(len(probabilities)):
         score = probabilities[action] - edges[VISITS, action] / (1 + total)
@@ -123,8 +123,8 @@ def descend(
     parents: Array,
     actions: Array,
 ) -> None:
-    """Finds where each tree's node `new` goes. `parents` index [nodes x B] latent states. With no
-    `schedules`, which say how often the root's next action has been visited, it is PUCT."""
+    """Finds where each tree's node `new` goes. `parents` index [nodes x B] latent states. Gumbel
+    search has `schedules` for sequential halving, and without them the search is PUCT."""
     probabilities = np.empty(edges.shape[3])
     for b in range(len(edges)):
         node = 0
@@ -157,7 +157,7 @@ def back_up(
     priors: Array,
     values: Array,
 ) -> None:
-    """Gives node `new` what the model says of it, and carries its value to the root."""
+    """Stores the model's predictions in node `new`, and backs its value up to the root."""
     for b in range(len(edges)):
         for action in range(edges.shape[3]):
             edges[b, new, PRIOR, action] = max(priors[b, action], 1e-30)

@@ -1,1 +1,1 @@
-"""The layers and encoders that the agents share."""
+"""The parts that agents are made of. `ringrl.parts` lists the public ones."""

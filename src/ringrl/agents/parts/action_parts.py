@@ -1,16 +1,18 @@
-"""A policy's actions as tensors: their numbers, their choices, and each choice's options."""
+"""A policy's actions as tensors: continuous dimensions, and discrete choices among options."""
 
 import torch
 from torch import Tensor, nn
 
+from ringrl.agents.losses import of_actions, only_allowed
 from ringrl.core.specs import EnvSpec
 
 _NEVER = -1e30
-"""Not minus infinity, which gives NaN when a probability of 0 multiplies it."""
+"""The score of a forbidden option. Minus infinity times a probability of 0 would give NaN."""
 
 
 class ActionParts(nn.Module):
-    """For D numbers and P choices, which have A options between them and M at most."""
+    """An action has D continuous dimensions and P choices. The choices have A options in all, and
+    the largest has M. A Discrete space is one choice."""
 
     places: Tensor
     exists: Tensor
@@ -33,10 +35,10 @@ class ActionParts(nn.Module):
             )
 
     def choices(self, actions: Tensor) -> Tensor:
-        """[B, P]"""
+        """The chosen option of each choice. -> [B, P]"""
         if self.coding.is_one_choice:
             return actions[:, None]
-        return actions[:, self.coding.numbers :].long()
+        return actions[:, self.coding.dimensions :].long()
 
     def join(self, numbers: Tensor | None, choices: Tensor) -> Tensor:
         if numbers is None:
@@ -48,19 +50,37 @@ class ActionParts(nn.Module):
         return (choices.index_select(1, self.choice_of) == self.option_of).float()
 
     def encode(self, actions: Tensor) -> Tensor:
-        """As a network's input. -> [B, D + A]"""
+        """Encodes actions as a network's input. -> [B, D + A]"""
         if not self.coding.choices:
             return actions
-        one_hot, numbers = self.one_hot(self.choices(actions)), self.coding.numbers
+        one_hot, numbers = self.one_hot(self.choices(actions)), self.coding.dimensions
         return torch.cat([actions[:, :numbers], one_hot], 1) if numbers else one_hot
 
     def allowed(self, masks: Tensor | None) -> Tensor:
-        """[B, A] -> [B, P, M], or with no masks [1, P, M]."""
+        """Which options are allowed. [B, A] -> [B, P, M], or [1, P, M] without masks."""
         return self.exists[None] if masks is None else self.exists & self._spread(masks)
 
     def by_choice(self, scores: Tensor, masks: Tensor | None) -> Tensor:
-        """[B, A] -> [B, P, M], with what is masked or does not exist far below the rest."""
+        """Groups scores by choice, with forbidden options far below. [B, A] -> [B, P, M]"""
         return torch.where(self.allowed(masks), self._spread(scores), _NEVER)
+
+    def best(self, scores: Tensor, masks: Tensor | None) -> Tensor:
+        """The action that takes each choice's best allowed option, given scores [B, A]."""
+        if self.coding.is_one_choice:
+            return only_allowed(scores, masks).argmax(1)
+        return self.by_choice(scores, masks).argmax(2)
+
+    def best_scores(self, scores: Tensor, masks: Tensor | None) -> Tensor:
+        """The best allowed score in each option's choice. [B, A] -> [B, A], or [B, 1]."""
+        if self.coding.is_one_choice:
+            return only_allowed(scores, masks).amax(1, keepdim=True)
+        return self.by_choice(scores, masks).amax(2).index_select(1, self.choice_of)
+
+    def taken(self, outputs: Tensor, actions: Tensor) -> Tensor:
+        """The mean output of the options that the actions took. [B, A, N] -> [B, N]"""
+        if self.coding.is_one_choice:
+            return of_actions(outputs, actions)
+        return (outputs * self.one_hot(actions)[..., None]).sum(1) / actions.shape[1]
 
     def _spread(self, values: Tensor) -> Tensor:
         return values.index_select(1, self.places.flatten()).view(-1, *self.places.shape)

@@ -1,8 +1,8 @@
-"""Offline learning: a model of the data's actions, which says where the data has none.
+"""A model of an offline data set's actions, which shows which actions the data lacks.
 
 Nothing corrects a value that is too high for an action that was never taken, so the policy must be
 kept from such actions. A penalty on every departure from the data, as CQL and TD3+BC have, also
-overrides data that does show a better action. These penalties are zero wherever the data reaches.
+overrides data that does show a better action. This model's penalty is zero within the data.
 """
 
 import math
@@ -12,12 +12,13 @@ from torch import Tensor, nn
 
 from ringrl.agents.parts.action_parts import ActionParts
 from ringrl.agents.parts.dense import dense_layers
-from ringrl.agents.parts.encoders import EncoderSettings, make_encoder
+from ringrl.agents.parts.encoders import make_encoder
 from ringrl.agents.parts.normalizer import Normalizer
+from ringrl.agents.parts.settings import AgentSettings
 from ringrl.core.batch import Observations
 
 _RAREST_OPTION = 0.002
-"""An option is unseen if its probability is below this share of the likeliest option's."""
+"""An option is unseen if its probability is below this fraction of the likeliest option's."""
 _WIDEST_DEVIATION = 2.0
 """A continuous action is unseen past this many standard deviations of the data's actions."""
 _LOG_STD_RANGE = (-4, 0)
@@ -26,23 +27,30 @@ _LOG_STD_RANGE = (-4, 0)
 class Behaviour(nn.Module):
     """A Gaussian for the continuous dimensions, and a categorical distribution for each choice."""
 
-    def __init__(self, normalizer: Normalizer, agent: EncoderSettings, width: int) -> None:
+    def __init__(self, normalizer: Normalizer, agent: AgentSettings) -> None:
         super().__init__()
         self.parts = ActionParts(normalizer.env)
-        coding = self.parts.coding
+        coding, width = self.parts.coding, agent.hidden[-1]
         self.encoder, features = make_encoder(normalizer, agent, [width])
         self.head = dense_layers(features, [width])
-        self.head.append(nn.Linear(width, 2 * coding.numbers + coding.options))
+        self.head.append(nn.Linear(width, 2 * coding.dimensions + coding.options))
 
     def forward(self, normalized: Observations) -> "SeenActions":
         return SeenActions(self.head(self.encoder(normalized)), self.parts)
 
 
+def make_behaviour(
+    agent: AgentSettings, normalizer: Normalizer, device: torch.device
+) -> Behaviour | None:
+    """Builds the model if the agent has an `unseen_penalty`."""
+    return Behaviour(normalizer, agent).to(device) if agent.unseen_penalty else None
+
+
 class SeenActions:
-    """What the model says of B states."""
+    """The data's action distribution in B states, according to the model."""
 
     def __init__(self, outputs: Tensor, parts: ActionParts) -> None:
-        self._parts, self._dimensions = parts, (count := parts.coding.numbers)
+        self._parts, self._dimensions = parts, (count := parts.coding.dimensions)
         self._mean, self._logits = outputs[:, :count], outputs[:, 2 * count :]
         low, high = _LOG_STD_RANGE
         self._log_std = low + (high - low) * outputs[:, count : 2 * count].sigmoid()

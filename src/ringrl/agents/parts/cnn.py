@@ -1,29 +1,18 @@
 """The default networks for images."""
 
 from collections.abc import Sequence
-from typing import Protocol
 
 import torch
 from torch import Tensor, nn
 
 from ringrl.agents.parts.dense import dense_layers
+from ringrl.agents.parts.settings import AgentSettings
 from ringrl.agents.parts.shifts import shifted_patches
 from ringrl.core.spaces import SMALLEST_IMAGE, ImageLayout, Space
 
 PATCH = 4
 _POOLED_GAIN = 8.0
-"""The pooled features are few beside the others, and would be slow to learn from without it."""
-
-
-class CnnSettings(Protocol):
-    @property
-    def channels(self) -> int: ...
-    @property
-    def subtract_background(self) -> bool: ...
-    @property
-    def global_pool(self) -> bool: ...
-    @property
-    def layer_norm(self) -> bool: ...
+"""Pooled features are few compared with the others, so without this gain they learn slowly."""
 
 
 def input_scale(observation: Space) -> float:
@@ -31,7 +20,7 @@ def input_scale(observation: Space) -> float:
 
 
 class Background(nn.Module):
-    """Subtracts each input's mean over training so far, which leaves what moves."""
+    """Subtracts each input's mean over training so far, which leaves only moving objects."""
 
     count: Tensor
     mean: Tensor
@@ -43,16 +32,16 @@ class Background(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         moving = inputs - self.mean
-        if self.training:  # one sample is enough, and spares a pass over the batch
+        if self.training:  # One sample is enough, and it saves a pass over the batch.
             self.mean.add_(moving[0].detach() / self.count.add_(1))
         return moving
 
 
 class PatchConv(nn.Conv2d):
-    """An 8x8 convolution with a stride of 4, and its ReLU, worked out as the equal 2x2 convolution
-    over patches of 4x4 pixels.
+    """An 8x8 convolution with a stride of 4, and its ReLU. It is computed as the equivalent 2x2
+    convolution over patches of 4x4 pixels.
 
-    A ball of a few pixels would drown in a bright background's gradient. So the background is
+    A bright background's gradient would swamp that of a small ball. So the background is
     subtracted, or else the filters are reparameterised to respond more to contrast than to overall
     brightness. The input's scale is folded into the filters, which saves a pass over the batch.
     """
@@ -61,7 +50,7 @@ class PatchConv(nn.Conv2d):
     BRIGHTNESS_GAIN = 0.25
 
     def __init__(
-        self, layout: ImageLayout, history: int, scale: float, cnn: CnnSettings, shift: int = 0
+        self, layout: ImageLayout, history: int, scale: float, cnn: AgentSettings, shift: int = 0
     ) -> None:
         values = history * layout.channels * PATCH**2
         super().__init__(values, cnn.channels, 2)
@@ -78,17 +67,18 @@ class PatchConv(nn.Conv2d):
 
     def forward(self, stacks: Tensor) -> Tensor:
         """[B, ..., *image] as stored -> [B, channels, height / 4 - 1, width / 4 - 1], channels
-        last. A patch's values are ordered by plane, then as they lie in that plane."""
+        last. A patch's values are ordered by plane, and then by their place in the plane."""
         channels, height, width, channels_last = self.layout
         per_pixel = channels if channels_last else 1
         count, rows, columns = stacks.shape[0], height // PATCH, width // PATCH
         planes = stacks.reshape(count, -1, height, width * per_pixel)
         whole = planes[:, :, : rows * PATCH, : columns * PATCH * per_pixel]
-        # Bands of four pixel rows first: two such transposes are three times as fast as one.
+        # Going through bands of four pixel rows is three times as fast as a single transpose.
         bands = whole.reshape(count, -1, rows, PATCH, columns, PATCH * per_pixel).transpose(1, 2)
         patches = bands.flatten(2, 3).transpose(2, 3).flatten(3).float()
         patches = self.background(patches) if self.background else patches
-        if self.shift and self.training:  # only now, since a background that moved would be none
+        # Shifting comes after the subtraction, which needs the background to stay in place.
+        if self.shift and self.training:
             pixels = patches.unflatten(3, (-1, PATCH, PATCH, per_pixel))
             patches = shifted_patches(pixels, self.shift).flatten(3)
         return torch.conv2d(patches.permute(0, 3, 1, 2), self.filters(), self.bias).relu()
@@ -101,7 +91,7 @@ class NatureCnn(nn.Module):
         self,
         observation: Space,
         history: int,
-        cnn: CnnSettings,
+        cnn: AgentSettings,
         hidden: Sequence[int],
         noisy: bool = False,
         shift: int = 0,
@@ -112,7 +102,7 @@ class NatureCnn(nn.Module):
             raise ValueError(f"{observation.shape} is not the shape of an image")
         self.first = PatchConv(layout, history, input_scale(observation), cnn, shift)
         self.later = nn.ModuleDict(
-            {  # stored weights go by these names
+            {  # Stored weights use these names.
                 "1": nn.Conv2d(channels, 2 * channels, 4, stride=2),
                 "3": nn.Conv2d(2 * channels, 2 * channels, 3),
             }
@@ -132,12 +122,12 @@ class NatureCnn(nn.Module):
 
 
 class SmallCnn(nn.Module):
-    """For grids: the one 3x3 convolution of Young and Tian 2019, who have 16 channels. A larger
-    grid is first halved by strided ones. [B, ..., *grid] -> [B, features]."""
+    """The encoder for grids: one 3x3 convolution, as in Young and Tian 2019. Strided convolutions
+    first halve a large grid. [B, ..., *grid] -> [B, features]."""
 
     LARGEST_SIDE = 16
 
-    def __init__(self, layout: ImageLayout, history: int, cnn: CnnSettings) -> None:
+    def __init__(self, layout: ImageLayout, history: int, cnn: AgentSettings) -> None:
         super().__init__()
         channels = cnn.channels
         self._layout, self.channels = layout, channels
@@ -149,7 +139,7 @@ class SmallCnn(nn.Module):
         self.layers += nn.Sequential(nn.Conv2d(inputs, channels, 3), nn.ReLU())
         self.features = channels * (height - 2) * (width - 2)
         self.pooled = None
-        if cnn.global_pool:  # one convolution sees too little to be worth pooling
+        if cnn.global_pool:  # One convolution's receptive field is too small to be worth pooling.
             self.pooled = nn.Conv2d(channels, 2 * channels, (min(height - 2, 3), min(width - 2, 3)))
             self.features += 2 * channels
         _initialize(self)
@@ -163,9 +153,9 @@ class SmallCnn(nn.Module):
 
 
 def _flattened(maps: Tensor, pooled: Tensor | None) -> Tensor:
-    """With the largest value of each channel of `pooled`. Those say that a pattern is there,
-    wherever it is, so it need not be learnt again for each place."""
-    features = maps.permute(0, 2, 3, 1).flatten(1)  # as they lie in memory, so with no copy
+    """Flattens the maps, and appends the maximum of each channel of `pooled`. A maximum shows that
+    a pattern is present anywhere, so the pattern need not be learnt again for each position."""
+    features = maps.permute(0, 2, 3, 1).flatten(1)  # This is memory order, so it copies nothing.
     if pooled is None:
         return features
     return torch.cat([features, _POOLED_GAIN * pooled.amax((2, 3))], 1)

@@ -24,7 +24,7 @@ class NoisyLinear(nn.Linear):
         self.weight_sigma = nn.Parameter(torch.full((outputs, inputs), sigma))
         self.bias_sigma = nn.Parameter(torch.full((outputs,), sigma))
         self.is_noisy = False
-        """Not `training`: actors and target networks are in eval mode, and want noise."""
+        """Noise has its own switch, since actors and target networks need it in eval mode."""
         self.noise_scale: Tensor | float = 1.0
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -44,6 +44,15 @@ def set_noise(network: nn.Module, is_noisy: bool, scale: Tensor | float = 1.0) -
             layer.is_noisy, layer.noise_scale = is_noisy, scale
 
 
+def value_layer(features: int, outputs: int, noisy: bool = False) -> nn.Linear:
+    """A last layer with small first values, so that early targets are rewards and not noise."""
+    layer = (NoisyLinear if noisy else nn.Linear)(features, outputs)
+    nn.init.kaiming_uniform_(layer.weight, nonlinearity="relu")
+    nn.init.zeros_(layer.bias)
+    layer.weight.data *= 0.1
+    return layer
+
+
 def dense_layers(
     features: int,
     hidden: Sequence[int],
@@ -51,8 +60,10 @@ def dense_layers(
     noisy: bool = False,
     batch_norm: bool = False,
 ) -> nn.Sequential:
-    """The input has no batch norm: where a feature hardly varies, that would magnify the lag of
-    its running mean."""
+    """An MLP whose layers each end in a ReLU.
+
+    Batch norm is never applied to the input. If a feature hardly varies, it would magnify the lag
+    of its running mean."""
     layers = nn.Sequential()
     for size in hidden:
         layers.append((NoisyLinear if noisy else nn.Linear)(features, size))
@@ -67,6 +78,7 @@ def dense_layers(
 
 @contextlib.contextmanager
 def running_statistics(network: nn.Module) -> Iterator[None]:
+    """Makes the network's batch norms use their running statistics, and leave them unchanged."""
     norms = [m for m in network.modules() if isinstance(m, nn.BatchNorm1d) and m.training]
     for norm in norms:
         norm.eval()
@@ -79,8 +91,9 @@ def running_statistics(network: nn.Module) -> Iterator[None]:
 
 @torch.no_grad()
 def scale_rows_to_one(network: nn.Module, value_rows: int = 0) -> None:
-    """Under a norm, weights that grow only slow learning down. A lone output needs its scale, and
-    is left alone. So are the last layer's last `value_rows` rows."""
+    """Scales each weight row to length 1. Before a norm layer, growing weights only slow learning.
+
+    A single output needs its scale, so it is skipped, as are the last layer's last `value_rows`."""
     layers = [layer for layer in network.modules() if isinstance(layer, nn.Linear)]
     for layer in layers:
         rows = layer.weight[: layer.out_features - value_rows * (layer is layers[-1])]

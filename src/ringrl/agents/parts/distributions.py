@@ -1,4 +1,4 @@
-"""What SAC's policy makes of its head's outputs."""
+"""The action distributions of a stochastic policy, built from its head's outputs."""
 
 from collections.abc import Callable
 
@@ -8,29 +8,13 @@ from torch import Tensor
 from ringrl.agents.losses import squashed_sample
 from ringrl.agents.parts.action_parts import ActionParts
 from ringrl.agents.parts.behaviour import SeenActions
+from ringrl.agents.parts.exploration import GaussianNoise
 
 _LOG_STD_RANGE = (-20, 2)
 
 
-class Exploration:
-    """An actor's randomness. Noise that is new in every step largely cancels out in a body with
-    inertia, so each environment keeps its last noise with the chance `repeat`."""
-
-    def __init__(self, seed: int, repeat: float) -> None:
-        self.generator = torch.Generator().manual_seed(seed)
-        self._repeat, self._last = repeat, torch.empty(0)
-
-    def noise(self, shape: torch.Size) -> Tensor:
-        noise = torch.randn(shape, generator=self.generator)
-        if self._repeat and self._last.shape == shape:
-            is_kept = torch.rand((len(noise), 1), generator=self.generator) < self._repeat
-            noise = torch.where(is_kept, self._last, noise)
-        self._last = noise
-        return noise
-
-
 class SquashedGaussian:
-    """For actions that are only numbers."""
+    """The distribution of continuous actions: a Gaussian, squashed by tanh."""
 
     def __init__(self, outputs: Tensor, draw_noise: Callable[[Tensor], Tensor]) -> None:
         self.mean, log_std = outputs.chunk(2, 1)
@@ -40,14 +24,20 @@ class SquashedGaussian:
     def greedy(self) -> Tensor:
         return self.mean.tanh()
 
-    def explore(self, exploration: Exploration, is_uniform: bool) -> Tensor:
+    def explore(self, noise: GaussianNoise, is_uniform: bool) -> Tensor:
         if is_uniform:
-            return torch.empty(self.mean.shape).uniform_(-1, 1, generator=exploration.generator)
-        return (self.mean + self.log_std.exp() * exploration.noise(self.mean.shape)).tanh()
+            return torch.empty(self.mean.shape).uniform_(-1, 1, generator=noise.generator)
+        return (self.mean + self.log_std.exp() * noise(self.mean.shape)).tanh()
 
     def sample(self) -> tuple[Tensor, Tensor]:
-        """Actions [B, D], and their log densities [B]."""
+        """Draws actions [B, D] by reparameterisation, and returns their log densities [B] too."""
         return squashed_sample(self.mean, self.log_std, self._draw_noise(self.mean))
+
+    def choice_loss(self, actions: Tensor, q: Tensor, q_of: Callable[[Tensor], Tensor]) -> float:
+        return 0.0
+
+    def target_entropy(self, per_dimension: float, fraction_of_choices: float) -> float:
+        return per_dimension * self.mean.shape[1]
 
     def cloning_loss(self, actions: Tensor) -> Tensor:
         return (self.greedy() - actions).square().mean(1)
@@ -57,8 +47,8 @@ class SquashedGaussian:
 
 
 class Hybrid:
-    """A categorical distribution for each discrete choice, beside a Gaussian for any numbers.
-    All are independent, given the observation."""
+    """A categorical distribution for each discrete choice, and a Gaussian for any continuous
+    dimensions. All are independent, given the observation."""
 
     def __init__(
         self,
@@ -67,8 +57,8 @@ class Hybrid:
         parts: ActionParts,
         masks: Tensor | None,
     ) -> None:
-        self._parts, self._masks, self._numbers = parts, masks, parts.coding.numbers
-        end = 2 * self._numbers
+        self._parts, self._masks, self._dimensions = parts, masks, parts.coding.dimensions
+        end = 2 * self._dimensions
         self._gaussian = SquashedGaussian(outputs[:, :end], draw_noise) if end else None
         self._log_p = parts.by_choice(outputs[:, end:], masks).log_softmax(2)
 
@@ -76,38 +66,40 @@ class Hybrid:
         numbers = self._gaussian.greedy() if self._gaussian else None
         return self._parts.join(numbers, self._log_p.argmax(2))
 
-    def explore(self, exploration: Exploration, is_uniform: bool) -> Tensor:
-        numbers = self._gaussian.explore(exploration, is_uniform) if self._gaussian else None
+    def explore(self, noise: GaussianNoise, is_uniform: bool) -> Tensor:
+        numbers = self._gaussian.explore(noise, is_uniform) if self._gaussian else None
         log_p = self._log_p.masked_fill(self._parts.allowed(self._masks) & is_uniform, 0)
-        return self._parts.join(numbers, _draw(log_p, exploration.generator))
+        return self._parts.join(numbers, _draw(log_p, noise.generator))
 
     def sample(self) -> tuple[Tensor, Tensor]:
-        """The choices' share of a log density is its expectation, which has a gradient."""
+        """Draws actions and their log densities. The choices' term in a log density is replaced by
+        its expectation, which has a gradient."""
         numbers, log_densities = self._gaussian.sample() if self._gaussian else (None, 0)
         expected = (self._log_p.exp() * self._log_p).sum((1, 2))
         return self._parts.join(numbers, _draw(self._log_p)), log_densities + expected
 
     def choice_loss(self, actions: Tensor, q: Tensor, q_of: Callable[[Tensor], Tensor]) -> Tensor:
-        """No gradient passes through a choice. So a second is drawn, and the one that the critics
-        prefer is made more likely: REINFORCE, with each as the other's baseline. -> [B]"""
+        """The policy gradient for the choices, which cannot be reparameterised. It is REINFORCE on
+        two draws, with each draw as the other's baseline. -> [B]"""
         with torch.no_grad():
-            numbers = actions[:, : self._numbers] if self._numbers else None
+            numbers = actions[:, : self._dimensions] if self._dimensions else None
             others = self._parts.join(numbers, _draw(self._log_p))
             advantages = q.amin(1) - q_of(others).amin(1)
         return advantages * (self._log_probability(others) - self._log_probability(actions)) / 2
 
-    def largest_entropy(self) -> Tensor:
-        """Of the choices, on average."""
-        return self._parts.allowed(self._masks).float().sum(2).log().sum(1).mean()
+    def target_entropy(self, per_dimension: float, fraction_of_choices: float) -> Tensor:
+        """The choices aim at a fraction of the most entropy that their masks allow."""
+        largest = self._parts.allowed(self._masks).float().sum(2).log().sum(1).mean()
+        return per_dimension * self._dimensions + fraction_of_choices * largest
 
     def cloning_loss(self, actions: Tensor) -> Tensor:
         loss = -self._log_probability(actions) / self._log_p.shape[1]
         if self._gaussian:
-            return loss + self._gaussian.cloning_loss(actions[:, : self._numbers])
+            return loss + self._gaussian.cloning_loss(actions[:, : self._dimensions])
         return loss
 
     def unseen_loss(self, seen: SeenActions) -> Tensor:
-        """The probability of options that the data lacks, and the distance of any Gaussian."""
+        """The probability of options that the data lacks, plus the Gaussian's distance from it."""
         is_unseen = self._parts.by_choice(seen.unseen_options().float(), self._masks) > 0
         loss = (self._log_p.exp() * is_unseen).sum(2).mean(1)
         return loss + self._gaussian.unseen_loss(seen) if self._gaussian else loss

@@ -1,40 +1,31 @@
-"""Encoders: observations of any space, as they are stored, to features [B, F]."""
+"""Encoders, which turn stored observations of any space into features [B, F]."""
 
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ringrl.agents.parts.cnn import CnnSettings, NatureCnn, SmallCnn, input_scale
+from ringrl.agents.parts.cnn import NatureCnn, SmallCnn, input_scale
 from ringrl.agents.parts.dense import dense_layers
 from ringrl.agents.parts.normalizer import Normalizer
 from ringrl.agents.parts.own_encoder import OwnEncoder
-from ringrl.agents.parts.recurrent_core import Memory
+from ringrl.agents.parts.recurrent_core import RecurrentCore
+from ringrl.agents.parts.settings import AgentSettings
 from ringrl.core.batch import Observations
 from ringrl.core.spaces import PartPath, Space, pick
 
 
-class EncoderSettings(CnnSettings, Protocol):
-    """Those of an agent's that shape its encoder."""
-
-    @property
-    def encoder(self) -> str: ...
-    @property
-    def small_cnn(self) -> bool: ...
-
-
 def make_encoder(
     normalizer: Normalizer,
-    agent: EncoderSettings,
+    agent: AgentSettings,
     hidden: Sequence[int],
     noisy: bool = False,
     shift: int = 0,
 ) -> tuple[nn.Module, int]:
-    """The user's own if the agent names one. Also gives its number of features."""
+    """Returns the encoder for the observations, or the user's own, and its number of features."""
     env = normalizer.env
     if agent.encoder:
         own = OwnEncoder(env, agent.encoder, shift)
@@ -54,7 +45,7 @@ def make_encoder(
 
 
 def encode(encoder: nn.Module, stacks: Observations, dtype: torch.dtype) -> Tensor:
-    """Features in float32, worked out in `dtype`."""
+    """Runs the encoder in `dtype`, and returns its features in float32."""
     if dtype == torch.float32:
         return encoder(stacks)  # type: ignore[no-any-return]
     first = stacks
@@ -65,14 +56,14 @@ def encode(encoder: nn.Module, stacks: Observations, dtype: torch.dtype) -> Tens
 
 
 def precision(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[object]:
-    """With no cache of cast weights, which a captured update could not keep fresh."""
+    """Autocasts to `dtype`. Its cache is off, since a captured update would reuse stale weights."""
     if dtype == torch.float32:
         return nullcontext()
     return torch.autocast(device.type, dtype, cache_enabled=False)
 
 
 def describe(*parts: nn.Module) -> str:
-    """One line on what the observations pass through, for the run's start."""
+    """Names the layers that observations pass through, for the run's first lines."""
     words = []
     for part in parts:
         if isinstance(part, Mlp) and part.small_cnns:
@@ -82,7 +73,7 @@ def describe(*parts: nn.Module) -> str:
         ]
         if isinstance(part, OwnEncoder):
             words.append(f"your {type(part.own).__name__} with {part.features} features")
-        elif isinstance(part, Memory):
+        elif isinstance(part, RecurrentCore):
             words.append(f"{type(part.cell).__name__[:-4]} of {part.cell.hidden_size}")
         elif isinstance(part, Combined):
             words.append(" beside ".join(map(describe, part.branches)))
@@ -94,7 +85,7 @@ def describe(*parts: nn.Module) -> str:
 
 
 class OneHot(nn.Module):
-    """[B, ..., *shape] -> [B, each frame's categories]."""
+    """Encodes each frame's categories as one-hot vectors. [B, ..., *shape] -> [B, width]"""
 
     elements: Tensor
     values: Tensor
@@ -115,8 +106,8 @@ class OneHot(nn.Module):
 
 
 class Mlp(nn.Module):
-    """Of all the parts that are no large images, laid end to end. Categories are one-hot, and
-    each of the `grids` first passes through its CNN."""
+    """Dense layers over the concatenation of all parts except large images. Categories are one-hot
+    encoded, and each of the `grids` first passes through its CNN."""
 
     def __init__(
         self,
@@ -165,7 +156,7 @@ class Combined(nn.Module):
         self,
         space: Space,
         history: int,
-        cnn: CnnSettings,
+        cnn: AgentSettings,
         grids: Mapping[PartPath, SmallCnn],
         hidden: Sequence[int],
         noisy: bool,

@@ -1,4 +1,4 @@
-"""Building a user's network from its factory, and made-up inputs to try it on."""
+"""Building a user's network from its factory, and example inputs to test it on."""
 
 import warnings
 from collections.abc import Callable
@@ -17,8 +17,10 @@ from ringrl.core.user_code.loading import load_object, parameters_of
 
 
 def build_module(reference: str, env: EnvSpec) -> nn.Module:
-    """Its weights come from this process's seed. What it draws and keeps outside its state_dict,
-    such as a random projection, comes from a fixed one, and so is the same in every process."""
+    """Builds the user's module, with weights from this process's seed.
+
+    Random state outside its state_dict, such as a projection, comes from a fixed seed instead, so
+    that it is the same in every process."""
     make = _maker(reference, env)
     module = make()
     with fixed_seed():
@@ -29,7 +31,7 @@ def build_module(reference: str, env: EnvSpec) -> nn.Module:
         names = hidden_differences(alike, make())
     if names:
         warnings.warn(
-            f"Each {type(module).__name__} that is made has another {', '.join(names)}, and that "
+            f"Each {type(module).__name__} that is made has a different {', '.join(names)}, which "
             "is not in its state_dict, so the learner, the actors and a loaded policy will differ. "
             "Make it a persistent buffer, with register_buffer, or seed its generator.",
             RingrlWarning,
@@ -41,7 +43,7 @@ def build_module(reference: str, env: EnvSpec) -> nn.Module:
 
 
 def _maker(reference: str, env: EnvSpec) -> Callable[[], nn.Module]:
-    """The factory gets as many of (observation_space, action_space) as it requires."""
+    """Binds the factory to as many of (observation_space, action_space) as it requires."""
     factory = load_object(reference)
     if isinstance(factory, nn.Module) or not callable(factory):
         raise RefusedError(f"{reference} must be a class or a function that makes an nn.Module.")
@@ -61,7 +63,7 @@ def _maker(reference: str, env: EnvSpec) -> Callable[[], nn.Module]:
         module = factory(*[env.observation_space, env.action_space][: len(required)])
         if not isinstance(module, nn.Module):
             raise RefusedError(f"{reference} made a {type(module).__name__}, not an nn.Module.")
-        return module.cpu()  # a factory may end in .cuda(), but actors run on the CPU
+        return module.cpu()  # A factory may end in .cuda(), but actors run on the CPU.
 
     return make
 

@@ -1,4 +1,4 @@
-"""What a user's module holds outside its state_dict, and so does not travel with its weights."""
+"""State that a user's module holds outside its state_dict, which is not sent with its weights."""
 
 import contextlib
 import hashlib
@@ -9,7 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
+from ringrl.core.system import global_generators
+
+_BASE_ATTRIBUTES = frozenset(vars(nn.Module()))
 
 
 def hidden_state(module: nn.Module) -> dict[str, object]:
@@ -44,7 +46,7 @@ def hidden_state(module: nn.Module) -> dict[str, object]:
     saved = module.state_dict()
     hidden: dict[str, object] = {n: x for n, x in module.named_buffers() if n not in saved}
     for prefix, part in module.named_modules():
-        for name in vars(part).keys() - _OF_EVERY_MODULE:
+        for name in vars(part).keys() - _BASE_ATTRIBUTES:
             hidden[f"{prefix}.{name}".lstrip(".")] = vars(part)[name]
     return {name: fingerprint(value) for name, value in hidden.items()}
 
@@ -56,14 +58,9 @@ def hidden_differences(one: nn.Module, other: nn.Module) -> list[str]:
 
 @contextlib.contextmanager
 def fixed_seed() -> Iterator[None]:
-    """The global generators draw the same in every process, and then go on where they were."""
-    of_python, of_numpy = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(devices=[]):
-            random.seed(0)
-            np.random.seed(0)
-            torch.default_generator.manual_seed(0)
-            yield
-    finally:
-        random.setstate(of_python)
-        np.random.set_state(of_numpy)
+    """Seeds the global random generators alike in every process, and restores them afterwards."""
+    with global_generators.preserved():
+        random.seed(0)
+        np.random.seed(0)
+        torch.default_generator.manual_seed(0)
+        yield

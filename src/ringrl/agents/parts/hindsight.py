@@ -1,7 +1,7 @@
-"""Hindsight experience replay (Andrychowicz et al. 2017), as each batch is drawn.
+"""Hindsight experience replay (Andrychowicz et al. 2017), applied to each batch as it is drawn.
 
-A window reaches `her_horizon` steps ahead, so it has the goals that its episode went on to
-achieve. One of them replaces its own, and the window is cut to the steps of a return.
+A window reaches `her_horizon` steps ahead, so it holds goals that its episode achieved later. One
+of them replaces the original goal, and the window is then shortened to `n_step` steps.
 """
 
 from dataclasses import replace
@@ -10,35 +10,50 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from ringrl.agents.agent import Agent
+from ringrl.agents.parts.settings import AgentSettings
 from ringrl.core.batch import Batch
+from ringrl.core.errors import RefusedError
 from ringrl.core.spaces import Array, map_parts
-from ringrl.core.specs import ACHIEVED, DESIRED
+from ringrl.core.specs import ACHIEVED, DESIRED, EnvSpec
 
 
 class Rules(Protocol):
-    """A goal environment, as far as hindsight needs it."""
+    """The part of a goal environment that hindsight replay needs."""
 
     def relabel(
         self, achieved: Array, given: Array, new: Array, paid: Array, terminated: Array
     ) -> tuple[Array, Array]:
-        """The rewards and terminations of N steps, had the new goals been the given ones."""
+        """The rewards and terminations that N steps would have had with the new goals."""
 
     def call(self, method: str, /, *args: Any, **kwargs: Any) -> None:
         """Calls a method of the environment, which may change its rules."""
 
 
+def require_goals(env: EnvSpec) -> None:
+    achieved, desired = map(env.observation.parts.get, (ACHIEVED, DESIRED))
+    if not (achieved and desired) or achieved.parts or achieved.shape != desired.shape:
+        raise RefusedError(
+            f"--set her needs a Dict observation whose {ACHIEVED} and {DESIRED} are arrays of one "
+            f"shape, but it is {env.observation}."
+        )
+    if env.frame_stack > 1:
+        raise RefusedError(
+            "--set her cannot go with --frame-stack: each frame would need its own goal. Stack "
+            "only the other parts, in a wrapper."
+        )
+
+
 class Hindsight:
-    def __init__(self, agent: Agent, rules: Rules) -> None:
+    def __init__(self, agent: AgentSettings, rules: Rules) -> None:
         self._agent, self.rules = agent, rules
         self._cut: tuple[Batch, Batch] | None = None
 
     def __call__(self, batch: Batch) -> Batch:
-        """Changes the batch in place, and gives the same views of it each time."""
+        """Relabels the batch in place. It returns the same views each time, as capturing needs."""
         if self._cut is None or self._cut[0] is not batch:
             self._cut = batch, _first_steps(batch, self._agent.n_step)
         short = self._cut[1]
-        # In numpy, as the environment's rules are. On a CPU these arrays are the batch's own.
+        # The environment's rules take numpy arrays. On a CPU, these share the batch's memory.
         changed = short.frames[DESIRED], short.rewards, batch.steps, batch.terminated
         arrays = [tensor.numpy(force=True) for tensor in changed]
         self._relabel(batch.frames[ACHIEVED].numpy(force=True), *arrays)

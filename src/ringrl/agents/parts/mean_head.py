@@ -2,7 +2,7 @@
 
 A squared error has the mean as its minimum, where a Huber loss, a few quantiles or a bounded set
 of atoms all discount rare, large outcomes. With ordinary rewards, this is a squared error and no
-more. With a heavy tail, the errors of a few states would drown all the others, so two things
+more. With a heavy tail, the errors of a few states would swamp all the others, so two things
 change, neither of which moves the minimum:
 
 - The value is a cubic of the network's output, which has a fine resolution near 0.
@@ -15,14 +15,15 @@ from torch import Tensor, nn
 
 _KNEE = 20.0
 """The output that the cubic leaves unchanged, at every resolution."""
-_AIMED_ERROR = 1 / 16
+_TARGET_ERROR = 1 / 16
 """The mean size of a weighted error, towards which the precision is trained."""
 _THRESHOLD_GROWTH = 1.03
 
 
 class MeanHead(nn.Module):
-    """Reads two outputs for each estimate: one for its value, and one for its precision. The
-    `resolution` is the normalizer's, and is None where rewards are not normalised."""
+    """Interprets two network outputs for each estimate: its value and its precision.
+
+    The `resolution` comes from the normalizer, and is None if rewards are not normalised."""
 
     OUTPUTS = 2
     threshold: Tensor
@@ -31,9 +32,9 @@ class MeanHead(nn.Module):
         super().__init__()
         self.register_buffer("threshold", torch.ones(()))
 
-    def values(self, outputs: Tensor, resolution: Tensor | None) -> Tensor:
-        """The gradient passes to the output as if the cubic were not there, since it would vanish
-        where the resolution is fine."""
+    def forward(self, outputs: Tensor, resolution: Tensor | None) -> Tensor:
+        """Turns outputs into values. The gradient skips the cubic, whose slope would make it
+        vanish where the resolution is fine."""
         if resolution is None:
             return outputs
         fixed = outputs.detach()
@@ -48,7 +49,7 @@ class MeanHead(nn.Module):
         # A precision runs from 0 to 1, and its weight from 1 to the inverse of the resolution.
         depth, fixed = -resolution.log(), precisions.detach()
         clipped = self._clip(errors.detach() * (depth * fixed.clamp(0, 1)).exp())
-        excess = clipped.abs() - _AIMED_ERROR
+        excess = clipped.abs() - _TARGET_ERROR
         is_at_limit = torch.where(excess > 0, fixed <= 0, fixed >= 1)
         slopes = torch.where(is_at_limit, 0.0, excess * depth.clamp_max(1))
         return _with_gradient(clipped.square() / 2, clipped * errors + slopes * precisions)

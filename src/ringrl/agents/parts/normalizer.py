@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ringrl.agents.parts.settings import AgentSettings
 from ringrl.core.batch import Batch, Observations, map_leaves
 from ringrl.core.errors import RingrlWarning
 from ringrl.core.spaces import Space, pick
@@ -20,11 +21,11 @@ from ringrl.core.specs import EnvSpec
 _CLIP = 10.0
 _LINEAR_RANGE = 5.0
 """Past this many standard deviations, a normalised value grows as a logarithm."""
-_LEAST_SHARE = 2.0**-18
-"""The least weight of a new batch in the statistics. float32 would round a smaller one's effect
-to whole steps of its last bit, and those errors add up to a drift."""
+_LEAST_WEIGHT = 2.0**-18
+"""The least weight of a new batch in the statistics. With a smaller weight, float32's rounding
+errors would add up to a drift."""
 _MOST_REWARDS = 2.0**24
-"""For the same reason, the reward statistics count as this many rewards at most."""
+"""The reward count stops here, which avoids the same drift."""
 _HEAVY_TAIL = 16.0
 """Rewards have a heavy tail once their root mean square is this many times their typical size."""
 _FINEST_RESOLUTION = 1e-6
@@ -32,13 +33,13 @@ _MEAN_DEVIATION_OF_NORMAL = math.sqrt(2 / math.pi)
 
 
 class Standardizer(nn.Module):
-    """Each element's running mean and variance. They are measured from the first value seen, so
-    that float32 will do for values far from zero.
+    """Each element's running mean and variance. They are measured relative to the first value
+    seen, so that float32 is precise enough for values far from zero.
 
     A value that is nearly always the same, such as a contact force, has a standard deviation far
-    below its rare spikes, which would then drown the other inputs. To damp them, the scale is the
-    variance over the mean absolute deviation instead. That follows a spike's size however rare it
-    is, and a constant makes it the standard deviation of a normal distribution.
+    below its rare spikes, which would then swamp the other inputs. With `damp_spikes`, the scale is
+    the variance divided by the mean absolute deviation. That follows a spike's size however rare it
+    is, and is calibrated to equal the standard deviation of a normal distribution.
     """
 
     count: Tensor
@@ -66,7 +67,7 @@ class Standardizer(nn.Module):
             scale = self.variance / (self.deviation + 1e-30)
         if self._clips:
             return (centred / (scale + 1e-30)).clamp(-_CLIP, _CLIP)
-        # Rounding errors are not magnified into a signal.
+        # This floor stops rounding errors from being magnified into a signal.
         scale = scale.maximum(self._rounding * self.origin.float().abs()) + 1e-30
         # The network has learnt nothing about an element that never changed, so it never sees one.
         return _compress_outliers(torch.where(self.variance > 0, centred / scale, 0.0))
@@ -77,18 +78,18 @@ class Standardizer(nn.Module):
         values = (values - self.origin).float()
         mean = values.mean(0)
         variance = (values - mean).square().mean(0)
-        share = (len(values) / self.count.add_(len(values))).clamp_min(_LEAST_SHARE)
+        weight = (len(values) / self.count.add_(len(values))).clamp_min(_LEAST_WEIGHT)
         shift = mean - self.mean
-        self.variance.copy_(_mix(self.variance, variance + (1 - share) * shift**2, share))
-        self.mean.add_(share * shift)
+        self.variance.copy_(_mix(self.variance, variance + (1 - weight) * shift**2, weight))
+        self.mean.add_(weight * shift)
         if self.deviation is not None:
             deviation = (values - self.mean).abs().mean(0) / _MEAN_DEVIATION_OF_NORMAL
-            self.deviation.copy_(_mix(self.deviation, deviation, share))
+            self.deviation.copy_(_mix(self.deviation, deviation, weight))
 
 
-def _mix(old: Tensor, new: Tensor, share: Tensor) -> Tensor:
-    """The first batch replaces the initial value exactly, however much smaller it is."""
-    return torch.where(share < 1, old + share * (new - old), new)
+def _mix(old: Tensor, new: Tensor, weight: Tensor) -> Tensor:
+    """Interpolates, but lets the first batch replace the initial value without rounding error."""
+    return torch.where(weight < 1, old + weight * (new - old), new)
 
 
 def _compress_outliers(values: Tensor) -> Tensor:
@@ -116,8 +117,8 @@ class RewardScale(nn.Module):
         return torch.where(self.mean_square > 0, self.mean_square, 1.0).sqrt()
 
     def resolution(self) -> Tensor:
-        """1 for ordinary rewards. Where a few are far larger than the rest, it falls in proportion
-        to the typical reward, which is their geometric mean, in units of this scale."""
+        """How finely values must be resolved, in normalised rewards. It is 1 for ordinary rewards.
+        If a few are far larger than the rest, it is proportional to their geometric mean."""
         assert self.mean_log is not None
         typical: Tensor = self.mean_log.exp() / self()
         return (_HEAVY_TAIL * typical).clamp(_FINEST_RESOLUTION, 1.0)
@@ -133,19 +134,11 @@ class RewardScale(nn.Module):
 
 
 class Normalizer(nn.Module):
-    """With both switched off it has no state, and changes nothing."""
+    """Normalises observations and rewards. If both are off, it has no state and does nothing."""
 
-    def __init__(
-        self,
-        env: EnvSpec,
-        observations: bool,
-        rewards: bool,
-        *,
-        damp_spikes: bool = False,
-        clips: bool = False,
-        measures_tail: bool = False,
-    ) -> None:
+    def __init__(self, agent: AgentSettings, env: EnvSpec, damp_spikes: bool = False) -> None:
         super().__init__()
+        observations = agent.normalize_observations
         self.raw_space = env.observation
         leaves = {path: leaf for path, leaf in self.raw_space.leaves() if leaf.is_measurement}
         self._paths = list(leaves) if observations else []
@@ -157,14 +150,14 @@ class Normalizer(nn.Module):
                 stacklevel=1,
             )
         self.parts = nn.ModuleList(
-            Standardizer(leaves[path], damp_spikes, clips) for path in self._paths
+            Standardizer(leaves[path], damp_spikes, agent.clip_observations) for path in self._paths
         )
-        self.reward_scale = RewardScale(measures_tail) if rewards else None
+        self.reward_scale = RewardScale(agent.mean_head) if agent.normalize_rewards else None
         self.env = replace(env, observation=_standardized(env.observation)) if self._paths else env
         """The environment as the encoder sees it."""
 
     def forward(self, stacks: Observations) -> Observations:
-        """Every frame of a stack has the same statistics."""
+        """Normalises observations. All frames of a stack use the same statistics."""
         if not self._paths:
             return stacks
         parts = dict(zip(self._paths, self.parts, strict=True))
@@ -174,8 +167,8 @@ class Normalizer(nn.Module):
 
     @torch.no_grad()
     def observe(self, batch: Batch) -> Batch:
-        """Takes each window's first step into the statistics. Gives the batch with its rewards
-        scaled; the networks normalize the observations themselves."""
+        """Adds each window's first step to the statistics, and returns the batch with its rewards
+        scaled. The networks normalise the observations themselves."""
         for path, part in zip(self._paths, self.parts, strict=True):
             part.observe(pick(batch.frames, path)[:, batch.history - 1])  # type: ignore[operator]
         if self.reward_scale is None:
@@ -184,9 +177,14 @@ class Normalizer(nn.Module):
         return replace(batch, rewards=batch.rewards / self.reward_scale())
 
     def resolution(self) -> Tensor | None:
-        """None unless it scales the rewards and measures their tail."""
+        """The rewards' resolution, or None unless they are normalised for a mean head."""
         scale = self.reward_scale
         return None if scale is None or scale.mean_log is None else scale.resolution()
+
+    def at_resolution(self, values: Tensor) -> Tensor:
+        """Scales down a quantity that is meant to be small compared with a typical reward."""
+        resolution = self.resolution()
+        return values if resolution is None else values * resolution
 
     def in_reward_units(self, values: Tensor) -> Tensor:
         return values if self.reward_scale is None else values * self.reward_scale()

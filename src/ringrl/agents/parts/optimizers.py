@@ -1,7 +1,7 @@
 """Optimizers as modules, so that their state is saved with the trainer that holds them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -14,29 +14,31 @@ class Optimizer(nn.Module, ABC):
         super().__init__()
         self.trained = list(parameters)
 
-    def minimize(self, loss: Tensor, max_grad_norm: float = 0.0) -> None:
-        """One step down the loss, with no gradient for any other parameter. A `max_grad_norm` of
-        0 clips nothing."""
-        for parameter in self.trained:
-            parameter.grad = None
-        loss.backward(inputs=self.trained)  # type: ignore[no-untyped-call]
-        if max_grad_norm:
-            nn.utils.clip_grad_norm_(self.trained, max_grad_norm)
-        self.step()
-
     @abstractmethod
     def step(self) -> None: ...
 
     @abstractmethod
     def set_lr(self, lr: float) -> None:
-        """In place, so that a captured update sees it."""
+        """Changes the rate in place, so that a captured update sees the change."""
+
+
+def descend(loss: Tensor, optimizers: Sequence[Optimizer], max_grad_norm: float) -> None:
+    """Takes one step with each optimizer. Other parameters get no gradient."""
+    trained = [parameter for optimizer in optimizers for parameter in optimizer.trained]
+    for parameter in trained:
+        parameter.grad = None
+    loss.backward(inputs=trained)  # type: ignore[no-untyped-call]
+    for optimizer in optimizers:
+        if max_grad_norm:
+            nn.utils.clip_grad_norm_(optimizer.trained, max_grad_norm)
+        optimizer.step()
 
 
 class AdamW(Optimizer):
-    """torch's fused AdamW, which with no weight decay is Adam. `torch.optim.AdamW` itself imports
-    torch's compiler, which doubles a run's start-up time.
+    """torch's fused AdamW, which equals Adam without weight decay. It avoids `torch.optim.AdamW`,
+    which imports torch's compiler and so doubles a run's start-up time.
 
-    A parameter that is a single number, such as SAC's temperature, is no weight and never decays.
+    A scalar parameter, such as SAC's temperature, is not a weight and never decays.
     """
 
     def __init__(
@@ -80,9 +82,35 @@ class AdamW(Optimizer):
         self.lr.fill_(lr)
 
 
+class CenteredRMSprop(Optimizer):
+    """The optimizer of Mnih et al. 2015. Unlike torch's, its epsilon is inside the square root."""
+
+    DECAY = 0.95
+    EPSILON = 0.01 / 32**2
+    """The paper's 0.01 is for a loss that is summed over a batch of 32, and ours is the mean."""
+
+    def __init__(self, parameters: Iterable[Tensor], lr: float) -> None:
+        super().__init__(parameters)
+        self.lr = torch.tensor(lr, device=self.trained[0].device)
+        for index, parameter in enumerate(self.trained):
+            self.register_buffer(f"mean_{index}", torch.zeros_like(parameter))
+            self.register_buffer(f"square_{index}", torch.zeros_like(parameter))
+
+    @torch.no_grad()
+    def step(self) -> None:
+        for index, parameter in enumerate(self.trained):
+            if (gradient := parameter.grad) is not None:
+                mean = self.get_buffer(f"mean_{index}").lerp_(gradient, 1 - self.DECAY)
+                square = self.get_buffer(f"square_{index}").lerp_(gradient**2, 1 - self.DECAY)
+                parameter.sub_(self.lr * gradient / (square - mean**2 + self.EPSILON).sqrt())
+
+    def set_lr(self, lr: float) -> None:
+        self.lr.fill_(lr)
+
+
 class TorchOptimizer(Optimizer):
-    """Any `torch.optim.Optimizer` that was made for the learning rate `lr`. A group with a rate of
-    its own keeps its ratio to that one."""
+    """Wraps a `torch.optim.Optimizer` that was built with the learning rate `lr`. A parameter group
+    with a rate of its own keeps its ratio to the scheduled rate."""
 
     def __init__(self, optimizer: torch.optim.Optimizer, lr: float) -> None:
         groups = optimizer.param_groups
@@ -102,10 +130,10 @@ class TorchOptimizer(Optimizer):
             rate.fill_(lr * ratio)
 
     def get_extra_state(self) -> Any:
-        """Without the hyperparameters: a resumed run takes those from its own settings."""
+        """Leaves out the hyperparameters, which a resumed run takes from its own settings."""
         return self.optimizer.state_dict()["state"]
 
     def set_extra_state(self, state: Any) -> None:
         groups = self.optimizer.param_groups
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state})
-        self.optimizer.param_groups = groups  # loading copied them, and the rates with them
+        self.optimizer.param_groups = groups  # Loading copied the groups and their rate tensors.

@@ -11,6 +11,7 @@ from ringrl.agents.parts.cnn import input_scale
 from ringrl.agents.parts.factories import build_module, example_observations
 from ringrl.agents.parts.hidden_state import fixed_seed, hidden_differences
 from ringrl.agents.parts.shifts import shifted_images
+from ringrl.agents.parts.untrained import exempt
 from ringrl.core.batch import Observations, map_leaves
 from ringrl.core.errors import RefusedError, RingrlWarning
 from ringrl.core.spaces import PartPath, Space, map_parts
@@ -19,13 +20,13 @@ from ringrl.core.specs import EnvSpec
 
 class OwnEncoder(nn.Module):
     """The module gets categories as int64, bytes as floats from 0 to 1, and all else as floats, in
-    the space's own shapes. A part that its maker put in eval mode stays in it."""
+    the space's own shapes. A submodule that the factory put in eval mode stays in eval mode."""
 
     def __init__(self, env: EnvSpec, reference: str, shift: int = 0) -> None:
         super().__init__()
-        # A copy, since a factory may hand the same pretrained part to every network.
+        # The module is copied, since a factory may give the same pretrained part to every network.
         self.own = _copied(build_module(reference, env))
-        parts = self.own.named_modules()  # a frozen TorchScript module has no mode
+        parts = self.own.named_modules()  # A frozen TorchScript module has no mode.
         self._in_eval_mode = [name for name, part in parts if not getattr(part, "training", True)]
         self._space, self._shift = env.observation, shift
         dtypes = {part.dtype for part in self.own.parameters() if part.is_floating_point()}
@@ -33,7 +34,7 @@ class OwnEncoder(nn.Module):
 
         example = example_observations(env, 2)
         with torch.no_grad():
-            features = self.own.eval()(self._prepare(example))  # lazy layers get their shapes
+            features = self.own.eval()(self._prepare(example))  # Lazy layers get their shapes here.
         if not isinstance(features, Tensor) or features.ndim != 2 or len(features) != 2:
             came = list(features.shape) if isinstance(features, Tensor) else type(features).__name__
             raise RefusedError(
@@ -48,7 +49,8 @@ class OwnEncoder(nn.Module):
         if self._shift and self.training:
             observations = shifted_images(observations, self._space, self._shift)
         features: Tensor = self.own(self._prepare(observations))
-        return features.float()
+        # An encoder may hold unregistered modules on purpose, as a fixed random projection.
+        return exempt(features.float())
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -70,7 +72,7 @@ class OwnEncoder(nn.Module):
 
     @torch.no_grad()
     def _warn_of_state_left_behind(self, example: Observations) -> None:
-        """Trains a copy for one pass, and sees whether its weights alone make another act alike."""
+        """Runs a copy in training mode, and checks that its state_dict reproduces its outputs."""
         learner = copy.deepcopy(self)
         with fixed_seed():
             inputs = map_parts(_varied, self._prepare(example))
@@ -106,7 +108,7 @@ class OwnEncoder(nn.Module):
 
 
 def _copied(module: nn.Module) -> nn.Module:
-    """torch cannot copy a tensor that is computed from parameters, as `weight_norm` keeps one."""
+    """A deep copy that also takes non-leaf tensors, such as `weight_norm` keeps. torch's cannot."""
     computed = {
         id(value): value.detach().clone()
         for part in module.modules()

@@ -1,167 +1,268 @@
-"""The value agents' network: from observations to an estimate of each action's return."""
+"""The value agents' network, which estimates each action's return and owns its regression."""
 
-from typing import NamedTuple, Protocol
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ringrl.agents.losses import dueling, of_actions, only_allowed
+from ringrl.agents.losses import dueling, huber_loss, only_allowed
 from ringrl.agents.parts.action_parts import ActionParts
-from ringrl.agents.parts.encoders import EncoderSettings, describe, encode, make_encoder
+from ringrl.agents.parts.backbone import Backbone
+from ringrl.agents.parts.encoders import describe
 from ringrl.agents.parts.mean_head import MeanHead
-from ringrl.agents.parts.normalizer import Normalizer
-from ringrl.agents.parts.recurrent_core import Memory
-from ringrl.agents.parts.sequences import Unrolled
+from ringrl.agents.parts.settings import AgentSettings
+from ringrl.core.algorithm import Loss
 from ringrl.core.batch import Observations, Transitions
+from ringrl.core.errors import RefusedError
 from ringrl.core.specs import EnvSpec
 
-LARGEST_GAP = 1.0
-"""Advantage learning widens a gap only up to this size, which is a typical reward. Errors cannot
-change the order of actions that lie further apart."""
+
+class ReturnDistribution(nn.Module, ABC):
+    """The meaning of the `size` outputs that a Q-network has for each action, and their loss."""
+
+    size: int
+    are_logits = False
+    """Logits have no units, and their loss is a sample's priority in place of its TD error."""
+
+    def mean(self, outputs: Tensor) -> Tensor:
+        """[..., size] -> [...]"""
+        return outputs.mean(-1)
+
+    @abstractmethod
+    def loss(self, taken: Tensor, rewards: Tensor, discounts: Tensor, following: Tensor) -> Tensor:
+        """Fits the taken actions' outputs [B, size] to a backup of the next actions'. -> [B]"""
 
 
-class ValueSettings(EncoderSettings, Protocol):
-    """The settings and methods of DQN that shape its network."""
+class _HuberValue(ReturnDistribution):
+    """One value for each action, with the loss of Mnih et al. 2015."""
 
-    @property
-    def hidden(self) -> tuple[int, ...]: ...
-    @property
-    def dueling(self) -> bool: ...
-    @property
-    def noisy(self) -> bool: ...
-    @property
-    def shift(self) -> int: ...
-    @property
-    def mean_head(self) -> bool: ...
-    @property
-    def applied_advantage_learning(self) -> float: ...
-    def make_normalizer(self, env: EnvSpec) -> Normalizer: ...
-    def make_memory(
-        self, env: EnvSpec, features: int, hidden: tuple[int, ...]
-    ) -> Memory | None: ...
-    def make_head(self, features: int, outputs: int) -> nn.Module: ...
+    size = 1
+
+    def mean(self, outputs: Tensor) -> Tensor:
+        return outputs.squeeze(-1)
+
+    def loss(self, taken: Tensor, rewards: Tensor, discounts: Tensor, following: Tensor) -> Tensor:
+        return huber_loss(taken[:, 0], rewards + discounts * following[:, 0])
 
 
-class Estimates(NamedTuple):
-    """What a network says of each action, [B, actions, ...], or of one for each state, [B, ...]."""
+@dataclass(frozen=True)
+class Estimates:
+    """A Q-network's estimates in normalised rewards, as [B, actions, ...] or, after `of`, [B, ...].
+
+    Advantage learning has widened the gaps between these values."""
 
     q: Tensor
     outputs: Tensor
-    """N for each: DQN's value again, or a distribution's quantiles or logits."""
+    """The distribution's quantiles or logits. Without a distribution, this repeats `q`."""
     precisions: Tensor
-    """The mean head's second output. A network that has none repeats `q` here."""
+    """The mean head's second output. Without a mean head, this repeats `q`."""
+    parts: ActionParts
+
+    def best(self, masks: Tensor | None) -> Tensor:
+        return self.parts.best(self.q, masks)
+
+    def of(self, actions: Tensor) -> "Estimates":
+        q, outputs = self.value_of(actions), self.parts.taken(self.outputs, actions)
+        precisions = self.parts.taken(self.precisions[..., None], actions).squeeze(1)
+        return Estimates(q, outputs, precisions, self.parts)
+
+    def value_of(self, actions: Tensor) -> Tensor:
+        return self.parts.taken(self.q[..., None], actions).squeeze(1)
+
+    @torch.no_grad()
+    def gaps(self, actions: Tensor, masks: Tensor | None) -> Tensor:
+        """How far each action's value is behind the best allowed action's. -> [B]"""
+        return self.value_of(self.best(masks)) - self.value_of(actions)
 
 
-class QNetwork(nn.Module):
-    """Has a value for each action, and for DQN's subclasses a distribution of returns.
+class AdvantageLearning(nn.Module):
+    """The amount that Bellemare et al. 2016 subtract from an action's target, given its gap.
 
-    Where actions have too many combinations, it has them for each option of each part, and an
-    action's are the mean of its parts'. Then the best action is each part's best option.
+    The best action keeps its value and gets a wider lead, so errors less often change the order.
+    A gap counts only up to a typical reward, beyond which errors cannot change the order anyway.
     """
 
-    def __init__(self, agent: ValueSettings, env: EnvSpec, distribution_size: int = 0) -> None:
+    def __init__(self, strength: float) -> None:
         super().__init__()
-        env.require_discrete()
-        self.is_dueling, self.has_masks = agent.dueling, env.has_action_masks
-        self._advantage_learning = agent.applied_advantage_learning
-        self.parts = None if env.action_coding.is_one_choice else ActionParts(env)
-        self.distribution_size = distribution_size
-        self.mean_head = MeanHead() if agent.mean_head else None
-        width = distribution_size + MeanHead.OUTPUTS if agent.mean_head else distribution_size or 1
-        self.shape = (env.action_coding.options + agent.dueling, width)
-        self.precision = torch.float32
-        """Of the encoder. Actions often differ by less than bf16 could tell apart in the head."""
-        self.is_learning = self.is_target = False
-        self.normalizer = agent.make_normalizer(env)
-        self.encoder, features = make_encoder(
-            self.normalizer, agent, agent.hidden, agent.noisy, agent.shift
-        )
-        self.memory = agent.make_memory(env, features, agent.hidden[-1:])
-        features = self.memory.features if self.memory else features
-        self.head = agent.make_head(features, self.shape[0] * self.shape[1])
-        self.description = describe(self.encoder, *filter(None, [self.memory]))
+        self.strength = strength
 
-    def forward(self, observations: Observations) -> Tensor:
-        """[B, actions]"""
-        q = self.estimate(observations).q
-        return q if self.has_masks else self.as_returns(q, None)  # which would need the masks
+    def forward(self, gaps: Tensor, typical_reward: Tensor | None = None) -> Tensor | float:
+        if not self.strength:
+            return 0.0
+        counted = gaps.clamp(max=1.0) if typical_reward is None else gaps.minimum(typical_reward)
+        return self.strength * counted
+
+
+class QNetwork(Backbone):
+    """Calling it gives each action's expected return [B, actions], in the environment's units.
+
+    If actions have too many combinations, it has a value for each option of each choice, and an
+    action's value is the mean over its choices.
+    """
+
+    def __init__(
+        self,
+        agent: AgentSettings,
+        env: EnvSpec,
+        dtype: torch.dtype = torch.float32,
+        distribution: ReturnDistribution | None = None,
+        *,
+        dueling: bool = False,
+        noisy: bool = False,
+        advantage_learning: float = 0.0,
+    ) -> None:
+        env.require_discrete()
+        super().__init__(agent, env, dtype, hidden=agent.hidden, noisy=noisy)
+        self.parts = ActionParts(env)
+        self.advantage_learning = AdvantageLearning(advantage_learning)
+        self.mean_head = MeanHead() if agent.mean_head else None
+        self.distribution = distribution or (None if agent.mean_head else _HuberValue())
+        self._is_dueling, self._has_masks = dueling, env.has_action_masks
+        self._has_been_watched = False
+        self._size = self.distribution.size if self.distribution else 0
+        self._shape = env.action_coding.options + dueling, self._size + 2 * agent.mean_head
+        self.head = agent.make_head(self.width, self._shape[0] * self._shape[1])
+
+    # What a policy and its user see
+
+    def from_features(self, features: Tensor) -> Tensor:
+        """If actions are masked, the gaps stay widened here, and `allowed_returns` narrows them."""
+        q = self.normalizer.in_reward_units(self._estimate(features).q)
+        return q if self._has_masks else self.narrowed(q, None, self.normalizer.in_reward_units)
+
+    def allowed_returns(self, q: Tensor, masks: Tensor | None) -> Tensor:
+        """Turns the network's result into expected returns, with -inf for forbidden actions."""
+        if self._has_masks:
+            q = self.narrowed(q, masks, self.normalizer.in_reward_units)
+        return only_allowed(q, masks)
 
     def outputs(self, observations: Observations) -> Tensor:
-        """[B, actions, N]"""
-        return self.estimate(observations).outputs
+        """Each action's quantiles or logits. -> [B, actions, N]"""
+        outputs = self.estimate(observations).outputs
+        are_logits = self.distribution and self.distribution.are_logits
+        return outputs if are_logits else self.normalizer.in_reward_units(outputs)
 
-    def encode(self, observations: Observations) -> Tensor:
-        return encode(self.encoder, self.normalizer(observations), self.precision)
+    @property
+    def support(self) -> Tensor:
+        """The atoms of a categorical distribution."""
+        return self.normalizer.in_reward_units(self.get_buffer("distribution.support"))
+
+    @property
+    def description(self) -> str:
+        return describe(self.encoder, *filter(None, [self.memory]))
+
+    # What a loss uses
 
     def estimate(self, observations: Observations) -> Estimates:
-        if isinstance(observations, Unrolled):
-            features = observations.target if self.is_target else observations.online
-        else:
-            features = self.encode(observations)
-            features = self.memory(features, None)[0] if self.memory else features
-        outputs: Tensor = self.head(features).unflatten(1, self.shape)
-        outputs = dueling(outputs) if self.is_dueling else outputs
-        if self.mean_head is None:
-            outputs = self.read_distribution(outputs)
-            return Estimates(q := self.mean_of(outputs), outputs, q)
-        q = self.in_own_units(self.mean_head.values(outputs[..., -2], self.normalizer.resolution()))
-        size = self.distribution_size
-        distribution = self.read_distribution(outputs[..., :size]) if size else q[..., None]
-        return Estimates(q, distribution, outputs[..., -1])
+        return self._estimate(self.features(observations))
 
-    def read_distribution(self, outputs: Tensor) -> Tensor:
-        return self.in_own_units(outputs)
+    def regress(
+        self, taken: Estimates, step: Transitions, following: Estimates, widening: Tensor | float
+    ) -> Loss:
+        """Fits the taken actions' estimates to `rewards - widening + discounts * following`."""
+        lowered = step.rewards - widening
+        targets = lowered + step.discounts * following.q
+        errors, terms = taken.q - targets, []
+        if self.mean_head:
+            terms += [self.mean_head.loss(errors, taken.precisions, self.normalizer.resolution())]
+        if distribution := self.distribution:
+            # Only the values that the policy acts on need wider gaps.
+            rewards = step.rewards if self.mean_head else lowered
+            terms += [distribution.loss(taken.outputs, rewards, step.discounts, following.outputs)]
+            errors = terms[0] if distribution.are_logits and not self.mean_head else errors
+        return Loss(sum(terms[1:], terms[0]), errors, {"mean_target": targets})
 
-    def in_own_units(self, values: Tensor) -> Tensor:
-        """A loss works in normalised rewards, and everything else in the environment's."""
-        return values if self.is_learning else self.normalizer.in_reward_units(values)
-
-    def mean_of(self, outputs: Tensor) -> Tensor:
-        """[..., N] -> [...]"""
-        return outputs.mean(-1) if self.shape[1] > 1 else outputs.squeeze(-1)
-
-    def taken(self, outputs: Tensor, actions: Tensor) -> Tensor:
-        """[B, actions, N] -> [B, N]"""
-        if self.parts is None:
-            return of_actions(outputs, actions)
-        return (outputs * self.parts.one_hot(actions)[..., None]).sum(1) / actions.shape[1]
-
-    def value_of(self, q: Tensor, actions: Tensor) -> Tensor:
-        """[B, actions] -> [B]"""
-        return self.taken(q[..., None], actions).squeeze(1)
-
-    def select(self, estimates: Estimates, actions: Tensor) -> Estimates:
-        q, outputs, precisions = estimates
-        return Estimates(
-            self.value_of(q, actions),
-            self.taken(outputs, actions),
-            self.value_of(precisions, actions),
-        )
-
-    def gaps(self, q: Tensor, actions: Tensor, masks: Tensor | None) -> Tensor:
-        """How far each action's value is behind the best allowed action's. -> [B]"""
-        return self.value_of(q, self.best(q, masks)) - self.value_of(q, actions)
-
-    def best(self, q: Tensor, masks: Tensor | None) -> Tensor:
-        if self.parts is None:
-            return only_allowed(q, masks).argmax(1)
-        return self.parts.by_choice(q, masks).argmax(2)
-
-    def as_returns(self, q: Tensor, masks: Tensor | None) -> Tensor:
-        """Adds what advantage learning took off, which keeps the actions' order. [B, actions]"""
-        if self.is_learning or not self._advantage_learning:
+    def narrowed(
+        self, q: Tensor, masks: Tensor | None, in_units: Callable[[Tensor], Tensor] = lambda x: x
+    ) -> Tensor:
+        """Adds back what advantage learning subtracted, which keeps the actions' order."""
+        if not self.advantage_learning.strength:
             return q
-        if self.parts is None:
-            best, count = only_allowed(q, masks).amax(1, keepdim=True), 1
-        else:
-            each = self.parts.by_choice(q, masks).amax(2)
-            best, count = each.index_select(1, self.parts.choice_of), each.shape[1]
-        largest = self.in_own_units(torch.full_like(q, count * LARGEST_GAP))
-        return q + self._advantage_learning * (best - q).minimum(largest)
+        fixed, choices = q.detach(), len(self.parts.coding.choices)
+        gaps = self.parts.best_scores(fixed, masks) - fixed
+        returns: Tensor = q + self.advantage_learning(gaps, in_units(torch.full_like(q, choices)))
+        return returns
 
-    def conservative_loss(self, q: Tensor, step: Transitions) -> Tensor:
-        """Kumar et al. 2020, equation 4. -> [B]"""
-        masks = step.action_masks
-        options = only_allowed(q, masks)[:, None]
-        options = options if self.parts is None else self.parts.by_choice(q, masks)
-        return options.logsumexp(2).mean(1) - self.value_of(q, step.actions)
+    def _estimate(self, features: Tensor) -> Estimates:
+        outputs: Tensor = self.head(features).unflatten(1, self._shape)
+        outputs = dueling(outputs) if self._is_dueling else outputs
+        if self.mean_head is None:
+            assert self.distribution is not None
+            return Estimates(q := self.distribution.mean(outputs), outputs, q, self.parts)
+        q = self.mean_head(outputs[..., -2], self.normalizer.resolution())
+        of_distribution = outputs[..., : self._size] if self._size else q[..., None]
+        return Estimates(q, of_distribution, outputs[..., -1], self.parts)
+
+    @contextlib.contextmanager
+    def requiring_trained_values(self) -> Iterator[None]:
+        """Watches the first update, and refuses it if it trains only the distribution while the
+        policy also reads the mean head or undoes advantage learning."""
+        if self._has_been_watched:
+            yield
+            return
+        self._has_been_watched = True
+        untrained = {"mean_head=false"} if self.mean_head else set()
+        untrained |= {"advantage_learning=0"} if self.advantage_learning.strength else set()
+
+        def on_values(_: nn.Module, __: Any, q: Tensor) -> None:
+            if q.requires_grad:
+                q.register_hook(lambda _: untrained.discard("mean_head=false"))  # type: ignore[no-untyped-call]
+
+        with contextlib.ExitStack() as hooks:
+            if self.mean_head:
+                hooks.enter_context(self.mean_head.register_forward_hook(on_values))
+            hooks.enter_context(
+                self.advantage_learning.register_forward_hook(
+                    lambda *_: untrained.discard("advantage_learning=0")
+                )
+            )
+            yield
+        if untrained:
+            raise RefusedError(
+                "The loss does not train online(observations), which are the values that the "
+                "policy acts on. Add a term for them, or act on the distribution's plain mean with "
+                + " ".join(f"--set {each}" for each in sorted(untrained))
+                + "."
+            )
+
+
+class QValues:
+    """A Q-network as a loss gets it. It works in normalised rewards, and knows the batch's masks.
+
+    Calling it gives expected returns, so a loss that fits them to plain targets also trains the
+    network's advantage learning and mean head. Any other attribute is the network's.
+    """
+
+    def __init__(self, network: QNetwork, step: Transitions) -> None:
+        self._network, self._step = network, step
+
+    def __call__(self, observations: Observations) -> Tensor:
+        step, q = self._step, self._network.estimate(observations).q
+        if step.action_masks is None or observations is step.observations:
+            return self._network.narrowed(q, step.action_masks)
+        if observations is step.next_observations:
+            return self._network.narrowed(q, step.next_action_masks)
+        # Without their masks, only the best allowed action's value is an expected return.
+        return q
+
+    def outputs(self, observations: Observations) -> Tensor:
+        return self._network.estimate(observations).outputs
+
+    @property
+    def support(self) -> Tensor:
+        return self._network.get_buffer("distribution.support")
+
+    def estimate(self, observations: Observations) -> Estimates:
+        return self._network.estimate(observations)
+
+    def regress(
+        self, taken: Estimates, step: Transitions, following: Estimates, widening: Tensor | float
+    ) -> Loss:
+        return self._network.regress(taken, step, following, widening)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._network, name)

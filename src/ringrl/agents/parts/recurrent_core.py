@@ -1,6 +1,8 @@
-"""An LSTM or a GRU after the encoder, which also reads the previous action (Kapturowski et al.
-2019, R2D2). Its state is one vector: the cell's, that action, and a 1. At an episode's start it is
-all zeros."""
+"""An LSTM or a GRU that follows the encoder, as in R2D2 (Kapturowski et al. 2019).
+
+Its state is one vector: the cell's state, the previous action, and a 1. At an episode's start, that
+vector is all zeros.
+"""
 
 from collections.abc import Sequence
 
@@ -12,8 +14,8 @@ from ringrl.agents.parts.dense import dense_layers
 from ringrl.core.specs import CONTINUES, STATE, EnvSpec
 
 _WRITE, _KEEP = 0, 1
-"""The places of these gates in torch's cells."""
-_SHUT = 4
+"""The indices of the input gate and of the forget or update gate in torch's cells."""
+_SATURATING_BIAS = 4
 
 
 def state_size(kind: str, width: int, env: EnvSpec) -> int:
@@ -24,8 +26,8 @@ def _cell_size(kind: str, width: int) -> int:
     return 2 * width if kind == "lstm" else width
 
 
-class Memory(nn.Module):
-    """Gives the cell's output beside its input features, both through the `hidden` layers."""
+class RecurrentCore(nn.Module):
+    """Concatenates the cell's output with its input features, and applies the `hidden` layers."""
 
     def __init__(
         self, kind: str, width: int, env: EnvSpec, features: int, hidden: Sequence[int]
@@ -35,12 +37,12 @@ class Memory(nn.Module):
         self.cell = (nn.LSTMCell if kind == "lstm" else nn.GRUCell)(
             features + env.action_coding.width + 1, width
         )
-        # A quarter of the cells begin by holding on to an episode's first observation. A gradient
-        # is slow to find that, since few sequences reach back so far.
+        # A quarter of the units start out remembering the episode's first observation. Gradient
+        # descent is slow to find that, because few sequences reach back to the episode's start.
         gates = self.cell.weight_ih.data[:, -1].view(-1, width)[:, : width // 4]
-        gates[_KEEP] += _SHUT
+        gates[_KEEP] += _SATURATING_BIAS
         if kind == "lstm":
-            gates[_WRITE] -= _SHUT
+            gates[_WRITE] -= _SATURATING_BIAS
             self.cell.bias_hh.data.view(-1, width)[_KEEP] += 1  # Jozefowicz et al. 2015
         self.dense = dense_layers(features + width, hidden)
         self.features = hidden[-1] if hidden else features + width
@@ -48,7 +50,7 @@ class Memory(nn.Module):
         self._width, self._cell_size = width, _cell_size(kind, width)
 
     def forward(self, features: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
-        """One step. With no state, it is an episode's first. Also gives the cell's new state."""
+        """Returns one step's output and the cell's new state. No state means an episode's start."""
         state = features.new_zeros(features.shape[0], self.state_size) if state is None else state
         inputs = torch.cat([features, state[:, self._cell_size :]], 1)
         before = self._split(state)
@@ -56,7 +58,7 @@ class Memory(nn.Module):
         return self.dense(torch.cat([features, kept[0]], 1)), torch.cat(kept, 1)
 
     def columns(self, cell_state: Tensor, actions: Tensor) -> dict[str, Tensor]:
-        """What a policy gives beside its actions."""
+        """The extra replay columns that a policy returns with its actions."""
         ones = torch.ones_like(cell_state[:, :1])
         state = torch.cat([cell_state, self.actions.encode(actions), ones], 1)
         return {STATE: state, CONTINUES: ones[:, 0].bool()}
@@ -64,8 +66,8 @@ class Memory(nn.Module):
     def unroll(
         self, features: Tensor, actions: Tensor, continues: Tensor, state: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Over [B, T, ...], with the actions that led to each step. Gives the cell's outputs
-        [B, T, width], and its last state."""
+        """Runs the cell over sequences [B, T, ...], given the action that led to each step.
+        Returns its outputs [B, T, width] and its last state."""
         before = self.actions.encode(actions.flatten(0, 1)).view(*continues.shape, -1)
         ones = continues[..., None].float()
         inputs = torch.cat([features, before * ones, ones], 2)
@@ -79,7 +81,7 @@ class Memory(nn.Module):
         return tuple(state[:, : self._cell_size].split(self._width, 1))  # type: ignore[no-untyped-call]
 
     def _advance(self, projected: Tensor, kept: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        """The cell's equations, so that all steps' inputs can be projected in one product."""
+        """One step of the cell, written out so that one product can project all steps' inputs."""
         recurrent = nn.functional.linear(kept[0], self.cell.weight_hh, self.cell.bias_hh)
         if len(kept) == 2:
             write, keep, new, read = (projected + recurrent).chunk(4, 1)
@@ -91,5 +93,5 @@ class Memory(nn.Module):
 
 
 def _tanh(values: Tensor) -> Tensor:
-    """Several times quicker in a compiled update, where a sigmoid is vectorised."""
+    """This form is several times faster in a compiled update, which vectorises the sigmoid."""
     return 2 * (2 * values).sigmoid() - 1

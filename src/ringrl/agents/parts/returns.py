@@ -16,12 +16,12 @@ from ringrl.core.batch import Batch, Observations, without_single_history
 from ringrl.core.spaces import map_parts
 
 IsOffPolicy = Callable[[Observations, Tensor, Tensor | None], Tensor]
-"""From B observations, the actions taken there and their masks, to [B] booleans."""
+"""Takes B observations, the actions taken there and their masks, and returns [B] booleans."""
 
 
 def steps_until_cut(steps: Tensor, is_off_policy: Tensor, first: int = 1) -> Tensor:
-    """The steps that are left of each return. `is_off_policy` [..., K] is for its actions from the
-    one at index `first` on. [...] -> [...]"""
+    """Shortens each return's `steps` to end before its first off-policy action. `is_off_policy`
+    [..., K] covers the return's actions from index `first` on. [...] -> [...]"""
     # These are floats because the compiler has no minimum over integers.
     places = first + torch.arange(float(is_off_policy.shape[-1]), device=steps.device)
     cuts = torch.where(is_off_policy, places, steps[..., None].float())
@@ -29,7 +29,7 @@ def steps_until_cut(steps: Tensor, is_off_policy: Tensor, first: int = 1) -> Ten
 
 
 def cut_windows(batch: Batch, is_off_policy: IsOffPolicy) -> Batch:
-    """The batch with each window ending where its return is cut."""
+    """Returns the batch with each window shortened to where its return is cut."""
     count, lookahead = batch.rewards.shape
     places = torch.arange(lookahead, device=batch.steps.device)
     # A window holds zeros past its end, so its last real state stands in for those.
@@ -46,7 +46,7 @@ def cut_windows(batch: Batch, is_off_policy: IsOffPolicy) -> Batch:
 
 
 def observations_at(batch: Batch, offsets: Tensor) -> Observations:
-    """The stacks so many steps after the first N starts. [N, K] -> [N x K, ...]."""
+    """The frame stacks at these offsets from the first N windows' starts. [N, K] -> [N x K, ...]"""
     count, lookahead = batch.rewards.shape
     window, device = batch.history + lookahead, offsets.device
     oldest = offsets + window * torch.arange(len(offsets), device=device)[:, None]
@@ -60,7 +60,7 @@ def observations_at(batch: Batch, offsets: Tensor) -> Observations:
 
 
 def masks_at(batch: Batch, offsets: Tensor) -> Tensor | None:
-    """Their action masks. One that allows nothing, as at an episode's end, allows everything."""
+    """The action masks at these offsets. An empty mask, as at an episode's end, becomes full."""
     if batch.action_masks is None:
         return None
     windows = torch.arange(len(offsets), device=offsets.device)[:, None]

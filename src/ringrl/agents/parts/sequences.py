@@ -1,48 +1,34 @@
 """Learning from sequences, as R2D2 does (Kapturowski et al. 2019), with the usual losses.
 
 Each network is unrolled once over the whole window. Every step of a sequence then becomes a
-transition whose observations are the features that this left, so a loss need know nothing of it.
+transition whose observations are those features, so a loss needs no code for recurrence.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
-from ringrl.agents.parts.recurrent_core import Memory
+from ringrl.agents.parts.backbone import Features, Unrolled
 from ringrl.agents.parts.returns import IsOffPolicy, steps_until_cut
-from ringrl.core.batch import Batch, Observations, Transitions, without_single_history
+from ringrl.core.batch import Batch, Transitions, without_single_history
 from ringrl.core.spaces import map_parts
 from ringrl.core.specs import CONTINUES, STATE
 
-_SHARE_OF_LARGEST = 0.9
+_WEIGHT_OF_LARGEST = 0.9
 
 
-@dataclass(frozen=True)
-class Unrolled:
-    """In place of observations: what the trained and the target network make of them."""
-
-    online: Tensor
-    target: Tensor
-
-
-Recurrent = tuple[Callable[[Observations], Tensor], Memory | None]
-"""A network's encoder, and its memory."""
-
-
-def unroll(batch: Batch, online: Recurrent, target: Recurrent) -> Unrolled:
+def unroll(batch: Batch, online: Features, targets: Iterable[Features]) -> Unrolled:
+    """Runs each network over whole windows. Its features are [B, 1 + L, F], from the start on."""
     with torch.no_grad():
-        of_target = _features(batch, *target)
-    return Unrolled(_features(batch, *online), of_target)
+        of_targets = {target.core: _features(batch, target) for target in targets}
+    return Unrolled({online.core: _features(batch, online)} | of_targets)
 
 
-def _features(
-    batch: Batch, encode: Callable[[Observations], Tensor], memory: Memory | None
-) -> Tensor:
-    """The features [B, 1 + L, F] of the window from its start on. The burn-in begins with the
-    state that the actor had there, and gives no gradient."""
-    assert memory is not None
+def _features(batch: Batch, network: Features) -> Tensor:
+    """The burn-in begins with the recurrent state that the actor had, and gives no gradient."""
+    core = network.core
+    assert core is not None
     count, burn_in = len(batch.steps), batch.burn_in
     stack = batch.history - burn_in
     actions = torch.cat([batch.earlier["action"], batch.actions], 1)[:, stack - 1 :]
@@ -53,25 +39,26 @@ def _features(
             each = frames.unfold(1, stack, 1).movedim(-1, 2)[:, steps]
             return without_single_history(each.flatten(0, 1))
 
-        features = encode(map_parts(stacks, batch.frames))
+        features = network.encode(map_parts(stacks, batch.frames))
         features = features.reshape(count, -1, features.shape[1])
-        return features, *memory.unroll(features, actions[:, steps], continues[:, steps], state)
+        return features, *core.unroll(features, actions[:, steps], continues[:, steps], state)
 
     state = batch.earlier[STATE][:, stack - 1]
     if burn_in:
         with torch.no_grad():
-            # The stride is no shorter than the burn-in, so an episode has all of one or none.
+            # The stride is at least the burn-in, so a burn-in lies wholly inside or outside an
+            # episode.
             state = run(slice(burn_in), state)[2] * continues[:, burn_in, None]
     features, outputs, _ = run(slice(burn_in, None), state)
     both = torch.cat([features, outputs], 2)
-    return memory.dense(both.flatten(0, 1)).unflatten(0, (count, -1))  # type: ignore[no-any-return]
+    return core.dense(both.flatten(0, 1)).unflatten(0, (count, -1))  # type: ignore[no-any-return]
 
 
 def sequence_transitions(
     batch: Batch, features: Unrolled, n_step: int, gamma: Tensor, is_off_policy: IsOffPolicy | None
 ) -> Transitions:
-    """One for each step of each sequence, in that order. A sequence that its episode's end cuts
-    short is filled up with its own steps again, at a weight of 0."""
+    """Makes a transition of each step of each sequence, ordered by sequence. If an episode ends
+    early, its sequence is padded with its own steps, at a weight of 0."""
     (count, lookahead), device = batch.rewards.shape, batch.rewards.device
     places, steps = torch.arange(lookahead - n_step + 1, device=device), batch.steps[:, None]
     now = places % steps
@@ -90,15 +77,20 @@ def sequence_transitions(
     powers = gamma ** torch.arange(n_step + 1.0, device=device)
     terminated = (batch.terminated[:, None] & (later == steps)).flatten()
     masks, happened = batch.action_masks, (places < steps).flatten()
-    # A slice's gradient is cheaper than a gather's, and the repeated steps need none.
-    sliced = features.online[:, : len(places)].flatten(0, 1)
-    online = torch.where(happened[:, None], sliced, at(features.online.detach(), now))
+
+    def at_start(each: Tensor) -> Tensor:
+        if not each.requires_grad:
+            return at(each, now)
+        # A slice's gradient is cheaper than a gather's, and the padding needs none.
+        sliced = each[:, : len(places)].flatten(0, 1)
+        return torch.where(happened[:, None], sliced, at(each.detach(), now))
+
     return Transitions(
-        observations=Unrolled(online, at(features.target, now)),
+        observations=features.map(at_start),
         actions=at(batch.actions, now),
         rewards=rewards.mv(powers[:-1]),
         discounts=powers.take((later - now).flatten()).masked_fill(terminated, 0),
-        next_observations=Unrolled(at(features.online, later), at(features.target, later)),
+        next_observations=features.map(lambda each: at(each, later)),
         terminated=terminated,
         weights=(batch.weights[:, None] * (places < steps)).flatten(),
         action_masks=None if masks is None else at(masks, now),
@@ -108,16 +100,17 @@ def sequence_transitions(
 
 
 def _of_each_step(is_off_policy: IsOffPolicy, batch: Batch, features: Unrolled) -> Tensor:
-    """[B, L]"""
-    both = (each.detach()[:, :-1].flatten(0, 1) for each in (features.online, features.target))
+    """Whether each step's action is off-policy. -> [B, L]"""
+    before = features.map(lambda each: each.detach()[:, :-1].flatten(0, 1))
     masks = None if batch.action_masks is None else batch.action_masks[:, :-1].flatten(0, 1)
-    is_off = is_off_policy(Unrolled(*both), batch.actions.flatten(0, 1), masks)
+    is_off = is_off_policy(before, batch.actions.flatten(0, 1), masks)
     return is_off.view(batch.rewards.shape)
 
 
 def sequence_priorities(errors: Tensor, weights: Tensor, length: int) -> Tensor:
-    """A mean alone would hide a sequence's one surprising step. [B * length] each -> [B]"""
+    """Mixes each sequence's largest and mean error, since the mean alone would hide a single
+    surprising step. [B * length] each -> [B]"""
     happened = (weights > 0).view(-1, length).float()
     sizes = errors.view(-1, length) * happened
     mean = sizes.sum(1) / happened.sum(1).clamp_min(1)
-    return _SHARE_OF_LARGEST * sizes.amax(1) + (1 - _SHARE_OF_LARGEST) * mean
+    return _WEIGHT_OF_LARGEST * sizes.amax(1) + (1 - _WEIGHT_OF_LARGEST) * mean

@@ -1,4 +1,4 @@
-"""Random shifts of images (Kostrikov et al. 2021), so that a network cannot learn them by heart.
+"""Random shifts of images (Kostrikov et al. 2021), which keep a network from memorising them.
 
 A whole stack moves together, by up to `shift` pixels either way, and its edges are repeated.
 """
@@ -25,11 +25,11 @@ def shifted_images(stacks: Observations, space: Space, shift: int) -> Observatio
 
 
 def shifted_patches(patches: Tensor, shift: int) -> Tensor:
-    """The same, in one pass, for images that are cut up as
+    """Shifts, in one pass, images that are split into patches as
     [B, rows, columns, planes, a patch's height, its width, channels]."""
     count, rows, columns, _, height, width, _ = patches.shape
     places = torch.arange(patches[0].numel(), device=patches.device).view(patches.shape[1:])
-    # A value's place is a sum, of a term for its pixel's row, one for its column, and the rest.
+    # A value's flat index is the sum of a term for its row, one for its column, and a fixed rest.
     down, across = (
         terms.flatten().take(_sources(count, terms.numel(), shift, patches.device))
         for terms in (places[:, 0, 0, :, 0, 0], places[0, :, 0, 0, :, 0])
@@ -43,6 +43,6 @@ def shifted_patches(patches: Tensor, shift: int) -> Tensor:
 
 
 def _sources(count: int, side: int, shift: int, device: torch.device) -> Tensor:
-    """[count, side]. Which pixel each one shows, along one axis."""
+    """The source index of each pixel along one axis, after a random shift. -> [count, side]"""
     moves = torch.randint(-shift, shift + 1, (count, 1), device=device)
     return (torch.arange(side, device=device) + moves).clamp(0, side - 1)

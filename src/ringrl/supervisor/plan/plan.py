@@ -29,6 +29,7 @@ from ringrl.supervisor.plan.memory_plan import (
     snapshot_bytes,
     with_margin,
 )
+from ringrl.supervisor.plan.preset_lines import preset_lines
 from ringrl.supervisor.plan.ring_sizing import ring_bytes
 from ringrl.supervisor.plan.sizes import Raised, beyond_ring, blame, blaming, raised_sizes
 
@@ -70,6 +71,7 @@ class Plan:
         lines = [
             self.data.headline(config, self.facts),
             f"Network: {self.facts.network}",
+            *preset_lines(config, self.facts),
             f"Learner on {device.name}{remark}: {precision}, threads {threads}",
             f"Stops at {_stop_criteria(config)}",
         ]

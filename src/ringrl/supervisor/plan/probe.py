@@ -13,12 +13,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from ringrl.accel.apply import accelerate_policy, rounds_products
+from ringrl.accel.apply import accelerate_policy, captured_steps, rounds_products
 from ringrl.accel.capture import EAGER_CALLS
 from ringrl.accel.compiler.cache import spared_bytes
 from ringrl.accel.function import set_enabled
 from ringrl.actors.playing import ActionSelector, Decision, seed_process
-from ringrl.agents.registry import find_algorithm
+from ringrl.agents.agent import Agent
+from ringrl.agents.presets import name_of_preset
+from ringrl.agents.registry import find_algorithm, usual_settings
 from ringrl.core.algorithm import Algorithm, Policy
 from ringrl.core.config import NO_ENV, RunConfig
 from ringrl.core.errors import RefusedError
@@ -42,7 +44,7 @@ from ringrl.learner.gpu.streams import Streams, streams_of
 from ringrl.learner.learner import WARM_UP_UPDATES
 from ringrl.learner.sampler import Sample
 from ringrl.learner.staging import Staging
-from ringrl.learner.training import make_trainer
+from ringrl.learner.training import make_hindsight, make_trainer
 from ringrl.shm.layout import as_words
 from ringrl.storage.checkpoint_folder import CheckpointFolder
 from ringrl.storage.datasets.reading import spec_of_data
@@ -57,6 +59,7 @@ from ringrl.supervisor.jobs import (
     ProbeActor,
     ProbeLearner,
     RowCosts,
+    UsedPreset,
 )
 from ringrl.supervisor.plan.actor_sizing import size_actors
 from ringrl.supervisor.plan.device import choose_device
@@ -67,6 +70,7 @@ from ringrl.supervisor.plan.sizes import Raised, raised_sizes
 
 _AS_SETTING = "--set {}={}"
 _PLAY_FOR_S = 1.0
+_MOST_WARM_UP_UPDATES = 64
 
 
 def probe_actor(job: ProbeActor) -> ActorFacts:
@@ -77,10 +81,20 @@ def probe_actor(job: ProbeActor) -> ActorFacts:
     return _with_data(_play(job) if is_played else _probe_without_env(job), job)
 
 
+def _data_of(job: ProbeActor) -> list[str]:
+    return [key for key in ("demonstrations", "dataset", "prefill") if getattr(job, key)]
+
+
+def _preset_of(job: ProbeActor, algorithm: Algorithm, env: EnvSpec) -> UsedPreset | None:
+    if not isinstance(algorithm, Agent):
+        return None
+    name = name_of_preset(algorithm.presets, algorithm.kinds_of_task(env, _data_of(job)))
+    return UsedPreset(name, usual_settings(algorithm, env, _data_of(job)))
+
+
 def _choose_algorithm(job: ProbeActor, env: EnvSpec, guard: Guard) -> tuple[str, Algorithm]:
-    data = [key for key in ("demonstrations", "dataset", "prefill") if getattr(job, key)]
-    algorithm = find_algorithm(algo := chosen_algo(job.algo, env), job.set, env, data)
-    usual = list_settings(type(algorithm).defaults_for(env))
+    algorithm = find_algorithm(algo := chosen_algo(job.algo, env), job.set, env, _data_of(job))
+    usual = usual_settings(algorithm, env, _data_of(job))
     guard.suspect(raised_sizes(list_settings(algorithm), usual, _AS_SETTING))
     return algo, algorithm
 
@@ -97,7 +111,7 @@ def _probe_without_env(job: ProbeActor) -> ActorFacts:
         with guard.counting_parameters():
             network = algorithm.make_policy(env, seed=0).network
     return ActorFacts(
-        **_facts_of(algo, algorithm, env, network),
+        **_facts_of(job, algo, algorithm, env, network),
         settings=list_settings(algorithm),
         script_state={},
         raised_sizes=guard.raised,
@@ -110,11 +124,12 @@ def _probe_without_env(job: ProbeActor) -> ActorFacts:
 
 
 def _facts_of(
-    algo: str, algorithm: Algorithm, env: EnvSpec, network: torch.nn.Module
+    job: ProbeActor, algo: str, algorithm: Algorithm, env: EnvSpec, network: torch.nn.Module
 ) -> dict[str, Any]:
     return {
         "env": env,
         "algo": algo,
+        "preset": _preset_of(job, algorithm, env),
         "replay": algorithm.replay_spec(env),
         "defaults": algorithm.run_defaults(env),
         "weights": specs_of(weights_of(network)),
@@ -189,7 +204,7 @@ def _play(job: ProbeActor) -> ActorFacts:
         guard.doing = "Making the validation environment"
         source.check_evaluation(env)
 
-    facts = _facts_of(algo, algorithm, env, policy.network)
+    facts = _facts_of(job, algo, algorithm, env, policy.network)
     weights_copy = sum(spec.nbytes for spec in facts["weights"].values())
     further = stream_bytes * (streams - 1) + env_bytes * (count - 1)
     return ActorFacts(
@@ -253,7 +268,8 @@ def _try_updates(
 ) -> LearnerFacts:
     before = _bytes_before(config.serial)
     algorithm = find_algorithm(config.algo, config.set, env)
-    trainer = make_trainer(algorithm, env, config, stack)
+    trainer = make_trainer(algorithm, env, config)
+    hindsight = make_hindsight(algorithm, config, stack)
     replay = algorithm.replay_spec(env)
     sample = Sample(env, replay, config.batch_size)
     as_words(sample.windows).fill(0)  # untouched pages would not count
@@ -267,12 +283,19 @@ def _try_updates(
     staging.upload()
     streams = streams_of(config.device)
     pinned_bytes = _pinned_bytes(sample, trainer.acting_network, streams) if streams else 0
-    for _ in range(WARM_UP_UPDATES):
-        trainer.update(staging.batch)
+
+    def update() -> None:
+        trainer.update(hindsight(staging.batch) if hindsight else staging.batch)
+
+    for count in range(_MOST_WARM_UP_UPDATES):
+        # A step that only some updates take, such as a delayed policy update, is compiled later.
+        if count >= WARM_UP_UPDATES and all(step.is_settled for step in captured_steps(trainer)):
+            break
+        update()
         guard.lift_deadline()  # a later update is compiled, which takes seconds at any size
     if config.tune_threads:  # each thread count has buffers of its own
         torch.set_num_threads(1)
-        trainer.update(staging.batch)
+        update()
     # A state that a checkpoint cannot hold is refused now. Made-up data may well give NaN.
     tree, tensors = split_state(trainer.state_dict(), must_be_finite=False)
     state_bytes = len(json.dumps(tree)) + sum(tensor.nbytes for tensor in tensors.values())

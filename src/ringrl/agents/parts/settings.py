@@ -1,0 +1,106 @@
+"""The settings that every agent has. The parts read these, and `presets.py` has the defaults."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+from torch import nn
+
+from ringrl.agents.parts.dense import dense_layers
+from ringrl.core.algorithm import Algorithm
+from ringrl.core.schedules import Schedule
+from ringrl.core.settings import setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class AgentSettings(Algorithm):
+    # These four settings say what kind of task it is, and so choose among the presets.
+    preset: Literal["tuned", "paper"] = "tuned"
+    encoder: str = ""
+    """The user's own network for observations, as `--encoder` names it."""
+    recurrent: Literal["none", "lstm", "gru"] = "none"
+    her: Literal["none", "future", "final"] = "none"
+    """Which of an episode's achieved goals may replace the goal that it was given."""
+
+    lr: float | str = setting()
+    adam_eps: float = setting(above=0)
+    weight_decay: float = setting(at_least=0)
+    """Decoupled weight decay, as in AdamW."""
+    max_grad_norm: float = setting(at_least=0)
+    """The norm to which gradients are clipped. 0 turns clipping off."""
+    tau: float = setting(above=0, at_most=1)
+    """The rate of the target networks' soft update. With 1, they are copied instead."""
+    target_every: int = setting(above=0)
+    """The updates between copies to the target networks, if `tau` is 1."""
+
+    gamma: float | str = setting()
+    n_step: int = setting(above=0)
+    cut_returns: bool = setting()
+    """Whether a multi-step return ends before an action that is worse than the policy's own."""
+    regret_tolerance: float = setting(at_least=0)
+    """How much worse an action must look to cut a return. A smaller difference is mostly the
+    network's noise. That noise falls with the learning rate, and so does the tolerance."""
+    mean_head: bool = setting()
+    """Whether expected returns are learnt by a regression that is unbiased for any rewards."""
+
+    normalize_observations: bool = setting()
+    clip_observations: bool = setting()
+    """Whether normalised outliers are clipped to 10 standard deviations, and not compressed."""
+    normalize_rewards: bool = setting()
+    clip_rewards: bool = setting()
+
+    prioritized: bool = setting()
+    priority_exponent: float = setting(at_least=0, at_most=1)
+    importance_exponent: float | str = setting()
+    """Prioritized replay's beta. Below 1, surprising outcomes count for more than they should."""
+    recency: int = setting(at_least=1, at_most=100)
+    """Biases sampling towards recent transitions: a sample is the newest of this many draws."""
+    recent_share: float = setting(at_least=0, at_most=1)
+    """The fraction of each batch to which `recency` applies."""
+    demonstration_share: float = setting(above=0, below=1)
+    unseen_penalty: float = setting(at_least=0)
+    """The weight of an offline term that keeps the policy from actions which the data lacks."""
+
+    hidden: tuple[int, ...] = setting()
+    layer_norm: bool = setting()
+    channels: int = setting(above=0)
+    """The channels of the CNN's first layer. Later layers have twice as many."""
+    small_cnn: bool = setting()
+    """Whether a small image, such as a board, gets a CNN. Otherwise it is flattened."""
+    subtract_background: bool = setting()
+    """Whether the CNN subtracts each pixel's mean over training."""
+    global_pool: bool = setting()
+    """Whether the dense layers also get the maximum of each of the CNN's last channels."""
+    shift: int = setting(at_least=0)
+    """The most pixels by which training shifts a stack of images."""
+
+    recurrent_size: int = setting(above=0)
+    sequence_length: int = setting(above=0)
+    """The steps of each sample that a recurrent agent learns from."""
+    burn_in: int = setting(at_least=0)
+    """The steps before a sequence that only refresh the stored recurrent state."""
+    her_goals: int = setting(above=0)
+    """The number of relabelled samples for each sample that keeps its goal."""
+    her_horizon: int = setting(above=0)
+    """How many steps ahead a relabelled goal may lie."""
+
+    graph: str = "auto"
+    """Whether to capture the update and replay it: "auto", "true" or "false"."""
+    bf16_products: bool = setting()
+    """Whether a compiled update may round the operands of wide matrix products to bf16."""
+    publish_every: int = setting(above=0)
+
+    @property
+    def beta(self) -> float | str:
+        """The paper's name for `importance_exponent`."""
+        return self.importance_exponent
+
+    @cached_property
+    def schedules(self) -> dict[str, Schedule]:
+        names = ("lr", "gamma", "importance_exponent")
+        return {name: Schedule.parse(name, getattr(self, name)) for name in names}
+
+    def make_head(self, features: int, outputs: int) -> nn.Module:
+        """Builds the layers that follow the encoder. [B, features] -> [B, outputs]"""
+        layers = dense_layers(features, self.hidden, self.layer_norm)
+        return layers.append(nn.Linear(self.hidden[-1], outputs))

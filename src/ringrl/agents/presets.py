@@ -1,0 +1,277 @@
+"""Every default of the built-in agents, as one table of data.
+
+An agent's settings are the values of its rows that apply to the task, with later rows overriding
+earlier ones, and with the user's own values on top. Nothing else decides a setting.
+"""
+
+import math
+from collections.abc import Collection, Iterable, Mapping
+from types import MappingProxyType
+from typing import Any
+
+from ringrl.core.errors import unknown_name
+from ringrl.core.specs import EnvSpec
+
+_KINDS = {
+    "vectors": "The observation has no image and no grid",
+    "grids": "The observation has a small image, such as a board, and no large one",
+    "images": "The observation has an image",
+    "categories": "The observation is only Discrete or MultiDiscrete",
+    "measurements": "The observation has a Box in units of its own",
+    "atari": "The environment is an Atari game",
+    "actions_in_parts": "Each part of an action is chosen separately",
+    "body": "There are at least 10 observation and 3 continuous action dimensions",
+    "many_joints": "There are at least 12 continuous action dimensions",
+    "own_encoder": "The run has --encoder",
+    "recurrent": "The agent has a recurrent core",
+    "hindsight": "The agent uses hindsight replay",
+    "dataset": "The run has --dataset",
+    "demonstrations": "The run has --demonstrations",
+    "prefill": "The run has --prefill",
+    "paper": "The user asked for preset=paper",
+}
+
+
+class Preset:
+    """One row of the table: values for settings and for the fields of `RunDefaults`.
+
+    The row applies to a task that meets all of its conditions. A condition is a kind of task, or
+    several that are joined by "|" for "or". A value may be a function of the `EnvSpec`.
+    """
+
+    def __init__(self, *conditions: str, **values: Any) -> None:
+        self.conditions, self.values = [set(each.split("|")) for each in conditions], values
+        for kind in set().union(*self.conditions) - _KINDS.keys():
+            raise unknown_name("kind of task", kind, _KINDS)
+
+    def applies_to(self, kinds: Collection[str]) -> bool:
+        return all(condition.intersection(kinds) for condition in self.conditions)
+
+    def __repr__(self) -> str:
+        conditions = (repr("|".join(sorted(each))) for each in self.conditions)
+        values = (f"{name}={value!r}" for name, value in self.values.items())
+        return f"Preset({', '.join([*conditions, *values])})"
+
+
+def kinds_of_environment(env: EnvSpec) -> set[str]:
+    space, coding = env.observation, env.action_coding
+    leaves = [leaf for _, leaf in space.leaves()]
+    holds = {
+        "images" if space.has_image else "grids" if space.has_grid else "vectors": True,
+        "categories": space.is_tabular,
+        "measurements": any(leaf.is_measurement for leaf in leaves),
+        "atari": env.is_atari,
+        "actions_in_parts": bool(coding.choices) and not coding.is_one_choice,
+        "body": sum(math.prod(leaf.shape) for leaf in leaves) >= 10 and coding.dimensions >= 3,
+        "many_joints": coding.dimensions >= 12,
+    }
+    return {kind for kind in holds if holds[kind]}
+
+
+def name_of_preset(rows: Iterable[Preset], kinds: Collection[str]) -> str:
+    """Lists the kinds of task that decided any of the values."""
+    applying = (row for row in rows if row.applies_to(kinds))
+    decisive = {kind for row in applying for condition in row.conditions for kind in condition}
+    return ", ".join(kind for kind in _KINDS if kind in decisive and kind in kinds) or "any task"
+
+
+def look_up(rows: Iterable[Preset], kinds: Collection[str], env: EnvSpec) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for row in rows:
+        if row.applies_to(kinds):
+            values |= row.values
+    return {name: value(env) if callable(value) else value for name, value in values.items()}
+
+
+# fmt: off
+_EVERY_AGENT = (
+    Preset(
+        lr=1e-3, adam_eps=1e-8, weight_decay=0.0, max_grad_norm=0.0, tau=1.0, target_every=100,
+        gamma=0.99, n_step=1, cut_returns=True, regret_tolerance=0.1, mean_head=True,
+        normalize_observations=False, clip_observations=False,
+        normalize_rewards=True, clip_rewards=False,
+        prioritized=False, priority_exponent=0.6, importance_exponent=1.0,
+        recency=1, recent_share=1.0, demonstration_share=0.5, unseen_penalty=0.0,
+        # Layer norm stops a few terminal penalties from lowering the values of nearby states.
+        hidden=(128, 128), layer_norm=True,
+        channels=16, small_cnn=True, subtract_background=False, global_pool=False, shift=0,
+        recurrent_size=64, sequence_length=16, burn_in=8, her_goals=4, her_horizon=50,
+        bf16_products=False, publish_every=16,
+    ),
+    Preset("measurements", normalize_observations=True),
+    Preset("atari", normalize_rewards=False, clip_rewards=True),
+)
+
+# These rows follow each agent's own, because they override what was tuned on plain tasks.
+_EVERY_TASK = (
+    # Each part explores separately, so few of a return's later actions would be the best ones.
+    Preset("actions_in_parts", n_step=1),
+    # A user's encoder, which may be pretrained, expects the observations as they are.
+    Preset("own_encoder", normalize_observations=False, shift=0, bf16_products=False),
+    # Each step of a sequence would be shifted separately, which looks like motion.
+    Preset("recurrent", shift=0, unseen_penalty=0.0),
+    # A return's later actions aimed at another goal, and relabelled goals are never far away.
+    Preset("hindsight", n_step=1, gamma=0.95),
+)
+
+# Epsilon-greedy exploration for tables. One category says nothing about another, so each state
+# needs its own visits.
+_TABULAR_EXPLORATION = Preset(
+    "categories", epsilon_final=0.1, epsilon_steps=20_000, longest_hold=64,
+)
+
+_DQN = (
+    Preset(
+        double=True, dueling=True, noisy=False, advantage_learning=0.7, conservative=0.0,
+        epsilon="auto", epsilon_final=0.02, epsilon_steps=10_000, longest_hold=1, n_step=3,
+        optimizer="adam",
+    ),
+    Preset("vectors", lr="linear:1e-3:2e-4:100k,cooldown", target_every=25),
+    _TABULAR_EXPLORATION,
+    Preset(
+        "grids", lr="linear:1e-3:2e-4:1M,cooldown", target_every=250, epsilon_steps=100_000,
+        hidden=(128,), global_pool=True,
+        batch_size=64, samples_per_insert=8, replay_capacity=200_000,
+    ),
+    Preset(
+        "images", lr="linear:5e-4:1e-4:500k,cooldown", n_step=5, double=False, prioritized=True,
+        epsilon_final=0.01, epsilon_steps=20_000, publish_every=32,
+        hidden=(256,), global_pool=True, subtract_background=True,
+    ),
+    Preset(
+        "images", "atari", lr="linear:5e-4:1e-4:500k", gamma=0.97, n_step=3, shift=4,
+        # Pong is not learnt quickly without these two. Both add a bias, which Atari's clipped
+        # rewards and short horizon limit.
+        importance_exponent="linear:0.4:1:10M", regret_tolerance=0.5,
+    ),
+    Preset("dataset", advantage_learning=0.0, unseen_penalty=1.0),
+)
+
+_QRDQN = (*_DQN, Preset(quantiles=32, kappa=1.0))
+
+_RAINBOW = (
+    *_DQN,
+    Preset(
+        double=True, noisy=True, prioritized=True, priority_exponent=0.5,
+        epsilon_final=0.0, epsilon_steps=0,
+        atoms=51, v_min=-300.0, v_max=300.0, compress_values=True,
+    ),
+    _TABULAR_EXPLORATION,  # Noisy layers alone would leave many states of a table unvisited.
+    Preset("atari", v_min=-10.0, v_max=10.0, compress_values=False),
+)
+
+_SAC = (
+    Preset(
+        lr="linear:1e-3:3e-4:100k,cooldown", tau=0.03, target_every=1, bf16_products=True,
+        # Sampling favours recent transitions. Half of each batch stays uniform, because few recent
+        # transitions show the start of a long episode.
+        recency=4, recent_share=0.5,
+        atoms=64, unit_weights=True, batch_norm=False, policy_batch_norm=False, features=64,
+        temperature=0.2, learn_temperature=True, entropy_per_action=-0.5, choice_entropy=0.2,
+        policy_share=0.5, noise_repeat=0.5, damp_spikes=True, cloning=0.0,
+        # With too few random steps, a body may learn to move on its back and never recover.
+        random_steps=lambda env: 1_000 * min(max(env.action_coding.dimensions, 1), 5),
+        learning_starts=1_000,
+    ),
+    Preset("vectors|grids", samples_per_insert=128, replay_capacity=1_000_000, few_envs=True),
+    # Batch norm learns a gait much sooner than layer norm. But its noise costs the precision that
+    # small control tasks need.
+    Preset("vectors|grids", "body", batch_norm=True, layer_norm=False),
+    # One step says little about each of many joints. Such a body is also still learning to stand
+    # when a cooldown would begin.
+    Preset(
+        "vectors|grids", "many_joints", n_step=3, regret_tolerance=1.0, lr="linear:1e-3:3e-4:100k",
+    ),
+    # The settings above were tuned for locomotion from vectors. Other tasks get plain critics.
+    Preset(
+        "images|recurrent|hindsight|dataset|demonstrations",
+        atoms=0, unit_weights=False, batch_norm=False, layer_norm=True, tau=0.01, recency=1,
+        random_steps=1_000, bf16_products=False,
+    ),
+    Preset(
+        "images", lr="5e-4,cooldown", hidden=(256, 256), n_step=5, entropy_per_action=-1.0,
+        policy_share=1.0, noise_repeat=0.0,
+        batch_size=64, samples_per_insert=32, steps=1_000_000,
+    ),
+    Preset("vectors|grids", "recurrent", samples_per_insert=64, few_envs=False),
+    # Repeated noise and damped spikes make reaching a goal less precise.
+    Preset("hindsight", noise_repeat=0.0, damp_spikes=False, few_envs=False),
+    # Demonstrations come last in a batch, so the policy must learn from all of it.
+    Preset("demonstrations", policy_share=1.0),
+    # A file's rows are all equally old.
+    Preset("prefill", recency=1),
+    Preset("dataset", unseen_penalty=1.0),
+)
+
+_MUZERO = (
+    Preset(
+        n_step=2, unroll=2, value_weight=10.0, fresh_values=True, greedy_values=True,
+        reanalyse=0.0, consistency_weight=0.0, projection=64, shift=4,
+        # Clipping the gradient would discount the batches that hold a rare, large reward.
+        max_grad_norm=0.0,
+        hidden=(64, 64), channels=64, latent_map=True, blocks=1, support=30,
+        search="gumbel", simulations=8, considered=16, entropy=0.05, temperature=0.25,
+        dirichlet_alpha=0.3, dirichlet_share=0.25, epsilon=0.0, noise_repeat=0.0, random_steps=0,
+    ),
+    Preset(
+        "vectors", lr="linear:1e-3:2e-4:100k,cooldown", target_every=25, epsilon="linear:1:0.02:5k",
+    ),
+    Preset(
+        "categories", epsilon="linear:1:0.1:20k", noise_repeat=0.9,
+        # A table's values are exact one step ahead. A deeper search averages in poor actions, and
+        # cannot see which of a step's random outcomes occurred.
+        simulations=lambda env: min(env.action_count, 16),
+    ),
+    Preset(
+        "grids|images", prioritized=True, temperature=1.0,
+        latent_map=False, channels=16, hidden=(128,), global_pool=True,
+    ),
+    Preset(
+        "grids", lr="linear:1e-3:2e-4:200k,cooldown", target_every=250, reanalyse=0.25,
+        epsilon="linear:1:0:40k", noise_repeat=0.9,
+        batch_size=64, samples_per_insert=32, replay_capacity=200_000,
+    ),
+    Preset(
+        "images", lr="5e-4,cooldown", consistency_weight=2.0, projection=128, learning_starts=2_000,
+    ),
+)
+
+# The papers' set-ups have none of ringrl's additions.
+_NO_ADDITIONS = Preset(
+    "paper", gamma=0.99, n_step=1, cut_returns=False, mean_head=False, layer_norm=False,
+    normalize_observations=False, normalize_rewards=False, prioritized=False, recency=1,
+    subtract_background=False, global_pool=False, shift=0, unseen_penalty=0.0, bf16_products=False,
+    replay_capacity=1_000_000,
+)
+
+# Mnih et al. 2015, with the values of DeepMind's dqn_zoo. Epsilon falls for 1,000,000 steps after
+# learning starts, and the target network is copied every 10,000 steps.
+_DQN_PAPER = Preset(
+    "paper", double=False, dueling=False, advantage_learning=0.0, channels=32, hidden=(512,),
+    optimizer="rmsprop", lr=2.5e-4, target_every=2_500,
+    epsilon_final=0.1, epsilon_steps=1_050_000, longest_hold=1,
+    batch_size=32, samples_per_insert=8, learning_starts=50_000,
+)
+
+# Dabney et al. 2018, also with the values of dqn_zoo.
+_QRDQN_PAPER = Preset(
+    "paper", quantiles=201, optimizer="adam", lr=5e-5, adam_eps=0.01 / 32, max_grad_norm=10.0,
+    epsilon_final=0.01,
+)
+
+# Haarnoja et al. 2018, with the first temperature of Stable-Baselines3.
+_SAC_PAPER = Preset(
+    "paper", hidden=(256, 256), atoms=0, unit_weights=False, batch_norm=False, lr=3e-4, tau=0.005,
+    temperature=1.0, entropy_per_action=-1.0, policy_share=1.0, noise_repeat=0.0,
+    batch_size=256, samples_per_insert=256,
+)
+
+PRESETS: Mapping[str, tuple[Preset, ...]] = MappingProxyType({
+    "agent": (*_EVERY_AGENT, *_EVERY_TASK),
+    "dqn": (*_EVERY_AGENT, *_DQN, *_EVERY_TASK, _NO_ADDITIONS, _DQN_PAPER),
+    "qrdqn": (*_EVERY_AGENT, *_QRDQN, *_EVERY_TASK, _NO_ADDITIONS, _DQN_PAPER, _QRDQN_PAPER),
+    "rainbow": (*_EVERY_AGENT, *_RAINBOW, *_EVERY_TASK),
+    "sac": (*_EVERY_AGENT, *_SAC, *_EVERY_TASK, _NO_ADDITIONS, _SAC_PAPER),
+    "muzero": (*_EVERY_AGENT, *_MUZERO, *_EVERY_TASK),
+})
+# fmt: on

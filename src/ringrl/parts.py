@@ -1,0 +1,73 @@
+"""The public parts from which agents are built. docs/writing-agents.md describes them."""
+
+from ringrl.agents.losses import (
+    compressed_support,
+    divergence,
+    only_allowed,
+    project,
+    quantile_huber_loss,
+    soft_values,
+    squash,
+    temperature_loss,
+    unsquash,
+)
+from ringrl.agents.parts.backbone import Backbone
+from ringrl.agents.parts.behaviour import make_behaviour
+from ringrl.agents.parts.cnn import input_scale
+from ringrl.agents.parts.critics import Critics, Returns
+from ringrl.agents.parts.dense import dense_layers, scale_rows_to_one, set_noise, value_layer
+from ringrl.agents.parts.encoders import describe, make_encoder, precision
+from ringrl.agents.parts.exploration import GaussianNoise, RandomActions, RepeatedNoise
+from ringrl.agents.parts.mean_head import MeanHead
+from ringrl.agents.parts.normalizer import Normalizer
+from ringrl.agents.parts.offline import offline_policy_penalty, offline_value_penalty
+from ringrl.agents.parts.optimizers import CenteredRMSprop, Optimizer
+from ringrl.agents.parts.q_network import Estimates, QNetwork, QValues, ReturnDistribution
+from ringrl.agents.parts.returns import masks_at, observations_at, steps_until_cut
+from ringrl.agents.parts.shifts import shifted_images
+from ringrl.agents.parts.stochastic_actor import StochasticActor
+from ringrl.core.batch import Observations, map_leaves
+
+__all__ = [
+    "Backbone",
+    "CenteredRMSprop",
+    "Critics",
+    "Estimates",
+    "GaussianNoise",
+    "MeanHead",
+    "Normalizer",
+    "Observations",
+    "Optimizer",
+    "QNetwork",
+    "QValues",
+    "RandomActions",
+    "RepeatedNoise",
+    "ReturnDistribution",
+    "Returns",
+    "StochasticActor",
+    "compressed_support",
+    "dense_layers",
+    "describe",
+    "divergence",
+    "input_scale",
+    "make_behaviour",
+    "make_encoder",
+    "map_leaves",
+    "masks_at",
+    "observations_at",
+    "offline_policy_penalty",
+    "offline_value_penalty",
+    "only_allowed",
+    "precision",
+    "project",
+    "quantile_huber_loss",
+    "scale_rows_to_one",
+    "set_noise",
+    "shifted_images",
+    "soft_values",
+    "squash",
+    "steps_until_cut",
+    "temperature_loss",
+    "unsquash",
+    "value_layer",
+]

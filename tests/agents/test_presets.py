@@ -1,0 +1,216 @@
+"""The same request trains the same agent, however it is worded."""
+
+import dataclasses
+import inspect
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.numpy import load_file
+
+import ringrl
+from ringrl import DQN, QRDQN, SAC, MuZero, Preset, Rainbow, RefusedError, setting
+from ringrl.agents.registry import find_algorithm, name_and_settings
+from ringrl.core.settings import list_settings
+from ringrl.core.spaces import Space
+from ringrl.core.user_code.loading import load_object
+
+from rigs import CPU, FRAMES, TORQUES, VECTORS, random_batch
+
+AGENTS = {"dqn": DQN, "qrdqn": QRDQN, "rainbow": Rainbow, "sac": SAC, "muzero": MuZero}
+BODY = replace(
+    TORQUES, observation=Space((40,), "float32"), action=Space((17,), "float32", "Box", (-1,), (1,))
+)
+ENVS = {
+    "vectors": VECTORS,
+    "table": replace(VECTORS, observation=Space.discrete(5)),
+    "grid": replace(VECTORS, observation=Space((10, 10, 4), "bool")),
+    "images": FRAMES,
+    "atari": replace(FRAMES, is_atari=True),
+}
+CHOOSING = {"preset", "encoder", "recurrent", "her"}
+"""These settings say what kind of task it is, so they may change others."""
+
+
+def passing_through(kind):
+    class Mine(kind):
+        def loss(self, *given):
+            return super().loss(*given)
+
+        def make_head(self, features, outputs):
+            return super().make_head(features, outputs)
+
+        def make_optimizer(self, parameters, lr):
+            return super().make_optimizer(parameters, lr)
+
+    return Mine
+
+
+def settings_of(agent, env, data=()):
+    """The settings that a run of this agent would store."""
+    kind, chosen = name_and_settings(agent)
+    built = AGENTS.get(kind, kind)().with_settings(chosen).with_preset(env, data)
+    return list_settings(built) | vars(built.run_defaults(env))
+
+
+def tasks_of(name):
+    for env in [*ENVS.values(), *([TORQUES, BODY] if name == "sac" else [])]:
+        yield env, {}, []
+        if name != "muzero":
+            yield env, {"recurrent": "gru"}, []
+            yield env, {"her": "future"}, ["demonstrations"]
+            yield env, {"encoder": "torch.nn:Flatten"}, ["dataset"]
+
+
+@pytest.mark.parametrize("name", AGENTS)
+def test_naming_any_setting_with_its_default_changes_nothing(name):
+    for env, task, data in tasks_of(name):
+        usual = find_algorithm(name, task, env, data)
+        for key, value in list_settings(usual).items():
+            text = ",".join(map(str, value)) if isinstance(value, list) else str(value).lower()
+            text = value if isinstance(value, str) else text
+            assert find_algorithm(name, task | {key: text}, env, data) == usual, key
+
+
+@pytest.mark.parametrize("name", AGENTS)
+def test_changing_one_setting_changes_no_other(name):
+    env = BODY if name == "sac" else VECTORS
+    usual, tried = list_settings(find_algorithm(name, {}, env)), set()
+    texts = {"optimizer": "rmsprop", "search": "puct", "graph": "false", "recency": 2, "shift": 2}
+    for key in usual.keys() - CHOOSING:
+        match value := usual[key]:
+            case _ if key in texts:
+                other = texts[key]
+            case bool():
+                other = not value
+            case int():
+                other = value + 1
+            case float():
+                other = value / 2 or 0.25
+            case _:
+                other = [3] if isinstance(value, list) else 0.125
+        assert other != value
+        assert list_settings(find_algorithm(name, {key: other}, env)) == usual | {key: other}
+        tried.add(key)
+    assert len(tried) > 40
+
+
+@pytest.mark.parametrize("name", AGENTS)
+def test_a_subclass_and_a_replaced_agent_have_the_same_settings(name):
+    kind = AGENTS[name]
+    for env, task, data in tasks_of(name):
+        expected = settings_of(kind(**task, n_step=5, layer_norm=False), env, data)
+        for agent in (
+            passing_through(kind)(**task, n_step=5, layer_norm=False),
+            replace(kind(**task), n_step=5, layer_norm=False),
+            replace(replace(kind(n_step=5), **task), layer_norm=False),
+        ):
+            assert settings_of(agent, env, data) == expected
+        assert (expected["n_step"], expected["layer_norm"]) == (5, False)
+
+
+@pytest.mark.parametrize("name", AGENTS)
+def test_a_pass_through_subclass_learns_the_same_weights(name):
+    def weights(kind):
+        torch.manual_seed(0)
+        agent, env = kind(hidden=(8,)), TORQUES if name == "sac" else VECTORS
+        trainer = agent.make_trainer(env, CPU, torch.float32)
+        for seed in range(3):
+            trainer.update(random_batch(agent, env, 8, seed))
+        return trainer.state_dict()
+
+    kind = AGENTS[name]
+    torch.testing.assert_close(weights(passing_through(kind)), weights(kind), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("kind", "env"), [(DQN, "CartPole-v1"), (SAC, "Pendulum-v1")])
+def test_every_wording_of_a_serial_run_gives_the_same_bits(kind, env, tmp_path):
+    def weights(algo, **flags):
+        folder = tmp_path / str(len(list(tmp_path.iterdir())))
+        flags |= {"steps": 400, "learning_starts": 200, "serial": True, "quiet": True}
+        assert ringrl.train(env=env, algo=algo, run_dir=folder, **flags).summary["updates"] > 30
+        return {key: x.tobytes() for key, x in load_file(folder / "policy.safetensors").items()}
+
+    source = Path(inspect.getfile(kind)).read_text()
+    (copy := tmp_path / f"my_{kind.__name__}.py").write_text(source)
+    assert not issubclass(load_object(f"{copy}:{kind.__name__}"), kind)
+    expected = weights(kind.__name__.lower())
+    usual = list_settings(kind.defaults_for(TORQUES if kind is SAC else VECTORS))
+    usual.pop("random_steps", None)  # It depends on the number of action dimensions.
+    assert weights(f"{copy}:{kind.__name__}") == expected
+    assert weights(replace(passing_through(kind)(), gamma=0.99), set=usual) == expected
+    assert weights(kind(gamma=0.9)) != expected
+
+
+def test_a_subclass_can_add_rows_and_settings():
+    @dataclass(frozen=True, kw_only=True)
+    class Mine(DQN):
+        presets = (*DQN.presets, Preset(width=1), Preset("grids|images", width=2, batch_size=5))
+        width: int = setting(above=0)
+
+    assert [Mine.defaults_for(env).width for env in (VECTORS, FRAMES)] == [1, 2]
+    assert Mine().run_defaults(FRAMES).batch_size == 5
+    with pytest.raises(RefusedError, match="width got 0, but must be above 0"):
+        Mine(width=0)
+
+
+def test_a_subclasss_defaults_for_still_counts_and_so_does_the_task():
+    class Mine(DQN):
+        @classmethod
+        def defaults_for(cls, env):
+            return replace(super().defaults_for(env), hidden=(env.action_count,))
+
+    globals()["Overriding"] = Mine
+    found = find_algorithm(f"{__name__}:Overriding", {"her": "future"}, VECTORS)
+    assert (found.hidden, found.n_step) == ((3,), 1)
+
+
+def test_a_mistake_in_a_preset_is_refused_by_name():
+    class Misspelt(DQN):
+        presets = (*DQN.presets, Preset(n_steps=1))
+
+    @dataclass(frozen=True, kw_only=True)
+    class Incomplete(DQN):
+        width: int = setting()
+
+    for make, words in [
+        (lambda: Preset("image", lr=1), "images"),
+        (lambda: Misspelt.defaults_for(VECTORS), "n_step"),
+        (lambda: Incomplete.defaults_for(VECTORS), "width needs a default"),
+        (lambda: find_algorithm("muzero", {"preset": "paper"}, VECTORS), "no other preset"),
+    ]:
+        with pytest.raises(RefusedError, match=words):
+            make()
+    with pytest.raises(TypeError, match="with_preset"):
+        bool(DQN().double)
+
+
+def test_the_paper_preset_is_mnihs_dqn_and_gives_way_to_the_user():
+    env = ENVS["atari"]
+    dqn = find_algorithm("dqn", {"preset": "paper", "lr": 1e-4}, env)
+    network, flags = dqn.make_network(env), dqn.run_defaults(env)
+    layers = [(8 * 8 * 4, 32), (4 * 4 * 32, 64), (3 * 3 * 64, 64), (7 * 7 * 64, 512), (512, 6)]
+    expected = sum((inputs + 1) * outputs for inputs, outputs in layers)
+    assert sum(x.numel() for x in network.state_dict().values()) == expected
+    assert (dqn.lr, dqn.optimizer, dqn.gamma, dqn.n_step) == (1e-4, "rmsprop", 0.99, 1)
+    assert (dqn.clip_rewards, dqn.double, dqn.prioritized, dqn.shift) == (True, False, False, 0)
+    assert dqn.target_every * flags.batch_size / flags.samples_per_insert == 10_000
+
+
+def test_the_run_says_where_it_differs_from_its_preset(ringrl):
+    def line(flags):
+        output = ringrl(f"plan --env Pendulum-v1 --steps 5k {flags}").exits().out
+        return re.search("Settings: (.*)", output)[1]
+
+    assert line("--set tau=0.03") == "the preset for vectors, measurements"
+    assert line("--set preset=paper --set hidden=8,8 --batch-size 64").endswith(
+        "paper, except hidden=8,8 (preset 256,256), --batch-size 64 (preset 256)"
+    )
+
+
+def test_no_agent_has_a_tuned_default_outside_the_table():
+    for kind in AGENTS.values():
+        literal = {f.name for f in dataclasses.fields(kind) if repr(f.default) != "FROM_PRESET"}
+        assert literal == {*CHOOSING, "graph"}
