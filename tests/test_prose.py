@@ -3,8 +3,6 @@
 import ast
 import re
 
-import pytest
-
 from runs import TESTS
 
 FOLDERS = ["src/ringrl", "actors", "learner", "shm", "protocol"]
@@ -27,7 +25,6 @@ def test_fragments_are_found_in_functions_and_attributes():
     assert fragments_in(source) == [3, 5]
 
 
-@pytest.mark.xfail(strict=False, reason="some folders have not been rewritten yet")
 def test_no_docstring_begins_with_a_preposition_or_a_conjunction():
     root = TESTS.parent
     paths = {path.resolve() for folder in FOLDERS for path in (root / folder).rglob("*.py")}

@@ -410,6 +410,14 @@ def test_a_side_effect_that_begins_in_the_second_call_happens_once_a_call():
     assert_eager(loop, "state.calls")
 
 
+def test_a_numpy_argument_that_is_refilled_is_never_stale():
+    def loop(wrap):
+        body, array = wrap(lambda x: torch.tensor(x) * 2), np.zeros(3)
+        return [body(np.add(array, 1, out=array)) for _ in range(CALLS)]
+
+    assert_eager(loop, "an argument")
+
+
 def test_an_object_in_the_result_is_never_stale():
     def loop(wrap):
         body = wrap(lambda x: torch.distributions.Normal(x, 1.0))

@@ -17,7 +17,7 @@ from ringrl.accel.compiler.loops import Loop, Shape, View, views_in
 
 _GATHER_CYCLES, _TRANSPOSE_CYCLES, _LANE_SUM_CYCLES = 32, 5, 8
 _BUSY_ACCUMULATORS = 8
-"""With fewer accumulators than this, each addition waits for the one before."""
+"""Each addition waits for the one before if a tile has fewer accumulators than this."""
 _LARGEST_CACHED_BYTES = 1 << 19
 _NONZERO_FRACTION, _SKIPPING_CYCLES = 0.45, 60
 LEAST_SHARED_CYCLES = 20_000
