@@ -3,8 +3,6 @@
 import time
 import warnings
 
-import numpy as np
-
 from ringrl.actors.playing import Player, environment_seeds
 from ringrl.actors.remote_sink import RemoteSink
 from ringrl.actors.rows import RowMaker
@@ -134,7 +132,7 @@ class Actor:
             return
         decision, ended = player.step(sink.env_steps, evaluation=False)
         self._rows.record_step(decision)
-        sink.steps += int(np.count_nonzero(environments.acted))
+        sink.steps += player.steps_taken
         if indices := ended.nonzero()[0].tolist():
             returns, lengths = environments.episode_returns, environments.episode_steps
             for i in indices:

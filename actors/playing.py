@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from ringrl.actors.repeats import HeldActions
 from ringrl.core.algorithm import Policy, PolicyInputs, recurrent_state_size, split_actions
 from ringrl.core.batch import Observations, without_single_history
 from ringrl.core.config import RunConfig
@@ -88,6 +89,14 @@ class ActionSelector:
         if self._state.size:
             self._state[...] = self._next_state
 
+    def see_some(self, which: Array, observations: Array, state: Array | None) -> None:
+        """Advances only the streams in `which`. `state` came with the actions that they took."""
+        self._stacks[which, :-1] = self._stacks[which, 1:]
+        self._stacks[which, -1] = observations[which]
+        self._starts[:] = False
+        if state is not None:
+            self._state[which] = state[which]
+
     def inputs(self, masks: Array | None, env_steps: int, evaluation: bool) -> PolicyInputs:
         if self._shown is not self._stacks:
             self._shown[...] = self._stacks
@@ -147,12 +156,22 @@ class Player:
         self.policy = policy
         streams = range(first_stream, first_stream + environments.count)
         self._selector = ActionSelector(policy, environments.spec, history, streams)
+        self._held = HeldActions(environments) if environments.spec.action_repeat > 1 else None
+
+    @property
+    def steps_taken(self) -> int:
+        """The number of streams that took part in the last step."""
+        if self._held:
+            return self._held.steps_taken
+        return int(np.count_nonzero(self.environments.acted))
 
     def reset(self, which: Array, seeds: list[int] | None = None) -> Array:
         """Resets the environments in `which`. Returns a mask of the streams that began an
         episode."""
         begun = self.environments.reset(which, seeds)
         self._selector.begin_episodes(begun, self.environments.observations)
+        if self._held:
+            self._held.due |= begun
         return begun
 
     def reset_all(self, seeds: list[int] | None) -> Array:
@@ -162,10 +181,18 @@ class Player:
         """Returns the policy's decision, and a mask of the environments that now need a reset."""
         environments = self.environments
         masks = environments.action_masks if environments.gives_action_masks else None
-        decision = self._selector.choose(masks, env_steps, evaluation)
-        heartbeat.beat()
-        ended = environments.step(decision.actions)
-        self._selector.see(environments.observations)
+        if held := self._held:
+            if held.due.any():
+                held.hold(*self._selector.choose(masks, env_steps, evaluation))
+            heartbeat.beat()
+            decision, ended = Decision(held.actions, held.extras), held.step()
+            state = held.extras.get(STATE)
+            self._selector.see_some(environments.acted, environments.observations, state)
+        else:
+            decision = self._selector.choose(masks, env_steps, evaluation)
+            heartbeat.beat()
+            ended = environments.step(decision.actions)
+            self._selector.see(environments.observations)
         heartbeat.reach(heartbeat.Stage.WARM)
         return decision, ended
 

@@ -93,7 +93,7 @@ class RemoteSink:
     def _deliver(self) -> None:
         if self._unsent is None:
             self._number += 1
-            delivery = Delivery(self._number, self._episodes, self._adjustments_version)
+            delivery = Delivery(self._number, self._episodes, self._adjustments_version, self.steps)
             self._unsent = delivery, self.writer.take()
             self._episodes, self._episode_bytes, self._sent_steps = [], 0, self.steps
         if self._caller.send(*self._unsent):

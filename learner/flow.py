@@ -54,6 +54,11 @@ class FlowControl:
             self._first_step = min(first_step, self._latest_first_step)
             self._has_started = transitions > 0 and env_steps >= self._first_step
 
+    def ignore_steps(self, steps: int) -> None:
+        """Leaves out of the ratio steps that only repeated an action, and so inserted nothing."""
+        self._first_step += steps
+        self._latest_first_step += steps
+
     def count_update(self) -> None:
         self._samples += self._config.batch_size
 
@@ -89,6 +94,7 @@ class FlowControl:
             steps: float = FREE_QUOTA_VECTOR_STEPS * max(width, 8)
         else:
             steps = max(self._shared_quota / actors, LEAST_QUOTA_STEPS)
+        steps *= self._config.action_repeat
         if self._config.steps is not None:
             steps = min(steps, (self._config.steps - env_steps) / actors)
         return width * max(math.floor(steps / width), 1)

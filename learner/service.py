@@ -36,6 +36,7 @@ class ActorService:
         self._report = report
         self._live_actors = LiveActors([], 0)
         self._addresses: dict[int, bytes] = {}
+        self._committed_steps: dict[int, int] = {}
         self._unanswered: dict[int, int] = {}
         """The committed steps of each actor that has committed since its last grant."""
         self.limits: dict[int, int] = {}
@@ -54,6 +55,7 @@ class ActorService:
         for epoch in filter(live_actors.confirms_death, self._ledger.owners()):
             self._ledger.cut(epoch)
             self._addresses.pop(epoch, None)
+            self._committed_steps.pop(epoch, None)
             self._unanswered.pop(epoch, None)
             self.limits.pop(epoch, None)
             self._counters.episode_counts.by_actor.pop(epoch, None)
@@ -76,13 +78,26 @@ class ActorService:
                 self._take(address, commit)
 
     def _take(self, address: bytes, commit: Commit) -> None:
+        before = self._ledger.env_steps
         self._ledger.commit(commit.actor_epoch, commit.blocks)
+        if self._config.action_repeat > 1:
+            self._count_repeats(commit, self._ledger.env_steps - before)
         self._addresses[commit.actor_epoch] = address
         self._unanswered[commit.actor_epoch] = commit.steps
         if commit.steps >= self.limits.get(commit.actor_epoch, 0):
             self.limits.pop(commit.actor_epoch, None)
         if commit.episodes:
             self._pass_on_episodes(commit)
+
+    def _count_repeats(self, commit: Commit, new_transitions: int) -> None:
+        """The ledger counts a step for each transition. This adds the steps that repeated one."""
+        # A restarted learner never saw an actor's previous commit, and assumes whole repeats.
+        assumed = max(commit.steps - new_transitions * self._config.action_repeat, 0)
+        earlier = self._committed_steps.get(commit.actor_epoch, assumed)
+        self._committed_steps[commit.actor_epoch] = commit.steps
+        repeats = commit.steps - earlier - new_transitions
+        self._ledger.set_env_steps(self._ledger.env_steps + repeats)
+        self._flow.ignore_steps(repeats)
 
     def _pass_on_episodes(self, commit: Commit) -> None:
         counts, epoch = self._counters.episode_counts, commit.actor_epoch

@@ -76,6 +76,8 @@ class Delivery:
     """The packed records of the episodes that end in the packet."""
     adjustments_version: int = 0
     """The newest version of the adjustments that the actor has applied."""
+    steps: int = 0
+    """The actor's steps so far. Only if actions repeat are they more than its rows show."""
 
     def size_with(self, packet: bytes) -> int:
         return len(packet) + sum(map(len, self.episodes))

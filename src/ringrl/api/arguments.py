@@ -33,6 +33,7 @@ class RunFlags(TypedDict, total=False):
     max_episode_steps: Count | None
     wrapper: Factory | Sequence[Factory] | None
     frame_stack: int | None
+    action_repeat: int | None
     actors: int | None
     envs_per_actor: int | None
     max_actors: int | None

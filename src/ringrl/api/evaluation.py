@@ -151,6 +151,7 @@ class Evaluation:
 
     def _checked(self, environments: Environments) -> Environments:
         trained = self._run.stored.env
+        environments.spec = replace(environments.spec, action_repeat=trained.action_repeat)
         now = replace(environments.spec, has_action_masks=trained.has_action_masks)
         if difference := first_difference(trained.spaces(), now.spaces()):
             raise RefusedError(f"{self._run.path} was trained with {difference}.")

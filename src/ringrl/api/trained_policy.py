@@ -72,6 +72,11 @@ class TrainedPolicy:
     def network(self) -> torch.nn.Module:
         return self._policy.network
 
+    @property
+    def action_repeat(self) -> int:
+        """The number of steps for which to apply each action before asking for the next."""
+        return self._env.action_repeat
+
     def reset(self) -> None:
         """Clears the frame stack and the recurrent state. Call it at the start of each episode."""
         self._acted_on = None

@@ -47,9 +47,14 @@ def gymnasium_spec(config: RunConfig) -> EnvSpec | None:
             max_episode_steps=config.max_episode_steps or spec.max_episode_steps,
         )
         if is_atari(spec):
+            if config.action_repeat > 1:  # The repeat would have to go inside the frame stack.
+                return None
             spec = _with_atari_preprocessing(spec, config)
         for wrapper in config.wrapper:
             spec.additional_wrappers += (_wrapper(_entry_point(wrapper)),)
+        if config.action_repeat > 1:
+            repeating = "gymnasium.wrappers:RepeatAction"
+            spec.additional_wrappers += (_wrapper(repeating, num_repeats=config.action_repeat),)
         spec.to_json()
     except (RingrlError, gymnasium.error.Error, ImportError, TypeError, ValueError):
         return None

@@ -164,6 +164,9 @@ class RunConfig:
     frame_stack: int | None = _flag(
         parse_count, "N", "stack the last N observations (default: 4 for Atari)", default=None
     )
+    action_repeat: int = _flag(
+        parse_count, "N", "apply each action N times, and sum the rewards", default=1
+    )
     algo: str = _flag(
         _parse_text,
         "NAME",
@@ -215,7 +218,7 @@ class RunConfig:
         parse_switch, "", "run in one process, reproducibly from the seed", default=False
     )
 
-    steps: int | None = _flag(parse_count, "N", "stop after this many agent steps", default=None)
+    steps: int | None = _flag(parse_count, "N", "stop after this many steps", default=None)
     updates: int | None = _flag(parse_count, "N", "stop after this many updates", default=None)
     time: float | None = _flag(parse_duration, "DURATION", "stop after this long", default=None)
     stop_return: float | None = _flag(

@@ -40,6 +40,8 @@ class EnvSpec:
     """The space of a single frame, before stacking."""
     action: Space
     frame_stack: int = 1
+    action_repeat: int = 1
+    """The number of the environment's steps for which each action is held."""
     has_action_masks: bool = False
     is_atari: bool = False
     """By Atari convention, agents learn from clipped rewards and an observation is a frame stack.
@@ -230,6 +232,8 @@ class RunSpec:
         arrays = {f"weights {name}": spec for name, spec in self.weights.items()}
         arrays |= {f"column {name}": spec for name, spec in self.replay.extras.items()}
         fixed = self.env.spaces() | {name: str(spec) for name, spec in arrays.items()}
+        if self.env.action_repeat > 1:  # Checkpoints of earlier releases have no such entry.
+            fixed["--action-repeat"] = self.env.action_repeat
         # These two settings decide which rows hold a recurrent state.
         if STATE in self.replay.extras:
             fixed |= {"burn_in": self.replay.burn_in, "a sequence every": self.replay.stride}

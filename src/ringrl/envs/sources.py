@@ -34,6 +34,7 @@ class EnvFlags:
     set: Mapping[str, Any] = field(default_factory=dict)
     max_episode_steps: int | None = None
     frame_stack: int | None = None
+    action_repeat: int = 1
     eval_env: str | None = None
     eval_env_kwargs: Mapping[str, Any] | None = None
     eval_max_steps: int = RunConfig.eval_max_steps
@@ -100,8 +101,11 @@ class EnvSource:
     def make(self, count: int, first_index: int = 0, *, rendering: bool = False) -> Environments:
         with _refusing_missing_packages(self._flags.env), registrations.registering(self._stored):
             if self._atari:
-                return self._make_atari(self._atari, count, first_index, rendering)
-            return self._make_gym(count, first_index, rendering)
+                environments = self._make_atari(self._atari, count, first_index, rendering)
+            else:
+                environments = self._make_gym(count, first_index, rendering)
+        environments.spec = replace(environments.spec, action_repeat=self._flags.action_repeat)
+        return environments
 
     def check_evaluation(self, training: EnvSpec) -> None:
         """Refuses a validation environment that the policy could not play."""

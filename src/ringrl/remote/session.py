@@ -45,7 +45,7 @@ class Session:
         self.heard_s = time.monotonic()
         self.private_bytes = 0
         self._unpacker = Unpacker(run.env, run.replay, streams, run.config.agents)
-        self._least_window = max(_LEAST_WINDOW_STEPS, 2 * streams)
+        self._least_window = max(_LEAST_WINDOW_STEPS, 2 * streams) * run.env.action_repeat
         self._most_held_bytes = MOST_HELD_BYTES + most_delivery_bytes(run)
         self._waiting: deque[tuple[Delivery, bytes]] = deque()
         self._writing: tuple[Delivery, Unpacked] | None = None
@@ -130,6 +130,6 @@ class Session:
         self._writing = None
         self._taken_bytes += self._writing_bytes
         self._in_window.append((time.monotonic(), sink.steps))
-        sink.steps += rows.steps
+        sink.steps = self._unpacker.steps
         sink.episodes += delivery.episodes
         return True

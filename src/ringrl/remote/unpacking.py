@@ -41,7 +41,9 @@ class Unpacker:
         self._columns = list(_columns(env, replay))
         self._agents = agents
         self._has_stride = replay.stride > 1
-        self._steps = 0
+        self._repeat, self._transitions = env.action_repeat, 0
+        self.steps = 0
+        """The actor's steps, as of its last packet."""
 
     def unpack(self, delivery: Delivery, data: bytes) -> Unpacked:
         if len(data) % WORD_BYTES:
@@ -62,16 +64,22 @@ class Unpacker:
                 )
         if "action_mask" in (self._record.names or ()) and not records["action_mask"].any(1).all():
             raise MalformedError("an action mask allows nothing")
-        self._steps += unpacked.steps
+        self._count_steps(unpacked.steps, delivery.steps)
         if any(len(record) > MOST_RECORD_BYTES for record in delivery.episodes):
             raise MalformedError("an episode's record is too long")
         episodes = [decode_record(record, Episode) for record in delivery.episodes]
         # An agent may end its stream while the environment's episode continues.
         ends = np.count_nonzero(unpacked.flags & ENDED)
         fits = len(episodes) == ends or (self._agents > 1 and len(episodes) < ends)
-        if not fits or not all(_is_possible(e, self._steps, self._agents) for e in episodes):
+        if not fits or not all(_is_possible(e, self.steps, self._agents) for e in episodes):
             raise MalformedError("its episode records do not match its rows")
         return unpacked
+
+    def _count_steps(self, transitions: int, claimed: int) -> None:
+        """Takes the actor's own count, within what its rows and its unfinished actions allow."""
+        self._transitions += transitions
+        most = self._transitions * self._repeat + len(self._is_open) * (self._repeat - 1)
+        self.steps = min(max(claimed, self.steps + transitions), most)
 
 
 def _columns(env: EnvSpec, replay: ReplaySpec) -> Iterator[tuple[tuple[str, ...], Space]]:

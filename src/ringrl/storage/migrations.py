@@ -120,7 +120,8 @@ CHANGES = {
         added_atari_settings={"atari.eval_epsilon": 0.0, "atari.terminal_on_life_loss": False},
     ),
     3: Change(
-        added_settings={ALL_AGENTS: {"preset": "tuned"}, VALUE_AGENTS: {"optimizer": "adam"}}
+        added_flags={"action_repeat": 1},
+        added_settings={ALL_AGENTS: {"preset": "tuned"}, VALUE_AGENTS: {"optimizer": "adam"}},
     ),
 }
 FORMAT_VERSION = max(CHANGES)

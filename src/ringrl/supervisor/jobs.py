@@ -38,6 +38,7 @@ class ProbeActor:
     script_state: dict[str, str]
     max_episode_steps: int | None
     frame_stack: int | None
+    action_repeat: int
     algo: str
     set: dict[str, Any]
     envs_per_actor: int

@@ -36,6 +36,11 @@ def require_goals(env: EnvSpec) -> None:
             f"--set her needs a Dict observation whose {ACHIEVED} and {DESIRED} are arrays of one "
             f"shape, but it is {env.observation}."
         )
+    if env.action_repeat > 1:
+        raise RefusedError(
+            "--set her cannot go with --action-repeat: a new goal changes the reward of each "
+            "repeated step, and replay has only the last step's achieved goal. Leave one out."
+        )
     if env.frame_stack > 1:
         raise RefusedError(
             "--set her cannot go with --frame-stack: each frame would need its own goal. Stack "

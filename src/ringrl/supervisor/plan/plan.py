@@ -191,10 +191,12 @@ def _warnings(config: RunConfig, facts: ActorFacts) -> Iterator[str]:
             "This kernel does not report which memory processes share, as under gVisor. The plan "
             "is an estimate, and figures during the run count torch once for each process."
         )
-    if config.steps is not None and config.steps <= config.learning_starts and not config.prefill:
+    repeat = config.action_repeat
+    if config.steps and config.steps <= config.learning_starts * repeat and not config.prefill:
         yield (
             f"No update will happen: --steps {config.steps} ends before --learning-starts "
             f"{config.learning_starts} is passed."
+            + (f" That counts transitions, of up to {repeat} steps each." if repeat > 1 else "")
         )
 
 

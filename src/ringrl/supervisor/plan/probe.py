@@ -104,6 +104,7 @@ def _probe_without_env(job: ProbeActor) -> ActorFacts:
     guard.doing = f"Reading --dataset {job.dataset}"
     with guard.watching():
         env = replace(spec_of_data(Path(job.dataset or "")), frame_stack=job.frame_stack or 1)
+        env = replace(env, action_repeat=job.action_repeat)
         if (had_masks := _resumed_with_masks(job)) is not None:
             env = replace(env, has_action_masks=had_masks)
         algo, algorithm = _choose_algorithm(job, env, guard)

@@ -21,7 +21,7 @@ def measure_rows(
     environments: Environments, stream: int, env: EnvSpec, replay: ReplaySpec, patience_s: float
 ) -> tuple[RowCosts, float]:
     """Plays at random, and measures the rows of `stream`, whose episode has just begun. Also
-    returns the median time of a step."""
+    returns the median time that the steps of one action take."""
     record = np.zeros(1, record_dtype(env, replay))
     words, rng = as_words(record)[0], np.random.default_rng(0)
     most_steps = _STEPS_FOR_SMALL if record.itemsize < _SMALL_RECORD_BYTES else _STEPS_FOR_LARGE
@@ -44,7 +44,8 @@ def measure_rows(
         began_s = time.monotonic()
         ended = environments.step(actions)
         times_s.append(time.monotonic() - began_s)
-        if environments.acted[stream]:
+        is_last = (len(times_s) - 1) % env.action_repeat == 0 or ended.any()
+        if environments.acted[stream] and is_last:
             record["action"], record["reward"] = actions[stream], environments.rewards[stream]
             for name in replay.extras:  # plan for the worst case, in which extras never compress
                 record[name] = steps // (replay.stride if name == STATE else 1) % 2 == 0
@@ -58,4 +59,4 @@ def measure_rows(
         typical_bytes=(used - first) * WORD_BYTES / (rows - 1),
         rows_per_step=(rows - 1) / steps,
     )
-    return costs, statistics.median(times_s)
+    return costs, statistics.median(times_s) * env.action_repeat
