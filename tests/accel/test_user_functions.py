@@ -415,7 +415,7 @@ def test_a_numpy_argument_that_is_refilled_is_never_stale():
         body, array = wrap(lambda x: torch.tensor(x) * 2), np.zeros(3)
         return [body(np.add(array, 1, out=array)) for _ in range(CALLS)]
 
-    assert_eager(loop, "an argument")
+    assert_eager(loop, "takes a tensor from numpy")
 
 
 def test_an_object_in_the_result_is_never_stale():

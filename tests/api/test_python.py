@@ -135,7 +135,7 @@ def test_closures_are_asked_for_again_on_resume(nothing_left):
     assert again.summary["updates"] > run.summary["updates"] > 0
 
     policy, seen = api.load_policy(run.dir, **code), []
-    policy.network.register_forward_pre_hook(
+    policy.network.normalizer.register_forward_pre_hook(
         lambda _, inputs: seen.append(inputs[0][0, :, 0].tolist())
     )
     for value in (1, 2, 3, None, 4):
