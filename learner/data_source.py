@@ -19,6 +19,7 @@ from ringrl.learner.feed import make_feed
 from ringrl.learner.flow import updates_between_serving
 from ringrl.learner.gpu.streams import streams_of
 from ringrl.learner.ledger import Ledger
+from ringrl.learner.rollouts import Rollouts
 from ringrl.learner.supervisor_client import SupervisorClient
 from ringrl.protocol.membership import Membership
 from ringrl.protocol.messages import LiveActors, Progress
@@ -49,16 +50,21 @@ class DataSource(ABC):
         if not self.ledger.counters["is_restored"]:  # a restarted learner finds the ring filled
             self._restore(context)
         self._counters.episode_counts = context.membership.episodes
+        windows, self._rollouts = run.replay.batch_windows(run.config.batch_size), None
+        if run.replay.is_on_policy:
+            epochs = run.config.samples_per_insert
+            self._rollouts = Rollouts(self.ledger, windows, epochs, context.rng)
         self.feed = make_feed(
             self.ledger,
             run.env,
             run.replay,
-            run.config.batch_size,
+            windows,
             context.rng,
             self.streams,
             context.supervisor.say,
             most_ahead=self._updates_between_serving,  # the ring hardly changes in that time
             demonstrations=self._open_demonstrations(),
+            rollouts=self._rollouts,
         )
 
     @property
@@ -70,6 +76,10 @@ class DataSource(ABC):
     def working_actors(self) -> int:
         """The number of actors that are stepping, and not waiting for the learner."""
         return 0
+
+    @property
+    def is_between_rollouts(self) -> bool:
+        return self._rollouts is not None and not self._rollouts.batches_left
 
     @abstractmethod
     def next_batch(self) -> Batch:

@@ -19,6 +19,7 @@ from ringrl.learner.gpu.cuda_driver import DriverError
 from ringrl.learner.gpu.gpu_decoder import GpuDecoder, Locator, Spans
 from ringrl.learner.gpu.streams import Event, Streams
 from ringrl.learner.ledger import Ledger
+from ringrl.learner.rollouts import Rollouts
 from ringrl.learner.sampler import BulkSampler, MixedSampler, Sample, Sampler
 from ringrl.learner.staging import Staging
 
@@ -36,13 +37,16 @@ def make_feed(
     say: Callable[[str], None] = print,
     most_ahead: int = 1,
     demonstrations: Ledger | None = None,
+    rollouts: Rollouts | None = None,
 ) -> "DirectFeed | OverlappedFeed":
     """Up to `most_ahead` batches are drawn at once, if no priority can change between them."""
     sample, decoder = Sample(env, replay, batch_size), None
-    plain = partial(MixedSampler, demonstrations=demonstrations) if demonstrations else Sampler
+    plain: Callable[..., Sampler] = partial(Sampler, rollouts=rollouts)
+    if demonstrations:
+        plain = partial(MixedSampler, demonstrations=demonstrations)
     if streams is None:
         ahead = min(most_ahead, _MOST_AHEAD_BYTES // sample.memory.nbytes)
-        if ahead > 1 and not replay.priority_exponent and not demonstrations:
+        if ahead > 1 and not replay.priority_exponent and not (demonstrations or rollouts):
             return DirectFeed(BulkSampler(ledger, sample, rng, ahead))
         return DirectFeed(plain(ledger, sample, rng))
     if sample.memory.nbytes >= gpu_decoder.LEAST_BATCH_BYTES and not demonstrations:
@@ -54,7 +58,7 @@ def make_feed(
     def pinned(size: int) -> Array:
         return streams.pinned((size,), torch.uint8).numpy()
 
-    reader, result = (Locator, Spans) if decoder else (plain, Sample)
+    reader, result = (partial(Locator, rollouts=rollouts), Spans) if decoder else (plain, Sample)
     samplers = [
         reader(ledger, result(env, replay, batch_size, pinned), rng) for _ in range(STAGING_BUFFERS)
     ]

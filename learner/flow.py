@@ -89,15 +89,16 @@ class FlowControl:
 
     def quota(self, env_steps: int, actors: int) -> int:
         """The steps that each actor may take past its last commit: one or more vector steps."""
-        width = self._config.streams_per_actor
-        if self._config.samples_per_insert == FREE:
-            steps: float = FREE_QUOTA_VECTOR_STEPS * max(width, 8)
-        else:
-            steps = max(self._shared_quota / actors, LEAST_QUOTA_STEPS)
+        width, steps = self._config.streams_per_actor, self._wanted_steps(env_steps, actors)
         steps *= self._config.action_repeat
         if self._config.steps is not None:
             steps = min(steps, (self._config.steps - env_steps) / actors)
         return width * max(math.floor(steps / width), 1)
+
+    def _wanted_steps(self, env_steps: int, actors: int) -> float:
+        if self._config.samples_per_insert == FREE:
+            return FREE_QUOTA_VECTOR_STEPS * max(self._config.streams_per_actor, 8)
+        return max(self._shared_quota / actors, LEAST_QUOTA_STEPS)
 
     def _updates_until_backlog(self, backlog_steps: float, env_steps: int) -> float:
         excess = max(self._backlog_steps(env_steps) - backlog_steps, 0)

@@ -254,11 +254,14 @@ class Learner:
         self._take_messages()
         if _Request.STOP in self._requests:
             return False
+        publication = self._publication
+        assert publication is not None, "call begin(network) first"
+        # Actors begin the next rollout as soon as they are served, so its weights go out first.
+        if self._data.is_between_rollouts and publication.is_behind(self.updates):
+            publication.publish_to_actors(self._loss(), self._label(), 0)
         self._data.serve()
         self._report_if_due()
         self._save_if_due()
-        publication = self._publication
-        assert publication is not None, "call begin(network) first"
         if self.updates >= publication.due_at_updates:
             sleep_updates = self._data.updates_while_actors_sleep()
             publication.publish_to_actors(self._loss(), self._label(), sleep_updates)

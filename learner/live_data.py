@@ -12,6 +12,7 @@ from ringrl.learner.ledger import Ledger
 from ringrl.learner.recorder import Recorder
 from ringrl.learner.replay_checkpoints import ReplayCheckpoints
 from ringrl.learner.replay_store import Loader
+from ringrl.learner.rollouts import RolloutFlow
 from ringrl.learner.service import ActorService
 from ringrl.protocol.messages import LiveActors, Progress
 from ringrl.protocol.sockets import LearnerSocket
@@ -25,8 +26,10 @@ class LiveData(DataSource):
         self._demonstrations: Ledger | None = None
         super().__init__(context)
         self._recorder = Recorder(run, ledger) if run.config.record else None
-        self._flow = FlowControl(
-            run.config, ledger.env_steps, ledger.transitions, run.replay.lookahead
+        self._flow = (
+            RolloutFlow(run.config, run.replay, ledger.env_steps, self._rollouts)
+            if self._rollouts
+            else FlowControl(run.config, ledger.env_steps, ledger.transitions, run.replay.lookahead)
         )
         self._socket = LearnerSocket(
             membership.endpoint, membership.wake_fd, membership.endpoint_fd

@@ -52,6 +52,10 @@ class Publication:
         if sleep_updates > self._every or self._for_actors.publish_soon(loss, *label):
             self.due_at_updates = label.updates + self._every
 
+    def is_behind(self, updates: int) -> bool:
+        """Whether the actors' weights lack some of these updates."""
+        return updates > self.due_at_updates - self._every
+
     def publish_results(self, loss: SupportsFloat, label: Label) -> None:
         self._for_results.publish(loss, *label)
         if self._for_results is self._for_actors:

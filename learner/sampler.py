@@ -11,6 +11,7 @@ from ringrl.core.errors import diverged
 from ringrl.core.spaces import Array
 from ringrl.core.specs import EnvSpec, ReplaySpec
 from ringrl.learner.ledger import Ledger
+from ringrl.learner.rollouts import Rollouts
 from ringrl.shm.kernel import Float, Floats32, Floats64, Int, Ints, kernel
 from ringrl.shm.layout import CLOSED, WORD_BYTES, as_words, record_dtype
 from ringrl.shm.memory import round_up
@@ -57,9 +58,15 @@ class Sample:
 
 class Sampler:
     def __init__(
-        self, ledger: Ledger, sample: Sample, rng: np.random.Generator, has_ages: bool = True
+        self,
+        ledger: Ledger,
+        sample: Sample,
+        rng: np.random.Generator,
+        has_ages: bool = True,
+        rollouts: Rollouts | None = None,
     ) -> None:
-        self.sample = sample
+        """With `rollouts`, those choose the windows, and nothing is drawn by priority."""
+        self.sample, self._rollouts = sample, rollouts
         self.importance_exponent = sample.replay.importance_exponent
         self._rows_per_block = ledger.layout.shape.rows_per_block
         self._committed_rows = ledger.entries["rows"]
@@ -84,6 +91,10 @@ class Sampler:
         windows. With `recency`, some starts are the newest of `recency` independent draws."""
         if not self._ledger.can_sample:
             raise ValueError("the ring holds no transition yet")
+        if self._rollouts:
+            self._rollouts.fill(self._slots, self.sample.weights)
+            self.read()
+            return
         tree = self._ledger.tree
         self._rng.random(out=self._points)
         self._points *= tree.total
@@ -126,6 +137,8 @@ class Sampler:
     def update_priorities(self, priorities: Array) -> None:
         """Sets the priorities of the last sample, except at starts that have since been evicted."""
         self.require_one_each(priorities.shape)
+        if self._rollouts:
+            return
         tree = self._ledger.tree
         largest = _rescale(
             tree.leaves,

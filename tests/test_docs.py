@@ -19,7 +19,7 @@ CODE = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 # Attributes that only an instance has.
 SET_IN_CONSTRUCTOR = {"Learner": {"network", "device"}, "AgentPolicy": {"agent", "network"}}
 # These are documented on the agents' pages, or have private members beside the listed ones.
-PARTLY_LISTED = {"DQN", "QRDQN", "Rainbow", "SAC", "MuZero", "Algorithm", "EnvSpec"}
+PARTLY_LISTED = {"DQN", "QRDQN", "Rainbow", "SAC", "PPO", "MuZero", "Algorithm", "EnvSpec"}
 PARTLY_LISTED |= {"Agent", "AgentPolicy", "AgentTrainer", "Preset", "Schedule"}
 
 

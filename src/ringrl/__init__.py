@@ -1,4 +1,4 @@
-"""Off-policy reinforcement learning through one fixed shared-memory ring.
+"""Reinforcement learning through one fixed shared-memory ring.
 
 The public interface is the `ringrl` command, the names in `__all__`, `ringrl.parts` and
 `ringrl.sb3`. Every other submodule is private, and may change in any release.
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from ringrl.agents.dqn import DQN
     from ringrl.agents.muzero.agent import MuZero
     from ringrl.agents.policy import AgentPolicy
+    from ringrl.agents.ppo import PPO
     from ringrl.agents.presets import PRESETS, Preset
     from ringrl.agents.qrdqn import QRDQN
     from ringrl.agents.rainbow import Rainbow
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "DQN",
+    "PPO",
     "PRESETS",
     "QRDQN",
     "SAC",
@@ -90,6 +92,7 @@ _HOMES = {
     "agents.qrdqn": ("QRDQN",),
     "agents.rainbow": ("Rainbow",),
     "agents.muzero.agent": ("MuZero",),
+    "agents.ppo": ("PPO",),
     "agents.sac": ("SAC",),
     "api.callbacks": ("Event",),
     "api.evaluation": ("evaluate",),

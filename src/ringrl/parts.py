@@ -21,7 +21,16 @@ from ringrl.agents.parts.exploration import GaussianNoise, RandomActions, Repeat
 from ringrl.agents.parts.mean_head import MeanHead
 from ringrl.agents.parts.normalizer import Normalizer
 from ringrl.agents.parts.offline import offline_policy_penalty, offline_value_penalty
+from ringrl.agents.parts.on_policy import (
+    RunningMoments,
+    StateValues,
+    step_weights,
+    vtrace_advantages,
+    weighted,
+    window_features,
+)
 from ringrl.agents.parts.optimizers import CenteredRMSprop, Optimizer
+from ringrl.agents.parts.plain_actor import PlainActor
 from ringrl.agents.parts.q_network import Estimates, QNetwork, QValues, ReturnDistribution
 from ringrl.agents.parts.returns import masks_at, observations_at, steps_until_cut
 from ringrl.agents.parts.shifts import shifted_images
@@ -38,12 +47,15 @@ __all__ = [
     "Normalizer",
     "Observations",
     "Optimizer",
+    "PlainActor",
     "QNetwork",
     "QValues",
     "RandomActions",
     "RepeatedNoise",
     "ReturnDistribution",
     "Returns",
+    "RunningMoments",
+    "StateValues",
     "StochasticActor",
     "compressed_support",
     "dense_layers",
@@ -66,8 +78,12 @@ __all__ = [
     "shifted_images",
     "soft_values",
     "squash",
+    "step_weights",
     "steps_until_cut",
     "temperature_loss",
     "unsquash",
     "value_layer",
+    "vtrace_advantages",
+    "weighted",
+    "window_features",
 ]

@@ -129,7 +129,7 @@ class Agent(AgentSettings):
         values = look_up(self.presets, self.kinds_of_task(env), env)
         flags = {name: values[name] for name in values.keys() & _RUN_FLAGS}
         defaults = replace(super().run_defaults(env), **flags)
-        if self.recurrent == "none":
+        if self.recurrent == "none" or self.replay_spec(env).is_on_policy:
             return defaults
         length = self.with_preset(env).sequence_length  # A sample is a whole sequence.
         return replace(

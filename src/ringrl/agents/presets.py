@@ -203,6 +203,18 @@ _SAC = (
     Preset("dataset", unseen_penalty=1.0),
 )
 
+_PPO = (
+    Preset(
+        lr="1e-3,cooldown", max_grad_norm=1.0, hidden=(64, 64), features=256,
+        clip_range=0.2, gae_lambda=0.95, entropy_weight=0.01, value_weight=0.5, initial_std=0.6,
+        # Values are learnt in their own units, so the rewards' scale does not matter.
+        normalize_returns=True, normalize_rewards=False, mean_head=False, cut_returns=False,
+        minibatches=4, batch_size=256, samples_per_insert=8, learning_starts=0,
+        steps=2_000_000, eval_every=20_000,
+    ),
+    Preset("images", lr="5e-4,cooldown", batch_size=256, steps=10_000_000, eval_every=250_000),
+)
+
 _MUZERO = (
     Preset(
         n_step=2, unroll=2, value_weight=10.0, fresh_values=True, greedy_values=True,
@@ -272,6 +284,7 @@ PRESETS: Mapping[str, tuple[Preset, ...]] = MappingProxyType({
     "qrdqn": (*_EVERY_AGENT, *_QRDQN, *_EVERY_TASK, _NO_ADDITIONS, _DQN_PAPER, _QRDQN_PAPER),
     "rainbow": (*_EVERY_AGENT, *_RAINBOW, *_EVERY_TASK),
     "sac": (*_EVERY_AGENT, *_SAC, *_EVERY_TASK, _NO_ADDITIONS, _SAC_PAPER),
+    "ppo": (*_EVERY_AGENT, *_PPO, *_EVERY_TASK),
     "muzero": (*_EVERY_AGENT, *_MUZERO, *_EVERY_TASK),
 })
 # fmt: on

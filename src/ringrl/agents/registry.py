@@ -8,6 +8,7 @@ from ringrl.agents.agent import Agent
 from ringrl.agents.dqn import DQN
 from ringrl.agents.muzero.agent import MuZero
 from ringrl.agents.own_loop import OwnLoop
+from ringrl.agents.ppo import PPO
 from ringrl.agents.presets import look_up
 from ringrl.agents.qrdqn import QRDQN
 from ringrl.agents.rainbow import Rainbow
@@ -24,6 +25,7 @@ _BUILT_IN: dict[str, type[Algorithm]] = {
     "qrdqn": QRDQN,
     "rainbow": Rainbow,
     "sac": SAC,
+    "ppo": PPO,
     "muzero": MuZero,
     OWN_LOOP: OwnLoop,
 }

@@ -56,7 +56,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
-    root = _Parser(prog="ringrl", description="Off-policy learning through a shared-memory ring.")
+    root = _Parser(prog="ringrl", description="Reinforcement learning through a shared ring.")
     root.add_argument("--version", action="version", version=f"ringrl {__version__}")
     subparsers = root.add_subparsers(dest="command", required=True, metavar="COMMAND")
     commands = {

@@ -170,8 +170,8 @@ class RunConfig:
     algo: str = _flag(
         _parse_text,
         "NAME",
-        "dqn, qrdqn, rainbow, sac, muzero or path/file.py:Algorithm; auto picks dqn, or sac for "
-        "continuous actions",
+        "dqn, qrdqn, rainbow, sac, ppo, muzero or path/file.py:Algorithm; auto picks dqn, or sac "
+        "for continuous actions",
         default=BY_SPACE,
     )
     encoder: str | None = _flag(

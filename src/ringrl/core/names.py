@@ -30,7 +30,7 @@ _OTHER_LIBRARIES = {
     "replay_capacity": "buffer_size capacity replay_buffer_size replay_buffer_config",
     "run_dir": "tensorboard_log log_dir logdir log_folder log_path storage_path save_path",
     "samples_per_insert": "train_freq train_frequency gradient_steps training_intensity "
-    "replay_ratio",
+    "replay_ratio epochs n_epochs num_epochs update_epochs num_sgd_iter",
     "steps": "total_timesteps n_timesteps timesteps timesteps_total total_steps num_steps "
     "max_steps",
     "stop_return": "reward_threshold stop_reward",
@@ -39,7 +39,9 @@ _OTHER_LIBRARIES = {
     # The built-in agents' settings.
     "adam_eps": "adam_epsilon",
     "atoms": "num_atoms n_atoms",
+    "clip_range": "clip_coef clip_param clip_eps",
     "double": "double_q",
+    "entropy_weight": "entropy_coeff",
     "epsilon": "eps exploration_rate exploration_initial_eps start_e",
     "epsilon_final": "exploration_final_eps final_epsilon end_e",
     "epsilon_steps": "exploration_fraction epsilon_timesteps",
@@ -50,6 +52,7 @@ _OTHER_LIBRARIES = {
     "importance_exponent": "prioritized_replay_beta",
     "lr": "learning_rate actor_lr critic_lr",
     "max_grad_norm": "grad_clip",
+    "minibatches": "num_minibatches",
     "n_step": "n_steps",
     "normalize_observations": "norm_obs normalize observation_filter",
     "normalize_rewards": "norm_reward",
@@ -62,6 +65,7 @@ _OTHER_LIBRARIES = {
     "target_every": "target_update_interval target_network_update_freq target_network_frequency",
     "temperature": "ent_coef initial_alpha",
     "entropy_per_action": "target_entropy",
+    "value_weight": "vf_coef vf_loss_coeff",
 }
 """Maps each ringrl name to its equivalents in Stable-Baselines3, RL Zoo, RLlib and CleanRL."""
 _OURS = {theirs: ours for ours, names in _OTHER_LIBRARIES.items() for theirs in names.split()}
@@ -74,7 +78,8 @@ _CAUTIONS = {
     "epsilon_steps": "It counts steps.",
     "eval_every": "It counts the steps of all environments together.",
     "run_dir": "TensorBoard's events and the checkpoints are written there.",
-    "samples_per_insert": "It is the batch size times the updates per environment step.",
+    "samples_per_insert": "It is the batch size times the updates per environment step, and so "
+    "PPO's number of epochs.",
     "target_every": "It counts updates, not steps.",
 }
 
@@ -86,7 +91,7 @@ SETTINGS = (
     *("normalize_observations", "normalize_rewards", "preset", "prioritized"),
     *("priority_exponent", "quantiles", "random_steps", "recurrent", "recurrent_size"),
     *("sequence_length", "simulations", "target_every", "tau", "temperature", "unroll", "v_max"),
-    *("v_min", "weight_decay"),
+    *("v_min", "weight_decay", "clip_range", "entropy_weight", "gae_lambda", "minibatches"),
 )
 """The built-in agents' common settings, listed here because flags are parsed before any agent is
 imported.

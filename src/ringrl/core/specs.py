@@ -190,6 +190,23 @@ class ReplaySpec:
     """Biases sampling towards recent transitions: a sample is the newest of `recency` draws."""
     recent_share: float = 1.0
     """The fraction of each batch that `recency` applies to. The other samples are single draws."""
+    minibatches: int = 0
+    """If above 0, the algorithm is on-policy, and a rollout has at least this many batches. Each
+    fresh window is then drawn once an epoch. `--batch-size` counts steps, of which a window has
+    `stride`, and `--samples-per-insert` is the number of epochs."""
+
+    @property
+    def is_on_policy(self) -> bool:
+        return self.minibatches > 0
+
+    def batch_windows(self, batch_size: int) -> int:
+        return math.ceil(batch_size / self.stride) if self.is_on_policy else batch_size
+
+    def rollout_steps(self, batch_size: int, streams_per_actor: int) -> int:
+        """A rollout is long enough for each of an actor's streams to complete a window."""
+        return (
+            max(self.minibatches * self.batch_windows(batch_size), streams_per_actor) * self.stride
+        )
 
     @property
     def past(self) -> int:

@@ -16,6 +16,9 @@ from ringrl.supervisor.plan.ring_sizing import RingSizer
 from ringrl.supervisor.plan.sizes import beyond_ring
 
 MOST_DEFAULT_ACTORS = 8
+_ROLLOUTS_IN_USE, _ROLLOUTS_IN_DEFAULT_RING = 4, 16
+"""The rollout that is learnt from, the one that is collected, and their ragged edges must not be
+evicted. A default ring has room to spare, since its open blocks also hold rows that are used up."""
 _OFFLINE_UPDATES, _OFFLINE_EVALUATIONS = 100_000, 10
 _ONLY_ONLINE = (
     *("steps", "actors", "listen", "remote_actors", "ray_address", "record", "learning_starts"),
@@ -91,7 +94,8 @@ class LiveDataPlan(DataPlan):
     def after_probe(self, flags: Flags, values: Flags, facts: ActorFacts) -> Flags:
         chosen: Flags = {}
         if not _sizes_ring(flags):
-            chosen["replay_capacity"] = facts.defaults.replay_capacity
+            least = _ROLLOUTS_IN_DEFAULT_RING * _rollout_steps(values, facts)
+            chosen["replay_capacity"] = max(facts.defaults.replay_capacity, least)
         if not flags.keys() & STOP_CRITERIA:
             chosen |= {"steps": facts.defaults.steps, "stop_return": facts.env.solved_return}
         if chosen.get("stop_return") is not None:
@@ -107,6 +111,8 @@ class LiveDataPlan(DataPlan):
         ring = sizer.choose(config.replay_capacity, config.replay_memory)
         if config.batch_size > (transitions := sizer.expected_transitions(ring)):
             raise beyond_ring("batch_size", config.batch_size, transitions)
+        if facts.replay.is_on_policy:
+            _check_rollouts(config, facts, transitions - config.streams * ring.rows_per_block)
         return ring, transitions
 
     def may_cut_ring(self, flags: Flags, config: RunConfig, facts: ActorFacts, size: int) -> bool:
@@ -206,6 +212,29 @@ def _sizes_ring(flags: Flags) -> bool:
 
 def _sizer(config: RunConfig, facts: ActorFacts) -> RingSizer:
     return RingSizer(facts.rows, facts.replay, config.streams)
+
+
+def _rollout_steps(values: Flags, facts: ActorFacts) -> int:
+    """The steps of a run's longest rollout, or 0 for an off-policy algorithm."""
+    if not facts.replay.is_on_policy:
+        return 0
+    streams = (values["max_actors"] + values["remote_actors"]) * values["envs_per_actor"]
+    steps = facts.replay.rollout_steps(values["batch_size"], streams * values["agents"])
+    return max(steps, int(values["learning_starts"]))
+
+
+def _check_rollouts(config: RunConfig, facts: ActorFacts, closed_transitions: int) -> None:
+    if config.samples_per_insert == FREE:
+        raise RefusedError(
+            f"--samples-per-insert is the number of epochs of --algo {config.algo}, and cannot be "
+            "'free'. Pass a number. Below 1, it skips some of the steps."
+        )
+    if closed_transitions < _ROLLOUTS_IN_USE * (steps := _rollout_steps(vars(config), facts)):
+        raise RefusedError(
+            f"The replay buffer is too small for rollouts of {steps:,} steps, which would be "
+            f"evicted while in use. Pass --replay-capacity {_ROLLOUTS_IN_DEFAULT_RING * steps} "
+            "and no --replay-memory, or lower --batch-size."
+        )
 
 
 def _check_actor_counts(values: Flags, own_actors: bool) -> None:

@@ -272,7 +272,7 @@ def _try_updates(
     trainer = make_trainer(algorithm, env, config)
     hindsight = make_hindsight(algorithm, config, stack)
     replay = algorithm.replay_spec(env)
-    sample = Sample(env, replay, config.batch_size)
+    sample = Sample(env, replay, replay.batch_windows(config.batch_size))
     as_words(sample.windows).fill(0)  # untouched pages would not count
     if env.has_action_masks:
         sample.windows["action_mask"] = True
@@ -336,6 +336,11 @@ def _with_data(facts: ActorFacts, job: ProbeActor) -> ActorFacts:
     for key in ("prefill", "demonstrations", "dataset"):
         if (path := getattr(job, key)) is None:
             continue
+        if facts.replay.is_on_policy:
+            raise RefusedError(
+                f"--{key} cannot go with --algo {facts.algo}, which learns only from its own fresh "
+                "steps. Pass --algo dqn or sac."
+            )
         if facts.replay.extras:
             raise RefusedError(
                 f"--{key} cannot work: the algorithm stores {', '.join(facts.replay.extras)} "
