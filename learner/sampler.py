@@ -65,7 +65,7 @@ class Sampler:
         has_ages: bool = True,
         rollouts: Rollouts | None = None,
     ) -> None:
-        """With `rollouts`, those choose the windows, and nothing is drawn by priority."""
+        """If `rollouts` is given, it chooses the windows, and priorities play no part."""
         self.sample, self._rollouts = sample, rollouts
         self.importance_exponent = sample.replay.importance_exponent
         self._rows_per_block = ledger.layout.shape.rows_per_block

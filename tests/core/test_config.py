@@ -85,7 +85,7 @@ def test_bad_input_is_refused_with_what_is_allowed(arguments, words, capsys, mon
         ("setting", "buffer_size", "pass --replay-capacity"),
         ("setting", "n_quantiles", "'n_quantiles'. These are known: preset, "),
         ("setting", "gae_lambda", "'gae_lambda'. These are known: preset, "),
-        ("key", "clip_range", None),
+        ("key", "clip_range", "That is a setting of the algorithm"),
         ("key", "sleep", None),
         ("key", "use_sde", None),
         ("flag", "--render", None),
@@ -106,7 +106,7 @@ def test_an_unknown_name_gets_a_related_one_or_none(kind, name, words):
 
 
 def test_every_suggested_name_exists():
-    agents = (ringrl.DQN, ringrl.QRDQN, ringrl.Rainbow, ringrl.SAC, ringrl.MuZero)
+    agents = (ringrl.DQN, ringrl.QRDQN, ringrl.Rainbow, ringrl.SAC, ringrl.PPO, ringrl.MuZero)
     settings = {field.name for agent in agents for field in dataclasses.fields(agent)} | {"beta"}
     assert set(names.SETTINGS) <= settings
     assert set(names._OTHER_LIBRARIES) <= {*names.SETTINGS, *flag_keys()}

@@ -206,10 +206,11 @@ _SAC = (
 _PPO = (
     Preset(
         lr="1e-3,cooldown", max_grad_norm=1.0, hidden=(64, 64), features=256,
-        clip_range=0.2, gae_lambda=0.95, entropy_weight=0.01, value_weight=0.5, initial_std=0.6,
+        clip_range=0.2, gae_lambda=0.95, value_weight=0.5, initial_std=0.6,
+        entropy_weight=lambda env: 0.0 if env.is_continuous else 0.01,
         # Values are learnt in their own units, so the rewards' scale does not matter.
         normalize_returns=True, normalize_rewards=False, mean_head=False, cut_returns=False,
-        minibatches=4, batch_size=256, samples_per_insert=8, learning_starts=0,
+        minibatches=8, batch_size=256, samples_per_insert=8, learning_starts=0,
         steps=2_000_000, eval_every=20_000,
     ),
     Preset("images", lr="5e-4,cooldown", batch_size=256, steps=10_000_000, eval_every=250_000),

@@ -92,6 +92,7 @@ SETTINGS = (
     *("priority_exponent", "quantiles", "random_steps", "recurrent", "recurrent_size"),
     *("sequence_length", "simulations", "target_every", "tau", "temperature", "unroll", "v_max"),
     *("v_min", "weight_decay", "clip_range", "entropy_weight", "gae_lambda", "minibatches"),
+    "value_weight",
 )
 """The built-in agents' common settings, listed here because flags are parsed before any agent is
 imported.

@@ -55,7 +55,7 @@ def window_features(network: Backbone, batch: Batch) -> tuple[Tensor, Tensor]:
     if features.core:
         encoded = unroll(batch, features, ()).by_core[features.core]
     else:
-        encoded = features(stacks).unflatten(0, (count, length + 1))
+        encoded = features(stacks).reshape(count, length + 1, -1)
     return encoded, singly.rewards.view(count, length)
 
 
