@@ -3,40 +3,19 @@
 import json
 import math
 import re
-import shutil
 
 import numpy as np
 import pytest
 
 from ringrl import RefusedError
+from ringrl.reporting.grouping import group_runs
 from ringrl.reporting.html.charts import Series, chart
-from ringrl.reporting.html.comparison import group_by_settings, over_seeds
-from ringrl.reporting.html.run_data import STEPS, RunData, moving_mean
-from ringrl.reporting.report import report_html, write_report
-from ringrl.storage.csv_table import TableWriter
+from ringrl.reporting.html.comparison import over_seeds
+from ringrl.reporting.report import Report, report_html, write_report
+from ringrl.reporting.run_data import STEPS, RunData, moving_mean
 
 from pages import Page
-from runs import TESTS
-
-STORED = TESTS / "stored/v1"
-HOSTILE = "<img src=x onerror=alert(1)>"
-
-
-def stored_run(path, returns, *changes, **info):
-    path.mkdir(parents=True)
-    for name in ("config.toml", "summary.json"):
-        shutil.copy(STORED / "dqn-vectors" / name, path)
-    config = (path / "config.toml").read_text()
-    for old, new in changes:
-        assert old in config
-        config = config.replace(old, new)
-    (path / "config.toml").write_text(config)
-    for name, every in {"episodes.csv": 1, "evaluations.csv": 10}.items():
-        table = TableWriter(path / name, pytest.fail)
-        for number, value in list(enumerate(returns, 1))[::every]:
-            table.add(10 * number, number / 10, {"return": value, "length": 10} | info)
-        table.flush()
-    return path
+from reported_runs import HOSTILE, STORED, stored_run
 
 
 def test_one_run_shows_every_episode_and_evaluation_and_its_text_stays_text(tmp_path):
@@ -69,9 +48,9 @@ def test_seeds_make_one_band_and_the_settings_that_differ_are_listed(tmp_path):
         assert (len(page.paths(title, "band")), len(page.paths(title, "line"))) == (1, 2)
     assert "4 runs of dqn on CartPole-v1" in page.text
     beginnings = [row[:3] for row in page.rows]
-    assert ["lr=0.001", "3", "20.5 ± 0"] in beginnings
+    assert ["dqn, lr=0.001", "3", "4 ± 5.3"] in beginnings
     assert ["lr", "n_step"] in [row[-2:] for row in page.rows]
-    assert ["lr=0.01", "0.01", "1"] in beginnings
+    assert ["dqn, lr=0.01", "0.01", "1"] in beginnings
     assert "accelerate" not in page.text  # the older runs had that too
     seeds = [(row[0], row[-1]) for row in page.rows if row[0].startswith("slow/")]
     assert seeds == [("slow/seed-0", "1"), ("slow/seed-2", "3"), ("slow/seed-10", "11")]
@@ -93,7 +72,7 @@ def test_reports_name_what_may_be_secret_and_show_only_what_is_asked_for(tmp_pat
         }
         path = stored_run(
             tmp_path / name,
-            [1],
+            [7],
             ('env = "CartPole-v1"', 'env = "<python env>:make#0badf00d"'),
             (
                 'env_kwargs = "{}"',
@@ -107,10 +86,11 @@ def test_reports_name_what_may_be_secret_and_show_only_what_is_asked_for(tmp_pat
         assert not re.search(r"key-one|token-two|id-three|([1-4])\1{3}|#[0-9a-f]{5}\b", page.text)
     assert "lab.TOKEN" in one.text
     assert "Refused <env_kwargs.key>" in one.text
-    assert [row[:2] for row in several.rows[1:4]] == [
-        ["script_state.lab.SCALE=hidden 1, env_kwargs.size=hidden 1", "2"],
-        ["script_state.lab.SCALE=hidden 1, env_kwargs.size=hidden 2", "1"],
-        ["script_state.lab.SCALE=hidden 2", "1"],
+    scores = Report([tmp_path], pytest.fail).to_json()
+    assert [(each["task"], each["agent"], each["runs"]) for each in scores["tasks"]] == [
+        ("make, env_kwargs.size=hidden 1", "dqn, script_state.lab.SCALE=hidden 1", 2),
+        ("make, env_kwargs.size=hidden 2", "dqn, script_state.lab.SCALE=hidden 1", 1),
+        ("make, env_kwargs.size=hidden 1", "dqn, script_state.lab.SCALE=hidden 2", 1),
     ]
     shown = write_report([tmp_path], None, pytest.fail, ["size"]).read_text()
     assert ("env_kwargs.size=2222" in shown, "key-one" in shown) == (True, False)
@@ -132,7 +112,7 @@ def test_the_moving_mean_is_that_of_a_plain_loop():
 
 def test_runs_of_the_first_format_are_drawn_from_their_metrics():
     runs = [RunData(path, pytest.fail) for path in sorted(STORED.iterdir())]
-    labels = [group.label for group in group_by_settings(runs)]
+    labels = [(group.task, group.agent) for group in group_runs(runs)]
     assert len(set(labels)) == len(runs)
     run = RunData(STORED / "dqn-vectors", pytest.fail)
     assert np.array(run.training(STEPS, "return")).tolist() == [[160], [20.5]]

@@ -1,6 +1,7 @@
 """Parses the command line. It imports nothing heavy, so that `--help` is instant."""
 
 import argparse
+import contextlib
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import MISSING, fields
@@ -11,7 +12,7 @@ from ringrl.bench.parts import PARTS, QUICK_PARTS
 from ringrl.core.config import RunConfig, flag_name, parse_address, unknown_option
 from ringrl.core.errors import RefusedError, unknown_name
 from ringrl.core.names import SETTINGS
-from ringrl.core.quantities import parse_count, parse_duration
+from ringrl.core.quantities import parse_count, parse_duration, parse_number
 from ringrl.core.version import __version__
 
 _COMMANDS = {
@@ -65,7 +66,7 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     }
     for name in ("train", "learner", "plan"):
         _add_run_flags(commands[name])
-    for name in ("plan", "status", "eval", "bench"):
+    for name in ("plan", "status", "eval", "report", "bench"):
         commands[name].add_argument("--json", action="store_true", help="print one JSON document")
 
     for name in ("status", "eval", "export"):
@@ -77,7 +78,21 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
         "--out",
         metavar="FILE",
         help="the file to write (default: report.html in the run's folder, or in the current "
-        "folder for several runs)",
+        "folder for several runs; none with --json)",
+    )
+    report.add_value(
+        "--episodes",
+        parse_count,
+        metavar="N",
+        help="score each run's final policy on N episodes now (default: its last evaluation)",
+    )
+    report.add_value(
+        "--score-range",
+        _parse_score_range,
+        action="append",
+        default=[],
+        metavar="TASK=LOW:HIGH",
+        help="the returns that count as 0 and 1 in a task's normalised score; repeatable",
     )
 
     actor = commands["actor"]
@@ -169,6 +184,15 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
             if getattr(arguments, key) is not None:
                 command.error(f"{flag_name(key)} needs --env")
     return arguments
+
+
+def _parse_score_range(value: str) -> tuple[str, tuple[float, float]]:
+    task, _, ends = value.rpartition("=")
+    with contextlib.suppress(ValueError):
+        low, high = map(parse_number, ends.split(":"))
+        if task and low < high:
+            return task, (low, high)
+    raise ValueError("TASK=LOW:HIGH with LOW under HIGH, such as Pendulum-v1=-1200:-150")
 
 
 def _add_bench_flags(parser: _Parser) -> None:

@@ -12,6 +12,7 @@ from pathlib import Path
 from ringrl.api.seeds import SeedSet, is_seed_set
 from ringrl.cli.actor_command import run_actors
 from ringrl.cli.arguments import BENCH_RUN_FLAGS
+from ringrl.cli.report_command import run_report
 from ringrl.core.config import Flags, RunConfig, merge_flags, parse_flags
 from ringrl.core.errors import RefusedError
 from ringrl.core.system import libc
@@ -19,7 +20,6 @@ from ringrl.core.system.machine import THREAD_SETTINGS
 from ringrl.core.system.signals import StopSignals
 from ringrl.protocol.keys import Key
 from ringrl.reporting.console import Console, printable
-from ringrl.reporting.report import write_report
 from ringrl.reporting.status import format_status, read_status
 from ringrl.storage.config_file import read_config
 from ringrl.storage.run_folder import RunFolder
@@ -52,10 +52,7 @@ def run(arguments: Namespace, signals: StopSignals) -> None:
         case "eval":
             _eval(arguments)
         case "report":
-            out = Path(arguments.out) if arguments.out else None
-            paths = list(map(Path, arguments.run_dirs))
-            page = write_report(paths, out, Console(sys.stderr).warn, arguments.show_kwarg)
-            print(printable(f"Wrote {page}"))
+            print(run_report(arguments))
         case "export":
             _export(arguments)
         case "bench":

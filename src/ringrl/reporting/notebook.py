@@ -13,7 +13,7 @@ from ringrl.core.quantities import format_duration
 from ringrl.reporting.curves import EpisodeMeans
 from ringrl.reporting.html import page
 from ringrl.reporting.html.charts import Series, chart
-from ringrl.reporting.html.run_data import mean_window, moving_mean
+from ringrl.reporting.run_data import mean_window, moving_mean
 
 _REDRAW_EVERY_S = 1.0
 _MOST_EVALUATIONS = 2000

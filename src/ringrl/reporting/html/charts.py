@@ -4,18 +4,18 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from html import escape
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-Numbers = NDArray[np.float64]
+from ringrl.reporting.run_data import Numbers
 
 COLOURS = ("#2563eb", "#ea580c", "#059669", "#9333ea", "#db2777", "#0891b2", "#a16207", "#64748b")
 _WIDTH, _HEIGHT = 520, 260
 _LEFT, _RIGHT, _TOP, _BOTTOM = 54, 16, 10, 40
 _MOST_LINE_POINTS, _MOST_DOTS, _MOST_MARKERS = 600, 1500, 40
 _LARGEST = 1e300
+_ROW_HEIGHT, _LONGEST_ROW_NAME = 40, 70
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,14 @@ class Series:
         keep = np.all(np.abs([self.x, self.y, *(self.band or ())]) < _LARGEST, axis=0)
         band = self.band and (self.band[0][keep], self.band[1][keep])
         return Series(self.name, self.x[keep], self.y[keep], self.colour, self.style, band)
+
+
+class Interval(NamedTuple):
+    name: str
+    colour: int
+    value: float
+    low: float
+    high: float
 
 
 def short_number(value: float, digits: int = 4) -> str:
@@ -99,9 +107,32 @@ def chart(
 
     named = [one for one in series if one.style in ("line", "markers") and one.name]
     legend = "".join(f"<span>{swatch(one.colour)}{escape(one.name)}</span>" for one in named)
+    return _figure(title, note, _HEIGHT, shapes, legend)
+
+
+def intervals(title: str, rows: Sequence[Interval], note: str = "") -> str:
+    """Returns a figure with a named bar for each interval, or "" if there are none."""
+    if not (rows := [row for row in rows if max(map(abs, row[2:])) < _LARGEST]):
+        return ""
+    ticks = _ticks(min(min(row[2:]) for row in rows), max(max(row[2:]) for row in rows))
+    to_x = _scale(ticks[0], ticks[-1], _RIGHT, _WIDTH - _RIGHT)
+    bottom, shapes = _ROW_HEIGHT * len(rows) + _TOP, []
+    for tick in ticks:
+        shapes.append(f'<path class="grid" d="M{to_x(tick)} {_TOP}V{bottom}"/>')
+        shapes.append(_label(to_x(tick), bottom + 15, "middle", short_number(tick)))
+    for index, row in enumerate(rows):
+        y, colour = _ROW_HEIGHT * (index + 1) - 4, row.colour % len(COLOURS)
+        name = row.name[:_LONGEST_ROW_NAME] + "…" * (len(row.name) > _LONGEST_ROW_NAME)
+        shapes.append(_label(_RIGHT + 4, y - 12, "start", name))
+        shapes.append(_line(f"{to_x(row.low)} {y}H{to_x(row.high)}", colour, "interval", row.name))
+        shapes.append(_line(f"{to_x(row.value)} {y - 6}v12", colour, "line", row.name))
+    return _figure(title, note, bottom + 20, shapes)
+
+
+def _figure(title: str, note: str, height: int, shapes: Sequence[str], legend: str = "") -> str:
     return (
         f"<figure><figcaption>{escape(title)} <small>{escape(note)}</small></figcaption>"
-        f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{escape(title)}">'
+        f'<svg viewBox="0 0 {_WIDTH} {height}" role="img" aria-label="{escape(title)}">'
         f'{"".join(shapes)}</svg><div class="legend">{legend}</div></figure>'
     )
 

@@ -1,110 +1,117 @@
 """The report of several runs. Runs that differ only in their seed share one curve and band."""
 
-import dataclasses
-import json
 import os
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 from pathlib import Path
 
 import numpy as np
 
-from ringrl.core.config import FREE, Flags, RunConfig
 from ringrl.core.quantities import format_duration
-from ringrl.reporting.html import page
+from ringrl.reporting.grouping import differing, flat_settings, is_flag
+from ringrl.reporting.html import across_tasks, page
 from ringrl.reporting.html.charts import Series, chart
-from ringrl.reporting.html.run_data import BY_STEPS, Axis, Points, RunData, time_axis
-from ringrl.reporting.sharing import Numbering, shared_flags, task_state
+from ringrl.reporting.run_data import BY_STEPS, Axis, Points, RunData, time_axis
+from ringrl.reporting.scoreboard import Scoreboard
+from ringrl.reporting.sharing import shared_flags
 from ringrl.storage.csv_table import COLUMNS
 
-Settings = dict[str, str]
-
-_NOT_COMPARED = ("seed", "quiet", "track", "show_kwarg", "send_env", "checkpoint_every")
 _GRID_POINTS = 300
 _WORTH_A_TAIL = 1.03
-_UNSET = "default"
+_RETURNS = ("Final greedy", "Best greedy", "Last return")
+_ABOUT_CURVES = (
+    "Runs that differ only in their seed make one curve: the line is their mean, and the band goes "
+    "from the lowest to the highest. Where one has ended, the others go on as thin lines. The last "
+    "return is over a run's last 20 training episodes."
+)
 
 
-@dataclasses.dataclass
-class Group:
-    settings: Settings
-    runs: list[RunData]
-    label: str = ""
+def comparison(board: Scoreboard) -> str:
+    tasks = [_Task(board, name) for name in board.tasks]
+    parts = [f"<h1>{escape(comparison_title(board))}</h1>"]
+    if len(tasks) == 1:
+        return "".join([*parts, page.note(_ABOUT_CURVES), tasks[0].whole(), _runs(board)])
+    parts += [*map(page.note, board.caveats())]
+    parts += [across_tasks.aggregates(board), across_tasks.scores_by_task(board)]
+    for title, greedy in {"Greedy return": True, "Training return": False}.items():
+        panels = (task.draw(task.name, "return", BY_STEPS, greedy=greedy) for task in tasks)
+        parts.append(page.section(title, panels))
+    parts += [page.note(_ABOUT_CURVES), "<h2>Each task in full</h2>"]
+    parts += [page.details(task.name, task.whole()) for task in tasks]
+    return "".join([*parts, _runs(board)])
 
 
-def comparison(runs: Sequence[RunData]) -> str:
-    groups = group_by_settings(runs)
-    by_time = time_axis(max(run.status["elapsed_s"] for run in runs))
+def comparison_title(board: Scoreboard) -> str:
+    algos = {run.title.partition(" on ")[0] for run in board.runs}
+    of = f" of {algos.pop()}" if len(algos) == 1 else ""
+    on = next(iter(board.tasks)) if len(board.tasks) == 1 else f"{len(board.tasks)} tasks"
+    return f"{len(board.runs)} runs{of} on {on}"
 
-    def draw(title: str, name: str, axis: Axis, *, greedy: bool = False) -> str:
+
+class _Task:
+    """Draws the groups of one task. An agent has the same colour in every task."""
+
+    def __init__(self, board: Scoreboard, name: str) -> None:
+        self.name, self._groups = name, board.tasks[name]
+        self._runs = [run for group in self._groups for run in group.runs]
+        self._colours = [board.agents.index(group.agent) for group in self._groups]
+
+    def whole(self) -> str:
+        axes = {"": BY_STEPS, " by time": time_axis(self._longest("elapsed_s"))}
+        returns = [
+            self.draw(f"{kind} return{by}", "return", axis, greedy=kind == "Greedy")
+            for kind in ("Training", "Greedy")
+            for by, axis in axes.items()
+        ]
+        names = {name: name for run in self._runs for name in run.episodes.columns}
+        names = {"Length": "length"} | {name: name for name in names if name not in COLUMNS}
+        others = [self.draw(title, name, BY_STEPS) for title, name in names.items()]
+        return "".join(
+            [
+                self._results(),
+                page.section("Returns", returns) or page.note("No episode has ended."),
+                self._differences(),
+                page.section("Training episodes", others),
+            ]
+        )
+
+    def draw(self, title: str, name: str, axis: Axis, *, greedy: bool = False) -> str:
         series: list[Series] = []
-        for colour, group in enumerate(groups):
+        for colour, group in zip(self._colours, self._groups, strict=True):
             curves = [
                 (run.evaluations.points if greedy else run.training)(axis.column, name)
                 for run in group.runs
             ]
-            series += over_seeds(group.label, list(map(axis.scaled, curves)), colour)
-        x_end = max(run.status[axis.column] for run in runs) / axis.unit
-        return chart(title, series, axis.name, x_end=x_end)
+            series += over_seeds(group.agent, list(map(axis.scaled, curves)), colour)
+        return chart(title, series, axis.name, x_end=self._longest(axis.column) / axis.unit)
 
-    axes = {"": BY_STEPS, " by time": by_time}
-    returns = [draw(f"Training return{by}", "return", axis) for by, axis in axes.items()]
-    returns += [
-        draw(f"Greedy return{by}", "return", axis, greedy=True) for by, axis in axes.items()
-    ]
-    infos = {name: None for run in runs for name in run.episodes.columns if name not in COLUMNS}
-    others = [draw("Length", "length", BY_STEPS), *(draw(name, name, BY_STEPS) for name in infos)]
-    return "".join(
-        [
-            f"<h1>{escape(comparison_title(runs))}</h1>",
-            page.note(
-                "Runs that differ only in their seed make one curve: the line is their mean, and "
-                "the band goes from the lowest to the highest. Where one has ended, the others go "
-                "on as thin lines. The last return is over a run's last 20 training episodes."
-            ),
-            _results(groups),
-            page.section("Returns", returns) or page.note("No episode has ended."),
-            _differences(groups),
-            page.section("Training episodes", others),
-            _runs(groups),
+    def _longest(self, column: str) -> float:
+        return float(max(run.status[column] for run in self._runs))
+
+    def _results(self) -> str:
+        rows = [
+            (
+                group.agent,
+                str(len(group.runs)),
+                *map(_spread, zip(*map(_returns_of, group.runs), strict=True)),
+                f"{statistics.fmean(run.status['env_steps'] for run in group.runs):,.0f}",
+                format_duration(statistics.fmean(run.status["elapsed_s"] for run in group.runs)),
+            )
+            for group in self._groups
         ]
-    )
+        head = ("Mean ± standard deviation", "Runs", *_RETURNS, "Steps", "Time")
+        return page.table(head, rows, self._colours)
 
-
-def comparison_title(runs: Sequence[RunData]) -> str:
-    titles = {run.title for run in runs}
-    envs = {title.partition(" on ")[2] for title in titles}
-    if len(titles) == 1:
-        return f"{len(runs)} runs of {titles.pop()}"
-    return f"{len(runs)} runs" + (f" on {envs.pop()}" if len(envs) == 1 else "")
-
-
-def group_by_settings(runs: Sequence[RunData]) -> list[Group]:
-    """Groups runs by their chosen settings. Defaults that depend on the machine are ignored."""
-    found: dict[frozenset[tuple[str, str]], Group] = {}
-    numbering = Numbering()
-    for run in runs:
-        flags: Flags = run.chosen_flags | {"versions": {}}
-        flags["script_state"] = task_state(flags["script_state"])
-        shown = _settings(shared_flags(flags, numbering))
-        found.setdefault(frozenset(_settings(flags).items()), Group(shown, [])).runs.append(run)
-    groups = list(found.values())
-
-    # A label has only the settings that it takes to tell the groups apart.
-    labels: list[tuple[str, ...]] = [() for _ in groups]
-    for key in _differing([group.settings for group in groups]):
-        name = "" if key in ("env", "algo") else f"{key}="
-        longer = [
-            (*label, f"{name}{group.settings.get(key, _UNSET)}")
-            for label, group in zip(labels, groups, strict=True)
+    def _differences(self) -> str:
+        """Tabulates the settings that differ. A cell is empty if the agent has no such setting."""
+        keys = differing([group.settings for group in self._groups])
+        rows = [
+            (group.agent, *(group.settings.get(key, "unset" * is_flag(key)) for key in keys))
+            for group in self._groups
         ]
-        pairs = set(zip(labels, longer, strict=True))
-        ambiguous = [label for label, _ in pairs]
-        labels = [b if ambiguous.count(a) > 1 else a for a, b in zip(labels, longer, strict=True)]
-    for group, label in zip(groups, labels, strict=True):
-        group.label = ", ".join(label) or group.runs[0].title
-    return groups
+        table = page.table(("", *keys), rows, self._colours)
+        return f"<h2>Settings that differ</h2>{table}" if keys else ""
 
 
 def over_seeds(label: str, curves: Sequence[Points], colour: int) -> Iterator[Series]:
@@ -126,85 +133,39 @@ def over_seeds(label: str, curves: Sequence[Points], colour: int) -> Iterator[Se
             yield Series(label, np.r_[end, x[x > end]], np.r_[last, y[x > end]], colour, "thin")
 
 
-def _settings(flags: Flags) -> Settings:
-    """Flattens flags to text, with names such as `steps`, `lr`, `env_kwargs.size`."""
-    values = {"env": flags["env"], "algo": flags["algo"]}
-    for name, value in flags.items():
-        if name == "set":
-            values |= {f"set.{key}" if key in flags else key: v for key, v in value.items()}
-        elif isinstance(value, dict):
-            values |= {f"{name}.{key}": inner for key, inner in value.items()}
-        elif name not in _NOT_COMPARED:
-            values[name] = "free" if value == FREE else value
-    return {key: _text(value) for key, value in values.items()}
+def _returns_of(run: RunData) -> tuple[float | None, ...]:
+    final = run.greedy.mean_return if run.greedy else None
+    return final, run.status["best_eval_return"], run.status["mean_return"]
 
 
-def _text(value: object) -> str:
-    if isinstance(value, float) and value.is_integer() and abs(value) < 1e15:
-        value = int(value)
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+def _spread(found: Iterable[float | None]) -> str:
+    values = [value for value in found if value is not None]
+    if len(values) < 2:
+        return page.number(values[0] if values else None)
+    deviation = float(f"{statistics.stdev(values):.2g}")
+    return f"{page.number(statistics.fmean(values))} ± {page.number(deviation)}"
 
 
-def _differing(settings: Sequence[Settings]) -> list[str]:
-    """Returns the keys whose values differ, ignoring algorithms that lack the setting."""
-    flags = {flag.name for flag in dataclasses.fields(RunConfig)}
-    differing = []
-    for key in {key: None for one in settings for key in one}:
-        algos = {one["algo"] for one in settings if key in one}
-        is_flag = key.partition(".")[0] in flags
-        if len({one.get(key) for one in settings if is_flag or one["algo"] in algos}) > 1:
-            differing.append(key)
-    return differing
-
-
-def _results(groups: Sequence[Group]) -> str:
-    def spread(group: Group, key: str) -> str:
-        values = [run.status[key] for run in group.runs if run.status[key] is not None]
-        if len(values) < 2:
-            return page.number(values[0] if values else None)
-        deviation = float(f"{statistics.stdev(values):.2g}")
-        return f"{page.number(statistics.fmean(values))} ± {page.number(deviation)}"
-
-    rows = [
-        (
-            group.label,
-            str(len(group.runs)),
-            spread(group, "mean_return"),
-            spread(group, "best_eval_return"),
-            f"{statistics.fmean(run.status['env_steps'] for run in group.runs):,.0f}",
-            format_duration(statistics.fmean(run.status["elapsed_s"] for run in group.runs)),
-        )
-        for group in groups
-    ]
-    head = ("Mean ± standard deviation", "Runs", "Last return", "Best greedy", "Steps", "Time")
-    return page.table(head, rows, range(len(groups)))
-
-
-def _differences(groups: Sequence[Group]) -> str:
-    keys = _differing([group.settings for group in groups])
-    rows = [(g.label, *(g.settings.get(key, _UNSET) for key in keys)) for g in groups]
-    table = page.table(("", *keys), rows, range(len(groups)))
-    return f"<h2>Settings that differ</h2>{table}" if keys else ""
-
-
-def _runs(groups: Sequence[Group]) -> str:
+def _runs(board: Scoreboard) -> str:
     """Tabulates the runs, with the defaults, versions and changes that differ within a group."""
-    runs = [(colour, run) for colour, group in enumerate(groups) for run in group.runs]
-    shown = {run: _settings(shared_flags(run.flags)) for _, run in runs}
-    keys = {k: None for g in groups for k in _differing([shown[run] for run in g.runs])}
-    root = Path(os.path.commonpath([run.path.parent for _, run in runs]))
+    runs = [(group, run) for group in board.groups for run in group.runs]
+    shown = {run: flat_settings(shared_flags(run.flags)) for run in board.runs}
+    keys = {k: None for g in board.groups for k in differing([shown[run] for run in g.runs])}
+    root = Path(os.path.commonpath([run.path.parent for run in board.runs]))
+    has_tasks = len(board.tasks) > 1
     rows = [
         (
             str(run.path.relative_to(root)),
+            *[group.task] * has_tasks,
             str(run.flags["seed"]),
             run.status["status"],
-            page.number(run.status["mean_return"]),
-            page.number(run.status["best_eval_return"]),
+            *map(page.number, _returns_of(run)),
             f"{run.status['env_steps']:,}",
             format_duration(run.status["elapsed_s"]),
             *(shown[run].get(key, "") for key in keys),
         )
-        for _, run in runs
+        for group, run in runs
     ]
-    head = ("Folder", "Seed", "Status", "Last return", "Best greedy", "Steps", "Time", *keys)
-    return f"<h2>Runs</h2>{page.table(head, rows, [colour for colour, _ in runs])}"
+    head = ("Folder", *["Task"] * has_tasks, "Seed", "Status", *_RETURNS, "Steps", "Time", *keys)
+    colours = [board.agents.index(group.agent) for group, _ in runs]
+    return f"<h2>Runs</h2>{page.table(head, rows, colours)}"

@@ -30,6 +30,7 @@ path:not(.band) {{ fill: none; stroke-linejoin: round; stroke-linecap: round; }}
 .thin {{ stroke-width: 1; opacity: .55; }}
 .dots {{ stroke-width: 3; opacity: .28; }}
 .markers {{ stroke-width: 6; }}
+path.interval:not(.band) {{ stroke-width: 12; stroke-linecap: butt; opacity: .3; }}
 .band {{ opacity: .16; }}
 .legend span {{ display: inline-block; margin-right: 1.3em; }}
 .swatch {{ display: inline; width: 24px; height: 8px; margin-right: .5em; }}
@@ -38,6 +39,8 @@ table {{ border-collapse: collapse; margin: 0; font-size: 1em;
          font-variant-numeric: tabular-nums; }}
 :is(td, th) {{ text-align: left; vertical-align: top; padding: .35em 1.6em .35em 0;
                border-bottom: 1px solid var(--faint); }}
+.scores td + td {{ white-space: nowrap; }}
+details > summary + .table {{ margin-top: .7em; }}
 summary {{ cursor: pointer; margin-top: 1.8em; font-weight: 600; }}
 pre {{ background: #8881; padding: 1em; border-radius: 8px; white-space: pre-wrap;
        overflow-wrap: anywhere; }}
@@ -67,6 +70,10 @@ def facts(values: Mapping[str, str | None]) -> str:
 def section(title: str, charts: Iterable[str]) -> str:
     heading = f"<h2>{escape(title)}</h2>" if title else ""
     return f'{heading}<div class="charts">{shown}</div>' if (shown := "".join(charts)) else ""
+
+
+def details(summary: str, body: str) -> str:
+    return f"<details><summary>{escape(summary)}</summary>{body}</details>"
 
 
 def note(text: str) -> str:

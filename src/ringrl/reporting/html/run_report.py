@@ -8,7 +8,7 @@ import tomli_w
 from ringrl.core.quantities import format_duration, format_size
 from ringrl.reporting.html import page
 from ringrl.reporting.html.charts import Series, chart
-from ringrl.reporting.html.run_data import BY_STEPS, STEPS, TIME, Axis, RunData, time_axis
+from ringrl.reporting.run_data import BY_STEPS, STEPS, TIME, Axis, RunData, time_axis
 from ringrl.reporting.sharing import shared_flags
 from ringrl.storage.config_file import as_written
 from ringrl.storage.csv_table import COLUMNS
@@ -27,6 +27,7 @@ def run_report(run: RunData) -> str:
         "Updates": f"{status['updates']:,}",
         "Episodes": f"{status['episodes']:,}",
         "Mean return": page.number(status["mean_return"]),
+        "Final greedy return": page.number(run.greedy.mean_return if run.greedy else None),
         "Best greedy return": page.number(status["best_eval_return"]),
         "Peak memory, of planned": (
             f"{format_size(memory['peak_bytes'])} of {format_size(memory['planned_bytes'])}"
@@ -48,7 +49,7 @@ def run_report(run: RunData) -> str:
             page.section("Speed and memory", _system_charts(run, by_time)),
             _remote_actors(run),
             _restarts(run),
-            f"<details><summary>Settings</summary><pre>{escape(config)}</pre></details>",
+            page.details("Settings", f"<pre>{escape(config)}</pre>"),
         ]
     )
 

@@ -3,10 +3,11 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from ringrl.reporting.html.charts import Numbers
 from ringrl.reporting.sharing import shared_status, without_checksum
 from ringrl.reporting.status import read_status
 from ringrl.storage.config_file import read_run_config
@@ -16,7 +17,13 @@ from ringrl.storage.run_folder import CONFIG, RunFolder
 
 STEPS, TIME = "env_steps", "elapsed_s"
 
+Numbers = NDArray[np.float64]
 Points = tuple[Numbers, Numbers]
+
+
+class GreedyScore(NamedTuple):
+    env_steps: int
+    mean_return: float
 
 
 class Table:
@@ -54,6 +61,9 @@ class RunData:
         self.evaluations = Table(self.path, "evaluations", warn)
         self.metrics = Table(self.path, "metrics", warn)
         self.window = mean_window(len(self.episodes.columns[STEPS]))
+        steps, returns = self.evaluations.points(STEPS, "return")
+        self.greedy = GreedyScore(int(steps[-1]), float(returns[-1])) if len(steps) else None
+        """The final greedy score, which is the run's last evaluation."""
 
     @property
     def title(self) -> str:
