@@ -1,5 +1,6 @@
 """In onnxruntime, an exported policy chooses the same actions as the original."""
 
+import json
 import re
 import sys
 from dataclasses import replace
@@ -19,6 +20,7 @@ from ringrl.core.specs import RingShape
 from ringrl.envs.gym import GymEnvironments
 
 from rigs import CPU, VECTORS, Ring, Writer
+from runs import strict_loads
 from spaces_zoo import Zoo
 
 SMALL = {"hidden": (16,), "channels": 4, "normalize_observations": True}
@@ -57,6 +59,12 @@ def test_onnx_chooses_as_the_policy_does(agent, observations, actions, history, 
     assert not re.search(rb"\.py\b", (tmp_path / "policy.onnx").read_bytes())
     session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
     assert {value.shape[0] for value in session.get_inputs()} == {"batch"}
+    about = strict_loads(session.get_modelmeta().custom_metadata_map["ringrl"])
+    assert about["frame_stack"] == history
+    for kind, values in {"inputs": session.get_inputs(), "outputs": session.get_outputs()}.items():
+        assert [(name, each["shape"]) for name, each in about[kind].items()] == [
+            (value.name, value.shape) for value in values
+        ]
     step = batch.transitions(1)
     for count in (1, 3, 28):
         stacks = map_parts(lambda part: part[:count], step.observations)  # noqa: B023
@@ -72,6 +80,8 @@ def test_onnx_chooses_as_the_policy_does(agent, observations, actions, history, 
         (found,) = session.run(
             ["actions"], feed | ({"action_masks": allowed.numpy()} if masks else {})
         )
+        assert all(about["inputs"][name]["dtype"] == x.dtype.name for name, x in feed.items())
+        assert about["outputs"]["actions"]["dtype"] == found.dtype.name
         np.testing.assert_allclose(found, expected, atol=1e-4, strict=True)
     assert len(np.unique(expected, axis=0)) > 1
 
@@ -86,6 +96,12 @@ def test_a_policy_of_float32_is_exported_without_float64_or_source_files(agent, 
         export_policy(agent.make_policy(env, 0), env, example_inputs(env, 2), 0, tmp_path / name)
         assert not re.search(rb"\.py\b", (tmp_path / name).read_bytes())
     graph = onnx.shape_inference.infer_shapes(onnx.load(tmp_path / "policy.onnx")).graph
+    torch.export.load(tmp_path / "policy.pt2", extra_files=(files := {"ringrl.json": ""}))
+    about = json.loads(files["ringrl.json"])
+    assert [value.doc_string for value in graph.input] == [
+        each["meaning"] for each in about["inputs"].values()
+    ]
+    assert about["outputs"]["actions"]["high"] in (env.action.high[0], list(env.action.high))
     types = {value.type.tensor_type.elem_type for value in (*graph.value_info, *graph.output)}
     types |= {tensor.data_type for tensor in graph.initializer}
     assert onnx.TensorProto.FLOAT in types

@@ -17,7 +17,6 @@ from ringrl.core.errors import RefusedError
 from ringrl.core.settings import ATARI_PREFIX, list_settings
 from ringrl.envs.atari import AtariSettings
 from ringrl.reporting.console import Console
-from ringrl.storage.run_folder import RunFolder
 
 import warm
 from rigs import make_config
@@ -32,7 +31,7 @@ def run(tmp_path):
 
 
 def exported(run, out, recording=False):
-    export(RunFolder(run), out, None, recording, Console(said := io.StringIO()))
+    export(run, out, None, recording, Console(said := io.StringIO()))
     return said.getvalue()
 
 

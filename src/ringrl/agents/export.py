@@ -2,9 +2,11 @@
 
 import importlib
 import io
+import json
 import logging
 import math
 import warnings
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ringrl.agents.export_metadata import METADATA_KEY, describe_export
 from ringrl.core.algorithm import Policy, PolicyInputs, recurrent_state_size, split_actions
 from ringrl.core.batch import Observations
 from ringrl.core.errors import RefusedError, RingrlError, needing_extra
@@ -96,9 +99,14 @@ def _nested(space: Space, leaves: dict[PartPath, Tensor], path: PartPath = ()) -
 
 
 def export_policy(
-    policy: Policy, env: EnvSpec, example: PolicyInputs, env_steps: int, path: Path
+    policy: Policy,
+    env: EnvSpec,
+    example: PolicyInputs,
+    env_steps: int,
+    path: Path,
+    origin: Mapping[str, str] | None = None,
 ) -> None:
-    """The suffix of `path` chooses the format."""
+    """The suffix of `path` chooses the format. `origin` is added to the file's metadata."""
     suffix = path.suffix.lower()
     if suffix not in (".pt2", ".onnx"):
         raise RefusedError(f"A policy is exported as .pt2 or .onnx, but {path.name} is neither.")
@@ -110,16 +118,8 @@ def export_policy(
     example = replace(example, env_steps=env_steps, evaluation=True, state=state)
     program = _trace(policy, env, example)
     _forget_sources(program)
-    if suffix == ".onnx":
-        inputs = [*_names("observations", env.observation), *_further_inputs(example)]
-        outputs = _names("actions", env.action) + ["next_state"] * bool(size)
-        write_atomically(path, _as_onnx(program, inputs, outputs))
-    else:
-        write_atomically(path, _as_pt2(program))
-
-
-def _names(whole: str, space: Space) -> list[str]:
-    return [".".join((whole, *part)) for part, _ in space.leaves()]
+    metadata = describe_export(env, example, env_steps) | dict(origin or {})
+    write_atomically(path, (_as_onnx if suffix == ".onnx" else _as_pt2)(program, metadata))
 
 
 def _further_inputs(example: PolicyInputs) -> dict[str, Tensor]:
@@ -161,7 +161,7 @@ def _forget_sources(program: torch.export.ExportedProgram) -> None:
                 node.meta.pop(key, None)
 
 
-def _as_pt2(program: torch.export.ExportedProgram) -> bytes:
+def _as_pt2(program: torch.export.ExportedProgram, metadata: dict[str, Any]) -> bytes:
     """Serialises in memory, since torch's file writer aborts the process when a disk is full."""
     # The example inputs are left out, since torch would store them with pickle.
     without_examples = torch.export.ExportedProgram(
@@ -174,19 +174,20 @@ def _as_pt2(program: torch.export.ExportedProgram) -> bytes:
         constants=program.constants,
         verifiers=program.verifiers,
     )
-    torch.export.save(without_examples, archive := io.BytesIO())
+    extra_files = {f"{METADATA_KEY}.json": json.dumps(metadata)}
+    torch.export.save(without_examples, archive := io.BytesIO(), extra_files=extra_files)
     return archive.getvalue()
 
 
-def _as_onnx(program: torch.export.ExportedProgram, inputs: list[str], outputs: list[str]) -> bytes:
+def _as_onnx(program: torch.export.ExportedProgram, metadata: dict[str, Any]) -> bytes:
     # The exporter logs its own internals, and every optional package that it lacks.
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
             converted = torch.onnx.export(
                 program,
-                input_names=inputs,
-                output_names=outputs,
+                input_names=list(metadata["inputs"]),
+                output_names=list(metadata["outputs"]),
                 dynamo=True,
                 verbose=False,
             )
@@ -200,6 +201,8 @@ def _as_onnx(program: torch.export.ExportedProgram, inputs: list[str], outputs: 
         assert value.shape is not None
         value.shape = value.shape.copy()  # The original is frozen.
         value.shape[0] = "batch"
+        value.doc_string = (metadata["inputs"] | metadata["outputs"])[value.name]["meaning"]
+    converted.model.metadata_props[METADATA_KEY] = json.dumps(metadata)
     for node in converted.model.graph.all_nodes():  # The metadata describes only the exporter.
         node.metadata_props.clear()
     return bytes(converted.model_proto.SerializeToString())

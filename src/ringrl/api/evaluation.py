@@ -1,6 +1,7 @@
 """Evaluates a stored policy over whole episodes, for `ringrl.evaluate` and `ringrl eval`."""
 
 import contextlib
+import math
 import statistics
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,20 +12,22 @@ import gymnasium
 
 from ringrl.actors.evaluation import Played, play_episodes
 from ringrl.actors.playing import Player, environment_seeds, seed_process
+from ringrl.actors.stored_run import StoredRun
 from ringrl.api.arguments import AnyPath, Arguments, Factory
-from ringrl.api.trained_policy import StoredRun, TrainedPolicy
-from ringrl.core.config import Flags
+from ringrl.api.trained_policy import TrainedPolicy
+from ringrl.core.config import NO_ENV, Flags
 from ringrl.core.errors import RefusedError, RingrlWarning
 from ringrl.core.specs import first_difference
 from ringrl.core.system import global_generators
 from ringrl.core.user_code import generators, pickled_arguments
 from ringrl.core.user_code.loading import with_absolute_path
+from ringrl.core.user_code.moved_code import is_missing, is_same_code
 from ringrl.envs import registrations
 from ringrl.envs.batched import Environments
 from ringrl.envs.interfaces import host
 from ringrl.envs.sources import EnvFlags, EnvSource
 from ringrl.envs.wrappers import layers
-from ringrl.storage.run_folder import RunFolder
+from ringrl.storage.portable_flags import WITHHELD
 
 _UNUSED_EPOCH = 0  # A run's epochs begin at 1, so the policy has not trained on these seeds.
 
@@ -45,14 +48,14 @@ def evaluate(
     Returns the dict that `ringrl eval --json` prints: "mean_return", "returns", "lengths" and more.
 
     Args:
-        policy: the result of `load_policy`, a run, or a run's folder.
+        policy: the result of `load_policy`, a run, a run's folder or a policy's file.
         env: an id, a class or a factory, to which the run's wrappers are applied. It may also be an
             environment instance, which is used as it is and left open. The default is the run's
             evaluation environment.
         seed: selects the episodes. It and the other keywords default to the run's values.
     """
     if not isinstance(policy, TrainedPolicy):
-        policy = TrainedPolicy(StoredRun(RunFolder(policy), None))
+        policy = TrainedPolicy(StoredRun(policy))
     is_made = hasattr(env, "action_space") and not isinstance(env, type)
     if is_made and (env_kwargs or wrapper):
         raise RefusedError("env_kwargs and wrapper need an id, a class or a factory for env.")
@@ -72,8 +75,8 @@ class Evaluation:
     def __init__(self, run: StoredRun, given: Flags, *, in_script: bool = False) -> None:
         """`given` holds `eval_episodes`, and any flags that override the run's."""
         self._run, self._episodes = run, given["eval_episodes"]
-        self._in_script = in_script
-        self._flags = _flags_to_play(EnvFlags.of(run.config), given, in_script)
+        self._in_script, self._given = in_script, given
+        self._flags = _flags_to_play(run, given, in_script)
         config = replace(run.config, seed=given.get("seed", run.config.seed))
         self.seeds = environment_seeds(config, _UNUSED_EPOCH)[: self._episodes]
         self.played: list[Played] = []
@@ -81,15 +84,7 @@ class Evaluation:
 
     @contextlib.contextmanager
     def making(self, *, rendering: bool = False) -> Iterator[Environments]:
-        flags, config = self._flags, self._run.config
-        needed = {"env": [flags.env], "env_kwargs": flags.env_kwargs.values()}
-        for key, values in (needed | {"wrapper": flags.wrapper}).items():
-            for name in filter(None, map(pickled_arguments.name_if_missing, values)):
-                raise RefusedError(
-                    f"This run's {key} ({name}) was given from Python, and a run's folder stores "
-                    f"no code or objects. Pass {key}= to ringrl.evaluate, or on the command line "
-                    f"--{key.replace('_', '-')} {'JSON' if 'kwargs' in key else 'FILE.py:NAME'}."
-                )
+        flags, config = self._complete_flags(), self._run.config
         source = EnvSource(flags, evaluation=True)
         # Importing the user's modules may have reseeded the generators.
         seed_process(self.seeds[0])
@@ -118,7 +113,14 @@ class Evaluation:
         finally:
             environments.release()
 
-    def play(self, player: Player, show: Callable[[], None] = lambda: None) -> dict[str, Any]:
+    def play(
+        self,
+        player: Player,
+        show: Callable[[], None] = lambda: None,
+        cancelled: Callable[[], bool] = lambda: False,
+    ) -> dict[str, Any]:
+        """Returns the results of the episodes that ended. If play was cancelled before any did,
+        the mean return is NaN."""
         stored, most = self._run.stored, self._flags.eval_max_steps
         seeds = self.seeds[: player.environments.envs]
         returns = play_episodes(
@@ -127,6 +129,7 @@ class Evaluation:
             most,
             seeds,
             stored.env_steps,
+            cancelled=cancelled,
             show=show,
             on_episode=self.played.append,
         )
@@ -137,7 +140,7 @@ class Evaluation:
             )
         infos = [episode.info for episode in self.played]
         return {
-            "mean_return": statistics.fmean(returns),
+            "mean_return": statistics.fmean(returns or [math.nan]),
             "returns": returns,
             "lengths": [episode.length for episode in self.played],
             "cut_episodes": cut,
@@ -149,6 +152,33 @@ class Evaluation:
             "env_steps": stored.env_steps,
         }
 
+    def _complete_flags(self) -> EnvFlags:
+        """Returns the flags with their code located. Refuses what the user has yet to supply."""
+        run, flags = self._run, self._flags
+        if flags.env == NO_ENV and run.folder is None:
+            raise RefusedError(
+                f"{run.path} does not name an environment. Pass --env, or env= to ringrl.evaluate."
+            )
+        if "env" not in self._given:
+            flags = replace(flags, env=run.usable("env", flags.env))
+        if "wrapper" not in self._given:
+            flags = replace(flags, wrapper=[run.usable("wrapper", each) for each in flags.wrapper])
+        if names := [name for name, value in flags.env_kwargs.items() if value == WITHHELD]:
+            raise RefusedError(
+                f"{run.path} lacks the environment's {', '.join(names)}, since text may be a path "
+                "or a secret. Pass it in --env-kwargs, or env_kwargs= to ringrl.evaluate. Training "
+                "with --show-kwarg NAME stores it in the file."
+            )
+        needed = {"env": [flags.env], "env_kwargs": flags.env_kwargs.values()}
+        for key, values in (needed | {"wrapper": flags.wrapper}).items():
+            for name in filter(None, map(pickled_arguments.name_if_missing, values)):
+                raise RefusedError(
+                    f"This run's {key} ({name}) was given from Python, and a run's folder stores "
+                    f"no code or objects. Pass {key}= to ringrl.evaluate, or on the command line "
+                    f"--{key.replace('_', '-')} {'JSON' if 'kwargs' in key else 'FILE.py:NAME'}."
+                )
+        return flags
+
     def _checked(self, environments: Environments) -> Environments:
         trained = self._run.stored.env
         environments.spec = replace(environments.spec, action_repeat=trained.action_repeat)
@@ -159,8 +189,14 @@ class Evaluation:
         return environments
 
 
-def _flags_to_play(run: EnvFlags, given: Flags, in_script: bool) -> EnvFlags:
+def _flags_to_play(stored: StoredRun, given: Flags, in_script: bool) -> EnvFlags:
+    run = EnvFlags.of(stored.config)
     env = with_absolute_path(given["env"]) if "env" in given else None
+    # The run's own environment keeps its arguments when the user says where its code is now.
+    for key in ("env", "eval_env"):
+        old = getattr(run, key) or ""
+        if env and is_same_code(old, env) and (stored.folder is None or is_missing(old)):
+            run = replace(run, **dict[str, Any]({key: env}))
     base = run if env == run.env else run.for_evaluation()
     flags = replace(base, eval_env=env, eval_env_kwargs=given.get("env_kwargs")).for_evaluation()
     changes = {

@@ -1,14 +1,13 @@
 """Implements `ringrl.load_policy`."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Any, Literal
 
+from ringrl.actors.stored_run import StoredRun
 from ringrl.api.arguments import AnyPath, Factory
-from ringrl.api.trained_policy import StoredRun, TrainedPolicy
+from ringrl.api.trained_policy import TrainedPolicy
 from ringrl.core.algorithm import Algorithm
 from ringrl.core.user_code import pickled_arguments, script_modules
-from ringrl.storage.run_folder import RunFolder
 
 
 def load_policy(
@@ -24,11 +23,11 @@ def load_policy(
 ) -> TrainedPolicy:
     """Loads a run's best policy, or its final policy if the run was never evaluated.
 
-    A run's folder stores no code. If the training script defined `encoder`, `algo`, `network` or
-    `act`, pass it again. The spaces are stored, so `env` and `env_kwargs` are accepted but not
-    needed.
+    `run_dir` is the run's folder, or a policy's `.safetensors` file. Neither stores code. If the
+    training script defined `encoder`, `algo`, `network` or `act`, pass it again. A folder imports
+    such code if it was stored by name, but a file never does. The spaces are stored, so `env` and
+    `env_kwargs` are accepted but not needed.
     """
-    run = StoredRun(RunFolder(run_dir), policy)
     if isinstance(algo, Algorithm):  # The instance's settings are already stored with the run.
         own_encoder = getattr(algo, "encoder", None)
         algo, encoder = type(algo), encoder or (own_encoder if callable(own_encoder) else None)
@@ -38,8 +37,7 @@ def load_policy(
         k: v if isinstance(v, str) else pickled_arguments.reference_to(k, v)
         for k, v in objects.items()
     }
-    run.config = replace(run.config, algo=names.pop("algo", run.config.algo))
-    run.config.set.update(names)
+    run = StoredRun(run_dir, policy, names)
     with pickled_arguments.providing(objects):
         try:
             return TrainedPolicy(run)

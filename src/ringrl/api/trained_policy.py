@@ -1,9 +1,7 @@
 """Loads a run's stored policy for a user's program, for `ringrl eval`, or for export."""
 
-import contextlib
 import os
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,47 +9,16 @@ import numpy as np
 import torch
 
 from ringrl.actors.playing import ActionSelector
+from ringrl.actors.stored_run import StoredRun, in_float32
 from ringrl.agents.export import export_policy
 from ringrl.agents.parts.factories import example_inputs
-from ringrl.agents.registry import find_algorithm
 from ringrl.core.action_masks import MASK_KEY, MaskReader
-from ringrl.core.algorithm import Policy, ValuingPolicy
+from ringrl.core.algorithm import ValuingPolicy
 from ringrl.core.errors import RefusedError, RingrlWarning
-from ringrl.core.networks import as_array, load_weights
+from ringrl.core.networks import as_array
 from ringrl.core.spaces import Array
+from ringrl.core.user_code.moved_code import without_folder
 from ringrl.envs.observations import ObservationStore
-from ringrl.storage.policy_file import BEST_POLICY, FINAL_POLICY, read_policy
-from ringrl.storage.run_folder import RunFolder
-
-
-class StoredRun:
-    def __init__(self, folder: RunFolder, which: str | None) -> None:
-        """`which` is "best" or "final". The default is "best" if the run was ever evaluated."""
-        folder.require_started()
-        self.config = folder.config()
-        self.which = which or ("best" if (folder.path / BEST_POLICY).exists() else "final")
-        if self.which not in ("best", "final"):
-            raise RefusedError(f"A run has a 'best' and a 'final' policy, but no {which!r} one.")
-        self.path = folder.path / (BEST_POLICY if self.which == "best" else FINAL_POLICY)
-        if not self.path.exists():
-            raise RefusedError(
-                f"There is no {self.path}. A run writes {FINAL_POLICY} with each checkpoint, and "
-                f"{BEST_POLICY} if it has --eval-every."
-            )
-        self.stored = read_policy(self.path)
-
-    def make_policy(self, seed: int) -> tuple[Policy, int]:
-        """Returns the policy with its weights loaded, and the length of its frame stack."""
-        env = self.stored.env
-        # Initialising a network must not advance the caller's random generator.
-        with _in_float32(), torch.random.fork_rng(devices=[]):
-            algorithm = find_algorithm(self.config.algo, self.config.set, env)
-            policy, history = algorithm.make_policy(env, seed), algorithm.replay_spec(env).history
-        try:
-            load_weights(policy.network, self.stored.weights)
-        except RuntimeError as error:
-            raise RefusedError(f"{self.path} does not match the run's network: {error}") from None
-        return policy, history
 
 
 class TrainedPolicy:
@@ -125,8 +92,10 @@ class TrainedPolicy:
     def export(self, path: str | os.PathLike[str]) -> None:
         """Writes a file that runs without ringrl: `.pt2` for `torch.export.load`, or `.onnx`."""
         inputs = example_inputs(self._env, 2, self._history)
-        with _in_float32():
-            export_policy(self._policy, self._env, inputs, self._env_steps, Path(path).expanduser())
+        config, path = self._run.config, Path(path).expanduser()
+        origin = {"algo": without_folder(config.algo), "env": without_folder(config.env)}
+        with in_float32():
+            export_policy(self._policy, self._env, inputs, self._env_steps, path, origin)
 
     def _read(self, observation: Any, action_mask: Any) -> Array | None:
         """Validates and stores the observation, and returns the mask in the policy's form."""
@@ -150,17 +119,3 @@ class TrainedPolicy:
             selector.begin_episodes(np.ones(1, bool), self._observations)
         else:
             selector.see(self._observations)
-
-
-@contextlib.contextmanager
-def _in_float32() -> Iterator[None]:
-    """Uses float32 on the CPU, as a run's processes do, whatever defaults the caller has set."""
-    before = torch.get_default_dtype()
-    torch.set_default_dtype(torch.float32)
-    try:
-        with (
-            torch.device("cpu") if torch.empty(0).device.type != "cpu" else contextlib.nullcontext()
-        ):
-            yield
-    finally:
-        torch.set_default_dtype(before)

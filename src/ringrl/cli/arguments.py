@@ -69,8 +69,7 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     for name in ("plan", "status", "eval", "report", "bench"):
         commands[name].add_argument("--json", action="store_true", help="print one JSON document")
 
-    for name in ("status", "eval", "export"):
-        commands[name].add_argument("run_dir", metavar="DIR", help="the run's folder")
+    commands["status"].add_argument("run_dir", metavar="DIR", help="the run's folder")
 
     report = commands["report"]
     report.add_argument("run_dirs", nargs="+", metavar="DIR", help="runs, or a folder of seeds")
@@ -135,6 +134,7 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     play.add_argument(
         "--video", metavar="FILE", help="record the episodes to an .mp4 or .webm file"
     )
+    play.add_argument("--render", action="store_true", help="play the episodes in a window")
 
     export = commands["export"]
     export.add_argument(
@@ -156,6 +156,12 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
             help="include this key of the run's --env-kwargs; repeatable",
         )
     for command in (play, export):
+        command.add_argument(
+            "run_dir", metavar="DIR", help="the run's folder, or a policy's .safetensors file"
+        )
+        for key in ("algo", "encoder"):
+            summary = f"where the run's own {key} is now: path/file.py:Name or module:Name"
+            command.add_argument(f"--{key}", metavar="CODE", help=summary)
         command.add_argument(
             "--policy",
             choices=["best", "final"],

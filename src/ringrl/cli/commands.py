@@ -121,14 +121,15 @@ def _output_path(text: str) -> Path:
 def _export(arguments: Namespace) -> None:
     from ringrl.cli.export_command import export
 
-    folder, out = RunFolder(arguments.run_dir), Path(arguments.out).expanduser().absolute()
+    source, out = (Path(p).expanduser().absolute() for p in (arguments.run_dir, arguments.out))
     export(
-        folder,
+        source,
         out,
         arguments.policy,
         arguments.recording,
         Console(sys.stdout),
         arguments.show_kwarg,
+        {"algo": arguments.algo, "encoder": arguments.encoder},
     )
 
 

@@ -1,7 +1,7 @@
 """Implements `ringrl export`, whose data sets and policies can be used without ringrl."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from ringrl.storage.checkpoint_folder import CheckpointFolder
 from ringrl.storage.damage import DamagedError
 from ringrl.storage.datasets.minari_sets import dataset_id_of
 from ringrl.storage.datasets.writing import export_replay, is_dataset_name, nearest_existing
+from ringrl.storage.policy_file import is_policy_file
 from ringrl.storage.replay_file import RECORDING, open_replay
 from ringrl.storage.run_folder import RunFolder
 
@@ -20,14 +21,15 @@ _POLICY_SUFFIXES = (".pt2", ".onnx")
 
 
 def export(
-    folder: RunFolder,
+    source: Path,
     out: Path,
     which: str | None,
     recording: bool,
     console: Console,
     show_kwargs: Sequence[str] = (),
+    code: Mapping[str, str | None] | None = None,
 ) -> None:
-    folder.require_started()
+    """`source` is a run's folder or a policy's file. `code` replaces the run's algo or encoder."""
     if out.suffix not in _POLICY_SUFFIXES and not is_dataset_name(out):
         raise RefusedError(
             f"--out {out} names no format. For the policy, pass FILE.onnx or FILE.pt2. For the "
@@ -38,18 +40,30 @@ def export(
     if not (place := nearest_existing(out)).is_dir() or not os.access(place, os.W_OK):
         raise RefusedError(f"Cannot write {out}: {place} is not a writable folder.")
     if out.suffix not in _POLICY_SUFFIXES:
-        _export_transitions(folder, out, recording, console, show_kwargs)
+        _export_transitions(_folder_with_transitions(source), out, recording, console, show_kwargs)
     elif recording:
         raise RefusedError(f"--recording exports transitions, but {out} would be a policy.")
     else:
-        from ringrl.api.trained_policy import StoredRun, TrainedPolicy
+        from ringrl.actors.stored_run import StoredRun
+        from ringrl.api.trained_policy import TrainedPolicy
 
-        run = StoredRun(folder, which)
+        run = StoredRun(source, which, code)
         policy = TrainedPolicy(run)
         with writing(out):
             out.parent.mkdir(parents=True, exist_ok=True)
         policy.export(out)
         console.say(f"Wrote the {run.which} policy to {out}")
+
+
+def _folder_with_transitions(source: Path) -> RunFolder:
+    if is_policy_file(source):
+        raise RefusedError(
+            f"A policy's file holds no transitions. Name the run's folder in place of {source}, or "
+            "export the policy to FILE.onnx or FILE.pt2."
+        )
+    folder = RunFolder(source)
+    folder.require_started()
+    return folder
 
 
 def _export_transitions(

@@ -1,6 +1,7 @@
 """A policy's weights on disk: safetensors, with one JSON note under the metadata key "ringrl".
 
-The note's "crc32" covers the rest of the note and every array.
+The note holds all that is needed to rebuild the network and to name the task, and no path of the
+machine that wrote it. Its "crc32" covers the rest of the note and every array.
 """
 
 import contextlib
@@ -17,14 +18,15 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from ringrl.core.config import BY_SPACE, Flags
+from ringrl.core.config import BY_SPACE, Flags, parse_flags
 from ringrl.core.errors import RefusedError, refuse_newer_format
 from ringrl.core.spaces import Array
 from ringrl.core.specs import EnvSpec, RunSpec, first_difference
 from ringrl.core.system.files import drafting
 from ringrl.storage import config_file
 from ringrl.storage.damage import reading
-from ringrl.storage.migrations import FORMAT_VERSION, upgrade_policy
+from ringrl.storage.migrations import FORMAT_VERSION, upgrade_config, upgrade_policy
+from ringrl.storage.portable_flags import portable_flags
 
 FINAL_POLICY = "policy.safetensors"
 BEST_POLICY = "best_policy.safetensors"
@@ -41,6 +43,8 @@ class StoredPolicy(NamedTuple):
     """The algorithm's settings, as the run had them."""
     updates: int | None = None
     """The number of updates that these weights have had, if the file says."""
+    flags: Flags | None = None
+    """The run's other portable flags. Older files have none."""
 
     @classmethod
     def of_run(
@@ -51,8 +55,15 @@ class StoredPolicy(NamedTuple):
         updates: int,
         mean_return: float | None = None,
     ) -> "StoredPolicy":
-        algo, settings = run.config.algo, run.config.set
-        return cls(weights, run.env, env_steps, mean_return, algo, settings, updates)
+        flags = portable_flags(asdict(run.config))
+        algo, settings = flags.pop("algo"), flags.pop("set")
+        return cls(weights, run.env, env_steps, mean_return, algo, settings, updates, flags)
+
+
+def is_policy_file(path: Path) -> bool:
+    """Whether a path that the user gave means a policy's file, and not a run's folder."""
+    with reading(path):
+        return path.is_file() or (path.suffix == ".safetensors" and not path.is_dir())
 
 
 @contextlib.contextmanager
@@ -73,6 +84,7 @@ def save_policy(path: Path, policy: StoredPolicy) -> None:
         "env": asdict(policy.env),
         "algo": policy.algo,
         "settings": policy.settings,
+        "flags": policy.flags and config_file.as_written(policy.flags),
     }
     # safetensors writes an array in memory order, which would scramble a channels-last array.
     in_order = {name: np.asarray(array, order="C") for name, array in policy.weights.items()}
@@ -92,12 +104,14 @@ def read_policy(
         path.open("rb").close()  # safetensors does not say why it cannot open a file
         with safetensors.safe_open(path, "numpy") as file:
             note = json.loads((file.metadata() or {})["ringrl"])
+            if "fixed" in note:
+                raise RefusedError(f"{path} is a checkpoint. The run's policy is {FINAL_POLICY}.")
             weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         refuse_newer_format(path, note["format_version"], FORMAT_VERSION)
         # The first release stored no checksum.
         if note.pop("crc32", None) not in (None, _checksum(note, weights)):
             raise ValueError("its checksum is wrong")
-        note, weights = upgrade_policy(note, weights, partial(_flags_beside, path), assumed_algo)
+        note, weights = upgrade_policy(note, weights, partial(flags_beside, path), assumed_algo)
         trained_on = EnvSpec.from_json(note["env"])
         trained_on.spaces()  # raises for damaged spaces, in case the file has no checksum
         policy = StoredPolicy(
@@ -108,13 +122,20 @@ def read_policy(
             algo=note["algo"],
             settings=note["settings"],
             updates=note["updates"],
+            flags=_flags_in(note),
         )
     if env and (difference := first_difference(trained_on.spaces(), env.spaces())):
         raise RefusedError(f"{path} was trained with {difference}.")
     return policy
 
 
-def _flags_beside(path: Path) -> Flags:
+def _flags_in(note: dict[str, Any]) -> Flags | None:
+    if not note.get("flags"):
+        return None
+    return upgrade_config(parse_flags(note["flags"]), note["format_version"], is_from_run=True)
+
+
+def flags_beside(path: Path) -> Flags:
     """Returns the flags of the run whose folder holds `path`, or none if the file is on its own."""
     with contextlib.suppress(RefusedError):
         return config_file.read_run_config(path.with_name(config_file.FILE_NAME))[0]

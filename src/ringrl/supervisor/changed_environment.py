@@ -2,14 +2,17 @@
 
 import itertools
 import re
+import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
 from ringrl.core.config import RunConfig, flag_name
 from ringrl.core.errors import RefusedError
 from ringrl.core.settings import split_settings
 from ringrl.core.user_code import variables
+from ringrl.core.user_code.moved_code import with_files_found
 from ringrl.storage.policy_file import BEST_POLICY
 from ringrl.storage.run_folder import RunFolder
 from ringrl.supervisor.resume import Past
@@ -28,7 +31,9 @@ def set_aside_old_results(
         return past, None
     from ringrl.envs.sources import EnvFlags  # only a resumed run pays for importing Gymnasium
 
-    old, new, notes = EnvFlags.of(folder.config()), EnvFlags.of(config), []
+    with warnings.catch_warnings(action="ignore"):  # The resume has named each moved file.
+        stored = with_files_found(asdict(folder.config()), Path(str(folder.path)))
+    old, new, notes = EnvFlags.of(RunConfig(**stored)), EnvFlags.of(config), []
     old, new = (
         replace(old, script_state=_comparable(old.script_state, new.script_state)),
         replace(new, script_state=_comparable(new.script_state, old.script_state)),

@@ -4,11 +4,13 @@ import contextlib
 import math
 import warnings
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from ringrl.core.config import BY_SPACE, STOP_CRITERIA, Flags, merge_flags
 from ringrl.core.errors import RefusedError, RingrlWarning
 from ringrl.core.specs import RunSpec, first_difference
+from ringrl.core.user_code.moved_code import with_files_found
 from ringrl.protocol.adjustments import Adjustments
 from ringrl.storage.calls_file import CALLS, read_calls
 from ringrl.storage.checkpoint_folder import CheckpointFolder, ModelNote
@@ -101,6 +103,8 @@ def resumed_flags(folder: RunFolder, given: Flags, past: Past) -> Flags:
     stored["set"] |= past.status.get("changed_settings", {})
     stored["set"] |= read_calls(folder.path / CALLS)[0].settings
     del stored["quiet"]
+    kept = {key: value for key, value in stored.items() if key == "set" or key not in given}
+    stored |= with_files_found(kept, Path(str(folder.path)))
     if given.get("algo") == BY_SPACE:
         given = given | {"algo": stored["algo"]}
     if given.keys() & STOP_CRITERIA:

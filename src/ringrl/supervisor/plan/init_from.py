@@ -6,6 +6,7 @@ from ringrl.core.config import BY_SPACE, Flags
 from ringrl.core.errors import RefusedError
 from ringrl.core.spaces import Array
 from ringrl.core.specs import RunSpec, chosen_algo, first_difference, specs_of, without_masks
+from ringrl.core.user_code.moved_code import is_same_code
 from ringrl.storage.policy_file import FINAL_POLICY, read_policy
 
 _NETWORK_SETTINGS = (
@@ -24,7 +25,9 @@ def with_inherited_network(flags: Flags) -> Flags:
         return flags
     algo = flags.get("algo", BY_SPACE)
     policy = read_policy(_policy_path(flags["init_from"]), assumed_algo=algo)
-    if policy.settings is None or policy.algo != chosen_algo(algo, policy.env):
+    algo = chosen_algo(algo, policy.env)
+    is_same_algo = policy.algo == algo or is_same_code(policy.algo or "", algo)
+    if policy.settings is None or not is_same_algo:
         return flags
     network = {name: value for name, value in policy.settings.items() if name in _NETWORK_SETTINGS}
     return flags | {"set": network | flags.get("set", {})}
