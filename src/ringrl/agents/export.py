@@ -1,12 +1,13 @@
 """A policy's greedy choice as a file that runs without ringrl: `.pt2` for torch, or `.onnx`."""
 
+import contextlib
 import importlib
 import io
 import json
 import logging
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -116,10 +117,25 @@ def export_policy(
     size = recurrent_state_size(policy)
     state = torch.zeros(len(example.streams), size) if size else None
     example = replace(example, env_steps=env_steps, evaluation=True, state=state)
-    program = _trace(policy, env, example)
-    _forget_sources(program)
     metadata = describe_export(env, example, env_steps) | dict(origin or {})
-    write_atomically(path, (_as_onnx if suffix == ".onnx" else _as_pt2)(program, metadata))
+    with _contiguous(policy.network):
+        program = _trace(policy, env, example)
+        _forget_sources(program)
+        write_atomically(path, (_as_onnx if suffix == ".onnx" else _as_pt2)(program, metadata))
+
+
+@contextlib.contextmanager
+def _contiguous(network: nn.Module) -> Iterator[None]:
+    """torch cannot pack channels-last weights. They are put back afterwards, since a compiled
+    policy depends on their layout."""
+    held = [(parameter, parameter.data) for parameter in network.parameters()]
+    try:
+        for parameter, data in held:
+            parameter.data = data.contiguous()
+        yield
+    finally:
+        for parameter, data in held:
+            parameter.data = data
 
 
 def _further_inputs(example: PolicyInputs) -> dict[str, Tensor]:
@@ -132,8 +148,6 @@ def _trace(policy: Policy, env: EnvSpec, example: PolicyInputs) -> torch.export.
     arguments = example.observations, *_further_inputs(example).values()
     arguments = map_parts(lambda part: part.contiguous(), arguments)
     batch = torch.export.Dim("batch", max=2**31)  # torch 2.6 cannot trace a CNN without a bound.
-    for parameter in greedy.parameters():
-        parameter.data = parameter.data.contiguous()  # torch cannot pack channels-last weights.
     try:
         return torch.export.export(
             greedy,

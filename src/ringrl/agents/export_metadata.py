@@ -39,6 +39,7 @@ def describe_export(env: EnvSpec, example: PolicyInputs, env_steps: int) -> dict
         "ringrl_version": __version__,
         "env_steps": env_steps,
         "frame_stack": stack,
+        "action_repeat": env.action_repeat,
         "inputs": inputs,
         "outputs": outputs,
     }

@@ -10,6 +10,7 @@ from typing import Any
 
 import gymnasium
 
+from ringrl.accel.greedy import GreedyPolicy
 from ringrl.actors.evaluation import Played, play_episodes
 from ringrl.actors.playing import Player, environment_seeds, seed_process
 from ringrl.actors.stored_run import StoredRun
@@ -68,7 +69,8 @@ def evaluate(
     with pickled_arguments.providing(arguments.objects), global_generators.preserved():
         evaluation = Evaluation(policy._run, given, in_script=True)
         with evaluation.borrowing(env) if is_made else evaluation.making() as environments:
-            return evaluation.play(Player(environments, policy._policy, policy._history))
+            greedy = GreedyPolicy(policy._policy, policy._may_compile)
+            return evaluation.play(Player(environments, greedy, policy._history))
 
 
 class Evaluation:

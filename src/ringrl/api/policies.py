@@ -18,6 +18,7 @@ def load_policy(
     algo: Factory | Algorithm | None = None,
     network: Factory | None = None,
     act: Callable[..., Any] | None = None,
+    accelerate: bool | None = None,
     env: Factory | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
 ) -> TrainedPolicy:
@@ -27,6 +28,9 @@ def load_policy(
     training script defined `encoder`, `algo`, `network` or `act`, pass it again. A folder imports
     such code if it was stored by name, but a file never does. The spaces are stored, so `env` and
     `env_kwargs` are accepted but not needed.
+
+    The policy is compiled once it has been called 50 times, which makes that one call slow. With
+    `accelerate=True` it is compiled now, and no call pauses. With False it is never compiled.
     """
     if isinstance(algo, Algorithm):  # The instance's settings are already stored with the run.
         own_encoder = getattr(algo, "encoder", None)
@@ -40,6 +44,6 @@ def load_policy(
     run = StoredRun(run_dir, policy, names)
     with pickled_arguments.providing(objects):
         try:
-            return TrainedPolicy(run)
+            return TrainedPolicy(run, accelerate)
         finally:  # Warn after a failure too, since a difference may explain it.
             script_modules.warn_of_differences(run.config.script_state, only_imported=True)

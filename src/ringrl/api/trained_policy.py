@@ -2,41 +2,59 @@
 
 import os
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
+from ringrl.accel.greedy import GreedyPolicy
 from ringrl.actors.playing import ActionSelector
 from ringrl.actors.stored_run import StoredRun, in_float32
 from ringrl.agents.export import export_policy
 from ringrl.agents.parts.factories import example_inputs
 from ringrl.core.action_masks import MASK_KEY, MaskReader
-from ringrl.core.algorithm import ValuingPolicy
+from ringrl.core.algorithm import PolicyInputs, ValuingPolicy
 from ringrl.core.errors import RefusedError, RingrlWarning
+from ringrl.core.gym_spaces import to_gymnasium
 from ringrl.core.networks import as_array
 from ringrl.core.spaces import Array
 from ringrl.core.user_code.moved_code import without_folder
 from ringrl.envs.observations import ObservationStore
 
+_CALLS_TO_SETTLE = 8
+"""A capture takes three calls, and a check that finds a difference is repeated four times."""
+
 
 class TrainedPolicy:
     """A policy that acts greedily in one environment. `ringrl.load_policy` creates it."""
 
-    def __init__(self, run: StoredRun) -> None:
+    def __init__(self, run: StoredRun, accelerate: bool | None = None) -> None:
         self._run, self._env, self._env_steps = run, run.stored.env, run.stored.env_steps
         self._policy, self._history = run.make_policy(run.config.seed)
-        self._selector = ActionSelector(self._policy, self._env, self._history, range(1))
+        self._may_compile = run.config.accelerate if accelerate is None else accelerate
+        self._greedy = GreedyPolicy(self._policy, self._may_compile)
+        self._selector = ActionSelector(self._greedy, self._env, self._history, range(1))
         self._observations = np.zeros(1, self._env.observation.stored)
         self._store = ObservationStore(self._env.observation, self._observations)
         self._masks = None if self._env.is_continuous else MaskReader(self._env, is_end_to_end=True)
         self._acted_on: tuple[Any, bytes] | None = None
         """The last observation that the policy acted on in this episode, and a copy of its bytes.
         """
+        coding = self._env.action_coding
+        self._actions = coding.for_env(np.arange(coding.options)) if coding.is_one_choice else None
+        """Every action in the environment's form. Looking one up is quicker than converting it."""
+        self._is_compiled_for_good = bool(accelerate)
+        if accelerate:
+            self._greedy.compile_now(self._random_inputs())
 
     @property
     def network(self) -> torch.nn.Module:
+        """The module that acts. Since the caller may change it, the policy is not compiled from
+        now on, unless it was loaded with `accelerate=True`."""
+        if not self._is_compiled_for_good:
+            self._greedy.stay_plain()
         return self._policy.network
 
     @property
@@ -65,7 +83,8 @@ class TrainedPolicy:
         self._push(self._selector)
         self._acted_on = (observation, self._observations.tobytes())
         chosen = self._selector.choose(masks, self._env_steps, True).actions
-        return env.action.unpack(env.env_actions(chosen)[0])
+        actions = env.env_actions(chosen) if self._actions is None else self._actions[chosen]
+        return env.action.unpack(actions[0])
 
     def values(self, observation: Any, action_mask: Any = None) -> Array:
         """Returns a value-based agent's Q-value for each action, with -inf for masked actions.
@@ -96,6 +115,17 @@ class TrainedPolicy:
         origin = {"algo": without_folder(config.algo), "env": without_folder(config.env)}
         with in_float32():
             export_policy(self._policy, self._env, inputs, self._env_steps, path, origin)
+
+    def _random_inputs(self) -> Iterator[PolicyInputs]:
+        """Yields the inputs of a made-up episode, on which a compiled policy is checked."""
+        (space := to_gymnasium(self._env.observation)).seed(0)
+        allowed = np.ones((1, self._env.action_coding.options), bool)
+        for _ in range(_CALLS_TO_SETTLE):
+            self._store.put(0, space.sample())
+            self._selector.see(self._observations)
+            yield self._selector.inputs(
+                allowed if self._env.has_action_masks else None, self._env_steps, True
+            )
 
     def _read(self, observation: Any, action_mask: Any) -> Array | None:
         """Validates and stores the observation, and returns the mask in the policy's form."""

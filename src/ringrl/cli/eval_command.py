@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from ringrl.accel.greedy import GreedyPolicy
 from ringrl.actors.playing import Player
 from ringrl.actors.stored_run import StoredRun
 from ringrl.api.evaluation import Evaluation
@@ -40,7 +41,8 @@ def run_eval(arguments: Namespace, video: Path | None) -> str:
         if arguments.render:
             window = stack.enter_context(contextlib.closing(Window(f"ringrl: {run.path}")))
         environments = stack.enter_context(evaluation.making(rendering=bool(video or window)))
-        player = Player(environments, *run.make_policy(evaluation.seeds[0]))
+        policy, history = run.make_policy(evaluation.seeds[0])
+        player = Player(environments, GreedyPolicy(policy, run.config.accelerate), history)
         record_frame = stack.enter_context(filming(video, environments)) if video else lambda: None
         due_s = time.monotonic() + _FIRST_PROGRESS_S
 
