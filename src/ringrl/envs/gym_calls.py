@@ -5,12 +5,14 @@ from typing import Any
 
 from ringrl.core.errors import RingrlError
 from ringrl.core.user_code.loading import parameters_of
+from ringrl.envs.tensors import device_of, on_device
 
 
 class GymCalls:
     def __init__(self, env: Any) -> None:
         self.env = env
         self._action_space = env.action_space
+        self._device: Any = None
         # Old wrappers forward any keyword, so only the innermost `reset` shows if `seed` is taken.
         innermost = parameters_of(getattr(env, "unwrapped", env).reset)
         takes_any = any(p.kind is p.VAR_KEYWORD for p in innermost.values())
@@ -29,14 +31,17 @@ class GymCalls:
             self.env.seed(seed)
         result = self.env.reset(seed=seed) if self._takes_seed else self.env.reset()
         if self._looks_like_a_pair and not self._takes_seed:
-            return result, {}
+            result = result, {}
         match result:
             case (observation, Mapping() | None as info):
-                return observation, info or {}
-        return result, {}
+                pass
+            case observation:
+                info = None
+        self._device = device_of(observation)
+        return observation, info or {}
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, Mapping[str, Any]]:
-        match self.env.step(action):
+        match self.env.step(on_device(action, self._device)):
             case (observation, reward, terminated, truncated, info):
                 return observation, reward, terminated, truncated, info or {}
             case (observation, reward, done, Mapping() | None as info):

@@ -7,6 +7,7 @@ from ringrl.core.user_code.environment_index import making
 from ringrl.envs.gym import GymEnvironments
 from ringrl.envs.hosted import HostedEnvironments
 from ringrl.envs.many_agents import ManyAgentEnvironments
+from ringrl.envs.simulators import simulator_kind
 from ringrl.envs.vector import VectorEnvironments
 
 
@@ -21,7 +22,9 @@ def host(
     with making(first_index):
         unused = [first := make()]
     kind: type[HostedEnvironments] = GymEnvironments
-    if hasattr(first, "single_observation_space") or hasattr(type(first), "env_method"):
+    if simulator := simulator_kind(first):
+        kind = simulator
+    elif hasattr(first, "single_observation_space") or hasattr(type(first), "env_method"):
         kind = VectorEnvironments
     elif callable(getattr(first, "observation_space", None)):
         kind = ManyAgentEnvironments

@@ -19,6 +19,7 @@ from ringrl.core.system import heartbeat
 from ringrl.envs.hosted import HostedEnvironments
 from ringrl.envs.masks import mask_of_agent
 from ringrl.envs.results import as_reward, numbers_in
+from ringrl.envs.tensors import device_of, on_device
 
 
 class ManyAgentEnvironments(HostedEnvironments):
@@ -64,6 +65,7 @@ class ManyAgentEnvironments(HostedEnvironments):
             heartbeat.beat()
             env = self._made[index]
             observations, infos = env.reset(seed=None if seeds is None else seeds[n])
+            self._device = device_of(observations)
             if not env.agents:
                 raise RingrlError("The environment has no agent after its reset().")
             own = slice(index * self.agents, (index + 1) * self.agents)
@@ -86,7 +88,7 @@ class ManyAgentEnvironments(HostedEnvironments):
             acting = {name: i for name, i in streams if self.acted[i]}
             lingering = {name: i for name, i in streams if self._lingers[i]}
             observations, rewards, terminated, truncated, infos = env.step(
-                {name: chosen[i] for name, i in (acting | lingering).items()}
+                on_device({n: chosen[i] for n, i in (acting | lingering).items()}, self._device)
             )
             self.episode_steps[index] += 1
             is_cut, present = bool(limit and self.episode_steps[index] >= limit), {*env.agents}

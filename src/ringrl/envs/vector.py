@@ -26,8 +26,9 @@ from ringrl.envs.results import (
     final_observation,
     numbers_in,
 )
+from ringrl.envs.tensors import device_of, on_device, on_host
 from ringrl.envs.vector_infos import info_of, only_masks
-from ringrl.envs.wrappers import attributes_of, intercepting, layers, members, owner_of
+from ringrl.envs.wrappers import attribute, attributes_of, intercepting, layers, members, owner_of
 
 _ALL = slice(None)
 _UNREPORTED_KEYS = (*FINAL_OBSERVATION_KEYS, "TimeLimit.truncated")
@@ -36,6 +37,7 @@ _ENVPOOLS_IDS = ("env_id", "players")
 
 class VectorEnvironments(HostedEnvironments):
     is_vector = True
+    _has_members = True
 
     def method(self, name: str) -> Callable[..., Any] | None:
         """Returns the vector environment's own method, or else that of its first member."""
@@ -64,18 +66,23 @@ class VectorEnvironments(HostedEnvironments):
         return pictures[0] if isinstance(pictures, tuple | list) else pictures  # type: ignore[no-any-return]
 
     def _spaces_of(self, env: Any) -> tuple[Any, Any]:
-        if hasattr(env, "single_observation_space"):
-            return env.single_observation_space, env.single_action_space
-        return env.observation_space, env.action_space
+        if hasattr(env, "env_method") and not hasattr(env, "single_observation_space"):
+            return env.observation_space, env.action_space
+        return attribute(env, "single_observation_space"), attribute(env, "single_action_space")
 
     def _size_of(self, env: Any, count: int) -> tuple[int, int]:
-        return int(env.num_envs), 1
+        return int(attribute(env, "num_envs")), 1
+
+    def _autoreset_mode(self) -> AutoresetMode:
+        return AutoresetMode.SAME_STEP if self._is_sb3 else declared_mode(self.first)
 
     def _begin(self) -> None:
         env, inner = self.first, layers(self.first)[-1]
         self._is_sb3 = hasattr(env, "env_method")
         is_envpool = any(hasattr(layer, "all_env_ids") for layer in layers(env))
-        self._mode = AutoresetMode.SAME_STEP if self._is_sb3 else declared_mode(env)
+        self._mode = self._autoreset_mode()
+        self._device: Any = None
+        """The device of the environment's tensors, if its observations are tensors."""
         if is_envpool and inner.is_async:
             raise RefusedError(
                 "This EnvPool is asynchronous, but an actor steps all its environments together. "
@@ -102,8 +109,9 @@ class VectorEnvironments(HostedEnvironments):
         They are in the next episode's first info, not in `final_info`.
         """
 
-        self._members = members(env)
-        self._call_members: Any = super().method("env_method" if self._is_sb3 else "call")
+        self._members = members(env) if self._has_members else []
+        call = "env_method" if self._is_sb3 else "call"
+        self._call_members: Any = super().method(call) if self._has_members else None
         self._asked_masks: Any = None
         self._final_masks: dict[int, Any] = {}
         self._interceptions = contextlib.ExitStack()
@@ -159,6 +167,34 @@ class VectorEnvironments(HostedEnvironments):
             self._asked_masks = masks.detach().cpu() if hasattr(masks, "detach") else masks
         return self._asked_masks[index]
 
+    # The environment's own methods, which return their results as Gymnasium's vectors do
+
+    def _call_reset(self, seed: int | None) -> tuple[Any, Any]:
+        env = self.first
+        if self._is_sb3:
+            if seed is not None:
+                env.seed(seed)
+            return env.reset(), getattr(layers(env)[-1], "reset_infos", [])
+        with warnings.catch_warnings():  # EnvPool keeps the seed that it was made with.
+            warnings.filterwarnings("ignore", "EnvPool seeds are fixed")
+            return env.reset(seed=seed)  # type: ignore[no-any-return]
+
+    def _call_reset_some(self, which: Array) -> tuple[Any, Any]:
+        mask = on_device(which.copy(), self._device)
+        return self.first.reset(options={"reset_mask": mask})  # type: ignore[no-any-return]
+
+    def _call_step(self, actions: Any) -> tuple[Any, ...]:
+        observations, rewards, *ends, info = self.first.step(on_device(actions, self._device))
+        rewards, *ends = (np.asarray(on_host(each)).reshape(-1) for each in (rewards, *ends))
+        if self._is_sb3:
+            cut = np.array([each.get("TimeLimit.truncated", False) for each in info], bool)
+            ends = [ends[0] & ~cut, ends[0] & cut]
+        if self._device is not None:
+            observations = on_host(observations)
+            # An info is split by environment at an episode's end, which is slow on a device.
+            info = on_host(info) if any(each.any() for each in ends) else info
+        return observations, rewards, *ends, info
+
     # Stepping
 
     def _reset(self, which: Array, seeds: Sequence[int] | None) -> Array:
@@ -177,7 +213,7 @@ class VectorEnvironments(HostedEnvironments):
 
     def _reset_some(self, which: Array) -> Array:
         others = self.observations[~which]
-        observations, info = self.first.reset(options={"reset_mask": which.copy()})
+        observations, info = self._call_reset_some(which)
         self._store_results(observations, info, is_first=which, streams=which)
         if not self._is_wrapped and (self.observations[~which] != others).any():
             raise wrong_mode(self._mode, "reset() changed environments outside its 'reset_mask'")
@@ -186,15 +222,8 @@ class VectorEnvironments(HostedEnvironments):
         return which
 
     def _reset_all(self, seed: int | None) -> Array:
-        env = self.first
-        if self._is_sb3:
-            if seed is not None:
-                env.seed(seed)
-            observations, info = env.reset(), getattr(layers(env)[-1], "reset_infos", [])
-        else:
-            with warnings.catch_warnings():  # EnvPool keeps the seed that it was made with.
-                warnings.filterwarnings("ignore", "EnvPool seeds are fixed")
-                observations, info = env.reset(seed=seed)
+        observations, info = self._call_reset(seed)
+        self._device = device_of(observations)
         self._store_results(observations, info, is_first=self._all_streams)
         self._store.check_values()
         self._has_ended[:] = self._is_ready[:] = False
@@ -202,14 +231,8 @@ class VectorEnvironments(HostedEnvironments):
         return np.ones(self.count, bool)
 
     def _step(self, actions: Array) -> None:
-        observations, rewards, *ends, info = self.first.step(
-            self.spec.action.unpack(self._env_actions(actions))
-        )
-        if self._is_sb3:
-            cut = np.array([each.get("TimeLimit.truncated", False) for each in info], bool)
-            ends = [ends[0] & ~cut, ends[0] & cut]
-        self.terminated[:], self.truncated[:] = map(_as_array, ends)
-        self.rewards[:] = _as_array(rewards)
+        results = self._call_step(self.spec.action.unpack(self._env_actions(actions)))
+        observations, self.rewards[:], self.terminated[:], self.truncated[:], info = results
         if not np.abs(self.rewards).max() <= LARGEST_REWARD:
             list(map(as_reward, self.rewards.tolist()))
         if self.has_stream_episodes:
@@ -315,7 +338,3 @@ class VectorEnvironments(HostedEnvironments):
                 "asked for its last mask, which the target needs. Give the mask in "
                 "info['action_mask'], or use DummyVecEnv or SyncVectorEnv with more --actors."
             )
-
-
-def _as_array(values: Any) -> Array:
-    return np.asarray(values.detach().cpu() if hasattr(values, "detach") else values).reshape(-1)

@@ -46,6 +46,11 @@ def owner_of(name: str, found: list[Any]) -> Any:
     return next(itertools.chain(own, answering), None)
 
 
+def attribute(env: Any, name: str) -> Any:
+    """Returns an attribute of the outermost layer that has it, or None."""
+    return getattr(owner_of(name, layers(env)), name, None)
+
+
 @contextlib.contextmanager
 def intercepting(layer: Any, name: str, change: Callable[[Any], Any]) -> Iterator[None]:
     """Passes each result of one object's method through `change`."""
