@@ -62,9 +62,8 @@ copyreg.pickle(_LoadsWithoutRingrl, _LoadsWithoutRingrl._reduce)
 class ReplayBuffer(buffers.ReplayBuffer, metaclass=_LoadsWithoutRingrl):  # type: ignore[misc]
     """Stands in for SB3's `ReplayBuffer`, `DictReplayBuffer` and `NStepReplayBuffer`.
 
-    Only the observations are stored differently. SB3's own code does the sampling, so a seed gives
-    the same batches as with its own buffer. For n-step returns, pass
-    `replay_buffer_kwargs={"n_steps": 3, "gamma": 0.99}`.
+    Only the observations are stored differently, and a seed gives the same batches as with SB3's
+    own buffer. For n-step returns, pass `replay_buffer_kwargs={"n_steps": 3, "gamma": 0.99}`.
     """
 
     pos: int
@@ -115,27 +114,47 @@ class ReplayBuffer(buffers.ReplayBuffer, metaclass=_LoadsWithoutRingrl):  # type
     def add(
         self, obs: Any, next_obs: Any, action: Array, reward: Array, done: Array, infos: list[Any]
     ) -> None:
-        self._require_held_rows()
-        if self.pos + self.buffer_size * self.full != self._steps_to_here():
-            self._follow_position()
-        position = self.pos
+        position, size, log = self.pos, self.buffer_size, self._log
+        is_as_left = (position, self.full, size) == (log.added % size, log.added >= size, log.steps)
+        if not (is_as_left and type(self.observations) is type(self.next_observations) is _Part):
+            self._require_held_rows()
+            if not is_as_left:
+                log = self._follow_position()
         action = action.reshape(self.n_envs, self.action_dim)
-        self._log.add(obs, next_obs)
+        log.add(obs, next_obs)
         self.actions[position], self.rewards[position], self.dones[position] = action, reward, done
         if self.handle_timeout_termination:
-            self.timeouts[position] = [info.get("TimeLimit.truncated", False) for info in infos]
-        self.pos = self._log.added % self.buffer_size
-        self.full = self._log.added >= self.buffer_size
+            cuts = [info.get("TimeLimit.truncated", False) for info in infos]
+            self.timeouts[position] = cuts if any(cuts) else 0  # Converting a list is slow.
+        self.pos, self.full = log.added % size, log.added >= size
 
     def _get_samples(self, batch_inds: Array, env: Any = None) -> Any:
         self._require_held_rows()
-        kind = buffers.NStepReplayBuffer if self.n_steps > 1 else buffers.ReplayBuffer
-        samples = kind._get_samples(self, batch_inds, env)
+        if self.n_steps > 1:
+            samples = buffers.NStepReplayBuffer._get_samples(self, batch_inds, env)
+        else:
+            samples = map(self.to_torch, self._single_steps(batch_inds, env))
         is_dict = isinstance(self.obs_shape, dict)
-        return type_aliases.DictReplayBufferSamples(*samples) if is_dict else samples
+        kind = type_aliases.DictReplayBufferSamples if is_dict else type_aliases.ReplayBufferSamples
+        return kind(*samples)
+
+    def _single_steps(self, positions: Array, env: Any) -> tuple[Any, ...]:
+        """Draws the same environments as SB3 does, and gathers by `take`, which is quicker."""
+        envs = np.random.randint(0, self.n_envs, len(positions))
+        places = positions * self.n_envs + envs
+        now, after = self._log.read_pairs(positions, envs)
+        return (
+            self._normalize_obs(now, env),
+            self.actions.reshape(-1, self.action_dim).take(places, 0),
+            self._normalize_obs(after, env),
+            (self.dones.take(places) * (1 - self.timeouts.take(places)))[:, None],
+            self._normalize_reward(self.rewards.take(places)[:, None], env),
+        )
 
     def to_torch(self, array: Any, copy: bool = False) -> Any:
         """Converts to tensors. Samples are already new arrays, so by default it makes no copy."""
+        if type(array) is np.ndarray and not copy and array.flags.writeable:
+            return torch.from_numpy(array).to(self.device)
         convert = torch.tensor if copy else torch.as_tensor
         return map_parts(lambda part: convert(part, device=self.device), array)
 
@@ -148,12 +167,7 @@ class ReplayBuffer(buffers.ReplayBuffer, metaclass=_LoadsWithoutRingrl):  # type
             for is_next in (False, True)
         )
 
-    def _steps_to_here(self) -> int:
-        """Returns the value of `pos + buffer_size * full` that matches the log's contents."""
-        added, size = self._log.added, self._log.steps
-        return added % size + size * (added >= size)
-
-    def _follow_position(self) -> None:
+    def _follow_position(self) -> ObservationLog:
         """Rebuilds the log after a script has set `pos` or `full` to clear or rewind the buffer.
 
         The log can only append, so a new log is filled with the remaining rows, in their new order.
@@ -163,6 +177,7 @@ class ReplayBuffer(buffers.ReplayBuffer, metaclass=_LoadsWithoutRingrl):  # type
         for step in range(self.pos + self.buffer_size * self.full):
             position = step % self.buffer_size
             self._log.add(old.read(position, is_next=False), old.read(position, is_next=True))
+        return self._log
 
     def _require_held_rows(self) -> None:
         arrays = self.observations, self.next_observations

@@ -1,24 +1,11 @@
-"""Stores one array of each observation with the ring's codec, and each frame only once.
-
-An observation is a stack of one or more frames, and each frame is a row of a block. An
-observation's **slot** encodes its block and its first row.
-
-Invariants:
-1. An observation's rows are consecutive, and all in one block.
-2. Rows are shared only if their bytes are equal, so a wrongly detected stacking costs only memory.
-3. A block is reused only when every step that was added while it was open has been overwritten.
-
-Unlike the ring, the log grows as far as its frames need. It therefore holds the same number of
-steps however well they compress.
-"""
+"""Stores one array of each observation with the ring's codec."""
 
 import math
-from collections import deque
-from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from ringrl.buffer.block_log import BlockLog
 from ringrl.core.spaces import Array
 from ringrl.shm.codec import (
     append_row,
@@ -61,42 +48,25 @@ def _block_shape(frames: int, words: int, steps: int) -> tuple[int, int]:
     return table_rows, table_rows + raw_rows * words
 
 
-class FrameLog:
+class FrameLog(BlockLog):
     def __init__(
         self, shape: tuple[int, ...], dtype: str, stacking: Stacking, steps: int, n_envs: int
     ) -> None:
         """Holds the last `steps` steps of each environment. `shape` has at least one axis."""
-        self.shape, self.dtype, self.stacking = shape, np.dtype(dtype), stacking
+        self.stacking = stacking
         frames, axis = stacking
         self._split_shape = (*shape[:axis], frames, shape[axis] // frames, *shape[axis + 1 :])
-        self._frame_bytes = math.prod(shape) // frames * self.dtype.itemsize
+        self._frame_bytes = math.prod(shape) // frames * np.dtype(dtype).itemsize
         words = -(-self._frame_bytes // WORD_BYTES)
 
         self._table_rows, block_words = _block_shape(frames, words, steps)
-        self._blocks = np.zeros((n_envs, block_words), np.int64)
-        self._open_blocks, self._rows = np.arange(n_envs), np.zeros(n_envs, np.int64)
-        self._closed: deque[tuple[int, int]] = deque()
-        """The closed blocks, oldest first, each as the step at which it closed and its index."""
-        self._unused: list[int] = []
-
-        self.slots = np.full((steps, 2, n_envs), -1)
-        """The slots of each step's observations and next observations, as [steps, 2, n_envs]."""
+        super().__init__(shape, dtype, steps, np.zeros((n_envs, block_words), np.int64))
         self._newest = np.zeros((n_envs, frames, words), np.int64)
         self._staged = np.zeros((2 * n_envs, frames, words), np.int64)
 
-    @property
-    def nbytes(self) -> int:
-        return sum(array.nbytes for array in (self._blocks, self.slots, self._newest, self._staged))
-
-    @property
-    def closed_bytes(self) -> int:
-        return len(self._closed) * int(self._blocks[0].nbytes)
-
     def add(self, step: int, observations: Array, next_observations: Array) -> None:
-        """Stores two arrays of [n_envs, *shape], in place of the step that is `steps` older."""
-        staged, n_envs = self._staged_values, len(self._rows)
-        staged[:n_envs] = observations.reshape(n_envs, *self._split_shape)
-        staged[n_envs:] = next_observations.reshape(n_envs, *self._split_shape)
+        (now, after), n_envs = self._staged_values, len(self._rows)
+        now[...], after[...] = observations.reshape(now.shape), next_observations.reshape(now.shape)
         slots, done = self.slots[step % len(self.slots)].reshape(-1), 0
         while True:
             done = _append_stacks(
@@ -114,7 +84,6 @@ class FrameLog:
             self._open_next_block(done % n_envs, step)
 
     def read(self, slots: Array) -> Array:
-        """Decodes slots [...] into a new array [..., *shape]. The unwritten slot -1 gives zeros."""
         words = np.empty((slots.size, *self._staged.shape[1:]), np.int64)
         _read_stacks(self._blocks, self._table_rows, slots.flatten(), words)
         values, (frames, axis) = self._values_of(words), self.stacking
@@ -123,9 +92,9 @@ class FrameLog:
             values = np.stack(by_frame, axis + 1)
         return np.ascontiguousarray(values).reshape(*slots.shape, *self.shape)
 
-    @cached_property
-    def _staged_values(self) -> Array:
-        return self._values_of(self._staged)
+    def _staging_views(self) -> tuple[Array, Array]:
+        now, after = np.split(self._values_of(self._staged), 2)
+        return now, after
 
     def _values_of(self, words: Array) -> Array:
         """Views words [N, frames, words] as values [N, *split shape]."""
@@ -133,24 +102,6 @@ class FrameLog:
         values = words.view(np.uint8)[..., : self._frame_bytes].view(self.dtype)
         values = values.reshape(*words.shape[:2], *shape[:axis], *shape[axis + 1 :])
         return np.moveaxis(values, 1, axis + 1) if axis else values
-
-    def _open_next_block(self, env: int, step: int) -> None:
-        while self._closed and self._closed[0][0] <= step - len(self.slots):
-            self._unused.append(self._closed.popleft()[1])
-        if not self._unused:
-            count, words = self._blocks.shape
-            # A copy would need twice the memory. Resizing in place is safe, as no view is kept.
-            self._blocks.resize((count + count // 32 + 1, words), refcheck=False)
-            self._unused.extend(range(count, len(self._blocks)))
-        self._closed.append((step, int(self._open_blocks[env])))
-        self._open_blocks[env], self._rows[env] = self._unused.pop(), 0
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_staged_values"}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        # Resizing needs a writable array that owns its memory, which pickle does not promise.
-        vars(self).update(state, _blocks=np.require(state["_blocks"], requirements=["O", "W"]))
 
 
 @inline

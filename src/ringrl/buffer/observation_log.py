@@ -7,14 +7,19 @@ from typing import Any
 
 import numpy as np
 
+from ringrl.buffer.block_log import BlockLog
 from ringrl.buffer.frame_log import FrameLog, Stacking, find_stacking
+from ringrl.buffer.vector_log import LONGEST_VECTOR_BYTES, VectorLog
 from ringrl.core.errors import RefusedError, RingrlWarning, refuse_newer_format
 from ringrl.core.quantities import format_size
 from ringrl.core.spaces import Array, PartPath, Space, part_name, pick
 from ringrl.core.system import machine
 
-FORMAT_VERSION = 1
-"""The version of a pickled buffer. Its module, class and attribute names are part of the format."""
+FORMAT_VERSION = 2
+"""The version of a pickled buffer. Its module, class and attribute names are part of the format.
+
+Version 2 added `VectorLog`. A buffer of version 1 goes on with the `FrameLog`s that it has.
+"""
 
 _VOTES = 9
 """The steps that vote on how a part is stacked. A single step may be a reset or a coincidence."""
@@ -59,20 +64,13 @@ class ObservationLog:
 
     def add(self, observations: Any, next_observations: Any) -> None:
         """Adds one step. If it refuses the arguments, the log is unchanged."""
-        pairs = [
-            (
-                path,
-                self._part_of("observations", observations, path),
-                self._part_of("next_observations", next_observations, path),
-            )
-            for path in self._logs
-        ]
-        for path, now, after in pairs:
-            if path in self._votes:
-                self._vote(path, now, after)
-            self._logs[path].add(self.added, now, after)
+        whole = self._logs.get(())
+        if whole and not self._votes and whole.takes(observations, next_observations):
+            whole.add(self.added, observations, next_observations)
+        else:
+            self._add_parts(observations, next_observations)
         self.added += 1
-        if self.added == max(_CHECK_MEMORY_AFTER // self._n_envs, 500):
+        if self.added <= _CHECK_MEMORY_AFTER and self.added == self._step_of_memory_check():
             self._warn_if_too_large()
 
     def read(self, index: Any, *, is_next: bool) -> Any:
@@ -80,29 +78,60 @@ class ObservationLog:
         return _nested(self._space, (), lambda path: self.read_part(path, index, is_next=is_next))
 
     def read_part(self, path: PartPath, index: Any, *, is_next: bool) -> Array:
-        log = self._logs[path]
+        log = self._flushed()[path]
         slots = np.asarray(log.slots[:, int(is_next)][index])
         return log.read(slots).reshape(slots.shape + self._leaves[path].shape)
+
+    def read_pairs(self, positions: Array, envs: Array) -> tuple[Any, Any]:
+        """Returns these steps' observations and next observations. It is quicker than `read`."""
+        firsts = positions * (2 * self._n_envs) + envs
+        logs, pair = self._flushed(), []
+        for places in (firsts, firsts + self._n_envs):
+            parts = {path: log.read(log.slots.take(places)) for path, log in logs.items()}
+            pair.append(_nested(self._space, (), parts.__getitem__))
+        return pair[0], pair[1]
 
     def follows_on(self, position: int) -> Array:
         """Returns, for each environment, whether the observation at `position` equals the next
         observation of the position before."""
-        same = [log.slots[position, 0] == log.slots[position - 1, 1] for log in self._logs.values()]
+        logs = self._flushed().values()
+        same = [log.slots[position, 0] == log.slots[position - 1, 1] for log in logs]
         return same[0] if len(same) == 1 else np.all(same, 0)  # type: ignore[no-any-return]
 
-    def _part_of(self, name: str, values: Any, path: PartPath) -> Array:
-        if path:
-            name = part_name(path, name)
-            try:
-                values = pick(values, path)
-            except (LookupError, TypeError, ValueError):
-                raise RefusedError(f"The space declares {name}, but it is missing.") from None
-        log = self._logs[path]
-        return checked_batch(name, values, self._n_envs, log.shape, log.dtype)
+    def _flushed(self) -> dict[PartPath, BlockLog]:
+        for log in self._logs.values():
+            log.flush()
+        return self._logs
 
-    def _make_log(self, path: PartPath, stacking: Stacking) -> FrameLog:
+    def _add_parts(self, observations: Any, next_observations: Any) -> None:
+        given = {"observations": observations, "next_observations": next_observations}
+        pairs = {path: self._checked_pair(given, path) for path in self._logs}
+        for path, pair in pairs.items():
+            if path in self._votes:
+                self._vote(path, *pair)
+            self._logs[path].add(self.added, *pair)
+
+    def _checked_pair(self, given: dict[str, Any], path: PartPath) -> list[Array]:
+        log, parts = self._logs[path], {}
+        for name, values in given.items():
+            try:
+                parts[name] = pick(values, path)
+            except (LookupError, TypeError, ValueError):
+                text = f"The space declares {part_name(path, name)}, but it is missing."
+                raise RefusedError(text) from None
+        if log.takes(*parts.values()):
+            return list(parts.values())
+        return [
+            checked_batch(part_name(path, name), part, self._n_envs, log.shape, log.dtype)
+            for name, part in parts.items()
+        ]
+
+    def _make_log(self, path: PartPath, stacking: Stacking) -> BlockLog:
         leaf = self._leaves[path]
-        return FrameLog(leaf.shape or (1,), leaf.dtype, stacking, self.steps, self._n_envs)
+        shape = leaf.shape or (1,)
+        if len(shape) == 1 and shape[0] * np.dtype(leaf.dtype).itemsize <= LONGEST_VECTOR_BYTES:
+            return VectorLog(shape[0], leaf.dtype, stacking.frames, self.steps, self._n_envs)
+        return FrameLog(shape, leaf.dtype, stacking, self.steps, self._n_envs)
 
     def _vote(self, path: PartPath, now: Array, after: Array) -> None:
         votes = self._votes[path]
@@ -112,10 +141,13 @@ class ObservationLog:
             return
         del self._votes[path]
         if (stacking := statistics.mode(votes)) != Stacking():
-            old, new = self._logs[path], self._make_log(path, stacking)
+            old, new = self._flushed()[path], self._make_log(path, stacking)
             for step in range(max(self.added - self.steps, 0), self.added):
                 new.add(step, *old.read(old.slots[step % self.steps]))
             self._logs[path] = new
+
+    def _step_of_memory_check(self) -> int:
+        return max(_CHECK_MEMORY_AFTER // self._n_envs, 500)
 
     def _warn_if_too_large(self) -> None:
         per_step = sum(log.closed_bytes for log in self._logs.values()) / self.added
@@ -131,7 +163,7 @@ class ObservationLog:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         refuse_newer_format("This replay buffer", state["_format_version"], FORMAT_VERSION)
-        vars(self).update(state)
+        vars(self).update(state, _format_version=FORMAT_VERSION)
 
 
 def _nested(space: Space, path: PartPath, read: Callable[[PartPath], Array]) -> Any:

@@ -4,8 +4,8 @@ A run's config, policies and models share one format version, and `CHANGES` list
 changed. To add a flag or a setting, or to rename a tensor, add an entry for the next version.
 That raises `FORMAT_VERSION`, and older files are upgraded as they are read.
 
-The other formats are still at version 1: replay, status, metrics, the CSV tables, `calls.json` and
-the pickled buffer. Their readers refuse a newer version.
+The other formats are still at version 1: replay, status, metrics, the CSV tables and `calls.json`.
+The pickled buffer has its own version. Their readers refuse a newer version.
 """
 
 import copy
