@@ -6,10 +6,12 @@ from collections.abc import Mapping
 
 import msgpack
 
+from ringrl.core.specs import Lease
 from ringrl.core.system import heartbeat
 from ringrl.protocol.membership import Membership
 from ringrl.protocol.messages import Commit, Grant
 from ringrl.protocol.sockets import ActorSocket
+from ringrl.protocol.wire import pack_table, unpack_table
 from ringrl.shm.writer import RingWriter
 
 COMMIT_EVERY_S = 0.25
@@ -36,7 +38,7 @@ class Sink:
         self._ask_again_s = min(max(slots / _ASKS_PER_S, COMMIT_EVERY_S), _LONGEST_ASK_S)
         self._has_timers, self._is_on_policy = not run.config.serial, run.replay.is_on_policy
         self._socket = ActorSocket(membership.endpoint, membership.wake_fd, shares_context)
-        self._grant = Grant(learner_epoch=0, actor_epoch=0, limit=0, leases=[], env_steps=0)
+        self._grant = Grant(learner_epoch=0, actor_epoch=0, limit=0, leases=b"", env_steps=0)
         self._awaits_grant = True
         self._linger_s = 0.0
         self.episodes: list[bytes] = []
@@ -113,7 +115,7 @@ class Sink:
             if is_current and grant.actor_epoch == self._epoch:
                 del self.episodes[: grant.episodes - self._grant.episodes]
                 self._grant, self._awaits_grant = grant, False
-                self.writer.hold(grant.leases)
+                self.writer.hold(unpack_table(grant.leases, Lease))
         return self._room()
 
     def _room(self) -> int:
@@ -130,7 +132,7 @@ class Sink:
         return max((left - uncommitted) / 2, _LEAST_EARLY_STEPS - uncommitted)
 
     def _commit(self) -> None:
-        progress = self.writer.progress()
+        progress = pack_table(self.writer.progress())
         commit = Commit(self._epoch, self.steps, progress, self.episodes, self._grant.episodes)
         if self._socket.send(commit):
             self._awaits_grant = True

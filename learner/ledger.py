@@ -16,19 +16,24 @@ All state is in the ring's memory, so a learner may be killed at any instruction
 """
 
 import heapq
+import itertools
 from collections import defaultdict, deque
 from collections.abc import Callable
 
+import numba
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ringrl.core.spaces import Array
-from ringrl.core.specs import BlockRows, Lease, RingShape
-from ringrl.shm.codec import words_used
-from ringrl.shm.layout import CLOSED, FREE, LEASED, WORD_BYTES, RingLayout
+from ringrl.core.specs import BlockRows, RingShape
+from ringrl.shm.codec import total_words_used
+from ringrl.shm.kernel import Int, Ints2, kernel
+from ringrl.shm.layout import CLOSED, FREE, LEASED, LEDGER_ENTRY, WORD_BYTES, RingLayout
 from ringrl.shm.memory import release_mapping
 from ringrl.shm.priorities import PriorityTree
-from ringrl.shm.windows import count_steps, count_transitions, frontier_of, mark_starts
+from ringrl.shm.windows import NO_STEP, NO_TRANSITION, count_rows, frontiers_of, mark_starts
 
+_COLUMNS = len(BlockRows._fields)
 FirstPriorities = Callable[[int], Array] | None
 """Returns the priorities of the given number of new window starts. With None, each new start gets
 the largest priority so far."""
@@ -74,8 +79,9 @@ class Ledger:
         still_open = [block for owner in self._leased for block in self._begun(owner)]
         return [block for _, block in sorted(self._closed)] + still_open
 
-    def lease_up_to(self, owner: int, count: int) -> list[Lease]:
-        """Leases blocks to `owner` until it has `count` or none are left. Returns its leases."""
+    def lease_up_to(self, owner: int, count: int) -> Array:
+        """Leases blocks to `owner` until it has `count` or none are left. Returns its leases, as a
+        table with the columns of `Lease`."""
         leased = self._leased[owner]
         while len(leased) < count and (self._free or self._closed):
             if not self._free:
@@ -87,32 +93,30 @@ class Ledger:
             entry["owner"] = owner
             entry["earlier_steps"] = entry["steps"]
             entry["state"] = LEASED
-            leased[block] = Lease(block, int(entry["generation"]))
-        return list(leased.values())
+            leased[block] = None
+        blocks = np.fromiter(leased, np.int64, len(leased))
+        return np.array([blocks, self.entries["generation"][blocks]]).T
 
-    def commit(self, owner: int, progress: list[BlockRows], first: FirstPriorities = None) -> None:
-        """Admits new rows. Ignores rows that are known, or are not in a live lease of `owner`."""
-        leased, most_rows = self._leased[owner], self.layout.shape.rows_per_block
-        live = [
-            new for new in progress if leased.get(new.block) == new[:2] and new.rows <= most_rows
-        ]
-        for new in live:
-            entry = self.entries[new.block]
-            if new.rows > entry["rows"]:
-                entry["stream"], entry["serial"] = new.stream, new.serial
-                self._admit(new.block, new.rows, first)
+    def commit(self, owner: int, progress: ArrayLike, first: FirstPriorities = None) -> None:
+        """Admits new rows. `progress` is a table with the columns of `BlockRows`. Ignores rows that
+        are known, or are not in a live lease of `owner`."""
+        table, entries = np.array(progress, np.int64).reshape(-1, _COLUMNS), self.entries
+        is_new, is_closing = _sort_progress(entries, owner, self.layout.shape.rows_per_block, table)
+        blocks, _, rows, _, streams, serials = table[is_new].T.copy()
+        entries["stream"][blocks], entries["serial"][blocks] = streams, serials
+        self._admit(blocks, rows, first)
         # Blocks close only now, when each one's successor holds its unfinished windows.
-        for new in live:
-            if new.closed and new.block in leased:
-                del leased[new.block]
-                self._close(new.block)
+        for block in table[is_closing, 0].tolist():
+            del self._leased[owner][block]
+            self._close(block)
         self._keep_to_capacity()
 
     def cut(self, owner: int, first: FirstPriorities = None) -> None:
         """Closes a dead actor's blocks. Each stream's last committed row acts as a truncation."""
         begun = self._begun(owner)
-        for block in {self.entries[block]["stream"]: block for block in begun}.values():
-            self._advance(block, int(self.entries[block]["rows"]) - 1, first)
+        newest = {self.entries[block]["stream"]: block for block in begun}
+        blocks = np.fromiter(newest.values(), np.int64)
+        self._advance(blocks, self.entries["rows"][blocks] - 1, first)
         for block in [*begun, *self._leased.pop(owner).keys() - begun]:
             self._close(block)
         self._keep_to_capacity()
@@ -141,13 +145,11 @@ class Ledger:
         as they are written. Each block also counts its part of the ledger and the priorities."""
         shape = self.layout.shape
         per_block = self.layout.total_bytes / shape.blocks
-        used = len(self._closed) * per_block
-        for leased in self._leased.values():
-            for block in leased:
-                if rows := int(self.entries[block]["rows"]):
-                    written = words_used(self.blocks[block], shape.rows_per_block, rows)
-                    used += per_block - shape.block_bytes + written * WORD_BYTES
-        return round(used)
+        blocks = np.fromiter(itertools.chain(*self._leased.values()), np.int64)
+        blocks = blocks[self.entries["rows"][blocks] > 0]
+        written = WORD_BYTES * total_words_used(self.blocks, blocks, self.entries["rows"][blocks])
+        tables = len(blocks) * (per_block - shape.block_bytes)
+        return round(len(self._closed) * per_block + tables + written)
 
     def rebuild(self) -> None:
         """Recomputes everything that follows from the blocks' states and row counts."""
@@ -157,17 +159,20 @@ class Ledger:
         )
         self._free = deque(free)
         self._closed = sorted(zip(entries["order"][closed].tolist(), closed, strict=True))
-        self._leased: defaultdict[int, dict[int, Lease]] = defaultdict(dict)
+        self._leased: defaultdict[int, dict[int, None]] = defaultdict(dict)
+        """Each owner's blocks, in the order in which it got them."""
         for block in free:
             self._empty(block)
         self.tree.refresh(0, len(self.tree.leaves))
         for block in leased:
-            entry = entries[block]
-            self._leased[int(entry["owner"])][block] = Lease(block, int(entry["generation"]))
-            steps = count_steps(self.blocks[block], 0, entry["rows"])
-            entry["steps"] = entry["earlier_steps"] + steps
-            entry["transitions"] = count_transitions(self.blocks[block], 0, entry["frontier"])
-            self._admit(block, int(entry["rows"]), None)
+            self._leased[int(entries["owner"][block])][block] = None
+        blocks = np.array(leased, np.int64)
+        rows, frontiers, zeros = entries["rows"][blocks], entries["frontier"][blocks], 0 * blocks
+        steps = count_rows(self.blocks, blocks, zeros, rows, NO_STEP)
+        entries["steps"][blocks] = entries["earlier_steps"][blocks] + steps
+        transitions = count_rows(self.blocks, blocks, zeros, frontiers, NO_TRANSITION)
+        entries["transitions"][blocks] = transitions
+        self._admit(blocks, rows, None)
         self.transitions = int(entries["transitions"].sum())
         self.env_steps = int(self.counters["step_offset"] + entries["steps"].sum())
 
@@ -176,29 +181,27 @@ class Ledger:
         blocks = (block for block in self._leased[owner] if self.entries[block]["rows"])
         return sorted(blocks, key=lambda block: self.entries[block]["serial"])
 
-    def _admit(self, block: int, rows: int, first: FirstPriorities) -> None:
-        entry, words = self.entries[block], self.blocks[block]
-        steps = count_steps(words, entry["rows"], rows)
-        entry["rows"] = rows
-        entry["steps"] += steps
-        self.env_steps += steps
-        self._advance(block, frontier_of(words, rows, self._lookahead), first)
+    def _admit(self, blocks: Array, rows: Array, first: FirstPriorities) -> None:
+        steps = count_rows(self.blocks, blocks, self.entries["rows"][blocks], rows, NO_STEP)
+        self.entries["rows"][blocks] = rows
+        self.entries["steps"][blocks] += steps
+        self.env_steps += int(steps.sum())
+        self._advance(blocks, frontiers_of(self.blocks, blocks, rows, self._lookahead), first)
 
-    def _advance(self, block: int, frontier: int, first: FirstPriorities) -> None:
-        entry, priorities = self.entries[block], self._priorities[block]
-        known = int(entry["frontier"])
-        if frontier <= known:
-            return
-        starts = mark_starts(self.blocks[block], known, frontier, priorities, self.max_priority)
+    def _advance(self, blocks: Array, frontiers: Array, first: FirstPriorities) -> None:
+        known = self.entries["frontier"][blocks]
+        frontiers = np.maximum(frontiers, known)
+        mark_starts(self.blocks, blocks, known, frontiers, self._priorities, self.max_priority)
         if first is not None:
-            new = priorities[known:frontier]
-            new[new > 0] = first(starts)
-        base = block * len(priorities)
-        self.tree.refresh(base + known, base + frontier)
-        entry["frontier"] = frontier
-        transitions = count_transitions(self.blocks[block], known, frontier)
-        entry["transitions"] += transitions
-        self.transitions += transitions
+            for block, start, end in zip(blocks, known, frontiers, strict=True):
+                new = self._priorities[block, start:end]
+                new[new > 0] = first(int(np.count_nonzero(new)))
+        bases = blocks * self.layout.shape.rows_per_block
+        self.tree.refresh_ranges(bases + known, bases + frontiers)
+        self.entries["frontier"][blocks] = frontiers
+        transitions = count_rows(self.blocks, blocks, known, frontiers, NO_TRANSITION)
+        self.entries["transitions"][blocks] += transitions
+        self.transitions += int(transitions.sum())
 
     def _close(self, block: int) -> None:
         entry = self.entries[block]
@@ -231,3 +234,16 @@ class Ledger:
         entry = self.entries[block]
         entry["rows"] = entry["frontier"] = entry["transitions"] = 0
         self._priorities[block] = 0
+
+
+@kernel(numba.from_dtype(LEDGER_ENTRY)[::1], Int, Int, Ints2)
+def _sort_progress(entries: Array, owner: int, most_rows: int, table: Array) -> tuple[Array, Array]:
+    """Returns which lines of a commit have new rows, and which close their blocks."""
+    is_new, is_closing = np.zeros(len(table), np.bool_), np.zeros(len(table), np.bool_)
+    for i in range(len(table)):
+        block, generation, rows, closed, _, _ = table[i]
+        if 0 <= block < len(entries) and rows <= most_rows:
+            entry = entries[block]
+            if entry.state == LEASED and entry.owner == owner and entry.generation == generation:
+                is_new[i], is_closing[i] = rows > entry.rows, closed != 0
+    return is_new, is_closing

@@ -4,13 +4,14 @@ import time
 from collections.abc import Callable
 
 from ringrl.core.config import RunConfig
+from ringrl.core.specs import BlockRows
 from ringrl.learner.counters import Counters
 from ringrl.learner.flow import FlowControl
 from ringrl.learner.ledger import Ledger
 from ringrl.protocol.episodes import Episodes
 from ringrl.protocol.messages import Commit, Grant, LiveActors
 from ringrl.protocol.sockets import LearnerSocket
-from ringrl.protocol.wire import batches
+from ringrl.protocol.wire import batches, pack_table, unpack_table
 from ringrl.shm.layout import LEASES_PER_STREAM
 
 
@@ -79,7 +80,7 @@ class ActorService:
 
     def _take(self, address: bytes, commit: Commit) -> None:
         before = self._ledger.env_steps
-        self._ledger.commit(commit.actor_epoch, commit.blocks)
+        self._ledger.commit(commit.actor_epoch, unpack_table(commit.blocks, BlockRows))
         if self._config.action_repeat > 1:
             self._count_repeats(commit, self._ledger.env_steps - before)
         self._addresses[commit.actor_epoch] = address
@@ -111,7 +112,7 @@ class ActorService:
         quota = self._flow.quota(env_steps, len(self._addresses))
         blocks = LEASES_PER_STREAM * self._config.streams_per_actor
         for epoch, steps in self._unanswered.items():
-            leases = self._ledger.lease_up_to(epoch, blocks)
+            leases = pack_table(self._ledger.lease_up_to(epoch, blocks))
             episodes = self._counters.episode_counts.by_actor.get(epoch, 0)
             grant = Grant(self._epoch, epoch, steps + quota, leases, env_steps, episodes)
             self.limits[epoch] = grant.limit

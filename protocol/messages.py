@@ -22,6 +22,7 @@ from typing import Any
 
 from ringrl.core.specs import BlockRows, Lease, RunSpec
 from ringrl.protocol.episodes import EpisodeCounts
+from ringrl.protocol.wire import unpack_table
 
 ACTOR, LEARNER, EVALUATOR = "actor", "learner", "evaluator"
 GATEWAY, RAY_DRIVER = "gateway", "ray"
@@ -36,11 +37,15 @@ class Commit:
     actor_epoch: int
     steps: int
     """This incarnation's steps so far."""
-    blocks: list[BlockRows]
+    blocks: bytes
+    """A packed table of `BlockRows`."""
     episodes: list[bytes]
     """The packed records of the episodes that no grant has acknowledged."""
     earlier_episodes: int = 0
     """The number of this actor's episodes that ended before the first of `episodes`."""
+
+    def __post_init__(self) -> None:
+        unpack_table(self.blocks, BlockRows)
 
 
 @dataclass(frozen=True)
@@ -49,10 +54,14 @@ class Grant:
     actor_epoch: int
     limit: int
     """The actor may step while its `steps` are below this."""
-    leases: list[Lease]
+    leases: bytes
+    """A packed table of `Lease`."""
     env_steps: int
     episodes: int = 0
     """The number of the actor's episodes that have been forwarded to the supervisor."""
+
+    def __post_init__(self) -> None:
+        unpack_table(self.leases, Lease)
 
 
 @dataclass(frozen=True)

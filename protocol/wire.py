@@ -12,6 +12,9 @@ from typing import Any, TypeVar, cast, get_args, get_origin, get_type_hints
 
 import msgpack
 import numpy as np
+from numpy.typing import ArrayLike
+
+from ringrl.core.spaces import Array
 
 PROTOCOL_VERSION = 4
 MAX_MESSAGE_BYTES = 192 * 1024
@@ -55,6 +58,20 @@ def decode_record(data: bytes, kind: type[Message]) -> Message:
     """Decodes and checks a record that was packed inside a message, without a version or a name."""
     record: Message = _reader(cast(type, kind))(_unpack(data))
     return record
+
+
+def pack_table(table: ArrayLike) -> bytes:
+    """Packs lines of whole numbers. A wide actor's messages have a line for each of thousands of
+    blocks, and msgpack would make an object of each number."""
+    return np.asarray(table, "<i8").tobytes()
+
+
+def unpack_table(data: bytes, line: Any) -> Array:
+    """Returns a read-only table whose columns are the fields of the NamedTuple `line`."""
+    try:
+        return np.frombuffer(data, "<i8").reshape(-1, len(line._fields))
+    except ValueError:
+        raise MalformedError(f"{len(data)} bytes are no table of {line.__name__}") from None
 
 
 def batches(records: Iterable[bytes]) -> Iterator[list[bytes]]:
@@ -112,7 +129,7 @@ def _reader(hint: Any) -> _Reader:
     if dataclasses.is_dataclass(hint):
         return _record_reader(hint)
     if hasattr(hint, "_fields"):
-        # A wide actor's messages list hundreds of these, so all fields are checked at once.
+        # A message may list thousands of these, so all fields are checked at once.
         read, kinds = _record_reader(hint), list(get_type_hints(hint).values())
         return lambda value: (
             hint._make(value) if list(map(type, _expect(list, value))) == kinds else read(value)

@@ -78,6 +78,11 @@ def words_used(block: Array, table_rows: int, rows: int) -> int:
     return _data_start(block, table_rows, rows)
 
 
+def total_words_used(blocks: Array, indices: Array, rows: Array) -> int:
+    """Sums `words_used` over these blocks, each of which has at least one row."""
+    return int((blocks[indices, rows - 1] & 0xFFFFFFFF).sum())
+
+
 @kernel(Ints, ReadOnlyInts, ReadOnlyInts)
 def write_changes(out: Array, record: Array, parent: Array) -> int:
     """Encodes `record` as changes to `parent`. Returns the length, or -1 if `out` is too short."""

@@ -26,6 +26,7 @@ Ints3 = Int[:, :, ::1]
 Bools = numba.boolean[::1]
 Bools3 = numba.boolean[:, :, ::1]
 Floats32 = numba.float32[::1]
+Floats32_2 = numba.float32[:, ::1]
 Floats64 = Float[::1]
 ReadOnlyInts = Ints.copy(readonly=True)
 ReadOnlyInts2 = Ints2.copy(readonly=True)

@@ -28,6 +28,9 @@ class PriorityTree:
     def refresh(self, first: int, end: int) -> None:
         _refresh(self.leaves, self._sums, self._level_starts, first, end)
 
+    def refresh_ranges(self, firsts: Array, ends: Array) -> None:
+        _refresh_ranges(self.leaves, self._sums, self._level_starts, firsts, ends)
+
     def update(self, slots: Array, priorities: Array) -> None:
         _update(self.leaves, self._sums, self._level_starts, slots, priorities)
 
@@ -75,6 +78,15 @@ def _refresh(leaves: Array, sums: Array, level_starts: Array, first: int, end: i
             else:
                 total = _sum_of_children(sums[level_starts[level - 1] :], node)
             sums[level_starts[level] + node] = total
+
+
+@kernel(Floats32, Floats64, Ints, Ints, Ints)
+def _refresh_ranges(
+    leaves: Array, sums: Array, level_starts: Array, firsts: Array, ends: Array
+) -> None:
+    for i, first in enumerate(firsts):
+        if ends[i] > first:
+            _refresh(leaves, sums, level_starts, first, ends[i])
 
 
 @kernel(Floats32, Floats64, Ints, Ints, Floats32)

@@ -6,6 +6,8 @@ the block in which that first happens, so each transition is in exactly one bloc
 only some of the transitions are starts.
 """
 
+import numpy as np
+
 from ringrl.core.spaces import Array
 from ringrl.shm.codec import (
     CONTEXT,
@@ -22,7 +24,7 @@ from ringrl.shm.codec import (
 from ringrl.shm.kernel import (
     Bools,
     Float,
-    Floats32,
+    Floats32_2,
     Int,
     Ints,
     Ints2,
@@ -34,6 +36,9 @@ from ringrl.shm.kernel import (
 )
 
 SPAN_WORDS = 4
+NO_STEP = FIRST | COPIED
+"""A row with one of these flags adds no environment step to its stream."""
+NO_TRANSITION = ENDED | CONTEXT
 
 
 @kernel(ReadOnlyInts, Int, Int)
@@ -54,32 +59,36 @@ def oldest_row_of(block: Array, start: int, history: int) -> int:
     return row
 
 
-@kernel(ReadOnlyInts, Int, Int)
-def count_steps(block: Array, first: int, end: int) -> int:
-    """Counts the environment steps that these rows add to their stream."""
-    steps = 0
-    for row in range(first, end):
-        steps += not flags_of(block, row) & (FIRST | COPIED)
-    return steps
+# A wide actor commits thousands of blocks at once, so each of these takes the indices of many.
 
 
-@kernel(ReadOnlyInts, Int, Int)
-def count_transitions(block: Array, first: int, end: int) -> int:
-    transitions = 0
-    for row in range(first, end):
-        transitions += not flags_of(block, row) & (ENDED | CONTEXT)
-    return transitions
+@kernel(ReadOnlyInts2, Ints, Ints, Int)
+def frontiers_of(blocks: Array, indices: Array, rows: Array, lookahead: int) -> Array:
+    frontiers = np.empty_like(rows)
+    for i, index in enumerate(indices):
+        frontiers[i] = frontier_of(blocks[index], rows[i], lookahead)
+    return frontiers
 
 
-@kernel(ReadOnlyInts, Int, Int, Floats32, Float)
-def mark_starts(block: Array, first: int, end: int, priorities: Array, priority: float) -> int:
-    """Sets the priority of each start among these rows, and returns the number of starts."""
-    starts = 0
-    for row in range(first, end):
-        if not flags_of(block, row) & (ENDED | CONTEXT | OFF_STRIDE):
-            priorities[row] = priority
-            starts += 1
-    return starts
+@kernel(ReadOnlyInts2, Ints, Ints, Ints, Int)
+def count_rows(blocks: Array, indices: Array, firsts: Array, ends: Array, without: int) -> Array:
+    """Counts each block's rows in its range that have none of the flags `without`."""
+    counts = np.zeros_like(ends)
+    for i, index in enumerate(indices):
+        for row in range(firsts[i], ends[i]):
+            counts[i] += not flags_of(blocks[index], row) & without
+    return counts
+
+
+@kernel(ReadOnlyInts2, Ints, Ints, Ints, Floats32_2, Float)
+def mark_starts(
+    blocks: Array, indices: Array, firsts: Array, ends: Array, priorities: Array, priority: float
+) -> None:
+    """Sets the priority of each start in each block's range of rows."""
+    for i, index in enumerate(indices):
+        for row in range(firsts[i], ends[i]):
+            if not flags_of(blocks[index], row) & (NO_TRANSITION | OFF_STRIDE):
+                priorities[index, row] = priority
 
 
 @inline

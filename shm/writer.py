@@ -8,8 +8,8 @@ Invariants:
 A writer that is killed at any point therefore leaves only bytes that nobody reads.
 """
 
+import itertools
 from collections import deque
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -32,6 +32,7 @@ from ringrl.shm.windows import frontier_of, oldest_row_of
 
 ROWS_PER_STEP = 2
 """The most rows that one step adds to a stream: a final observation and the next first one."""
+_GENERATION, _ROWS = map(BlockRows._fields.index, ("generation", "rows"))
 
 
 class RingWriter:
@@ -55,12 +56,12 @@ class RingWriter:
         # A stream with no block yet looks like one whose block is full.
         self._rows = np.full(streams, self._table_rows)
 
-        self._open: dict[int, tuple[Lease, int]] = {}
-        """Each stream's open block, as its lease and its serial number."""
+        self._open = np.zeros((streams, len(BlockRows._fields)), np.int64)
+        """Each stream's open block, as `BlockRows`. Its generation is 0 until it has one."""
         self._opened = 0
         self._spare: deque[Lease] = deque()
         self._closed: list[BlockRows] = []
-        self._held: set[Lease] = set()
+        self._held = np.zeros((0, len(Lease._fields)), np.int64)
         self._has_used_spare = False
         """Whether a spare block has been opened since the last call of `progress`."""
 
@@ -70,12 +71,17 @@ class RingWriter:
             2 * len(self._spare) < len(self._rows) or not self.steps_that_fit()
         )
 
-    def hold(self, leases: Sequence[Lease]) -> None:
-        """Takes the learner's full list of this writer's leases. New blocks become spares. A closed
-        block that is no longer listed has been committed, and is forgotten."""
-        self._spare.extend(lease for lease in leases if lease not in self._held)
-        self._held = set(leases)
-        self._closed = [closed for closed in self._closed if closed[:2] in self._held]
+    def hold(self, leases: Array) -> None:
+        """Takes the learner's full table of this writer's leases. New blocks become spares. A
+        closed block that is no longer listed has been committed, and is forgotten."""
+        if np.array_equal(leases, self._held):
+            return
+        keys = _keys(leases)
+        self._spare.extend(map(Lease._make, leases[~np.isin(keys, _keys(self._held))].tolist()))
+        self._held = leases
+        if self._closed:
+            is_listed = np.isin(_keys(np.array(self._closed)), keys)
+            self._closed = list(itertools.compress(self._closed, is_listed))
 
     def steps_that_fit(self) -> int:
         """Returns the number of steps that every stream can write without a new lease."""
@@ -110,28 +116,24 @@ class RingWriter:
             self._open_next_block(int(streams[done]))
             self._has_used_spare = True
 
-    def progress(self) -> list[BlockRows]:
-        """Returns the row counts that the learner may not have committed yet. Sending them twice
-        does no harm."""
+    def progress(self) -> Array:
+        """Returns the row counts that the learner may not have committed yet, as a table with the
+        columns of `BlockRows`. Sending them twice does no harm."""
         self._has_used_spare = False
-        return self._closed + [self._progress_of(stream, closed=False) for stream in self._open]
-
-    def _progress_of(self, stream: int, closed: bool) -> BlockRows:
-        lease, serial = self._open[stream]
-        return BlockRows(*lease, int(self._rows[stream]), closed, stream, serial)
+        self._open[:, _ROWS] = self._rows
+        table = self._open[self._open[:, _GENERATION] > 0]
+        return np.concatenate([self._closed, table]) if self._closed else table
 
     def _open_next_block(self, stream: int) -> None:
         lease = self._spare.popleft()
-        block = self._mappings.words[stream]
+        block, last = self._mappings.words[stream], BlockRows._make(self._open[stream].tolist())
         flags = np.zeros(0, np.int64)
-        if stream in self._open:
-            self._closed.append(self._progress_of(stream, closed=True))
+        if last.generation:
+            self._closed.append(last._replace(rows=int(self._rows[stream]), closed=True))
             flags = self._read_unfinished(block, int(self._rows[stream]))
         self._mappings.map_block(stream, self._layout.block_offset(lease.block))
-        for row, row_flags in enumerate(flags.tolist()):
-            record, previous = self._unfinished[row], self._unfinished[row - 1]
-            append_row(block, self._table_rows, row, record, previous, row_flags)
-        self._open[stream] = lease, self._opened
+        _append_copies(block, self._table_rows, self._unfinished, flags)
+        self._open[stream] = BlockRows(*lease, 0, False, stream, self._opened)
         self._opened += 1
         self._rows[stream] = len(flags)
 
@@ -141,6 +143,17 @@ class RingWriter:
         oldest = oldest_row_of(block, frontier, self._replay.past) if frontier < rows else rows
         decode_rows(block, self._table_rows, oldest, self._unfinished[: rows - oldest])
         return _flags_for_copies(block, oldest, frontier, rows)
+
+
+def _keys(table: Array) -> Array:
+    """Makes one number of each line's block and generation."""
+    return table[:, 0] + (table[:, _GENERATION] << 32)
+
+
+@kernel(Ints, Int, Ints2, Ints)
+def _append_copies(block: Array, table_rows: int, records: Array, flags: Array) -> None:
+    for row, row_flags in enumerate(flags):
+        append_row(block, table_rows, row, records[row], records[row - 1], row_flags)
 
 
 @kernel(Ints, Int, Int, Int)

@@ -101,7 +101,7 @@ def test_no_block_is_leased_while_the_gpu_reads_the_ring():
         counters, flow = Counters(ledger.counters), FlowControl(config, 0)
         service = ActorService(config, 1, learner, ledger, counters, flow, feed.finish_reading)
         batch = feed.next_batch()
-        actor.send(Commit(2, 0, [], []))
+        actor.send(Commit(2, 0, b"", []))
         service.serve()
         assert next(actor.receive()).leases
     os.pwrite(ring.fd, bytes(ledger.blocks.nbytes), ledger.layout.block_offset(0))

@@ -17,7 +17,7 @@ from ringrl.protocol.episodes import EpisodeCounts
 from ringrl.protocol.link import Link
 from ringrl.protocol.membership import Membership
 from ringrl.protocol.messages import Commit, Grant
-from ringrl.protocol.wire import decode, encode
+from ringrl.protocol.wire import decode, encode, pack_table
 from ringrl.supervisor.scores import TrainingScores
 
 from rigs import Ring, make_config
@@ -70,7 +70,9 @@ def test_an_actor_commits_early_only_if_its_last_commit_was_answered(
     sink.commit_if_due(waiting=True)
     while sink.steps < 128:
         if sink.steps == 0 or (is_answered and sink.steps == 64):
-            line.grants.append(Grant(1, 1, sink.steps + 128, ring.ledger.lease_up_to(1, 2), 0))
+            line.grants.append(
+                Grant(1, 1, sink.steps + 128, pack_table(ring.ledger.lease_up_to(1, 2)), 0)
+            )
         assert sink.has_room()
         bursts.append(sink.burst_steps())
         sink.steps += bursts[-1]

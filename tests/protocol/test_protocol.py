@@ -16,12 +16,13 @@ from ringrl.protocol.wire import (
     OtherVersionError,
     decode,
     encode,
+    pack_table,
 )
 
 from runs import wait_for
 
-COMMIT = Commit(3, 128, [BlockRows(1, 2, 30, False)], [b"one", b"two"], 7)
-GRANT = Grant(1, 3, 256, [Lease(1, 2), Lease(7, 1)], 1000)
+COMMIT = Commit(3, 128, pack_table([BlockRows(1, 2, 30, False)]), [b"one", b"two"], 7)
+GRANT = Grant(1, 3, 256, pack_table([Lease(1, 2), Lease(7, 1)]), 1000)
 
 
 @pytest.mark.parametrize("message", [COMMIT, GRANT, Stop(), Progress(metrics={"loss": 0.5})])
@@ -37,12 +38,12 @@ def test_numpy_scalars_become_plain_numbers():
 @pytest.mark.parametrize("payload", [np.zeros(3), torch.zeros(3), object()])
 def test_no_array_or_object_can_be_sent(payload):
     with pytest.raises(TypeError, match="cannot carry"):
-        encode(Commit(1, 1, [], [payload]))
+        encode(Commit(1, 1, b"", [payload]))
 
 
 @pytest.mark.parametrize(
     "body",
-    [[3, 128, []], [3, "128", [], [], 0], [3, 128, [[1, 2, 3]], [], 0], [3, 1.5, [], [], 0], None],
+    [[3, 128, b""], [3, "128", b"", [], 0], [3, 128, bytes(24), [], 0], [3, 1.5, b"", [], 0], None],
 )
 def test_wrong_fields_are_refused(body):
     with pytest.raises(MalformedError):

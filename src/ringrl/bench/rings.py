@@ -10,7 +10,7 @@ import numpy as np
 
 from ringrl.bench.timing import calls_per_s
 from ringrl.core.spaces import Array
-from ringrl.core.specs import BlockRows, EnvSpec, ReplaySpec, RingShape
+from ringrl.core.specs import BlockRows, EnvSpec, Lease, ReplaySpec, RingShape
 from ringrl.learner.ledger import Ledger
 from ringrl.learner.replay_store import load_replay, save_replay
 from ringrl.learner.sampler import Sample, Sampler
@@ -65,7 +65,7 @@ class RecordedRing:
         written = self._write(recording)
         while ledger.env_steps < capacity:
             source = written[ledger.env_steps // shape.rows_per_block % len(written)]
-            (lease,) = ledger.lease_up_to(owner=2, count=1)
+            (lease,) = map(Lease._make, ledger.lease_up_to(owner=2, count=1).tolist())
             os.pwrite(self._fd, source[0], ledger.layout.block_offset(lease.block))
             ledger.commit(2, [BlockRows(*lease, source[1], closed=True)])
 
