@@ -136,6 +136,6 @@ class Actor:
         if indices := ended.nonzero()[0].tolist():
             returns, lengths = environments.episode_returns, environments.episode_steps
             for i in indices:
-                sink.count_episode(returns.item(i), environments.infos[i], lengths.item(i))
+                sink.count_episode(returns.item(i), environments.infos[i], lengths.item(i), i)
         if indices or environments.has_stream_episodes:
             self._rows.record_reset(player.reset(ended))

@@ -54,9 +54,9 @@ class RemoteSink:
         return int(self.has_room())
 
     def count_episode(
-        self, episode_return: float, info: Mapping[str, float], length: int = 1
+        self, episode_return: float, info: Mapping[str, float], length: int = 1, env: int = 0
     ) -> None:
-        self._episodes.append(record := self._pack((self.steps, episode_return, length, info)))
+        self._episodes.append(record := self._pack((self.steps, episode_return, length, info, env)))
         self._episode_bytes += len(record)
 
     def commit_if_due(self, *, waiting: bool) -> None:

@@ -77,9 +77,9 @@ class Sink:
         return max(min(int(left // self._streams), room), 1)
 
     def count_episode(
-        self, episode_return: float, info: Mapping[str, float], length: int = 1
+        self, episode_return: float, info: Mapping[str, float], length: int = 1, env: int = 0
     ) -> None:
-        self.episodes.append(self._pack((self.steps, episode_return, length, info)))
+        self.episodes.append(self._pack((self.steps, episode_return, length, info, env)))
 
     def commit_if_due(self, *, waiting: bool) -> None:
         uncommitted = self.steps - self._committed_steps

@@ -19,6 +19,9 @@ SHARED_QUOTA_STEPS = 128
 """The sum of the actors' quotas. With the backlog, it is under 2% of 10,000 steps."""
 LEAST_QUOTA_STEPS = 16
 """The smallest quota of one actor. With less, many actors would flood the learner with messages."""
+_WIDE_BACKLOG_TURNS, _WIDE_QUOTA_TURNS = 4, 16
+"""The least backlog and quota, in vector steps or in updates' steps, whichever are fewer. A commit
+costs time for each stream, so a wide actor should not make one after every step."""
 FREE_QUOTA_VECTOR_STEPS = 512
 """The quota, in vector steps, when neither side is throttled. Commits and grants list the blocks of
 every stream, so a wide actor must not send them more often than a narrow one."""
@@ -27,7 +30,17 @@ every stream, so a wide actor must not send them more often than a narrow one.""
 def updates_between_serving(config: RunConfig) -> int:
     """The number of updates between message checks, few enough that actors do not stall."""
     steps_per_update = config.batch_size / config.samples_per_insert
-    return int(BACKLOG_STEPS / 3 / max(steps_per_update, 1))
+    return int(max(BACKLOG_STEPS, _wide_backlog_steps(config)) / 3 / max(steps_per_update, 1))
+
+
+def _wide_backlog_steps(config: RunConfig) -> float:
+    """A wide actor needs a backlog of a vector step or more to work at the same time as the
+    learner. A few steps are better, unless they would hold back the weights for many updates."""
+    width, steps_per_update = (
+        config.streams_per_actor,
+        config.batch_size / config.samples_per_insert,
+    )
+    return max(width, _WIDE_BACKLOG_TURNS * min(width, steps_per_update))
 
 
 class FlowControl:
@@ -44,8 +57,9 @@ class FlowControl:
         self._samples = 0
         steps_per_update = config.batch_size / config.samples_per_insert
         backlog = BACKLOG_STEPS if config.device == "cpu" else GPU_BACKLOG_STEPS
-        self._backlog_bound = max(backlog, steps_per_update)
-        self._shared_quota = max(SHARED_QUOTA_STEPS, 2 * steps_per_update)
+        self._backlog_bound = max(backlog, steps_per_update, _wide_backlog_steps(config))
+        wide_quota = _WIDE_QUOTA_TURNS * min(config.streams_per_actor, steps_per_update)
+        self._shared_quota = max(SHARED_QUOTA_STEPS, 2 * steps_per_update, wide_quota)
 
     def follow(self, env_steps: int, transitions: int) -> None:
         """Delays the first update until `--learning-starts` transitions can be sampled."""

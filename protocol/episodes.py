@@ -25,6 +25,8 @@ class Episode(NamedTuple):
     episode_return: float
     length: int
     info: dict[str, float]
+    env: int
+    """The environment's index within its actor."""
 
 
 def episode_values(

@@ -3,11 +3,12 @@
 from dataclasses import replace
 
 import msgpack
+import numpy as np
 import pytest
 
 import ringrl
 from ringrl.protocol.episodes import EpisodeCounts, Episodes
-from ringrl.protocol.messages import Evaluation
+from ringrl.protocol.messages import Evaluation, LiveActors
 from ringrl.storage.checkpoint_folder import ModelNote
 from ringrl.storage.csv_table import TableWriter, read_rows
 from ringrl.storage.policy_file import BEST_POLICY, StoredPolicy, save_policy
@@ -19,10 +20,12 @@ from ringrl.supervisor.scores import EvaluationScores, TrainingScores
 from counting import Checker, Counting
 from rigs import COUNTING, make_config
 
+WIDE = make_config(envs_per_actor=400, stop_return=180)
+
 
 def test_the_mean_that_met_the_goal_stays_and_later_episodes_still_count():
     scores = TrainingScores(make_config(stop_return=1), EpisodeCounts())
-    records = [msgpack.packb((0, value, 3, {})) for value in [1.0] * 20 + [0.0] * 5]
+    records = [msgpack.packb((0, value, 3, {}, 0)) for value in [1.0] * 20 + [0.0] * 5]
     assert len(list(scores.add(Episodes(1, 0, records[:19])))) == 19
     assert not scores.has_reached_goal
     assert len(list(scores.add(Episodes(1, 0, records[19:])))) == 6
@@ -62,7 +65,7 @@ def test_an_info_key_with_a_reserved_name_gets_its_own_column(tmp_path):
     info = {"length": 4, "info.length": 5, "return": 6, "info.number": 7, "number": 8}
     scores = TrainingScores(make_config(), EpisodeCounts())
     table = TableWriter(tmp_path / "episodes.csv", pytest.fail)
-    table.extend(0.5, scores.add(Episodes(1, 0, [msgpack.packb((9, 2.0, 3, info))])))
+    table.extend(0.5, scores.add(Episodes(1, 0, [msgpack.packb((9, 2.0, 3, info, 0))])))
     table.flush()
     (row,) = read_rows(table.path, pytest.fail)
     assert (row["number"], row["return"], row["length"], row["info.length"]) == (1, 2, 3, 4)
@@ -117,3 +120,37 @@ def test_a_short_run_ends_with_an_evaluation_of_its_present_environment(nothing_
     told = capsys.readouterr().out
     assert "chosen on another environment (--eval-max-steps)" in told
     assert "of 2 evaluation episodes were cut" in told
+
+
+def test_a_wide_runs_return_is_not_that_of_the_episodes_that_end_first():
+    """An episode pays its length, which is 5 or 200 with equal probability."""
+    rng, scores = np.random.default_rng(0), TrainingScores(WIDE, EpisodeCounts())
+    lengths, shown = rng.choice([5, 200], 400), []
+    ends = lengths.copy()
+    for step in range(5, 3000, 5):
+        ended = np.flatnonzero(ends == step).tolist()
+        records = [msgpack.packb((step, *[lengths.item(i)] * 2, {}, i)) for i in ended]
+        list(scores.add(Episodes(1, 0, records)))
+        lengths[ended] = rng.choice([5, 200], len(ended))
+        ends[ended] += lengths[ended]
+        shown.append((summary := scores.summary())["mean_return"])
+        assert summary["mean_length"] == shown[-1]
+    assert set(shown[:39]) == {None}
+    assert np.mean(shown[39:]) == pytest.approx(102.5, rel=0.03)
+    assert not scores.has_reached_goal
+
+
+def test_a_dead_actors_episodes_are_shown_only_until_another_has_ended_its_own():
+    scores = TrainingScores(WIDE, EpisodeCounts())
+
+    def shown_after(epoch, value, envs):
+        list(scores.add(Episodes(epoch, 0, [msgpack.packb((0, value, 1, {}, i)) for i in envs])))
+        return scores.summary()["mean_return"]
+
+    assert shown_after(1, 10.0, range(400)) == 10
+    assert shown_after(2, 30.0, range(400)) == 20
+    scores.recent.follow(LiveActors([3], 4))
+    assert shown_after(3, 190.0, range(399)) == 20
+    assert not scores.has_reached_goal
+    assert shown_after(3, 190.0, [399]) == 190
+    assert scores.has_reached_goal

@@ -72,7 +72,7 @@ def deliveries(count, steps=6):
             maker.record_step(decision)
             for i in np.flatnonzero(ended).tolist():
                 result = environments.episode_returns.item(i), environments.episode_steps.item(i)
-                episodes.append(msgpack.packb((step * STREAMS, *result, {"stream": i})))
+                episodes.append(msgpack.packb((step * STREAMS, *result, {"stream": i}, i)))
             player.reset(ended)
             maker.record_reset(ended)
             maker.flush()

@@ -64,6 +64,16 @@ class Schedule(NamedTuple):
         return max(min(max(left, 0), 1) ** 2, _COLDEST)
 
 
+def stretched(settings: Mapping[str, Any], factor: int) -> dict[str, str]:
+    """Returns the schedules that have a length of their own, with `factor` times that length."""
+    longer = {}
+    for name in _SCHEDULED_SETTINGS:
+        course, cooldown, _ = str(settings.get(name)).replace(" ", "").partition(_COOLDOWN)
+        if course.startswith("linear:") and (steps := Schedule.parse(name, course).steps):
+            longer[name] = f"{course.rpartition(':')[0]}:{factor * steps}{cooldown}"
+    return longer
+
+
 def over_steps(settings: Mapping[str, Any], run_steps: int | None) -> dict[str, Any]:
     """Writes the run's steps into each schedule that has no length of its own.
 

@@ -6,6 +6,7 @@ round-trip time.
 """
 
 import contextlib
+import sys
 import time
 from collections import deque
 
@@ -46,6 +47,9 @@ class Session:
         self.private_bytes = 0
         self._unpacker = Unpacker(run.env, run.replay, streams, run.config.agents)
         self._least_window = max(_LEAST_WINDOW_STEPS, 2 * streams) * run.env.action_repeat
+        # Steps that wait here age, which an on-policy algorithm can bear for about one rollout.
+        rollout = run.replay.rollout_steps(run.config.batch_size, streams) * run.env.action_repeat
+        self._most_recent_steps = rollout if run.replay.is_on_policy else sys.maxsize
         self._most_held_bytes = MOST_HELD_BYTES + most_delivery_bytes(run)
         self._waiting: deque[tuple[Delivery, bytes]] = deque()
         self._writing: tuple[Delivery, Unpacked] | None = None
@@ -85,7 +89,7 @@ class Session:
         while self._in_window and self._in_window[0][0] < time.monotonic() - WINDOW_S:
             self._in_window.popleft()
         recent = sink.steps - self._in_window[0][1] if self._in_window else 0
-        limit = sink.steps + self._least_window + recent
+        limit = sink.steps + self._least_window + min(recent, self._most_recent_steps)
         has_changes = self._adjustments.version > self._applied_version
         changes = self._adjustments.after(self._applied_version) if has_changes else None
         self._last_credit = Credit(limit, self._taken_bytes, sink.env_steps, changes)

@@ -42,6 +42,7 @@ class ProbeActor:
     algo: str
     set: dict[str, Any]
     envs_per_actor: int
+    actors: int
     max_actors: int
     remote_actors: int
     replay_capacity: int | None
@@ -54,6 +55,7 @@ class ProbeActor:
     demonstrations: str | None
     dataset: str | None
     listen: str | None
+    steps: int | None = None
     batch_size: int | None = None
     samples_per_insert: float | None = None
     is_width_given: bool = False

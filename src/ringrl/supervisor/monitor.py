@@ -157,6 +157,11 @@ class Monitor:
                 f"No training episode ended in these {steps:,} steps, so they have no return. "
                 "Train for longer, or end episodes with --max-episode-steps."
             )
+        elif steps and not self.training.recent.returns() and self.plan.data.has_actors:
+            caveats.append(
+                "Some environments have yet to end an episode, so there is no mean return: it "
+                "would count only the shortest episodes. Train for longer, or see episodes.csv."
+            )
         caveats += self.evaluations.caveats(self.env_steps)
         if dropped := self._dropped_messages():
             caveats.append(f"Messages that were malformed, and so were dropped: {dropped:,}.")

@@ -2,7 +2,6 @@
 
 import contextlib
 import statistics
-from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,9 +11,10 @@ import msgpack
 from ringrl.core.config import RunConfig
 from ringrl.core.errors import RefusedError
 from ringrl.core.events import mean_values
-from ringrl.protocol.episodes import RECENT_EPISODES, EpisodeCounts, Episodes, episode_values
+from ringrl.protocol.episodes import Episode, EpisodeCounts, Episodes, episode_values
 from ringrl.protocol.messages import Evaluation
 from ringrl.storage.policy_file import read_policy
+from ringrl.supervisor.recent_episodes import recent_episodes
 
 
 class TrainingScores:
@@ -22,7 +22,7 @@ class TrainingScores:
         self.counts = counts
         self.env_steps = 0
         """The step at which the latest episode ended."""
-        self._recent: deque[tuple[int, dict[str, float]]] = deque(maxlen=RECENT_EPISODES)
+        self.recent = recent_episodes(config, counts.recent_returns)
         self._goal = None if config.eval_every else config.stop_return
         self._mean_at_goal: float | None = None
 
@@ -32,29 +32,27 @@ class TrainingScores:
 
     def add(self, episodes: Episodes) -> Iterator[tuple[int, dict[str, Any]]]:
         """Counts the episodes, and yields each one's step in the run with its values."""
-        returns = deque(self.counts.recent_returns, RECENT_EPISODES)
         self.counts.add(episodes.actor_epoch, episodes.records)
-        for actor_steps, episode_return, length, info in map(msgpack.unpackb, episodes.records):
+        decoded = list(map(Episode._make, map(msgpack.unpackb, episodes.records)))
+        goal = None if self.has_reached_goal else self._goal
+        if (reached := self.recent.add(episodes.actor_epoch, decoded, goal)) is not None:
+            self._mean_at_goal = reached
+        for actor_steps, episode_return, length, info, _ in decoded:
             # An episode that was resent to a new learner may seem older than another actor's.
             self.env_steps = max(self.env_steps, actor_steps + episodes.step_offset)
-            self._recent.append((length, info))
-            if self._goal is not None and self._mean_at_goal is None:
-                returns.append(episode_return)
-                mean = sum(returns) / RECENT_EPISODES
-                if len(returns) == RECENT_EPISODES and mean >= self._goal:
-                    self._mean_at_goal = mean
             yield self.env_steps, episode_values(episode_return, length, info)
 
     def summary(self) -> dict[str, Any]:
-        mean_return, returns = self._mean_at_goal, self.counts.recent_returns
+        returns, recent = self.recent.returns(), self.recent.episodes()
+        mean_return = self._mean_at_goal
         if mean_return is None and returns:  # a mean that met the goal is reported unchanged
             mean_return = statistics.fmean(returns)
-        lengths = [length for length, _ in self._recent]
+        lengths = [episode.length for episode in recent]
         return {
             "episodes": self.counts.total,
             "mean_return": mean_return,
             "mean_length": statistics.fmean(lengths) if lengths else None,
-            "episode_info": mean_values(info for _, info in self._recent),
+            "episode_info": mean_values(episode.info for episode in recent),
         }
 
 

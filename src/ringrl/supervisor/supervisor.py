@@ -165,6 +165,7 @@ class Supervisor:
         # The list is resent until it gets through. A new learner takes an epoch, which changes the
         # message, so it gets the list too.
         live_actors = self._rendezvous.live_actors()
+        self._monitor.training.recent.follow(live_actors)
         if live_actors != self._told_live_actors and self._rendezvous.tell(LEARNER, live_actors):
             self._told_live_actors = live_actors
 

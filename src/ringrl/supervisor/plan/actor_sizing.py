@@ -9,7 +9,7 @@ from ringrl.supervisor.jobs import ActorSizing, ProbeActor
 
 _SLOW_STEP_S = 0.01
 """Beside a step this long, batched inference saves nothing, and each copy may take much memory."""
-_QUICK_UPDATE_S = 0.001
+QUICK_UPDATE_S = 0.001
 
 
 def size_actors(
@@ -35,5 +35,5 @@ def size_actors(
     # An actor gets one environment for each step between two updates, and there are enough
     # actors to take those steps in the time of a fast update.
     steps_per_update = (job.batch_size or defaults.batch_size) / ratio
-    actors = max(math.ceil(steps_per_update * step_s / _QUICK_UPDATE_S), 1)
+    actors = max(math.ceil(steps_per_update * step_s / QUICK_UPDATE_S), 1)
     return ActorSizing(min(math.ceil(steps_per_update), envs), actors)

@@ -21,7 +21,7 @@ from ringrl.actors.playing import ActionSelector, Decision, seed_process
 from ringrl.agents.agent import Agent
 from ringrl.agents.presets import name_of_preset
 from ringrl.agents.registry import find_algorithm, usual_settings
-from ringrl.core.algorithm import Algorithm, Policy
+from ringrl.core.algorithm import Algorithm, Policy, RunDefaults
 from ringrl.core.config import NO_ENV, RunConfig
 from ringrl.core.errors import RefusedError
 from ringrl.core.networks import weights_of
@@ -67,6 +67,7 @@ from ringrl.supervisor.plan.guard import Guard
 from ringrl.supervisor.plan.ring_sizing import RingSizer
 from ringrl.supervisor.plan.row_costs import measure_rows
 from ringrl.supervisor.plan.sizes import Raised, raised_sizes
+from ringrl.supervisor.plan.width import Width, stretched_settings
 
 _AS_SETTING = "--set {}={}"
 _PLAY_FOR_S = 1.0
@@ -97,6 +98,21 @@ def _choose_algorithm(job: ProbeActor, env: EnvSpec, guard: Guard) -> tuple[str,
     usual = usual_settings(algorithm, env, _data_of(job))
     guard.suspect(raised_sizes(list_settings(algorithm), usual, _AS_SETTING))
     return algo, algorithm
+
+
+def _follow_width(
+    width: Width, algorithm: Algorithm, env: EnvSpec
+) -> tuple[Algorithm, RunDefaults, UsedPreset | None]:
+    """Only an agent's run is stretched, since another algorithm's settings are unknown."""
+    job, narrow, replay = width.job, algorithm.run_defaults(env), algorithm.replay_spec(env)
+    may_stretch = isinstance(algorithm, Agent) and algorithm.preset == "tuned"
+    defaults, factor = width.defaults(narrow, replay, may_stretch)
+    if (preset := _preset_of(job, algorithm, env)) and defaults != narrow:
+        longer = stretched_settings(preset.settings, factor)
+        algorithm = find_algorithm(chosen_algo(job.algo, env), longer | job.set, env, _data_of(job))
+        name = f"{preset.name}, with {width.envs:,} environments in an actor"
+        preset = UsedPreset(name, preset.settings | longer)
+    return algorithm, defaults, preset
 
 
 def _probe_without_env(job: ProbeActor) -> ActorFacts:
@@ -164,6 +180,8 @@ def _play(job: ProbeActor) -> ActorFacts:
             sizing = size_actors(job, defaults, step_s, vector_envs)
             count = sizing.envs_per_actor
             streams = count * environments.agents
+            width = Width(job, count, environments.agents, step_s * count / environments.envs)
+            algorithm, defaults, preset = _follow_width(width, algorithm, env)
             sizer = RingSizer(rows, replay, (job.max_actors + job.remote_actors) * streams)
             default_capacity = None if job.replay_memory else defaults.replay_capacity
             # Too small a ring is refused here, before the network is built.
@@ -206,6 +224,7 @@ def _play(job: ProbeActor) -> ActorFacts:
         source.check_evaluation(env)
 
     facts = _facts_of(job, algo, algorithm, env, policy.network)
+    facts |= {"defaults": defaults, "preset": preset}
     weights_copy = sum(spec.nbytes for spec in facts["weights"].values())
     further = stream_bytes * (streams - 1) + env_bytes * (count - 1)
     return ActorFacts(
