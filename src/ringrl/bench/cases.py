@@ -98,3 +98,34 @@ VARIANTS = [
         **_NATURE,
     ),
 ]
+
+
+@dataclass(frozen=True)
+class PPOWork:
+    """PPO on a NumPy vector of CartPoles, with separate ReLU networks for policy and values."""
+
+    envs: int = 64
+    rollout_steps: int = 2048
+    minibatches: int = 4
+    epochs: int = 4
+    hidden: tuple[int, ...] = (64, 64)
+
+    @property
+    def batch_size(self) -> int:
+        return self.rollout_steps // self.minibatches
+
+    def flags(self) -> dict[str, Any]:
+        settings = {"hidden": list(self.hidden), "minibatches": self.minibatches}
+        settings |= {"layer_norm": False, "normalize_observations": False, "bf16_products": False}
+        return {
+            "algo": "ppo",
+            "env": "gymnasium:make_vec",
+            "env_kwargs": {"id": CARTPOLE, "num_envs": self.envs},
+            "batch_size": self.batch_size,
+            "samples_per_insert": self.epochs,
+            "set": settings,
+        }
+
+
+PPO_WORK = PPOWork()
+WIDE_PPO_WORK = PPOWork(envs=1024, rollout_steps=32_768, minibatches=16, epochs=1)

@@ -16,7 +16,7 @@ from ringrl.bench.timing import calls_per_s
 
 SB3, SB3_CONTRIB, SBX = "Stable-Baselines3", "sb3-contrib", "SBX"
 
-_PACKAGES = {SB3: "stable_baselines3", SB3_CONTRIB: "sb3_contrib", SBX: "sbx"}
+PACKAGES = {SB3: "stable_baselines3", SB3_CONTRIB: "sb3_contrib", SBX: "sbx"}
 _ENVS, _SBX_SAC_ROUNDS = 8, 8
 _LEARNING_STARTS = 96
 _EVALUATE_EVERY, _EPISODES, _MOST_STEPS = 2_560, 20, 150_000
@@ -28,7 +28,7 @@ def peers_for(case: Case) -> list[str]:
         [SB3_CONTRIB] if case.algo == "qrdqn" else [SB3, SBX] if case.channels in (0, 32) else [SB3]
     )
     can_run = not case.channels or find_spec("cv2")
-    return [name for name in names if can_run and find_spec(_PACKAGES[name])]
+    return [name for name in names if can_run and find_spec(PACKAGES[name])]
 
 
 class PeerTurns:
@@ -51,8 +51,8 @@ class PeerTurns:
         if case.algo == "qrdqn":
             network["n_quantiles"] = case.settings["quantiles"]
         self._steps = rounds * _ENVS
-        self._model = _quiet(
-            getattr(import_module(_PACKAGES[peer]), case.algo.upper())(
+        self._model = quiet(
+            getattr(import_module(PACKAGES[peer]), case.algo.upper())(
                 "CnnPolicy" if case.channels else "MlpPolicy",
                 env,
                 buffer_size=20_000,
@@ -86,7 +86,7 @@ def seconds_to_solve_cartpole(seed: int) -> float:
     from stable_baselines3.common.utils import LinearSchedule
 
     torch.set_num_threads(1)
-    model = _quiet(
+    model = quiet(
         sb3.DQN(
             "MlpPolicy",
             CARTPOLE,
@@ -122,8 +122,8 @@ def sbx_learns(env: str, score: float, most_steps: int) -> tuple[int, float]:
 
     burst, envs = _ENVS * _SBX_SAC_ROUNDS, make_vec_env(env, _ENVS, seed=0)
     options = {"train_freq": _SBX_SAC_ROUNDS, "gradient_steps": burst, "seed": 0}
-    sac = import_module(_PACKAGES[SBX]).SAC
-    model = _quiet(sac("MlpPolicy", envs, stats_window_size=_EPISODES, **options))
+    sac = import_module(PACKAGES[SBX]).SAC
+    model = quiet(sac("MlpPolicy", envs, stats_window_size=_EPISODES, **options))
     mean_return = -math.inf
     while model.num_timesteps < most_steps and mean_return < score:
         model.learn(burst, reset_num_timesteps=False)
@@ -132,7 +132,7 @@ def sbx_learns(env: str, score: float, most_steps: int) -> tuple[int, float]:
     return model.num_timesteps, mean_return
 
 
-def _quiet(model: Any) -> Any:
+def quiet(model: Any) -> Any:
     from stable_baselines3.common.logger import Logger
 
     model.set_logger(Logger(None, []))  # the default logger makes a folder for each call of `learn`
