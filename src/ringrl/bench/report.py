@@ -13,7 +13,7 @@ from ringrl.core.system import machine
 from ringrl.reporting.console import Console
 
 _OWN_PACKAGES = ("ringrl", "torch", "numba", "numpy", "gymnasium", "ale-py")
-_PEERS = ("stable-baselines3", "sb3-contrib", "sbx-rl", "cpprb")
+_PEERS = ("stable-baselines3", "sb3-contrib", "sbx-rl", "rejax", "cpprb")
 
 
 def run_benchmark(

@@ -97,6 +97,22 @@ class LearnerTurns:
         self._warm_up(time_s if drain_backlog else _WARM_UP_S, threads)
         return calls_per_s(self._update, time_s) * self.steps_per_update
 
+    def env_steps_per_s(self, time_s: float) -> float:
+        """Counts the steps themselves, since a rollout's updates depend on its episodes' lengths.
+        The time runs from one commit to a later one."""
+
+        def at_next_commit() -> tuple[int, float]:
+            steps = self._learner.env_steps
+            while self._learner.env_steps == steps:
+                self._update()
+            return self._learner.env_steps, time.perf_counter()
+
+        self._warm_up(2 * _WARM_UP_S, threads=None)
+        first, began_s = at_next_commit()
+        calls_per_s(self._update, time_s)
+        last, ended_s = at_next_commit()
+        return (last - first) / (ended_s - began_s)
+
     def steps_per_s_over_bursts(self, time_s: float) -> float:
         """Times whole cycles of one burst of actor steps and the updates that it allows.
         A burst slows the learner if they share cores, so a part of a cycle would be biased."""
