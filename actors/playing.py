@@ -169,7 +169,8 @@ class Player:
         """Resets the environments in `which`. Returns a mask of the streams that began an
         episode."""
         begun = self.environments.reset(which, seeds)
-        self._selector.begin_episodes(begun, self.environments.observations)
+        if np.count_nonzero(begun):
+            self._selector.begin_episodes(begun, self.environments.observations)
         if self._held:
             self._held.due |= begun
         return begun

@@ -111,13 +111,18 @@ class RowMaker:
                 self._state = values = np.where(begins_burn_in[:, None], values, self._state)
             if values.shape == column.shape and values.dtype.kind in "biuf":
                 column[...] = values
-                if not (np.isfinite(values).all() and np.isfinite(column).all()):
+                stored = column if column.dtype.kind == "f" else values
+                if stored.dtype.kind == "f" and np.count_nonzero(np.isfinite(stored)) < stored.size:
                     raise RingrlError(
                         f"The policy gave an extra column {name!r} with NaN or infinity in it."
                     )
                 # Rounding to a narrower float is fine, but truncating or overflowing an integer is
                 # not.
-                if column.dtype.kind == "f" or (column == values).all():
+                if (
+                    column.dtype.kind == "f"
+                    or column.dtype == values.dtype
+                    or (column == values).all()
+                ):
                     continue
             raise RingrlError(
                 f"The policy gave the extra column {name!r} as {values.dtype} "

@@ -36,7 +36,7 @@ class Sink:
         self._epoch = membership.epoch
         slots = run.config.streams / run.config.streams_per_actor
         self._ask_again_s = min(max(slots / _ASKS_PER_S, COMMIT_EVERY_S), _LONGEST_ASK_S)
-        self._has_timers, self._is_on_policy = not run.config.serial, run.replay.is_on_policy
+        self._has_timers = not run.config.serial
         self._socket = ActorSocket(membership.endpoint, membership.wake_fd, shares_context)
         self._grant = Grant(learner_epoch=0, actor_epoch=0, limit=0, leases=b"", env_steps=0)
         self._awaits_grant = True
@@ -124,10 +124,11 @@ class Sink:
 
     def _steps_until_halfway(self) -> float:
         """An actor commits halfway to its limit, so that the next limit arrives in time. It does
-        not while its last commit is unanswered, since the learner then has enough to do. Nor
-        does it in an on-policy run, where the next limit comes only with the next rollout."""
-        if self._awaits_grant or self._is_on_policy:
+        not while its last commit is unanswered, since the learner then has enough to do."""
+        if self._awaits_grant:
             return math.inf
+        if self._grant.commit_at is not None:
+            return self._grant.commit_at - self.steps
         left, uncommitted = self._grant.limit - self.steps, self.steps - self._committed_steps
         return max((left - uncommitted) / 2, _LEAST_EARLY_STEPS - uncommitted)
 

@@ -109,6 +109,10 @@ class FlowControl:
             steps = min(steps, (self._config.steps - env_steps) / actors)
         return width * max(math.floor(steps / width), 1)
 
+    def limits(self, actor_steps: int, quota: int) -> tuple[int, int | None]:
+        """Returns a grant's `limit` and its `commit_at`."""
+        return actor_steps + quota, None
+
     def _wanted_steps(self, env_steps: int, actors: int) -> float:
         if self._config.samples_per_insert == FREE:
             return FREE_QUOTA_VECTOR_STEPS * max(self._config.streams_per_actor, 8)

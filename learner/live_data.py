@@ -67,6 +67,8 @@ class LiveData(DataSource):
         return self._flow.has_all_steps(self.ledger.env_steps)
 
     def burst_updates(self) -> float:
+        if self._rollouts:  # the actors already have their limits for the next rollout
+            return self._rollouts.batches_left
         unserved = max(self._updates_between_serving, self.updates_while_actors_sleep())
         return min(self._flow.updates_owed(self.ledger.env_steps), unserved)
 

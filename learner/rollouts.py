@@ -17,7 +17,10 @@ from ringrl.core.spaces import Array
 from ringrl.core.specs import ReplaySpec
 from ringrl.learner.flow import FlowControl
 from ringrl.learner.ledger import Ledger
-from ringrl.shm.kernel import Floats32, Int, Ints, kernel
+from ringrl.shm.kernel import Floats32, Int, Ints, Ints2, kernel
+
+_OVERRUN = 0.25
+"""The fraction of its quota by which an actor may run into the next rollout."""
 
 
 class Rollouts:
@@ -58,12 +61,9 @@ class Rollouts:
         batch, self._epoch = self._epoch[: len(slots)], self._epoch[len(slots) :]
         self._batches_owed -= 1
         slots[:], tree = batch[:, 0], self._ledger.tree
-        is_kept = self._generations[slots // self._rows_per_block] == batch[:, 1]
-        is_kept &= tree.leaves[slots] > 0
-        weights[:] = is_kept
-        if not is_kept.all():
+        if _weigh_starts(tree.leaves, self._generations, self._rows_per_block, batch, weights):
             tree.find(np.zeros(1), stand_in := np.zeros(1, np.int64))
-            slots[~is_kept] = stand_in
+            slots[weights == 0] = stand_in
 
     def _shuffled(self, starts: Array) -> Array:
         return starts.take(self._rng.permutation(len(starts)), 0)
@@ -101,6 +101,12 @@ class RolloutFlow(FlowControl):
     def updates_until_grant(self, env_steps: int) -> float:
         return 0 if self.may_grant(env_steps) else self._rollouts.batches_left
 
+    def limits(self, actor_steps: int, quota: int) -> tuple[int, int | None]:
+        """An actor commits at its share of the rollout, and may go on while the learner answers."""
+        is_near_end = self.has_all_steps(self._due_at + self._steps * self._config.action_repeat)
+        overrun = 0 if is_near_end else int(quota * _OVERRUN)
+        return actor_steps + quota + overrun, actor_steps + quota
+
     def _wanted_steps(self, env_steps: int, actors: int) -> float:
         width = self._config.streams_per_actor
         return width * math.ceil((self._due_at - env_steps) / actors / width)
@@ -108,6 +114,19 @@ class RolloutFlow(FlowControl):
     def _is_rollout_due(self, env_steps: int) -> bool:
         is_last = self.has_all_steps(env_steps) and env_steps > self._config.learning_starts
         return env_steps >= self._due_at or (is_last and env_steps > self._began_at)
+
+
+@kernel(Floats32, Int[:], Int, Ints2, Floats32, allocates=False)
+def _weigh_starts(
+    leaves: Array, generations: Array, rows_per_block: int, starts: Array, weights: Array
+) -> int:
+    """Gives each start a weight of 1, or of 0 if it has been evicted. Counts the evicted ones."""
+    evicted = 0
+    for i in range(len(starts)):
+        slot, generation = starts[i]
+        weights[i] = generations[slot // rows_per_block] == generation and leaves[slot] > 0
+        evicted += weights[i] == 0
+    return evicted
 
 
 @kernel(Floats32, Int[:], Int[:], Int, Ints, Ints)

@@ -114,7 +114,8 @@ class ActorService:
         for epoch, steps in self._unanswered.items():
             leases = pack_table(self._ledger.lease_up_to(epoch, blocks))
             episodes = self._counters.episode_counts.by_actor.get(epoch, 0)
-            grant = Grant(self._epoch, epoch, steps + quota, leases, env_steps, episodes)
+            limit, commit_at = self._flow.limits(steps, quota)
+            grant = Grant(self._epoch, epoch, limit, leases, env_steps, episodes, commit_at)
             self.limits[epoch] = grant.limit
             self._socket.send(self._addresses[epoch], grant)
         self._unanswered.clear()

@@ -59,6 +59,8 @@ class Grant:
     env_steps: int
     episodes: int = 0
     """The number of the actor's episodes that have been forwarded to the supervisor."""
+    commit_at: int | None = None
+    """The step count at which the actor should commit. By default that is halfway to its limit."""
 
     def __post_init__(self) -> None:
         unpack_table(self.leases, Lease)

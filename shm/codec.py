@@ -73,7 +73,7 @@ def copy_words(target: Array, source: Array) -> None:
         target[i] = source[i]
 
 
-@kernel(ReadOnlyInts, Int, Int)
+@kernel(ReadOnlyInts, Int, Int, allocates=False)
 def words_used(block: Array, table_rows: int, rows: int) -> int:
     return _data_start(block, table_rows, rows)
 
@@ -83,7 +83,7 @@ def total_words_used(blocks: Array, indices: Array, rows: Array) -> int:
     return int((blocks[indices, rows - 1] & 0xFFFFFFFF).sum())
 
 
-@kernel(Ints, ReadOnlyInts, ReadOnlyInts)
+@kernel(Ints, ReadOnlyInts, ReadOnlyInts, allocates=False)
 def write_changes(out: Array, record: Array, parent: Array) -> int:
     """Encodes `record` as changes to `parent`. Returns the length, or -1 if `out` is too short."""
     used = needed = group = in_group = 0
@@ -119,7 +119,7 @@ def apply_changes(record: Array, changes: Array) -> None:
             record[position] = changes[i]
 
 
-@kernel(Ints, Int, Int, ReadOnlyInts, ReadOnlyInts, Int)
+@kernel(Ints, Int, Int, ReadOnlyInts, ReadOnlyInts, Int, allocates=False)
 def append_row(
     block: Array, table_rows: int, row: int, record: Array, previous: Array, flags: int
 ) -> bool:
@@ -167,7 +167,7 @@ def prefetch_changes(block: Array, table_rows: int, first: int, end: int) -> Arr
     return _data_of(block, table_rows, _parent_of(block, key))
 
 
-@kernel(ReadOnlyInts, Int, Int, Ints)
+@kernel(ReadOnlyInts, Int, Int, Ints, allocates=False)
 def _decode_row(block: Array, table_rows: int, row: int, out: Array) -> None:
     key = _key_of(block, row)
     raw = _parent_of(block, key)
@@ -176,7 +176,7 @@ def _decode_row(block: Array, table_rows: int, row: int, out: Array) -> None:
         apply_changes(out, _data_of(block, table_rows, later))
 
 
-@kernel(ReadOnlyInts, Int, Int, Ints2, ReadOnlyInts)
+@kernel(ReadOnlyInts, Int, Int, Ints2, ReadOnlyInts, allocates=False)
 def decode_and_prefetch(
     block: Array, table_rows: int, first: int, out: Array, ahead: Array
 ) -> None:
@@ -192,7 +192,7 @@ def decode_and_prefetch(
             _decode_row(block, table_rows, row, out[i])
 
 
-@kernel(ReadOnlyInts, Int, Int, Ints2)
+@kernel(ReadOnlyInts, Int, Int, Ints2, allocates=False)
 def decode_rows(block: Array, table_rows: int, first: int, out: Array) -> None:
     """Decodes consecutive rows, starting at `first`, into `out` [rows, words]."""
     decode_and_prefetch(block, table_rows, first, out, block[:0])

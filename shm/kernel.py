@@ -37,10 +37,13 @@ _SOURCES = hash_sources("ringrl.shm")
 _CHECKSUM_BYTES = 4
 
 
-def kernel(*argument_types: Any) -> Callable[[Function], Function]:
+def kernel(*argument_types: Any, allocates: bool = True) -> Callable[[Function], Function]:
+    """A kernel that makes no new array should say so. numba then counts no references to its views,
+    and those atomic counts would take most of the time of writing a small row."""
+
     def compile_now(function: Function) -> Function:
         function.__qualname__ += f"_{_SOURCES}"
-        compiled = numba.njit(function)
+        compiled = numba.njit(function, _nrt=allocates)
         # If the cache cannot be written, the kernel is compiled at each start.
         with contextlib.suppress(RuntimeError, OSError):
             _enable_caching(compiled, function)

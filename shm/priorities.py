@@ -67,7 +67,7 @@ def _child_under(level: Array, parent: int, point: float, before: Array) -> tupl
     return chosen, point
 
 
-@kernel(Floats32, Floats64, Ints, Int, Int)
+@kernel(Floats32, Floats64, Ints, Int, Int, allocates=False)
 def _refresh(leaves: Array, sums: Array, level_starts: Array, first: int, end: int) -> None:
     last = end - 1
     for level in range(len(level_starts)):
@@ -80,7 +80,7 @@ def _refresh(leaves: Array, sums: Array, level_starts: Array, first: int, end: i
             sums[level_starts[level] + node] = total
 
 
-@kernel(Floats32, Floats64, Ints, Ints, Ints)
+@kernel(Floats32, Floats64, Ints, Ints, Ints, allocates=False)
 def _refresh_ranges(
     leaves: Array, sums: Array, level_starts: Array, firsts: Array, ends: Array
 ) -> None:
@@ -89,7 +89,7 @@ def _refresh_ranges(
             _refresh(leaves, sums, level_starts, first, ends[i])
 
 
-@kernel(Floats32, Floats64, Ints, Ints, Floats32)
+@kernel(Floats32, Floats64, Ints, Ints, Floats32, allocates=False)
 def _update(
     leaves: Array, sums: Array, level_starts: Array, slots: Array, priorities: Array
 ) -> None:

@@ -41,7 +41,7 @@ NO_STEP = FIRST | COPIED
 NO_TRANSITION = ENDED | CONTEXT
 
 
-@kernel(ReadOnlyInts, Int, Int)
+@kernel(ReadOnlyInts, Int, Int, allocates=False)
 def frontier_of(block: Array, rows: int, lookahead: int) -> int:
     """Returns the first row whose window is not yet complete."""
     frontier = rows
@@ -50,7 +50,7 @@ def frontier_of(block: Array, rows: int, lookahead: int) -> int:
     return frontier
 
 
-@kernel(ReadOnlyInts, Int, Int)
+@kernel(ReadOnlyInts, Int, Int, allocates=False)
 def oldest_row_of(block: Array, start: int, history: int) -> int:
     """Returns the first row of a start's history, which never reaches back before its episode."""
     row = start
@@ -75,12 +75,13 @@ def count_rows(blocks: Array, indices: Array, firsts: Array, ends: Array, withou
     """Counts each block's rows in its range that have none of the flags `without`."""
     counts = np.zeros_like(ends)
     for i, index in enumerate(indices):
+        block = blocks[index]
         for row in range(firsts[i], ends[i]):
-            counts[i] += not flags_of(blocks[index], row) & without
+            counts[i] += not flags_of(block, row) & without
     return counts
 
 
-@kernel(ReadOnlyInts2, Ints, Ints, Ints, Floats32_2, Float)
+@kernel(ReadOnlyInts2, Ints, Ints, Ints, Floats32_2, Float, allocates=False)
 def mark_starts(
     blocks: Array, indices: Array, firsts: Array, ends: Array, priorities: Array, priority: float
 ) -> None:
@@ -99,7 +100,7 @@ def _newest_row_of(block: Array, start: int, lookahead: int, rows: int) -> int:
     return newest
 
 
-@kernel(ReadOnlyInts2, Int[:], Int, Int, Ints, Ints3, Ints, Bools)
+@kernel(ReadOnlyInts2, Int[:], Int, Int, Ints, Ints3, Ints, Bools, allocates=False)
 def gather(
     blocks: Array,
     committed_rows: Array,
@@ -135,7 +136,7 @@ def gather(
         terminated[i] = flags_of(block, newest) & TERMINATED != 0
 
 
-@kernel(ReadOnlyInts2, Int[:], Int, Int, Int, Ints, Ints2, Ints, Bools)
+@kernel(ReadOnlyInts2, Int[:], Int, Int, Int, Ints, Ints2, Ints, Bools, allocates=False)
 def locate(
     blocks: Array,
     committed_rows: Array,

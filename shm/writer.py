@@ -147,10 +147,11 @@ class RingWriter:
 
 def _keys(table: Array) -> Array:
     """Makes one number of each line's block and generation."""
-    return table[:, 0] + (table[:, _GENERATION] << 32)
+    keys: Array = table[:, 0] + (table[:, _GENERATION] << 32)
+    return keys
 
 
-@kernel(Ints, Int, Ints2, Ints)
+@kernel(Ints, Int, Ints2, Ints, allocates=False)
 def _append_copies(block: Array, table_rows: int, records: Array, flags: Array) -> None:
     for row, row_flags in enumerate(flags):
         append_row(block, table_rows, row, records[row], records[row - 1], row_flags)
@@ -164,7 +165,7 @@ def _flags_for_copies(block: Array, oldest: int, frontier: int, rows: int) -> Ar
     return flags
 
 
-@kernel(Ints2, Int, Ints, Ints2, Ints2, Ints, Ints, Int)
+@kernel(Ints2, Int, Ints, Ints2, Ints2, Ints, Ints, Int, allocates=False)
 def _append_in_order(
     blocks: Array,
     table_rows: int,

@@ -97,8 +97,10 @@ def test_actors_collect_one_rollout_while_the_last_is_learnt_from():
         return ledger.env_steps
 
     assert not flow.may_update(0)
+    assert flow.limits(7, 40) == (57, 47)
     assert take_quota() == 42  # two batches of 20 steps, in whole vector steps
     owed = flow.updates_owed(42)
+    assert flow.limits(7, 40) == (47, 47)  # so that no actor runs past the run's end
     assert take_quota() == 84
     assert not flow.may_grant(84)
     assert flow.updates_until_grant(84) == flow.updates_owed(84) == owed > 0

@@ -211,7 +211,7 @@ _PPO = (
         # Values are learnt in their own units, so the rewards' scale does not matter.
         normalize_returns=True, normalize_rewards=False, mean_head=False, cut_returns=False,
         minibatches=8, batch_size=256, samples_per_insert=8, learning_starts=0,
-        steps=2_000_000, eval_every=20_000,
+        steps=2_000_000, eval_every=20_000, publish_every=64,
     ),
     Preset("images", lr="5e-4,cooldown", batch_size=256, steps=10_000_000, eval_every=250_000),
 )

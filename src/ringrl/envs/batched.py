@@ -82,7 +82,7 @@ class Environments(ABC):
         """Steps every stream, and returns a mask of the environments whose episodes ended."""
         # ALE hangs on an action that is out of range.
         count = self.action_masks.shape[1]
-        if actions.ndim == 1 and (actions.min() < 0 or actions.max() >= count):
+        if actions.ndim == 1 and np.count_nonzero((actions < 0) | (actions >= count)):
             raise ValueError(f"actions must be 0 to {count - 1}, got {actions}")
         if self.epsilon:
             is_random = self._rng.random(self.count) < self.epsilon

@@ -32,7 +32,7 @@ class ObservationStore:
     def check_values(self) -> None:
         """Checks for NaN, infinity and invalid categories. Checking the whole batch is cheaper."""
         for path, leaf, stored in self._parts:
-            if stored.dtype.kind == "f" and not np.isfinite(stored).all():
+            if stored.dtype.kind == "f" and np.count_nonzero(np.isfinite(stored)) < stored.size:
                 raise RingrlError(
                     f"The environment returned an {part_name(path)} with NaN or infinity in it."
                 )

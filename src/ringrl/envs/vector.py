@@ -199,7 +199,7 @@ class VectorEnvironments(HostedEnvironments):
 
     def _reset(self, which: Array, seeds: Sequence[int] | None) -> Array:
         # Only evaluation cuts an episode short. With autoreset, that needs a reset of all members.
-        is_cut = (which > self._has_ended).any() and self._mode != AutoresetMode.DISABLED
+        is_cut = np.count_nonzero(which > self._has_ended) and self._mode != AutoresetMode.DISABLED
         if is_cut or seeds is not None:
             return self._reset_all(None if seeds is None else seeds[0])
         if self._mode == AutoresetMode.DISABLED:
@@ -233,7 +233,7 @@ class VectorEnvironments(HostedEnvironments):
     def _step(self, actions: Array) -> None:
         results = self._call_step(self.spec.action.unpack(self._env_actions(actions)))
         observations, self.rewards[:], self.terminated[:], self.truncated[:], info = results
-        if not np.abs(self.rewards).max() <= LARGEST_REWARD:
+        if np.count_nonzero(np.abs(self.rewards) <= LARGEST_REWARD) < self.count:
             list(map(as_reward, self.rewards.tolist()))
         if self.has_stream_episodes:
             self._mark_idle(self._has_ended)
@@ -254,6 +254,8 @@ class VectorEnvironments(HostedEnvironments):
         """Marks the streams whose step only performed a next-step autoreset."""
         self._is_ready = idle
         np.logical_not(idle, out=self.acted)
+        if not np.count_nonzero(idle):
+            return
         if np.count_nonzero(self.outcomes[1:, idle]):
             raise wrong_mode(self._mode, "a step that should only reset ended an episode")
         if not self._is_wrapped and np.count_nonzero(self.rewards[idle]):
