@@ -11,7 +11,7 @@ from ringrl.actors.playing import Player, environment_seeds
 from ringrl.core.algorithm import Policy, Tunable
 from ringrl.core.errors import RefusedError, RingrlWarning
 from ringrl.core.events import mean_values
-from ringrl.core.networks import load_weights, weights_of
+from ringrl.core.networks import update_weights, weights_of
 from ringrl.core.system import heartbeat
 from ringrl.core.system.files import HeldPath
 from ringrl.envs.batched import Environments
@@ -105,7 +105,7 @@ class Evaluator:
     def evaluate(self, request: Evaluate, cancelled: Callable[[], bool]) -> Evaluation | None:
         config, policy = self._run.config, self._player.policy
         if (arrays := self._weights.read_newer()) is not None:
-            load_weights(policy.network, arrays)
+            update_weights(policy.network, arrays)
         if request.settings and isinstance(policy, Tunable):
             policy.tune(**request.settings)
         env_steps, updates = self._weights.env_steps, self._weights.updates

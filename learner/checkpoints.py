@@ -17,10 +17,12 @@ from ringrl.core.specs import RunSpec, without_masks
 from ringrl.core.system import heartbeat
 from ringrl.core.system.files import WriteError, held_path
 from ringrl.learner.counters import Counters, Label
+from ringrl.learner.frozen_weights import FrozenWeights
 from ringrl.learner.ledger import Ledger
 from ringrl.learner.snapshots import Snapshots
 from ringrl.storage.checkpoint_folder import CheckpointFolder, ModelNote
 from ringrl.storage.damage import DamagedError
+from ringrl.storage.frozen_file import FROZEN
 from ringrl.storage.model_file import FlatState, flat_state, read_state, write_model
 
 
@@ -40,6 +42,7 @@ class Checkpoints:
         folder_fd = os.open(run.config.run_dir, os.O_PATH)
         weakref.finalize(self, os.close, folder_fd)
         self.folder = CheckpointFolder(held_path(folder_fd))
+        self._frozen = FrozenWeights(self.folder.path / FROZEN)
         self.parts: dict[str, Stateful] = {}
         """The objects whose state is saved, by name."""
         self._unclaimed: dict[str, Any] = {}
@@ -60,16 +63,22 @@ class Checkpoints:
         """The metadata of the newest checkpoint that existed when this learner started."""
         return self._newest[1] if self._newest else None
 
+    def use_network(self, network: torch.nn.Module) -> None:
+        """Takes the acting network, whose frozen weights are saved once and not in every save."""
+        names = {name for name, spec in self._run.weights.items() if spec.is_frozen}
+        state = network.state_dict(keep_vars=True) if names else {}
+        self._frozen.of_network = [tensor for name, tensor in state.items() if name in names]
+
     def restore_latest(self) -> Label | None:
         """Loads the latest snapshot into `parts`, or else the newest checkpoint. Returns how far
         that state was trained, or None if there is neither."""
-        if snapshot := self._snapshots and self._snapshots.read():
+        if snapshot := self._snapshots and self._snapshots.read(self._frozen.find):
             self._unclaimed, label = snapshot
             for name in self.parts.keys() & self._unclaimed.keys():
                 self.parts[name].load_state_dict(self._unclaimed.pop(name))
         elif self._newest:
             _, note = self._newest
-            self._unclaimed = read_state(*self._newest)
+            self._unclaimed = read_state(*self._newest, self._frozen.of_network)
             label = Label(note.trained_steps, note.updates)
             self._claim(self.parts)
         else:
@@ -116,6 +125,7 @@ class Checkpoints:
     def save(self, save_replay: Callable[[int], None] | None) -> bool:
         """Saves the model, and then calls `save_replay` with the checkpoint's number. Returns
         whether the model was saved. A full disk only gives a warning, so that learning goes on."""
+        self._frozen.check_file()
         state, saved_before = self._flatten(), self.saved
         self._snapshot(lambda: state)  # a snapshot must never be older than a checkpoint
         tensors = state.for_a_file()
@@ -126,6 +136,7 @@ class Checkpoints:
             recent_returns=self._counters.recent_returns,
             fixed=self._run.fixed(),
             state=state.tree,
+            frozen=dict(state.frozen),
             trained_steps=self._counters.label(self._ledger.env_steps).env_steps,
         )
         try:
@@ -174,11 +185,12 @@ class Checkpoints:
     def _flatten(self, must_be_finite: bool = True) -> FlatState:
         parts = self.parts
         modules = {name: part for name, part in parts.items() if isinstance(part, torch.nn.Module)}
-        return flat_state(
+        state = flat_state(
             self._unclaimed | {name: part.state_dict() for name, part in parts.items()},
             {f"{name}.{key}" for name, module in modules.items() for key in trained_names(module)},
             must_be_finite,
         )
+        return self._frozen.leave_out(state)
 
     def _schedule_next(self) -> None:
         self._ledger.counters["next_model_s"] = time.monotonic() + self._run.config.checkpoint_every

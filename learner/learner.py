@@ -137,6 +137,7 @@ class Learner:
         self._publication = Publication(
             self._membership, network, publish_every, self._data.streams
         )
+        self._checkpoints.use_network(network)
         self._checkpoints.add_parts(saved)
         if label := self._checkpoints.restore_latest():
             self._rewind(label)

@@ -6,7 +6,7 @@ the note holds the nested state, with names in place of the tensors.
 
 import json
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -48,7 +48,9 @@ class Snapshots:
             name: (str(tensor.dtype).removeprefix("torch."), tensor.shape)
             for name, tensor in state.tensors.items()
         }
-        note = json.dumps({"label": label, "state": state.tree, "tensors": layout}).encode()
+        note = json.dumps(
+            {"label": label, "state": state.tree, "tensors": layout, "frozen": state.frozen}
+        ).encode()
 
         def pieces() -> Iterator[bytes | Array]:
             yield len(note).to_bytes(_LENGTH_BYTES) + note
@@ -60,8 +62,11 @@ class Snapshots:
         self._next_s = time.monotonic() + wait_after(time.thread_time() - began_s)
         return is_kept
 
-    def read(self) -> tuple[dict[str, Any], Label] | None:
-        """Returns the state that an earlier learner of this run left, if there is one."""
+    def read(
+        self, find_frozen: Callable[[Collection[str]], Mapping[str, torch.Tensor]] = lambda _: {}
+    ) -> tuple[dict[str, Any], Label] | None:
+        """Returns the state that an earlier learner of this run left, if there is one.
+        `find_frozen` returns frozen weights by their digests."""
         if self._memory.is_empty:
             return None
         self._memory.read_into(length := bytearray(_LENGTH_BYTES), 0)
@@ -71,6 +76,8 @@ class Snapshots:
             tensors[name] = tensor = torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
             self._memory.read_into(_bytes_of(tensor), start)
             start += tensor.nbytes
+        frozen = find_frozen(note["frozen"].values())
+        tensors |= {name: frozen[digest].clone() for name, digest in note["frozen"].items()}
         return nested_state(note["state"], tensors.__getitem__), Label(*note["label"])
 
     def _write(self, size: int, pieces: Iterator[bytes | Array]) -> bool:

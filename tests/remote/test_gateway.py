@@ -14,7 +14,7 @@ import pytest
 from ringrl import __version__
 from ringrl.actors.playing import Player
 from ringrl.actors.rows import RowMaker
-from ringrl.core.specs import ArraySpec, ReplaySpec, RunSpec
+from ringrl.core.specs import ReplaySpec, RunSpec, WeightSpec
 from ringrl.envs.gym import GymEnvironments
 from ringrl.learner.counters import Counters
 from ringrl.learner.flow import FlowControl
@@ -175,7 +175,7 @@ def test_no_damage_makes_a_kernel_leave_its_arrays(tries):
 )
 def test_a_value_that_no_local_actor_could_store_is_refused(column, value):
     env = replace(GymEnvironments(lambda: Zoo("Discrete"), 1, None).spec, has_action_masks=True)
-    replay = ReplaySpec(extras={"note": ArraySpec((2,), "float32")})
+    replay = ReplaySpec(extras={"note": WeightSpec((2,), "float32")})
     writer = packets.PacketWriter(record_dtype(env, replay), 1)
     records = np.zeros(1, writer.record)
     records["action_mask"] = True
@@ -193,7 +193,7 @@ class Rig:
     """A gateway with a learner's service, in this process. Messages are handed straight to it."""
 
     def __init__(self, stack):
-        self.ring, self.epoch, weights = Ring(), 1, {"w": ArraySpec((1,), "int64")}
+        self.ring, self.epoch, weights = Ring(), 1, {"w": WeightSpec((1,), "int64")}
         config = make_config(envs_per_actor=STREAMS, samples_per_insert=float("inf"))
         run = self.run = RunSpec(
             config=config,

@@ -5,16 +5,16 @@ import sys
 import numpy as np
 import pytest
 
-from ringrl.core.specs import ArraySpec
+from ringrl.core.specs import WeightSpec
 from ringrl.shm.memory import reserve
 from ringrl.shm.weights import WeightsReader, WeightsWriter, weights_memory_bytes
 
-SPECS = {"matrix": ArraySpec((300, 300), "float32"), "count": ArraySpec((), "int64")}
+SPECS = {"matrix": WeightSpec((300, 300), "float32"), "count": WeightSpec((), "int64")}
 
 PUBLISH_FOR_EVER = f"""
 import sys, numpy as np
 from ringrl.shm.weights import WeightsWriter
-from ringrl.core.specs import ArraySpec
+from ringrl.core.specs import WeightSpec
 writer = WeightsWriter(int(sys.argv[1]), {SPECS})
 while True:
     n = writer.version + 1

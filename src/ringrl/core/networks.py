@@ -1,7 +1,7 @@
 """A network's weights as arrays: what travels to the actors, and into a policy file."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 import torch
@@ -9,15 +9,21 @@ import torch
 from ringrl.core.errors import RingrlWarning
 from ringrl.core.spaces import Array
 
+_LEAST_FROZEN_BYTES = 256 << 10
+"""Frozen weights that are smaller than this in all cost less to copy than to keep apart."""
+_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+
 
 def as_array(values: torch.Tensor | Array) -> Array:
     return values.detach().numpy() if isinstance(values, torch.Tensor) else np.asarray(values)
 
 
-def tensors_of(network: torch.nn.Module) -> dict[str, torch.Tensor]:
+def tensors_of(network: torch.nn.Module, without: Collection[str] = ()) -> dict[str, torch.Tensor]:
     """The network's state, converted to dtypes that numpy has."""
     tensors = {}
     for name, value in network.state_dict().items():
+        if name in without:
+            continue
         if isinstance(value, torch.Tensor):
             tensors[name] = value.float() if value.dtype == torch.bfloat16 else value
         else:
@@ -30,8 +36,8 @@ def tensors_of(network: torch.nn.Module) -> dict[str, torch.Tensor]:
     return tensors
 
 
-def weights_of(network: torch.nn.Module) -> dict[str, Array]:
-    return {name: tensor.cpu().numpy() for name, tensor in tensors_of(network).items()}
+def weights_of(network: torch.nn.Module, without: Collection[str] = ()) -> dict[str, Array]:
+    return {name: tensor.cpu().numpy() for name, tensor in tensors_of(network, without).items()}
 
 
 def trained_names(module: torch.nn.Module) -> set[str]:
@@ -39,6 +45,27 @@ def trained_names(module: torch.nn.Module) -> set[str]:
     buffer it may be a mask or a running minimum."""
     parameters = module.named_parameters(remove_duplicate=False)
     return {name for name, parameter in parameters if parameter.requires_grad}
+
+
+def frozen_parameters(network: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """The parameters that are worth sending and saving apart from the trained ones. A network with
+    no trained parameter has none, since it must learn in another way, such as by averaging."""
+    state = network.state_dict(keep_vars=True)
+    parameters = {name: x for name, x in state.items() if isinstance(x, torch.nn.Parameter)}
+    frozen: dict[str, torch.Tensor] = {n: x for n, x in parameters.items() if not x.requires_grad}
+    is_large = sum(tensor.nbytes for tensor in frozen.values()) >= _LEAST_FROZEN_BYTES
+    return frozen if is_large and len(frozen) < len(parameters) else {}
+
+
+def fingerprint(tensor: torch.Tensor) -> torch.Tensor:
+    """Two sums of a tensor's bits, on its own device, which show whether it has changed.
+
+    torch's version counter would miss a write through `.data`, or by compiled code. The first sum
+    wraps around, which makes it fast. The second, over a sample, sees signs flip and values move.
+    """
+    words = tensor.detach().reshape(-1).view(_WORDS.get(tensor.element_size(), torch.int64))
+    every = words.sum(dtype=torch.promote_types(words.dtype, torch.int32))
+    return torch.stack([every.long(), words[::7].sum()])
 
 
 def is_finite(tensor: torch.Tensor) -> bool:
@@ -50,7 +77,8 @@ def is_finite(tensor: torch.Tensor) -> bool:
 
 class WeightsLoader:
     """Loads weights into one network repeatedly. If loading only copies tensors, it skips torch's
-    checks, which take as long as several steps of a small network."""
+    checks, which take as long as several steps of a small network. It keeps the weights that a
+    publication leaves out, which are the frozen ones."""
 
     def __init__(self, network: torch.nn.Module) -> None:
         self._network = network
@@ -66,10 +94,11 @@ class WeightsLoader:
 
     def load(self, weights: Mapping[str, Array]) -> None:
         if not self._is_plain:
-            load_weights(self._network, weights)
+            update_weights(self._network, weights)
             return
         for key, table, name in self._slots:
-            table[name].detach().numpy()[...] = weights[key]
+            if key in weights:
+                table[name].detach().numpy()[...] = weights[key]
 
 
 def loads_by_copying(network: torch.nn.Module) -> bool:
@@ -88,3 +117,9 @@ def _only_copies(module: torch.nn.Module) -> bool:
 def load_weights(network: torch.nn.Module, weights: Mapping[str, Array]) -> None:
     own = {name: x for name, x in network.state_dict().items() if not isinstance(x, torch.Tensor)}
     network.load_state_dict(own | {name: torch.from_numpy(x) for name, x in weights.items()})
+
+
+def update_weights(network: torch.nn.Module, weights: Mapping[str, Array]) -> None:
+    """Works like `load_weights`, but the network keeps any weight that `weights` lacks."""
+    given = {name: torch.from_numpy(array) for name, array in weights.items()}
+    network.load_state_dict(network.state_dict() | given)

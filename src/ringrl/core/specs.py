@@ -30,8 +30,14 @@ class ArraySpec:
         return f"{self.dtype} {list(self.shape)}"
 
 
-def specs_of(arrays: Mapping[str, Array]) -> dict[str, ArraySpec]:
-    return {name: ArraySpec(array.shape, array.dtype.name) for name, array in arrays.items()}
+@dataclass(frozen=True)
+class WeightSpec(ArraySpec):
+    is_frozen: bool = field(default=False, compare=False)
+    """Whether training is not expected to change it. It is then sent and saved only if it does."""
+
+
+def specs_of(arrays: Mapping[str, Array]) -> dict[str, WeightSpec]:
+    return {name: WeightSpec(array.shape, array.dtype.name) for name, array in arrays.items()}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -236,7 +242,7 @@ class RunSpec:
     env: EnvSpec
     replay: ReplaySpec
     ring: RingShape
-    weights: dict[str, ArraySpec]
+    weights: dict[str, WeightSpec]
     working_dir: str
     """The folder in which the run was started. Imports and relative paths resolve against it."""
     demonstrations: RingShape | None = None
@@ -246,7 +252,9 @@ class RunSpec:
 
     def fixed(self) -> dict[str, Any]:
         """Returns what a checkpoint depends on, as JSON with keys fit for an error."""
-        arrays = {f"weights {name}": spec for name, spec in self.weights.items()}
+        arrays: dict[str, ArraySpec] = {
+            f"weights {name}": spec for name, spec in self.weights.items()
+        }
         arrays |= {f"column {name}": spec for name, spec in self.replay.extras.items()}
         fixed = self.env.spaces() | {name: str(spec) for name, spec in arrays.items()}
         if self.env.action_repeat > 1:  # Checkpoints of earlier releases have no such entry.

@@ -81,8 +81,9 @@ class Connection:
                 with open(self.fds[-1], "wb", closefd=False) as file:
                     file.write(code)
         elif answer.weights_version and self._weights:
-            self._weights.publish_bytes(attached[0])
-            self._version = answer.weights_version
+            # A relay that has no version is also sent the frozen weights.
+            is_whole = self._weights.publish_bytes(attached[0])
+            self._version = answer.weights_version if is_whole else 0
         # Answers arrive in order, so an answer to a later poll means that the request was lost.
         if self._request and answer.number >= self._request[0]:
             now_s = time.monotonic()

@@ -201,7 +201,8 @@ class Gateway:
                 self._snapshot = self._weights.as_bytes()
             if self._weights.version not in (0, poll.wants_weights_after):
                 answer = Answer(poll.number, weights_version=self._weights.version)
-                self._socket.send(sender, answer, self._snapshot)
+                frozen = b"" if poll.wants_weights_after else self._weights.frozen_bytes()
+                self._socket.send(sender, answer, self._snapshot + frozen)
                 return
         self._socket.send(sender, Answer(poll.number))
 

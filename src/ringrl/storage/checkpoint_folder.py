@@ -2,6 +2,7 @@
 
     model-000007-9a3f01bc.safetensors    the name ends in the file's CRC-32
     replay-000007.ring
+    frozen.safetensors                   any frozen weights, which all the models share
 
 A file gets its final name only once it is on the disk, and only then is an older one removed.
 Neither a crash nor a full disk can therefore lose a checkpoint.
@@ -13,7 +14,7 @@ import os
 import re
 import zlib
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +49,8 @@ class ModelNote:
     """The nested state, with names in place of its tensors."""
     trained_steps: int = 0
     """The run's step count when the state was last trained."""
+    frozen: dict[str, str] = field(default_factory=dict)
+    """The digest of each tensor that is in the file of frozen weights, and not in this one."""
 
     def as_metadata(self) -> dict[str, str]:
         return {"ringrl": json.dumps({"format_version": FORMAT_VERSION} | asdict(self))}

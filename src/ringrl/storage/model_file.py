@@ -6,8 +6,8 @@ an object whose one key names its type: {"tensor": NAME}, {"array": NAME}, {"tup
 """
 
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from ringrl.core.errors import RingrlError, diverged
 from ringrl.core.networks import is_finite
 from ringrl.storage.checkpoint_folder import ModelNote
 from ringrl.storage.damage import reading
+from ringrl.storage.frozen_file import FROZEN, find_frozen
 from ringrl.storage.policy_file import saving_tensors
 
 
@@ -31,6 +32,8 @@ class FlatState:
     """The state's tensors by name. They are not copies, and are still on their own devices."""
     trained: Collection[str] = ()
     must_be_finite: bool = True
+    frozen: Mapping[str, str] = field(default_factory=dict)
+    """The digest of each tensor that is in the file of frozen weights, and not in `tensors`."""
 
     def on_host(self) -> Iterator[tuple[str, torch.Tensor]]:
         """Yields contiguous CPU tensors one at a time, so that at most one copy takes memory.
@@ -106,9 +109,12 @@ def write_model(path: Path, note: ModelNote, tensors: dict[str, torch.Tensor]) -
         safetensors.torch.save_file(tensors, path, note.as_metadata())
 
 
-def read_state(path: Path, note: ModelNote) -> Any:
+def read_state(path: Path, note: ModelNote, spare: Iterable[torch.Tensor] = ()) -> Any:
+    """`spare` may stand in for a lost file of frozen weights."""
+    frozen = find_frozen(path.with_name(FROZEN), note.frozen.values(), spare)
     with reading(path):
         tensors = safetensors.torch.load_file(path)
+        tensors |= {name: frozen[digest] for name, digest in note.frozen.items()}
         # The loaded tensors map the file, which later checkpoints will remove, so they are copied.
         return nested_state(note.state, lambda name: tensors[name].clone())
 

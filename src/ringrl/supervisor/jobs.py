@@ -6,7 +6,7 @@ from typing import Any
 
 from ringrl.core.config import RunConfig
 from ringrl.core.run_defaults import RunDefaults
-from ringrl.core.specs import ArraySpec, EnvSpec, ReplaySpec, RingShape
+from ringrl.core.specs import EnvSpec, ReplaySpec, RingShape, WeightSpec
 
 SHOW_STACK = signal.SIGRTMAX
 """This signal makes a worker print its stack. Simulators and schedulers use SIGUSR1 and SIGUSR2."""
@@ -113,7 +113,7 @@ class ActorFacts:
     settings: dict[str, Any]
     preset: UsedPreset | None
     """An agent's defaults for this kind of task. Other algorithms have none."""
-    weights: dict[str, ArraySpec]
+    weights: dict[str, WeightSpec]
     network: str
     """A description of the network for the user."""
     script_state: dict[str, str]
@@ -144,7 +144,8 @@ class LearnerFacts:
     private_bytes: int
     rounds_products: bool
     state_bytes: int = 0
-    """The size of the trainer's `state_dict`."""
+    """The size of the trainer's `state_dict`, without its frozen weights."""
+    frozen_weights: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

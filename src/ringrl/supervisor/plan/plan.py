@@ -130,6 +130,10 @@ def make_plan(flags: Flags, call: Caller, *, own_actors: bool = True, host_bytes
     suspects = facts.raised_sizes if config.device == "cpu" else {}
     trial = ProbeLearner(config, facts.env, limits, raised, suspects)
     learner = call(trial, LearnerFacts, "a trial update")
+    weights = {
+        name: replace(spec, is_frozen=name in learner.frozen_weights)
+        for name, spec in facts.weights.items()
+    }
 
     in_use = tree_bytes(os.getpid())
     # There are two weight slots, and a copy for saving the policy. A serial run has two sets.
@@ -141,13 +145,11 @@ def make_plan(flags: Flags, call: Caller, *, own_actors: bool = True, host_bytes
         actor_bytes=with_margin(facts.private_bytes),
         actors=config.max_actors,
         evaluators=1 if config.eval_every else 0,
-        remote_bytes=remote_bytes(
-            config, facts.rows.raw_bytes, weights_memory_bytes(facts.weights)
-        ),
+        remote_bytes=remote_bytes(config, facts.rows.raw_bytes, weights_memory_bytes(weights)),
         demonstration_bytes=ring_bytes(demonstrations.ring) if demonstrations else 0,
         tracker_bytes=tracker_bytes(config.track),
         snapshot_bytes=snapshot_bytes(config, learner.state_bytes),
-        rest_bytes=in_use + SETTLING_BYTES + weights_memory_bytes(facts.weights) * slots // 2,
+        rest_bytes=in_use + SETTLING_BYTES + weights_memory_bytes(weights) * slots // 2,
     )
     room = memory.room_for_replay(ADVISED_FRACTION)
     if ring_is_cut := not memory.fits and data.may_cut_ring(flags, config, facts, room):
@@ -162,7 +164,7 @@ def make_plan(flags: Flags, call: Caller, *, own_actors: bool = True, host_bytes
         env=facts.env,
         replay=facts.replay,
         ring=ring,
-        weights=facts.weights,
+        weights=weights,
         working_dir=str(Path.cwd()),
         demonstrations=replace(demonstrations.ring, offset=ring_bytes(ring))
         if demonstrations

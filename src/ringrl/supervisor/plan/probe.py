@@ -24,7 +24,7 @@ from ringrl.agents.registry import find_algorithm, usual_settings
 from ringrl.core.algorithm import Algorithm, Policy, RunDefaults
 from ringrl.core.config import NO_ENV, RunConfig
 from ringrl.core.errors import RefusedError
-from ringrl.core.networks import weights_of
+from ringrl.core.networks import frozen_parameters, weights_of
 from ringrl.core.settings import ATARI_PREFIX, list_settings
 from ringrl.core.spaces import pick
 from ringrl.core.specs import EnvSpec, chosen_algo, specs_of
@@ -38,6 +38,7 @@ from ringrl.envs.shared_simulators import require_independent
 from ringrl.envs.sources import EnvSource
 from ringrl.learner.feed import STAGING_BUFFERS
 from ringrl.learner.fixed_data import ring_for
+from ringrl.learner.frozen_weights import bytes_beside
 from ringrl.learner.gpu import gpu_decoder
 from ringrl.learner.gpu.cuda_driver import DriverError
 from ringrl.learner.gpu.streams import Streams, streams_of
@@ -318,10 +319,11 @@ def _try_updates(
         update()
     # A state that a checkpoint cannot hold is refused now. Made-up data may well give NaN.
     tree, tensors = split_state(trainer.state_dict(), must_be_finite=False)
-    state_bytes = len(json.dumps(tree)) + sum(tensor.nbytes for tensor in tensors.values())
+    frozen = frozen_parameters(trainer.acting_network)
+    state_bytes = len(json.dumps(tree)) + bytes_beside(frozen.values(), tensors.values())
     del tensors
     private_bytes = max(_own_bytes() - before, 0) + pinned_bytes
-    return LearnerFacts(private_bytes, rounds_products(trainer), state_bytes)
+    return LearnerFacts(private_bytes, rounds_products(trainer), state_bytes, tuple(frozen))
 
 
 def _pinned_bytes(sample: Sample, network: torch.nn.Module, streams: Streams) -> int:
