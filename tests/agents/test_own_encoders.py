@@ -3,6 +3,7 @@
 import copy
 import random
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -188,8 +189,8 @@ def test_an_annotation_that_only_a_type_checker_knows_is_no_error(refer):
 def test_an_infinite_buffer_is_no_divergence(name, value):
     network, published = nn.BatchNorm1d(2), []
     network.register_buffer("mask", torch.tensor([0, -torch.inf]))
-    writer = type("Writer", (), {"publish": lambda _, weights, *label: published.append(weights)})
-    publisher = Publisher(writer(), network)
+    writer = SimpleNamespace(publish=lambda weights, *_: published.append(weights), frozen_names=())
+    publisher = Publisher(writer, network)
     publisher.publish(0.0, 0, 0)
     assert published[0]["mask"].tolist() == [0, -np.inf]
     network.state_dict()[name][0] = value
