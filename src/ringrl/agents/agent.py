@@ -14,7 +14,7 @@ from ringrl.agents.parts.settings import AgentSettings
 from ringrl.agents.presets import PRESETS, Preset, kinds_of_environment, look_up
 from ringrl.core.algorithm import RunDefaults
 from ringrl.core.errors import RefusedError, unknown_name
-from ringrl.core.settings import FROM_PRESET, apply_settings, require, require_limits
+from ringrl.core.settings import FROM_PRESET, apply_settings, parse_names, require, require_limits
 from ringrl.core.specs import CONTINUES, STATE, ArraySpec, EnvSpec, ReplaySpec
 
 _FEWEST_SEQUENCES = 8
@@ -53,6 +53,8 @@ class Agent(AgentSettings):
     # Settings
 
     def __post_init__(self) -> None:
+        if not isinstance(self.critic_only, tuple):  # SAC(critic_only="state") is a natural call.
+            object.__setattr__(self, "critic_only", parse_names(self.critic_only))
         require_limits(self)
         if not self._left_out():
             self.check_settings()
@@ -140,6 +142,7 @@ class Agent(AgentSettings):
 
     def replay_spec(self, env: EnvSpec) -> ReplaySpec:
         agent = self.with_preset(env)
+        agent.policy_env(env)  # This refuses a `critic_only` that cannot work.
         spec = ReplaySpec(
             history=env.frame_stack,
             lookahead=agent.n_step,

@@ -41,6 +41,7 @@ class PPO(ringrl.Agent):
 
     presets = ringrl.PRESETS["ppo"]
     tunable = ("lr", "gamma", "clip_range", "entropy_weight")
+    takes_critic_only = True
 
     minibatches: int = setting(above=0)
     """The batches in a rollout. `--samples-per-insert` is the number of epochs over it."""
@@ -133,13 +134,14 @@ class PPOTrainer(ringrl.AgentTrainer[PPO, parts.PlainActor]):
     def __init__(self, agent: PPO, env: EnvSpec, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(agent, env, device, dtype)
         ppo, policy = self.agent, self.acting_network
-        self.critic = parts.StateValues(ppo, policy.width, ppo.normalize_returns).to(device)
+        width = policy.width + (self.privileged.width if self.privileged else 0)
+        self.critic = parts.StateValues(ppo, width, ppo.normalize_returns).to(device)
         self.advantage_units = parts.RunningMoments().to(device)
-        self.optimizer = self.add_optimizer(policy, self.critic)
+        self.optimizer = self.add_optimizer(policy, self.critic, self.privileged)
 
     def learn(self, batch: Batch) -> Update:
         ppo, policy, weights = self.agent, self.acting_network, parts.step_weights(batch)
-        features, rewards = parts.window_features(policy, batch)
+        features, rewards = parts.window_features(policy, batch, self.privileged)
         batch = replace(batch, rewards=rewards.clamp(-1, 1) if ppo.clip_rewards else rewards)
 
         acted = features[:, :-1].flatten(0, 1)

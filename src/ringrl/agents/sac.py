@@ -1,6 +1,7 @@
 """Soft actor-critic (Haarnoja et al. 2018, "Soft Actor-Critic Algorithms and Applications").
 
 The policy and both critics read one encoder, which only the critics train (Yarats et al. 2021).
+With `critic_only`, the policy's loss trains it too.
 Unit-length weights, categorical critics and batch norm, as in XQC, are settings. `preset="paper"`
 gives the paper's set-up.
 """
@@ -8,6 +9,7 @@ gives the paper's set-up.
 import math
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +24,7 @@ class SAC(ringrl.Agent):
     """To change it, subclass it and override `loss`, `policy_loss` or a `make_` method."""
 
     presets = ringrl.PRESETS["sac"]
+    takes_critic_only = True
 
     temperature: float = setting(above=0)
     """The entropy bonus's weight at the start of the run."""
@@ -107,13 +110,18 @@ class SACTrainer(ringrl.AgentTrainer[SAC, parts.StochasticActor]):
     def __init__(self, agent: SAC, env: EnvSpec, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(agent, env, device, dtype)
         sac, policy = self.agent, self.acting_network
-        self.critics = parts.Critics(sac, policy, sac.atoms, sac.batch_norm).to(device)
+        self.critics = parts.Critics(sac, policy, sac.atoms, sac.batch_norm, self.privileged)
+        self.critics.to(device)
         self._project_weights()
-        self.features, self.target_features = policy.features, self.add_target_features()
+        self.features, self.target_features = self.critic_features, self.add_target_features()
         self.target_critics = self.add_target(self.critics)
         first = torch.tensor(math.log(sac.temperature), device=device)
         self.log_temperature = nn.Parameter(first, requires_grad=sac.learn_temperature)
-        self.critic_optimizer = self.add_optimizer(*policy.feature_parameters(), self.critics)
+        self.critic_optimizer = self.add_optimizer(
+            *policy.feature_parameters(), self.critics, self.privileged
+        )
+        is_trained = any(each.requires_grad for each in policy.feature_parameters())
+        self._policy_trains_encoder = is_trained and self.privileged is not None
         self.behaviour = parts.make_behaviour(sac, policy.normalizer, device)
         self.policy_optimizer = self.add_optimizer(
             policy.head, self.behaviour, self.log_temperature
@@ -132,7 +140,8 @@ class SACTrainer(ringrl.AgentTrainer[SAC, parts.StochasticActor]):
         step = self.transitions(batch)
         features = self.features(step.observations)
         loss = self.agent.loss(self, features, step)
-        update = self.minimize(self.critic_optimizer, loss, step.weights)
+        pull = self._pull_of_policy(features, step) if self._policy_trains_encoder else 0.0
+        update = self.minimize(self.critic_optimizer, loss, step.weights, pull)
         update.metrics.update(self._improve_policy(features.detach(), step))
         self._project_weights()
         self.move_targets()
@@ -146,11 +155,9 @@ class SACTrainer(ringrl.AgentTrainer[SAC, parts.StochasticActor]):
         sac, policy, temperature = self.agent, self.acting_network, self.temperature
         rows = slice(max(round(len(features) * sac.policy_share), 2))
         features, masks = features[rows], step.action_masks
-        drawn = policy.distribution(policy.head(features), None if masks is None else masks[rows])
-        actions, log_densities = drawn.sample()
-        q = self.critics(features, actions)
-        losses = sac.policy_loss(q, log_densities, temperature)
-        losses = losses + drawn.choice_loss(actions, q, partial(self.critics, features))
+        outputs = policy.from_features(features)
+        drawn = policy.distribution(outputs, None if masks is None else masks[rows])
+        losses, q, log_densities = self._policy_losses(drawn, features, temperature)
         weights = {"cloning": sac.cloning, "unseen": sac.unseen_penalty}
         penalty = parts.offline_policy_penalty(policy, self.behaviour, step, drawn, q, **weights)
         loss = (losses + penalty).mean()
@@ -161,6 +168,25 @@ class SACTrainer(ringrl.AgentTrainer[SAC, parts.StochasticActor]):
         self.descend(self.policy_optimizer, loss + tuning * (self.cooldown == 1))
         entropy = -log_densities.detach().mean()
         return {"policy_loss": loss.detach(), "entropy": entropy, "temperature": temperature}
+
+    def _policy_losses(
+        self, drawn: Any, features: Tensor, temperature: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Draws actions, and returns their losses, their values and their log densities."""
+        actions, log_densities = drawn.sample()
+        q = self.critics(features, actions)
+        losses = self.agent.policy_loss(q, log_densities, temperature)
+        losses = losses + drawn.choice_loss(actions, q, partial(self.critics, features))
+        return losses, q, log_densities
+
+    def _pull_of_policy(self, features: Tensor, step: Transitions) -> Tensor:
+        """Returns zeros [B] whose gradient is that of the policy's loss in the encoder. Critics
+        that see the true state have no need of the encoder, so they alone would not train it."""
+        policy, seen = self.acting_network, features.detach().requires_grad_()
+        drawn = policy.distribution(policy.from_features(seen), step.action_masks)
+        losses, *_ = self._policy_losses(drawn, features.detach(), self.temperature)
+        (gradient,) = torch.autograd.grad(losses.sum(), seen)
+        return ((features - features.detach()) * gradient).sum(1)
 
     def _project_weights(self) -> None:
         if self.agent.unit_weights:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from ringrl.agents.agent import Agent
 from ringrl.agents.parts.backbone import Backbone, Features
 from ringrl.agents.parts.optimizers import Optimizer, TorchOptimizer, descend
+from ringrl.agents.parts.privileged import make_privileged
 from ringrl.agents.parts.progress import Progress
 from ringrl.agents.parts.returns import cut_windows
 from ringrl.agents.parts.sequences import sequence_priorities, sequence_transitions, unroll
@@ -54,6 +55,10 @@ class AgentTrainer(nn.Module, ABC, Generic[Settings, Network]):
         self._target_features: list[Features] = []
         self._has_checked_loss = False
         self.acting_network = cast(Network, agent.make_network(env, dtype).to(device))
+        self.privileged = make_privileged(agent, env, dtype)
+        """The normalizer and the encoder of the parts that `critic_only` hides, if any."""
+        if self.privileged:
+            self.privileged.to(device)
         # Extras have a random stream of their own, so adding them changes no other weights.
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(torch.initial_seed() + 1)
@@ -94,7 +99,9 @@ class AgentTrainer(nn.Module, ABC, Generic[Settings, Network]):
     def transitions(self, batch: Batch) -> Transitions:
         """Updates the normalizer, and turns the batch into transitions with normalised rewards
         and cut returns. For a recurrent agent, each step of each sequence is a transition."""
-        agent, features = self.agent, self._backbone.features
+        agent, features = self.agent, self.critic_features
+        if features.privileged:
+            features.privileged.normalizer.observe(batch)
         batch = features.normalizer.observe(batch)
         if agent.clip_rewards:
             batch = replace(batch, rewards=batch.rewards.clamp(-1, 1))
@@ -114,6 +121,12 @@ class AgentTrainer(nn.Module, ABC, Generic[Settings, Network]):
         self, observations: Observations, actions: Tensor, masks: Tensor | None
     ) -> Tensor:
         return self.regrets(observations, actions, masks) > self.regret_tolerance()
+
+    @property
+    def critic_features(self) -> Features:
+        """The acting network's features, followed by those of any `critic_only` parts."""
+        features = self._backbone.features
+        return features._replace(privileged=self.privileged.features if self.privileged else None)
 
     @property
     def _backbone(self) -> Backbone:
@@ -176,11 +189,15 @@ class AgentTrainer(nn.Module, ABC, Generic[Settings, Network]):
         return target
 
     def add_target_features(self) -> Features:
-        """Returns a target for the acting network's features alone, without its head."""
-        online = self._backbone.features
+        """Returns a target for `critic_features`, without the acting network's head."""
+        online = self.critic_features
         self.target_encoder = self.add_target(online.encoder)
         self.target_memory = online.core and self.add_target(online.core)
         target = online._replace(encoder=self.target_encoder, core=self.target_memory)
+        if online.privileged:
+            self.target_privileged = self.add_target(online.privileged.encoder)
+            hidden = online.privileged._replace(encoder=self.target_privileged)
+            target = target._replace(privileged=hidden)
         self._target_features.append(target)
         return target
 

@@ -63,6 +63,14 @@ class RecurrentPolicy(Protocol):
     recurrent_state_size: int
 
 
+@runtime_checkable
+class RemembersActions(Protocol):
+    """A recurrent policy whose state holds its last action."""
+
+    def state_after(self, state: Array, actions: Array) -> Values:
+        """Returns the states [N, size] as they would be had the policy chosen `actions`."""
+
+
 def recurrent_state_size(policy: Policy) -> int:
     return policy.recurrent_state_size if isinstance(policy, RecurrentPolicy) else 0
 
@@ -183,6 +191,11 @@ class Algorithm(ABC):
 
     def replay_spec(self, env: EnvSpec) -> ReplaySpec:
         return ReplaySpec(history=env.frame_stack)
+
+    def policy_env(self, env: EnvSpec) -> EnvSpec:
+        """The environment with only the observation parts that the policy reads. A loaded or an
+        exported policy asks for no others."""
+        return env
 
     def describe_network(self, env: EnvSpec, network: torch.nn.Module) -> str:
         """One line that describes the policy's network, which the run prints at its start."""

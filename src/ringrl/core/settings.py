@@ -80,6 +80,11 @@ def _parse_counts(value: object) -> tuple[int, ...]:
         raise ValueError("whole numbers above 0, such as 256,256") from None
 
 
+def parse_names(value: object) -> tuple[str, ...]:
+    items = value if isinstance(value, list | tuple) else str(value).split(",")
+    return tuple(dict.fromkeys(filter(None, (str(item).strip() for item in items))))
+
+
 def _parse_choice(choices: tuple[object, ...], value: object) -> object:
     for choice in choices:
         if str(choice).lower() == str(value).lower():
@@ -93,6 +98,7 @@ _PARSERS: dict[object, Callable[[object], object]] = {
     float: parse_number,
     str: str,
     tuple[int, ...]: _parse_counts,
+    tuple[str, ...]: parse_names,
     type(None): partial(_parse_choice, (None,)),
 }
 
@@ -113,7 +119,7 @@ def _parse_setting(key: str, kind: Any, value: object) -> object:
         return parse(value)
     raise RefusedError(
         f"The setting {key} is a {kind}, but a setting must be a bool, an int, a float, a str or "
-        "a tuple[int, ...]."
+        "a tuple of ints or of strs."
     )
 
 

@@ -111,6 +111,10 @@ class Space:
         return self.kind == "Box" and self.dtype != "bool" and not is_picture
 
     @property
+    def has_measurement(self) -> bool:
+        return any(leaf.is_measurement for _, leaf in self.leaves())
+
+    @property
     def has_grid(self) -> bool:
         return any(leaf.grid_layout for _, leaf in self.leaves())
 

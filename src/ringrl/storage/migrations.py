@@ -121,7 +121,10 @@ CHANGES = {
     ),
     3: Change(
         added_flags={"action_repeat": 1},
-        added_settings={ALL_AGENTS: {"preset": "tuned"}, VALUE_AGENTS: {"optimizer": "adam"}},
+        added_settings={
+            ALL_AGENTS: {"preset": "tuned", "critic_only": []},
+            VALUE_AGENTS: {"optimizer": "adam"},
+        },
     ),
 }
 FORMAT_VERSION = max(CHANGES)

@@ -34,11 +34,16 @@ class Features(NamedTuple):
     core: RecurrentCore | None
     dtype: torch.dtype
     """The encoder's precision. Heads stay in float32, since bf16 cannot tell close values apart."""
+    privileged: "Features | None" = None
+    """The features of the parts that only critics see. They follow the policy's features."""
 
     def __call__(self, observations: Observations) -> Tensor:
         if isinstance(observations, Unrolled):
             return observations.by_core[self.core]
-        return self.step(observations, None)[0]
+        features = self.step(observations, None)[0]
+        if self.privileged is None:
+            return features
+        return torch.cat([features, self.privileged(observations)], 1)
 
     def step(
         self, observations: Observations, state: Tensor | None
@@ -72,9 +77,9 @@ class Backbone(nn.Module):
         damp_spikes: bool = False,
     ) -> None:
         super().__init__()
-        self._dtype = dtype
+        self._dtype, self._hides_parts = dtype, bool(agent.critic_only)
         self.normalizer = Normalizer(agent, env, damp_spikes)
-        layers = hidden or ([image_features] if env.observation.has_image else [])
+        layers = hidden or ([image_features] if self.normalizer.raw_space.has_image else [])
         self.encoder, self.width = make_encoder(self.normalizer, agent, layers, noisy, agent.shift)
         self.memory: RecurrentCore | None = None
         """The recurrent core. Stored weights use this name."""
@@ -87,8 +92,12 @@ class Backbone(nn.Module):
         return self.from_features(self.features(observations))
 
     def from_features(self, features: Tensor) -> Tensor:
-        outputs: Tensor = self.head(features)
+        outputs: Tensor = self.head(self.visible(features))
         return outputs
+
+    def visible(self, features: Tensor) -> Tensor:
+        """Drops any privileged features, which follow this network's own."""
+        return features[:, : self.width] if self._hides_parts else features
 
     @property
     def features(self) -> Features:

@@ -59,6 +59,7 @@ class Returns:
 
 class Critics(nn.Module):
     """Two heads from `agent.make_head`, which read a backbone's features and an action.
+    With `privileged`, its features follow the backbone's.
 
     With `atoms` and normalised rewards, each learns a categorical distribution. That learns faster
     than a mean, but resolves only returns near the rewards' scale. So if the agent has a mean head,
@@ -72,13 +73,18 @@ class Critics(nn.Module):
     support: Tensor | None
 
     def __init__(
-        self, agent: AgentSettings, backbone: Backbone, atoms: int = 0, batch_norm: bool = False
+        self,
+        agent: AgentSettings,
+        backbone: Backbone,
+        atoms: int = 0,
+        batch_norm: bool = False,
+        privileged: Backbone | None = None,
     ) -> None:
         super().__init__()
         normalizer, atoms = backbone.normalizer, atoms if agent.normalize_rewards else 0
         self.parts = ActionParts(normalizer.env)
         outputs = atoms + MeanHead.OUTPUTS if agent.mean_head else atoms or 1
-        inputs = backbone.width + self.parts.coding.width
+        inputs = backbone.width + (privileged.width if privileged else 0) + self.parts.coding.width
         self.twins = nn.ModuleList(agent.make_head(inputs, outputs) for _ in range(2))
         self.register_buffer("support", _support(agent, atoms) if atoms else None)
         self.mean_head = MeanHead() if agent.mean_head else None

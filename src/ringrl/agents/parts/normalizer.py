@@ -139,10 +139,11 @@ class Normalizer(nn.Module):
     def __init__(self, agent: AgentSettings, env: EnvSpec, damp_spikes: bool = False) -> None:
         super().__init__()
         observations = agent.normalize_observations
+        has_measurement, env = env.observation.has_measurement, agent.policy_env(env)
         self.raw_space = env.observation
         leaves = {path: leaf for path, leaf in self.raw_space.leaves() if leaf.is_measurement}
         self._paths = list(leaves) if observations else []
-        if observations and not leaves:
+        if observations and not has_measurement:
             warnings.warn(
                 "normalize_observations has no effect: the observations are only categories, bits "
                 "or images of bytes, which are scaled from 0 to 1 anyway.",

@@ -36,9 +36,12 @@ def weighted(loss: Loss | Tensor, weights: Tensor) -> tuple[Loss, Tensor]:
     return Loss(losses, metrics=metrics), torch.ones_like(weights)
 
 
-def window_features(network: Backbone, batch: Batch) -> tuple[Tensor, Tensor]:
+def window_features(
+    network: Backbone, batch: Batch, privileged: Backbone | None = None
+) -> tuple[Tensor, Tensor]:
     """Adds every step to the normalizer's statistics. Returns the features of each window's
-    observations from its start on, [B, 1 + L, F], and its rewards as normalised, [B, L]."""
+    observations from its start on, [B, 1 + L, F], and its rewards as normalised, [B, L]. The
+    features of `privileged` follow the network's."""
     (count, length), features = batch.rewards.shape, network.features
     # A window holds zeros past its end, which may not be valid, so its own steps stand in.
     places, steps = torch.arange(length + 1, device=batch.steps.device), batch.steps[:, None]
@@ -52,6 +55,9 @@ def window_features(network: Backbone, batch: Batch) -> tuple[Tensor, Tensor]:
             newest = map_parts(lambda each: each[:, -1], stacks)
     frames, rewards = map_parts(lambda each: each[:, None], newest), batch.rewards.reshape(-1, 1)
     singly = features.normalizer.observe(replace(batch, history=1, frames=frames, rewards=rewards))
+    if privileged:
+        features = features._replace(privileged=privileged.features)
+        privileged.normalizer.observe(replace(batch, history=1, frames=frames))
     if features.core:
         encoded = unroll(batch, features, ()).by_core[features.core]
     else:

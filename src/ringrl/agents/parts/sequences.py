@@ -34,13 +34,16 @@ def _features(batch: Batch, network: Features) -> Tensor:
     actions = torch.cat([batch.earlier["action"], batch.actions], 1)[:, stack - 1 :]
     continues = torch.cat([batch.earlier[CONTINUES], batch.extras[CONTINUES]], 1)[:, stack - 1 :]
 
-    def run(steps: slice, state: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def encode(encoder: Features, steps: slice) -> Tensor:
         def stacks(frames: Tensor) -> Tensor:
             each = frames.unfold(1, stack, 1).movedim(-1, 2)[:, steps]
             return without_single_history(each.flatten(0, 1))
 
-        features = network.encode(map_parts(stacks, batch.frames))
-        features = features.reshape(count, -1, features.shape[1])
+        features = encoder.encode(map_parts(stacks, batch.frames))
+        return features.reshape(count, -1, features.shape[1])
+
+    def run(steps: slice, state: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        features = encode(network, steps)
         return features, *core.unroll(features, actions[:, steps], continues[:, steps], state)
 
     state = batch.earlier[STATE][:, stack - 1]
@@ -49,9 +52,11 @@ def _features(batch: Batch, network: Features) -> Tensor:
             # The stride is at least the burn-in, so a burn-in lies wholly inside or outside an
             # episode.
             state = run(slice(burn_in), state)[2] * continues[:, burn_in, None]
-    features, outputs, _ = run(slice(burn_in, None), state)
-    both = torch.cat([features, outputs], 2)
-    return core.dense(both.flatten(0, 1)).unflatten(0, (count, -1))  # type: ignore[no-any-return]
+    both = torch.cat(run(slice(burn_in, None), state)[:2], 2)
+    features: Tensor = core.dense(both.flatten(0, 1)).unflatten(0, (count, -1))
+    if network.privileged is None:
+        return features
+    return torch.cat([features, encode(network.privileged, slice(burn_in, None))], 2)
 
 
 def sequence_transitions(

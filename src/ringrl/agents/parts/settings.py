@@ -1,15 +1,17 @@
 """The settings that every agent has. The parts read these, and `presets.py` has the defaults."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal
+from typing import ClassVar, Literal
 
 from torch import nn
 
 from ringrl.agents.parts.dense import dense_layers
 from ringrl.core.algorithm import Algorithm
+from ringrl.core.errors import RefusedError, unknown_name
 from ringrl.core.schedules import Schedule
 from ringrl.core.settings import setting
+from ringrl.core.specs import EnvSpec
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +23,11 @@ class AgentSettings(Algorithm):
     recurrent: Literal["none", "lstm", "gru"] = "none"
     her: Literal["none", "future", "final"] = "none"
     """Which of an episode's achieved goals may replace the goal that it was given."""
+
+    critic_only: tuple[str, ...] = ()
+    """The keys of a Dict observation that the critics see, and the policy does not."""
+    takes_critic_only: ClassVar[bool] = False
+    """Whether the agent has critics that read `AgentTrainer.privileged`."""
 
     lr: float | str = setting()
     adam_eps: float = setting(above=0)
@@ -99,6 +106,27 @@ class AgentSettings(Algorithm):
     def schedules(self) -> dict[str, Schedule]:
         names = ("lr", "gamma", "importance_exponent")
         return {name: Schedule.parse(name, getattr(self, name)) for name in names}
+
+    def policy_env(self, env: EnvSpec) -> EnvSpec:
+        if not self.critic_only:
+            return env
+        space = env.observation
+        if not self.takes_critic_only:
+            raise RefusedError(
+                f"--set critic_only needs critics apart from the policy, and {type(self).__name__} "
+                "has none that can read hidden parts. Pass --algo sac or ppo."
+            )
+        if space.kind != "Dict":
+            raise RefusedError(
+                f"--set critic_only names keys of a Dict observation, but the observation is "
+                f"{space!s:.100}. Give the hidden values a key of their own."
+            )
+        for key in (key for key in self.critic_only if key not in space.parts):
+            raise unknown_name("key of the observation in --set critic_only:", key, space.parts)
+        parts = {key: part for key, part in space.parts.items() if key not in self.critic_only}
+        if not parts:
+            raise RefusedError("--set critic_only hides the whole observation. Leave a key out.")
+        return replace(env, observation=replace(space, parts=parts))
 
     def make_head(self, features: int, outputs: int) -> nn.Module:
         """Builds the layers that follow the encoder. [B, features] -> [B, outputs]"""

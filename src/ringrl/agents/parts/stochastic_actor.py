@@ -45,7 +45,7 @@ class StochasticActor(Backbone):
         Batch norm keeps its running statistics here. Final observations would pull them away from
         the observations that the policy learns on."""
         with running_statistics(self.head):
-            return self.distribution(self.head(features), masks).sample()
+            return self.distribution(self.head(self.visible(features)), masks).sample()
 
     def draw_noise(self, mean: Tensor) -> Tensor:
         # Drawing in place is faster to replay than `randn`.

@@ -1,0 +1,1 @@
+"""Measures what docs/robots.md reports, on simulated robots."""
