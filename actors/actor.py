@@ -2,7 +2,11 @@
 
 import time
 import warnings
+from collections.abc import Mapping
 
+import numpy as np
+
+from ringrl.actors.backlog import Backlog
 from ringrl.actors.playing import Player, environment_seeds
 from ringrl.actors.remote_sink import RemoteSink
 from ringrl.actors.rows import RowMaker
@@ -10,14 +14,18 @@ from ringrl.actors.sink import Sink
 from ringrl.core.algorithm import Policy, Tunable
 from ringrl.core.errors import RingrlWarning
 from ringrl.core.networks import WeightsLoader
+from ringrl.core.spaces import Array
 from ringrl.core.system import heartbeat
 from ringrl.envs.batched import Environments
+from ringrl.protocol.actor_report import ActorReport
 from ringrl.protocol.adjustments import Adjustments
 from ringrl.protocol.link import ClosedError
 from ringrl.protocol.membership import Membership
-from ringrl.protocol.messages import NewLearner
+from ringrl.protocol.messages import NewLearner, Stop
 from ringrl.shm.weights import WeightsReader
 
+OVERRIDDEN_SHARE = "overridden_share"
+"""An episode's fraction of overridden steps is reported from an actor's first override on."""
 _CHECK_EVERY_S = 0.01
 """The interval between checks of the supervisor's link, and the longest between checks for grants
 and weights. A check at every step would slow a fast environment."""
@@ -30,15 +38,21 @@ class Actor:
         environments: Environments,
         policy: Policy,
         sink: Sink | RemoteSink,
+        backlog: Backlog | None = None,
     ) -> None:
+        """Rows go to `backlog` if there is one, and otherwise straight to the sink."""
         run, count = membership.run, environments.count
         self._supervisor = membership.supervisor
+        self._epoch = membership.epoch
         self._seeds = environment_seeds(run.config, membership.epoch)
         self._player = Player(environments, policy, run.replay.history, membership.slot * count)
         self._weights = WeightsReader(membership.weights_fd, run.weights)
         self._loader = WeightsLoader(policy.network)
         self._sink = sink
-        self._rows = RowMaker(sink.writer, environments, run.replay)
+        self._rows = RowMaker(sink.writer if backlog is None else backlog, environments, run.replay)
+        self._overridden_steps = 0
+        self._episode_overrides = np.zeros(environments.envs, np.int64)
+        sink.report = self._report
         self._has_reset = False
         self._next_check_s = 0.0
         self._adjusted = Adjustments()
@@ -66,11 +80,7 @@ class Actor:
             self._next_check_s = now_s + _CHECK_EVERY_S
             try:
                 while self._supervisor.readable():
-                    message = self._supervisor.receive(Adjustments, NewLearner)
-                    if isinstance(message, Adjustments):
-                        self.adjust(message)
-                    elif isinstance(self._sink, Sink):
-                        self._sink.commit_again()
+                    self._take_message(self._supervisor.receive(Adjustments, NewLearner, Stop))
             except ClosedError:
                 return False
         if not self.step():
@@ -109,6 +119,17 @@ class Actor:
         self._sink.close()
         self._player.environments.close()
 
+    def _take_message(self, message: object) -> None:
+        if isinstance(message, Adjustments):
+            self.adjust(message)
+        else:
+            self._sink.commit_again()
+
+    def _report(self) -> ActorReport | None:
+        if not self._overridden_steps:
+            return None
+        return ActorReport(actor=self._epoch, overridden_steps=self._overridden_steps)
+
     def _has_weights(self) -> bool:
         if (arrays := self._weights.read_newer()) is not None:
             self._loader.load(arrays)
@@ -132,10 +153,28 @@ class Actor:
             return
         decision, ended = player.step(sink.env_steps, evaluation=False)
         self._rows.record_step(decision)
-        sink.steps += player.steps_taken
+        self._count_steps(player.steps_taken)
+        if environments.overrides:
+            self._overridden_steps += len(environments.overrides)
+            self._episode_overrides[[i // environments.agents for i in environments.overrides]] += 1
         if indices := ended.nonzero()[0].tolist():
             returns, lengths = environments.episode_returns, environments.episode_steps
             for i in indices:
-                sink.count_episode(returns.item(i), environments.infos[i], lengths.item(i), i)
+                info, length = environments.infos[i], lengths.item(i)
+                if self._overridden_steps:
+                    info = {OVERRIDDEN_SHARE: self._episode_overrides.item(i) / length, **info}
+                    self._episode_overrides[i] = 0
+                self._count_episode(returns.item(i), info, length, i)
         if indices or environments.has_stream_episodes:
-            self._rows.record_reset(player.reset(ended))
+            self._reset(ended)
+
+    def _count_steps(self, steps: int) -> None:
+        self._sink.steps += steps
+
+    def _count_episode(
+        self, episode_return: float, info: Mapping[str, float], length: int, env: int
+    ) -> None:
+        self._sink.count_episode(episode_return, info, length, env)
+
+    def _reset(self, ended: Array) -> None:
+        self._rows.record_reset(self._player.reset(ended))

@@ -1,13 +1,20 @@
 """A policy playing in several environments: what acting and evaluation have in common."""
 
 import random
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from ringrl.actors.repeats import HeldActions
-from ringrl.core.algorithm import Policy, PolicyInputs, recurrent_state_size, split_actions
+from ringrl.core.algorithm import (
+    Policy,
+    PolicyInputs,
+    RemembersActions,
+    recurrent_state_size,
+    split_actions,
+)
 from ringrl.core.batch import Observations, without_single_history
 from ringrl.core.config import RunConfig
 from ringrl.core.errors import RingrlError
@@ -46,6 +53,8 @@ def seed_process(seed: int) -> None:
 class Decision(NamedTuple):
     actions: Array
     extras: dict[str, Array]
+    overridden: Sequence[int] = ()
+    """The streams whose action is the one that really ran, in place of the policy's."""
 
 
 class ActionSelector:
@@ -120,6 +129,16 @@ class ActionSelector:
         actions = self._checked(as_array(chosen).copy())
         return Decision(actions, {name: as_array(values).copy() for name, values in extras.items()})
 
+    def override(self, decision: Decision, overrides: Mapping[int, Array]) -> Decision:
+        """Returns the decision with the actions that really ran. A recurrent policy remembers
+        those too, as it does in training."""
+        actions, extras, which = decision.actions.copy(), decision.extras, list(overrides)
+        actions[which] = list(overrides.values())
+        if self._state.size and isinstance(self.policy, RemembersActions):
+            self._next_state[...] = as_array(self.policy.state_after(extras[STATE], actions))
+            extras = extras | {STATE: self._next_state.copy()}
+        return Decision(actions, extras, which)
+
     def _checked(self, actions: Array) -> Array:
         count, *size = self._action_shape
         if actions.shape != self._action_shape or actions.dtype.kind not in self._action_kinds:
@@ -184,15 +203,19 @@ class Player:
         masks = environments.action_masks if environments.gives_action_masks else None
         if held := self._held:
             if held.due.any():
-                held.hold(*self._selector.choose(masks, env_steps, evaluation))
+                held.hold(*self._selector.choose(masks, env_steps, evaluation)[:2])
             heartbeat.beat()
             decision, ended = Decision(held.actions, held.extras), held.step()
-            state = held.extras.get(STATE)
+            if held.overrides:
+                decision = self._selector.override(decision, held.overrides)
+            state = decision.extras.get(STATE)
             self._selector.see_some(environments.acted, environments.observations, state)
         else:
             decision = self._selector.choose(masks, env_steps, evaluation)
             heartbeat.beat()
             ended = environments.step(decision.actions)
+            if environments.overrides:
+                decision = self._selector.override(decision, environments.overrides)
             self._selector.see(environments.observations)
         heartbeat.reach(heartbeat.Stage.WARM)
         return decision, ended

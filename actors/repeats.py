@@ -29,6 +29,8 @@ class HeldActions:
         self.actions = np.zeros(count, environments.spec.policy_action.stored)
         self.extras: dict[str, Array] = {}
         """The extra columns that the policy gave with each held action."""
+        self.overrides: dict[int, Array] = {}
+        """The latest action that ran in place of each held one, where any did."""
         self.steps_taken = 0
         """The number of streams that took part in the last step."""
 
@@ -40,6 +42,7 @@ class HeldActions:
         for name, values in extras.items():
             self.extras[name][due] = values[due]
         self._steps_left[due], self._rewards[due] = self._environments.spec.action_repeat, 0
+        self.overrides = {i: action for i, action in self.overrides.items() if not due[i]}
         due[:] = False
 
     def step(self) -> Array:
@@ -48,6 +51,7 @@ class HeldActions:
         acted = environments.acted
         acted[:] = True  # Only environments that have idle streams write this themselves.
         ended = environments.step(self.actions.copy())
+        self.overrides |= environments.overrides
         self.steps_taken = int(np.count_nonzero(acted))
         self._steps_left -= acted
         self._rewards += environments.rewards

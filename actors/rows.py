@@ -5,20 +5,20 @@ A row holds an observation, with the action and the reward that led to it.
 
 import numpy as np
 
+from ringrl.actors.backlog import COLUMNS_OF_EVERY_ROW, Backlog
 from ringrl.actors.playing import Decision
 from ringrl.core.errors import RingrlError
 from ringrl.core.spaces import Array
 from ringrl.core.specs import STATE, ReplaySpec
 from ringrl.envs.batched import Environments
-from ringrl.shm.codec import FIRST, NO_ROW, OFF_STRIDE, TERMINATED, TRUNCATED
+from ringrl.shm.codec import FIRST, NO_ROW, OFF_STRIDE, OVERRIDDEN, TERMINATED, TRUNCATED
 from ringrl.shm.kernel import Bools3, Int, Ints, kernel
 from ringrl.shm.layout import as_words
 from ringrl.shm.packets import PacketWriter
 from ringrl.shm.writer import RingWriter
 
 _MOST_SLOTS, _MOST_WAITING_BYTES = 16, 64 << 10
-_MARKS = _BEGUN, _ACTED, _TERMINATED, _TRUNCATED = range(4)
-_COLUMNS_OF_EVERY_ROW = {"observation", "action_mask"}
+_MARKS = _BEGUN, _ACTED, _TERMINATED, _TRUNCATED, _OVERRIDDEN = range(5)
 
 
 class _Slot:
@@ -27,10 +27,11 @@ class _Slot:
     def __init__(self, records: Array, marks: Array) -> None:
         self.columns = {name: records[name] for name in records.dtype.names or ()}
         self.step_columns = [
-            self.columns[name] for name in self.columns.keys() - _COLUMNS_OF_EVERY_ROW
+            self.columns[name] for name in self.columns.keys() - COLUMNS_OF_EVERY_ROW
         ]
         """The columns that are 0 in an episode's first row."""
-        self.begun, self.outcomes = marks[_BEGUN], marks[_ACTED:]
+        self.begun, self.outcomes = marks[_BEGUN], marks[_ACTED:_OVERRIDDEN]
+        self.overridden = marks[_OVERRIDDEN]
 
 
 class RowMaker:
@@ -39,7 +40,10 @@ class RowMaker:
     cost."""
 
     def __init__(
-        self, writer: RingWriter | PacketWriter, environments: Environments, replay: ReplaySpec
+        self,
+        writer: RingWriter | PacketWriter | Backlog,
+        environments: Environments,
+        replay: ReplaySpec,
     ) -> None:
         self._writer, self._environments, self._replay = writer, environments, replay
         self._extras, count = replay.extras.keys(), environments.count
@@ -81,6 +85,8 @@ class RowMaker:
             self._record_extras(columns, decision.extras)
         self._record_masks(columns)
         slot.outcomes[...] = environments.outcomes
+        if decision.overridden:
+            slot.overridden[decision.overridden] = True
         self._next_slot()
 
     def flush(self) -> None:
@@ -135,7 +141,8 @@ class RowMaker:
         elif self._environments.gives_action_masks:
             raise RingrlError(
                 "The environment gave an action mask only after the run had begun. Give it "
-                "from the first reset on."
+                "from the first reset on. With --real-time, which plans before that reset, give it "
+                "in the observation or from a method action_masks()."
             )
 
 
@@ -151,6 +158,6 @@ def _take_marks(marks: Array, stride: int, steps: Array, flags: Array) -> None:
             elif own[_ACTED, i]:
                 steps[i] += 1
                 kind = TERMINATED * own[_TERMINATED, i] + TRUNCATED * own[_TRUNCATED, i]
-                kind += OFF_STRIDE * (steps[i] % stride != 0)
+                kind += OFF_STRIDE * (steps[i] % stride != 0) + OVERRIDDEN * own[_OVERRIDDEN, i]
             flags[slot * len(steps) + i] = kind
         own[:] = False

@@ -2,12 +2,13 @@
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import msgpack
 
 from ringrl.core.specs import Lease
 from ringrl.core.system import heartbeat
+from ringrl.protocol.actor_report import ActorReport
 from ringrl.protocol.membership import Membership
 from ringrl.protocol.messages import Commit, Grant
 from ringrl.protocol.sockets import ActorSocket
@@ -43,6 +44,7 @@ class Sink:
         self._linger_s = 0.0
         self.episodes: list[bytes] = []
         """The records of the finished episodes that the learner has not acknowledged."""
+        self.report: Callable[[], ActorReport | None] = lambda: None
         self._pack = msgpack.Packer().pack
         self._committed_steps = 0
         self._committed_at_s: float | None = None
@@ -133,8 +135,10 @@ class Sink:
         return max((left - uncommitted) / 2, _LEAST_EARLY_STEPS - uncommitted)
 
     def _commit(self) -> None:
-        progress = pack_table(self.writer.progress())
-        commit = Commit(self._epoch, self.steps, progress, self.episodes, self._grant.episodes)
+        progress, report = pack_table(self.writer.progress()), self.report()
+        commit = Commit(
+            self._epoch, self.steps, progress, self.episodes, self._grant.episodes, report
+        )
         if self._socket.send(commit):
             self._awaits_grant = True
             self._committed_steps = self.steps

@@ -18,6 +18,7 @@ from ringrl.learner.gpu import gpu_decoder
 from ringrl.learner.gpu.cuda_driver import DriverError
 from ringrl.learner.gpu.gpu_decoder import GpuDecoder, Locator, Spans
 from ringrl.learner.gpu.streams import Event, Streams
+from ringrl.learner.interventions import Interventions
 from ringrl.learner.ledger import Ledger
 from ringrl.learner.rollouts import Rollouts
 from ringrl.learner.sampler import BulkSampler, MixedSampler, Sample, Sampler
@@ -85,6 +86,9 @@ class DirectFeed:
 
     def set_importance_exponent(self, beta: float) -> None:
         self._sampler.importance_exponent = beta
+
+    def mix_in(self, interventions: Interventions) -> None:
+        self._sampler.mix_in(interventions)
 
     def settle(self) -> None:
         """Does nothing, since this feed has no asynchronous work."""
@@ -159,6 +163,10 @@ class OverlappedFeed:
     def set_importance_exponent(self, beta: float) -> None:
         for buffer in self._buffers:
             buffer.sampler.importance_exponent = beta
+
+    def mix_in(self, interventions: Interventions) -> None:
+        for buffer in self._buffers:
+            buffer.sampler.mix_in(interventions)
 
     def settle(self) -> None:
         """Waits until every priority that the trainer has given is in the ring."""

@@ -8,13 +8,14 @@ from ringrl.core.batch import Batch
 from ringrl.learner import fixed_data
 from ringrl.learner.data_source import DataSource, SourceContext
 from ringrl.learner.flow import FlowControl
+from ringrl.learner.interventions import Interventions
 from ringrl.learner.ledger import Ledger
 from ringrl.learner.recorder import Recorder
 from ringrl.learner.replay_checkpoints import ReplayCheckpoints
 from ringrl.learner.replay_store import Loader
 from ringrl.learner.rollouts import RolloutFlow
 from ringrl.learner.service import ActorService
-from ringrl.protocol.messages import LiveActors, Progress
+from ringrl.protocol.messages import LiveActors, Progress, Stop
 from ringrl.protocol.sockets import LearnerSocket
 from ringrl.storage.datasets.reading import read_rows
 
@@ -45,6 +46,10 @@ class LiveData(DataSource):
             context.supervisor.report,
         )
         self._idle_s = 0.0
+        self._supervisor = context.supervisor
+        self._interventions = Interventions(ledger, run.replay)
+        self._is_mixing = False
+        self._follow_interventions()
 
     @property
     def actors_heard(self) -> int:
@@ -61,6 +66,8 @@ class LiveData(DataSource):
         return batch
 
     def is_batch_due(self) -> bool:
+        if self._run.config.real_time and self.has_all_steps():
+            return False  # The ratio is only an upper limit, so no backlog is worked off.
         return self.ledger.can_sample and self._flow.may_update(self.ledger.env_steps)
 
     def has_all_steps(self) -> bool:
@@ -77,9 +84,11 @@ class LiveData(DataSource):
 
     def serve(self) -> None:
         self._actors.serve(is_paused=self.is_paused)
+        self._follow_interventions()
 
     def follow(self, live_actors: LiveActors) -> None:
         self._actors.follow(live_actors)
+        self._follow_interventions()
 
     def wait(self, timeout_s: float) -> None:
         began_s = time.monotonic()
@@ -93,6 +102,8 @@ class LiveData(DataSource):
     def seal(self) -> None:
         """Also closes every open block, so that the run's last steps become transitions. Actors
         may still append to those blocks, so no learner may serve them afterwards."""
+        if self._run.config.real_time:
+            self._supervisor.report(Stop())
         super().seal()
         for epoch in self.ledger.owners():
             self.ledger.cut(epoch)
@@ -108,6 +119,7 @@ class LiveData(DataSource):
             idle_s=self._idle_s,
             serving_s=self._actors.busy_s,
             dropped_messages=self._socket.dropped,
+            actors=list(self._actors.reports.values()),
         )
 
     def close(self) -> None:
@@ -117,6 +129,18 @@ class LiveData(DataSource):
         super().close()
         if self._demonstrations:
             self._demonstrations.close()
+
+    def _follow_interventions(self) -> None:
+        """A run in which no step was ever overridden pays nothing for the index."""
+        if self._run.replay.is_on_policy:  # Its windows are each drawn once an epoch.
+            return
+        if not self._is_mixing:
+            reports = self._actors.reports.values()
+            if not (self._interventions.count or any(each.overridden_steps for each in reports)):
+                return
+            self._is_mixing = True
+            self.feed.mix_in(self._interventions)
+        self._interventions.refresh()
 
     def _fill_ring(self, context: SourceContext) -> None:
         run, ledger = self._run, self.ledger

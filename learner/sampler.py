@@ -1,6 +1,7 @@
 """Drawing windows from the ring into one preallocated buffer, and updating their priorities."""
 
 import copy
+import functools
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Self
@@ -10,6 +11,7 @@ import numpy as np
 from ringrl.core.errors import diverged
 from ringrl.core.spaces import Array
 from ringrl.core.specs import EnvSpec, ReplaySpec
+from ringrl.learner.interventions import Interventions
 from ringrl.learner.ledger import Ledger
 from ringrl.learner.rollouts import Rollouts
 from ringrl.shm.kernel import Float, Floats32, Floats64, Int, Ints, kernel
@@ -85,6 +87,14 @@ class Sampler:
         self._sampled_generations = np.full(len(sample.slots), -1)
         self._new_leaves = np.zeros(len(sample.slots), np.float32)
         self._window_words = as_words(sample.windows)
+        self._interventions: Interventions | None = None
+        self._batch_size = len(sample.slots)
+        self._overridden_rows: Array | None = None
+        """The rows that overridden steps fill. With None, each row may be one, by chance."""
+
+    def mix_in(self, interventions: Interventions) -> None:
+        """Gives overridden steps the demonstrations' share of each batch from now on."""
+        self._interventions = interventions
 
     def draw(self) -> None:
         """Draws window starts independently, in proportion to their priorities, and reads the
@@ -105,6 +115,7 @@ class Sampler:
             _keep_newest(
                 *self._ages, self._rows_per_block, self._draws, self._candidates, self._slots
             )
+        overridden = self._draw_overridden(self._interventions) if self._interventions else None
         self.read()
         if self._replay.priority_exponent:
             _importance_weights(
@@ -116,6 +127,19 @@ class Sampler:
                 self._sampled_generations,
                 self.sample.weights,
             )
+            if overridden is not None:  # These were drawn uniformly.
+                self.sample.weights[overridden] = 1
+
+    def _draw_overridden(self, interventions: Interventions) -> Array | None:
+        """Replaces some of the slots, and returns their rows. While there are few overridden
+        steps, each is drawn about once in a batch at most."""
+        if not interventions.count:
+            return None
+        if (rows := self._overridden_rows) is None:
+            share = min(self._replay.demonstration_share, interventions.count / self._batch_size)
+            rows = np.flatnonzero(self._rng.random(len(self._slots)) < share)
+        self._slots[rows] = interventions.draw(len(rows), self._rng)
+        return rows
 
     def read(self) -> None:
         """Reads the window at each of the sample's slots. Every slot must be a window start."""
@@ -177,6 +201,10 @@ class BulkSampler(Sampler):
         self._columns = _columns(sample)
         self._left = 0
 
+    def mix_in(self, interventions: Interventions) -> None:
+        self._bulk.mix_in(interventions)
+        self._bulk._batch_size = self._batch_size
+
     def draw(self) -> None:
         if not self._left:
             self._bulk.draw()
@@ -193,21 +221,24 @@ def _columns(sample: Sample) -> list[memoryview]:
 
 
 class MixedSampler(Sampler):
-    """Draws the end of each batch from the demonstrations, as RLPD does (Ball et al. 2023)."""
+    """Draws the end of each batch from the demonstrations, as RLPD does (Ball et al. 2023).
+    Overridden steps join those as equals, and take the first of their rows."""
 
     def __init__(
         self, ledger: Ledger, sample: Sample, rng: np.random.Generator, demonstrations: Ledger
     ) -> None:
         super().__init__(ledger, sample, rng)
         count = len(sample.slots)
-        own = min(max(round(count * (1 - sample.replay.demonstration_share)), 1), count - 1)
-        sources = (ledger, slice(own)), (demonstrations, slice(own, None))
-        self._parts = [
-            (Sampler(ring, sample.part(rows), rng, has_ages=ring is ledger), rows)
-            for ring, rows in sources
-        ]
+        self._own = min(max(round(count * (1 - sample.replay.demonstration_share)), 1), count - 1)
+        self._demonstrations = demonstrations
+        self._parts_for = functools.cache(self._split)
+        self._parts = self._parts_for(0)
 
     def draw(self) -> None:
+        if self._interventions:
+            count = self._interventions.count
+            share = count / (count + self._demonstrations.transitions)
+            self._parts = self._parts_for(self._rng.binomial(len(self._slots) - self._own, share))
         for sampler, _ in self._parts:
             sampler.importance_exponent = self.importance_exponent
             sampler.draw()
@@ -216,6 +247,20 @@ class MixedSampler(Sampler):
         self.require_one_each(priorities.shape)
         for sampler, rows in self._parts:
             sampler.update_priorities(priorities[rows])
+
+    def _split(self, overridden: int) -> list[tuple[Sampler, slice]]:
+        """Returns each ring's sampler and rows, for a batch with so many overridden steps."""
+        end, sample, rng = self._own + overridden, self.sample, self._rng
+        own = Sampler(self._ledger, sample.part(slice(end)), rng)
+        if overridden:
+            own._interventions, own._overridden_rows = (
+                self._interventions,
+                np.arange(self._own, end),
+            )
+        if end == len(self._slots):
+            return [(own, slice(end))]
+        rest = Sampler(self._demonstrations, sample.part(slice(end, None)), rng, has_ages=False)
+        return [(own, slice(end)), (rest, slice(end, None))]
 
 
 @kernel(Int[:], Int[:], Int, Ints, Ints, Ints)

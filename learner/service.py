@@ -8,11 +8,15 @@ from ringrl.core.specs import BlockRows
 from ringrl.learner.counters import Counters
 from ringrl.learner.flow import FlowControl
 from ringrl.learner.ledger import Ledger
+from ringrl.protocol.actor_report import ActorReport
 from ringrl.protocol.episodes import Episodes
 from ringrl.protocol.messages import Commit, Grant, LiveActors
 from ringrl.protocol.sockets import LearnerSocket
 from ringrl.protocol.wire import batches, pack_table, unpack_table
 from ringrl.shm.layout import LEASES_PER_STREAM
+
+_NO_LIMIT_STEPS = 1 << 40
+_MOST_REPORTS = 1024  # They must fit in one message.
 
 
 class ActorService:
@@ -42,6 +46,8 @@ class ActorService:
         """The committed steps of each actor that has committed since its last grant."""
         self.limits: dict[int, int] = {}
         """The step limit of each actor that, as far as the learner knows, has not reached it."""
+        self.reports: dict[int, ActorReport] = {}
+        """The latest report of each actor that sends any."""
         self.busy_s = 0.0
         """The CPU time spent serving. Wall time would include actors that take over this core."""
 
@@ -69,6 +75,8 @@ class ActorService:
         # With no complete window the learner cannot reduce its backlog, so the actors must go on.
         is_wanted = self._flow.may_grant(env_steps) or not self._ledger.can_sample
         is_held = is_paused or self._flow.has_all_steps(env_steps)
+        if self._config.real_time:  # Holding a robot's grant back would only lose its steps.
+            is_wanted, is_held = True, False
         if self._unanswered and is_wanted and not is_held:
             self._grant(env_steps)
         self.busy_s += time.thread_time() - began_s
@@ -87,6 +95,10 @@ class ActorService:
         self._unanswered[commit.actor_epoch] = commit.steps
         if commit.steps >= self.limits.get(commit.actor_epoch, 0):
             self.limits.pop(commit.actor_epoch, None)
+        if commit.report:
+            self.reports[commit.report.actor] = commit.report
+            if len(self.reports) > _MOST_REPORTS:
+                del self.reports[min(self.reports)]
         if commit.episodes:
             self._pass_on_episodes(commit)
 
@@ -110,6 +122,7 @@ class ActorService:
     def _grant(self, env_steps: int) -> None:
         self._finish_reading()  # a lease may evict the block that a GPU is decoding
         quota = self._flow.quota(env_steps, len(self._addresses))
+        quota = _NO_LIMIT_STEPS if self._config.real_time else quota
         blocks = LEASES_PER_STREAM * self._config.streams_per_actor
         for epoch, steps in self._unanswered.items():
             leases = pack_table(self._ledger.lease_up_to(epoch, blocks))

@@ -21,6 +21,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ringrl.core.specs import BlockRows, Lease, RunSpec
+from ringrl.protocol.actor_report import ActorReport
 from ringrl.protocol.episodes import EpisodeCounts
 from ringrl.protocol.wire import unpack_table
 
@@ -28,6 +29,8 @@ ACTOR, LEARNER, EVALUATOR = "actor", "learner", "evaluator"
 GATEWAY, RAY_DRIVER = "gateway", "ray"
 SAVER = "saver"
 """A saver joins when a dead learner will not be restarted, and only saves its snapshot."""
+ROBOT = "robot"
+"""A real-time run's actor has this role until the run is planned, and only holds its robot."""
 REMOTE_ACTOR = "remote actor"
 """A remote actor joins its relay, and the gateway joins the run on its behalf."""
 
@@ -43,6 +46,7 @@ class Commit:
     """The packed records of the episodes that no grant has acknowledged."""
     earlier_episodes: int = 0
     """The number of this actor's episodes that ended before the first of `episodes`."""
+    report: ActorReport | None = None
 
     def __post_init__(self) -> None:
         unpack_table(self.blocks, BlockRows)
@@ -111,7 +115,8 @@ class NewLearner:
 
 @dataclass(frozen=True)
 class Stop:
-    """Asks the learner to save a last checkpoint and end the run."""
+    """Asks the learner to save a last checkpoint and end the run, or a robot to stop moving. A
+    learner sends it as its last checkpoint begins, so that the robot does not outlast that."""
 
 
 @dataclass(frozen=True)
@@ -166,6 +171,7 @@ class Progress:
     out_of_blocks: bool = False
     """Whether the ring has evicted because it ran out of bytes, and not because of its capacity."""
     dropped_messages: int = 0
+    actors: list[ActorReport] = field(default_factory=list)
     metrics: dict[str, float] = field(default_factory=dict)
     reached: str | None = None
     """The stop criterion that the learner has met."""

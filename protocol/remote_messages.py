@@ -6,7 +6,8 @@
     either                                 <-- Refusal, SessionEnded, RunEnded
 
 An admitted actor has a session. Its deliveries are numbered, and a gap ends the session as if the
-actor had died. No row is therefore sent twice, and no row follows a lost one.
+actor had died. No row is therefore sent twice, and no row follows a lost one. A robot's
+session survives a gap: the gateway ignores what follows it, and asks for the rest with Resend.
 """
 
 import json
@@ -14,10 +15,16 @@ import zlib
 from dataclasses import asdict, dataclass
 
 from ringrl.core.specs import RunSpec
+from ringrl.protocol.actor_report import ActorReport
 from ringrl.protocol.adjustments import Adjustments
 
 SILENCE_S = 10.0
 """A session ends when its actor has been silent for this long."""
+ROBOT_SILENCE_S = 300.0
+"""A robot's session lasts this long instead, unless another robot asks for its slot."""
+REFUSALS = 3
+"""An actor gives up after this many refusals. A slot that was just vacated takes a moment to
+free."""
 _TASK_FLAGS = ("env", "env_kwargs", "wrapper", "max_episode_steps")
 
 
@@ -39,6 +46,8 @@ class Poll:
     wants_run: bool = False
     wants_weights_after: int | None = None
     is_leaving: bool = False
+    robot: bytes | None = None
+    """The reply to `Answer.order`, which is empty while the robot is being made."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +59,9 @@ class Answer:
     """The version of the weights that come with this answer, or 0 if none do."""
     edition: str = ""
     """Identifies `run`: its `task_checksum`, a slash, and a checksum of the run and its code."""
+    order: bytes = b""
+    """A real-time run cannot be planned before its robot is made. Until then it sends this order
+    for the robot, with any code, in place of `run`."""
 
 
 @dataclass(frozen=True)
@@ -78,6 +90,7 @@ class Delivery:
     """The newest version of the adjustments that the actor has applied."""
     steps: int = 0
     """The actor's steps so far. Only if actions repeat are they more than its rows show."""
+    report: ActorReport | None = None
 
     def size_with(self, packet: bytes) -> int:
         return len(packet) + sum(map(len, self.episodes))
@@ -92,6 +105,14 @@ class Credit:
     env_steps: int
     adjustments: Adjustments | None = None
     """Adjustments that the actor lacks. They are resent until a delivery acknowledges them."""
+    must_stop: bool = False
+    """Whether the run is ending, so that a robot must stop moving."""
+
+
+@dataclass(frozen=True)
+class Resend:
+    after: int
+    """The number of the last delivery before the gap."""
 
 
 @dataclass(frozen=True)

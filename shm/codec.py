@@ -29,6 +29,8 @@ CONTEXT = 16
 """The row serves only as history for later windows, and is not a transition in this block."""
 OFF_STRIDE = 32
 """No window starts at the row, because its step is not a multiple of the stride."""
+OVERRIDDEN = 64
+"""The row's action is not the policy's: a person or a filter replaced it."""
 ENDED = TERMINATED | TRUNCATED
 NO_ROW = -1
 """This value in place of a record's flags tells a writer to skip the record."""

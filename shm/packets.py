@@ -17,11 +17,13 @@ import numpy as np
 
 from ringrl.core.spaces import Array
 from ringrl.shm.codec import (
+    CONTEXT,
     ENDED,
     FIRST,
     FLAGS_SHIFT,
     NO_ROW,
     OFF_STRIDE,
+    OVERRIDDEN,
     apply_changes,
     copy_words,
     write_changes,
@@ -70,6 +72,11 @@ class PacketWriter:
         self._rows_left -= int(np.count_nonzero(flags != NO_ROW))
         return len(records)
 
+    def clear(self) -> None:
+        """Forgets every row so far, for a reader that has seen none of them."""
+        self._previous[:] = 0
+        self._used, self._rows_left = 0, self._most_rows
+
     def take(self) -> bytes:
         packet = self._packet[: self._used].tobytes()
         self._used, self._rows_left = 0, self._most_rows
@@ -111,7 +118,8 @@ def find_fault(packet: Array, words: int, row_limit: int, is_open: Array) -> tup
             return 1, rows
         if stream >= len(is_open):
             return 2, rows
-        if flags != FIRST and flags & ~(ENDED | OFF_STRIDE):
+        flags &= ~CONTEXT
+        if flags != FIRST and flags & ~(ENDED | OFF_STRIDE | OVERRIDDEN):
             return 3, rows
         if (flags == FIRST) == is_open[stream]:
             return 4, rows

@@ -79,6 +79,7 @@ def test_changing_one_setting_changes_no_other(name):
     env = BODY if name == "sac" else VECTORS
     usual, tried = list_settings(find_algorithm(name, {}, env)), set()
     texts = {"optimizer": "rmsprop", "search": "puct", "graph": "false", "recency": 2, "shift": 2}
+    texts["critic_only"] = ["state"]
     for key in usual.keys() - CHOOSING:
         match value := usual[key]:
             case _ if key in texts:

@@ -29,7 +29,7 @@ from ringrl.remote import code_sync
 from ringrl.remote.gateway import Gateway
 from ringrl.remote.unpacking import Unpacker
 from ringrl.shm import packets
-from ringrl.shm.codec import ENDED, FIRST
+from ringrl.shm.codec import CONTEXT, ENDED, FIRST, OVERRIDDEN
 from ringrl.shm.layout import as_words, record_dtype
 from ringrl.shm.memory import reserve
 from ringrl.shm.weights import weights_memory_bytes
@@ -89,7 +89,8 @@ def slow_unpack(words, previous, is_open):
         data, words = words[1 : 1 + size], words[1 + size :]
         if len(data) < size or size > WORDS or stream >= STREAMS:
             return None
-        if flags not in ((0, 2, 4, 6, 32, 34, 36, 38) if is_open[stream] else (FIRST,)):
+        allowed = (0, 2, 4, 6, 32, 34, 36, 38) if is_open[stream] else (FIRST,)
+        if flags & ~CONTEXT not in allowed + tuple(x | OVERRIDDEN for x in allowed if x != FIRST):
             return None
         is_open[stream], place = not flags & ENDED, -1
         if size == WORDS:

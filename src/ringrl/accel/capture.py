@@ -44,6 +44,15 @@ _is_capturing = contextvars.ContextVar("is_capturing", default=False)
 is_capturing = _is_capturing.get
 """Whether this thread is in a call that a `Captured` is watching, compiling or checking."""
 
+_may_capture = True
+
+
+def stop_capturing() -> None:
+    """Ends all tracing, compiling and checking in this process, since each takes far longer than
+    a call. A function that is not yet checked, or whose Python state changes, then runs eagerly."""
+    global _may_capture
+    _may_capture = False
+
 
 class Captured:
     """A function of one argument, replayed wherever that gives the same result.
@@ -101,6 +110,9 @@ class Captured:
         return self._code.computes_names() or not self._code.users_names().isdisjoint(names)
 
     def __call__(self, argument: Any) -> Any:
+        if not _may_capture:
+            is_same = self.is_settled and argument is self._argument and not self._changed_state()
+            return self.replay() if self.replay and is_same else self._function(argument)
         if argument is not self._argument:
             self.reset(argument)
         if path := self._changed_state():

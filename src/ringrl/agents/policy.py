@@ -3,12 +3,14 @@
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar, cast
 
+import torch
 from torch import Tensor
 
 from ringrl.agents.agent import Agent
 from ringrl.agents.parts.backbone import Backbone
 from ringrl.core.algorithm import PolicyInputs
 from ringrl.core.batch import Observations
+from ringrl.core.spaces import Array
 from ringrl.core.specs import EnvSpec
 
 if TYPE_CHECKING:
@@ -43,6 +45,11 @@ class AgentPolicy(ABC, Generic[Settings, Network]):
         """Returns the network's outputs, and the recurrent core's new state."""
         features, state = self.network.features.step(observations, state)
         return self.network.from_features(features), state
+
+    def state_after(self, state: Array, actions: Array) -> Tensor:
+        core = self.network.memory
+        assert core is not None
+        return core.with_actions(torch.from_numpy(state), torch.from_numpy(actions))
 
     def tune(self, **settings: Any) -> None:
         self.agent = self.agent.with_settings(settings)

@@ -28,6 +28,7 @@ _KINDS = {
     "dataset": "The run has --dataset",
     "demonstrations": "The run has --demonstrations",
     "prefill": "The run has --prefill",
+    "real_time": "The run has --real-time",
     "paper": "The user asked for preset=paper",
 }
 
@@ -200,6 +201,8 @@ _SAC = (
     Preset("demonstrations", policy_share=1.0),
     # A file's rows are all equally old.
     Preset("prefill", recency=1),
+    # A robot is moved only by its policy, which may have come from a simulator.
+    Preset("real_time", random_steps=0),
     Preset("dataset", unseen_penalty=1.0),
 )
 

@@ -41,6 +41,9 @@ class RunFlags(TypedDict, total=False):
     remote_actors: int | None
     ray_address: str | None
     send_env: str | Sequence[str] | None
+    real_time: bool
+    actor_buffer: Quantity | None
+    restart_actor: bool
     steps: Count | None
     updates: Count | None
     time: Quantity | None

@@ -32,6 +32,7 @@ from ringrl.reporting.report import report_html, write_report
 from ringrl.storage.config_file import read_chosen_config
 from ringrl.storage.damage import DamagedError, reading
 from ringrl.storage.run_folder import CONFIG, RunFolder, new_run_dir
+from ringrl.supervisor.plan.real_time import with_one_robot
 
 _SEEDS_FILE, _PENDING_FILE = "seeds.toml", "pending.json"
 _PENDING_VERSION = 1
@@ -71,6 +72,7 @@ class SeedSet:
         self._console = Console(sys.stdout, quiet=flags.get("quiet", False))
         self._folder = Path(flags.get("run_dir", "")).expanduser().resolve()
         self._flags = self._resumed_flags() if flags.get("resume") else flags
+        with_one_robot(self._flags | {"seeds": 1})  # This refuses --real-time.
         self._seeds = _seeds_of(self._flags)
         self._pending = _read_pending(self._folder / _PENDING_FILE) if flags.get("resume") else {}
         self._running: list[HostedRun] = []

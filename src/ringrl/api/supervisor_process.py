@@ -76,6 +76,7 @@ class _HostedSupervisor:
                 console,
                 self._signals,
                 host_pid=host_pid,
+                code_fds=workers.code_fds,
                 has_callbacks=launch.wants_events,
             ) as run,
         ):

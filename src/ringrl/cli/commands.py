@@ -94,6 +94,8 @@ def _plan(flags: Flags, as_json: bool) -> None:
     if flags.get("resume"):
         folder = RunFolder.to_resume(flags)
         flags = resumed_flags(folder, flags, read_past(folder))
+        if flags.get("real_time"):
+            folder.require_robot_free()
     if flags.get("serial"):
         from ringrl.supervisor.serial import call_here
 

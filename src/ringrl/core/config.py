@@ -217,6 +217,24 @@ class RunConfig:
     serial: bool = _flag(
         parse_switch, "", "run in one process, reproducibly from the seed", default=False
     )
+    real_time: bool = _flag(
+        parse_switch,
+        "",
+        "the environment keeps its own clock, as a robot does: make it once, and never wait",
+        default=False,
+    )
+    actor_buffer: int | None = _flag(
+        parse_size,
+        "SIZE",
+        "with --real-time, the memory for steps that wait for the learner (default: up to 256MiB)",
+        default=None,
+    )
+    restart_actor: bool = _flag(
+        parse_switch,
+        "",
+        "with --real-time, make the environment again if its actor fails",
+        default=False,
+    )
 
     steps: int | None = _flag(parse_count, "N", "stop after this many steps", default=None)
     updates: int | None = _flag(parse_count, "N", "stop after this many updates", default=None)

@@ -16,6 +16,8 @@ from ringrl.core.spaces import Array, Space, part_name
 if TYPE_CHECKING:
     import gymnasium
 
+_LEAST_BACKLOG_ROWS = 8
+
 
 @dataclass(frozen=True)
 class ArraySpec:
@@ -280,6 +282,17 @@ class BlockRows(NamedTuple):
     stream: int = 0
     serial: int = 0
     """How many blocks the writer opened before this one."""
+
+
+def backlog_rows(actor_buffer: int | None, row_bytes: int) -> int:
+    """The number of rows that a robot's `--actor-buffer` holds."""
+    if actor_buffer is None:
+        return max(min((256 << 20) // row_bytes, 1 << 16), _LEAST_BACKLOG_ROWS)
+    if actor_buffer < (least := _LEAST_BACKLOG_ROWS * row_bytes):
+        raise RefusedError(
+            f"--actor-buffer must hold {_LEAST_BACKLOG_ROWS} steps. Pass {least} bytes or more."
+        )
+    return actor_buffer // row_bytes
 
 
 def chosen_algo(name: str, env: EnvSpec) -> str:

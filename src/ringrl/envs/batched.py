@@ -51,6 +51,8 @@ class Environments(ABC):
         """
         self.acted[:] = True
         self.rewards = np.zeros(count)
+        self.overrides: dict[int, Array] = {}
+        """The action that ran, for each stream whose action the last step's `info` replaced."""
         self.infos: list[Mapping[str, float]] = [{}] * envs
         """The numeric entries of the last `info`, for each episode that has just ended."""
         self.episode_returns = np.zeros(envs)
@@ -87,6 +89,7 @@ class Environments(ABC):
         if self.epsilon:
             is_random = self._rng.random(self.count) < self.epsilon
             actions = np.where(is_random, self.random_actions(self._rng).T, actions.T).T
+        self.overrides = {}
         self._step(actions)
         return self._count_step()
 

@@ -16,6 +16,12 @@ from ringrl.envs.results import as_reward, final_observation, numbers_in
 
 
 class GymEnvironments(HostedEnvironments):
+    def time_calls(self, timing: Callable[..., Callable[[Any], Any]]) -> None:
+        """Wraps each environment's own `step` and `reset` in `timing(call, is_step=...)`."""
+        for calls in self._envs:
+            timed = timing(calls.step, is_step=True), timing(calls.reset, is_step=False)
+            calls.step, calls.reset = timed  # type: ignore[method-assign,assignment]
+
     def _spaces_of(self, env: Any) -> tuple[Any, Any]:
         for name in ("observation_space", "action_space", "reset", "step"):
             if not hasattr(env, name):
@@ -59,6 +65,8 @@ class GymEnvironments(HostedEnvironments):
             self._store.put(i, observation)
             self._store_mask(i, info, is_first=False)
             self.rewards[i] = as_reward(reward)
+            if info:
+                self._store_override(i, info, actions)
             # Read the info now, since the next environment may reuse the same dict.
             if info and (terminated or truncated or (limit and self.episode_steps[i] + 1 >= limit)):
                 self.infos[i] = numbers_in(info)

@@ -21,6 +21,7 @@ from ringrl.core.specs import EnvSpec, first_difference
 from ringrl.core.system import heartbeat
 from ringrl.core.user_code.environment_index import making
 from ringrl.envs.batched import Environments
+from ringrl.envs.executed_actions import EXECUTED_KEYS, overriding_action
 from ringrl.envs.masks import INFO_KEYS, MaskPlace, has_mask_method
 from ringrl.envs.observations import ObservationStore
 from ringrl.envs.running_statistics import StatisticsWatch
@@ -39,6 +40,7 @@ class HostedEnvironments(Environments):
         frame_stack: int = 1,
     ) -> None:
         self._made: list[Any] = []
+        self._is_closed = False
         self._stepped: dict[int, Any] = {}
         shared = None
         for index in range(first_index, first_index + (1 if self.is_vector else count)):
@@ -80,6 +82,11 @@ class HostedEnvironments(Environments):
         found = (getattr(layer, name, None) for layer in layers(self.first))
         return next(filter(callable, found), None)
 
+    def has_masks_before_reset(self) -> bool:
+        """Whether the space or a method shows that there are masks. One in `info` shows later."""
+        is_declared = MASK_KEY in self.spec.observation.parts or self._has_mask_method()
+        return is_declared and not self.spec.is_continuous
+
     def take_statistics_watch(self) -> StatisticsWatch:
         """Hands over the watch to a caller that checks it, which suppresses the first warning."""
         watch, self._watch = self._watch, None
@@ -114,7 +121,8 @@ class HostedEnvironments(Environments):
 
     def close(self) -> None:
         self.release()
-        for env in self._made:
+        was_closed, self._is_closed = self._is_closed, True
+        for env in () if was_closed else self._made:
             if hasattr(env, "close"):
                 env.close()
 
@@ -151,6 +159,13 @@ class HostedEnvironments(Environments):
         if space.parts:
             return list(map(space.unpack, actions))
         return actions.tolist() if actions.ndim == 1 else actions
+
+    def _store_override(self, index: int, info: Mapping[str, Any], chosen: Array) -> None:
+        """`chosen` has every stream's action, in the policy's form."""
+        if EXECUTED_KEYS.isdisjoint(info):
+            return
+        if (action := overriding_action(info, chosen[index], self.spec)) is not None:
+            self.overrides[index] = action
 
     def _check_step(self) -> None:
         self._store.check_values()

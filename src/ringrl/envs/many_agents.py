@@ -100,6 +100,8 @@ class ManyAgentEnvironments(HostedEnvironments):
                 self._is_playing[i] = not (self.terminated[i] or self.truncated[i])
                 self._lingers[i] = name in present and not self._is_playing[i]
                 self.rewards[i] = as_reward(rewards.get(name, 0))
+                if info := infos.get(name):
+                    self._store_override(i, info, actions)
                 # No target reads a terminal observation, so one may be missing.
                 if name in observations or not self.terminated[i]:
                     self._store_observation(name, i, observations, infos, is_first=False)

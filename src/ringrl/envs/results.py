@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ringrl.core.errors import RingrlError, RingrlWarning
+from ringrl.envs.executed_actions import EXECUTED_KEYS
 
 MOST_INFO_NUMBERS, LONGEST_INFO_NAME = 16, 64
 LARGEST_REWARD = float(np.finfo(np.float32).max)
@@ -49,6 +50,8 @@ def _named_numbers(
     info: Mapping[str, Any], prefix: str, depth: int = _DEEPEST_INFO
 ) -> Iterator[tuple[str, float]]:
     for name, value in info.items():
+        if name in EXECUTED_KEYS:  # An action is not a result.
+            continue
         if isinstance(value, Mapping) and depth > 1:
             yield from _named_numbers(value, f"{prefix}{name}.", depth - 1)
             continue

@@ -109,16 +109,8 @@ class EnvSource:
 
     def check_evaluation(self, training: EnvSpec) -> None:
         """Refuses a validation environment that the policy could not play."""
-        if not self._flags.has_validation:
-            return
-        with contextlib.closing(EnvSource(self._flags, evaluation=True).make(1)) as environments:
-            spec = replace(environments.spec, has_action_masks=training.has_action_masks)
-            if difference := first_difference(spec.spaces(), training.spaces()):
-                raise RefusedError(
-                    f"The validation environment has {difference}. Give --eval-env and "
-                    "--eval-env-kwargs an environment with the same spaces as --env."
-                )
-            environments.reset_all([0])
+        if self._flags.has_validation:
+            require_same_spaces(EnvSource(self._flags, evaluation=True), training)
 
     def script_state(self) -> dict[str, str]:
         """Returns the `script_state` entries for the script's ids and module changes.
@@ -212,6 +204,17 @@ class EnvSource:
             or flags.max_episode_steps not in (None, own_limit)
             or flags.eval_max_steps < min(own_limit or sys.maxsize, RunConfig.eval_max_steps)
         )
+
+
+def require_same_spaces(validation: EnvSource, training: EnvSpec) -> None:
+    with contextlib.closing(validation.make(1)) as environments:
+        spec = replace(environments.spec, has_action_masks=training.has_action_masks)
+        if difference := first_difference(spec.spaces(), training.spaces()):
+            raise RefusedError(
+                f"The validation environment has {difference}. Give --eval-env and "
+                "--eval-env-kwargs an environment with the same spaces as --env."
+            )
+        environments.reset_all([0])
 
 
 def _find(env: str) -> Registration | Callable[..., Any]:

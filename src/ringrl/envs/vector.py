@@ -17,6 +17,7 @@ from ringrl.core.action_masks import MASK_KEY
 from ringrl.core.errors import RefusedError, RingrlError
 from ringrl.core.spaces import Array, part_name, pick
 from ringrl.envs.autoreset import OverwrittenFinals, declared_mode, overwritten, wrong_mode
+from ringrl.envs.executed_actions import EXECUTED_KEYS
 from ringrl.envs.hosted import HostedEnvironments
 from ringrl.envs.masks import INFO_KEYS, MASK_METHOD, MaskPlace, has_mask_method, mask_method
 from ringrl.envs.results import (
@@ -27,7 +28,7 @@ from ringrl.envs.results import (
     numbers_in,
 )
 from ringrl.envs.tensors import device_of, on_device, on_host
-from ringrl.envs.vector_infos import info_of, only_masks
+from ringrl.envs.vector_infos import has_any_key, info_of, only_masks
 from ringrl.envs.wrappers import attribute, attributes_of, intercepting, layers, members, owner_of
 
 _ALL = slice(None)
@@ -238,6 +239,10 @@ class VectorEnvironments(HostedEnvironments):
         if self.has_stream_episodes:
             self._mark_idle(self._has_ended)
         self._has_ended = ended = self.terminated | self.truncated
+        if len(info) and has_any_key(info, EXECUTED_KEYS):
+            for i in np.flatnonzero(self.acted).tolist():
+                own = info_of(info, i, self.count)
+                self._store_override(i, (ended[i] and own.get("final_info")) or own, actions)
         if self._firsts is not None and ended.any():
             self._store_episode_ends(observations, info, ended)
         else:

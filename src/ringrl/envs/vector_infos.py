@@ -1,7 +1,7 @@
 """Extracts one environment's info from a vector environment's info."""
 
 import contextlib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Set
 from typing import Any
 
 from ringrl.core.errors import RingrlError
@@ -26,6 +26,13 @@ def info_of(info: Any, index: int, count: int) -> dict[str, Any]:
         elif _has_one_each(values, count):
             own[key] = values[index]
     return own
+
+
+def has_any_key(info: Any, keys: Set[str]) -> bool:
+    """Whether any environment's info has one of the keys, be it in a final info."""
+    if not isinstance(info, Mapping):
+        return any(isinstance(each, Mapping) and not keys.isdisjoint(each) for each in info)
+    return not keys.isdisjoint(info) or has_any_key(info.get("final_info", ()), keys)
 
 
 def only_masks(info: Any, keys: Collection[str], count: int) -> Any:

@@ -4,6 +4,7 @@ import os
 import shutil
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -78,18 +79,18 @@ def _files_in(folder: Path) -> Iterator[Path]:
                 yield path
 
 
+def moved_reference(moved: Mapping[str, str], value: Any) -> Any:
+    source, _, name = value.rpartition(":") if isinstance(value, str) else ("", "", "")
+    for old, new in moved.items() if source.endswith(".py") else ():
+        path = Path(new, os.path.relpath(source, old))
+        if Path(source).is_relative_to(old) and path.exists():
+            return f"{path}:{name}"
+    return value
+
+
 def relocated(run: RunSpec, moved: Mapping[str, str]) -> RunSpec:
     """Points the run's file references at the `moved` folders, wherever the file exists there."""
-
-    def find(value: Any) -> Any:
-        source, _, name = value.rpartition(":") if isinstance(value, str) else ("", "", "")
-        for old, new in moved.items() if source.endswith(".py") else ():
-            path = Path(new, os.path.relpath(source, old))
-            if Path(source).is_relative_to(old) and path.exists():
-                return f"{path}:{name}"
-        return value
-
-    config = run.config
+    config, find = run.config, partial(moved_reference, moved)
     settings = {key: find(value) for key, value in config.set.items()}
     code = {key: find(getattr(config, key)) for key in ("env", "eval_env", "algo")}
     config = replace(config, **code, wrapper=list(map(find, config.wrapper)), set=settings)

@@ -7,6 +7,7 @@ import os
 import time
 import uuid
 from collections.abc import Mapping
+from dataclasses import replace
 
 from ringrl.core.errors import RefusedError, RingrlError
 from ringrl.core.specs import RunSpec
@@ -29,6 +30,10 @@ class Connection:
         self.run: RunSpec | None = None
         self.fds: list[int] = []
         """The descriptor of the weights, followed by that of any code passed from Python."""
+        self.order: tuple[bytes, list[int]] | None = None
+        """A real-time run's order for its robot, and the descriptor of any code."""
+        self.robot: bytes | None = None
+        """The reply to that order, which is sent until the run arrives."""
         self.heard_s = time.monotonic()
         self.has_ended = False
         self._caller = caller
@@ -54,10 +59,9 @@ class Connection:
         asks = self._request is None and now_s >= self._next_request_s
         if asks or now_s >= self._next_poll_s:
             wants_run, after = asks and not self.run, self._version if asks and self.run else None
-            number = self._number + 1
-            if self._caller.send(
-                Poll(__version__, self.machine, number, {**private_bytes}, wants_run, after)
-            ):
+            number, robot = self._number + 1, None if self.run else self.robot
+            poll = Poll(__version__, self.machine, number, {**private_bytes}, wants_run, after)
+            if self._caller.send(replace(poll, robot=robot)):
                 self._number, self._next_poll_s = number, now_s + _HEARTBEAT_EVERY_S
                 self._request = (number, now_s) if asks else self._request
 
@@ -76,10 +80,9 @@ class Connection:
             self._close_fds()
             self.fds.append(reserve("ringrl-weights", weights_memory_bytes(self.run.weights)))
             self._weights = WeightsWriter(self.fds[0], self.run.weights)
-            for code in attached:
-                self.fds.append(libc.memfd_create("ringrl-code"))
-                with open(self.fds[-1], "wb", closefd=False) as file:
-                    file.write(code)
+            self.fds += map(_code_fd, attached)
+        elif answer.order and self.order is None:
+            self.order, self.robot = (answer.order, list(map(_code_fd, attached))), b""
         elif answer.weights_version and self._weights:
             # A relay that has no version is also sent the frozen weights.
             is_whole = self._weights.publish_bytes(attached[0])
@@ -90,3 +93,9 @@ class Connection:
             # Wait as long as the request took, so that weights use at most half of a slow link.
             self._next_request_s = now_s + max(WEIGHTS_EVERY_S, now_s - self._request[1])
             self._request = None
+
+
+def _code_fd(code: bytes) -> int:
+    with open(fd := libc.memfd_create("ringrl-code"), "wb", closefd=False) as file:
+        file.write(code)
+    return fd

@@ -21,6 +21,7 @@ from ringrl.protocol.link import ClosedError
 from ringrl.protocol.membership import Membership
 from ringrl.protocol.messages import Refusal, RemoteLoss, RemoteReport
 from ringrl.protocol.remote_messages import (
+    ROBOT_SILENCE_S,
     SILENCE_S,
     Admission,
     Answer,
@@ -119,7 +120,9 @@ class Gateway:
                 raise MalformedError(f"a message has {len(frames)} frames")
             match decode(frames[0], Delivery, Poll, Hello):
                 case Delivery() as delivery if sender in self._sessions:
-                    self._sessions[sender].receive(delivery, frames[1] if frames[1:] else None)
+                    packet = frames[1] if frames[1:] else None
+                    if resend := self._sessions[sender].receive(delivery, packet):
+                        self._socket.send(sender, resend)
                 case Delivery():
                     self._socket.send(sender, SessionEnded("the gateway no longer had its session"))
                 case Poll(version=version) | Hello(version=version) if version != __version__:
@@ -215,6 +218,8 @@ class Gateway:
             for caller, session in list(self._sessions.items()):
                 if (session.hello.machine, session.hello.name) == (hello.machine, hello.name):
                     self._end(caller, "its relay replaced it")
+                elif time.monotonic() - session.heard_s > SILENCE_S:
+                    self._end(caller, "it was silent, and another actor has come")
             try:
                 membership = self._take_slot()
             except RefusedError as error:
@@ -246,9 +251,10 @@ class Gateway:
                 self._report()
 
     def _expire_and_report(self, now_s: float) -> None:
+        patience_s = ROBOT_SILENCE_S if self._run.config.real_time else SILENCE_S
         for sender, session in list(self._sessions.items()):
-            if now_s - session.heard_s > SILENCE_S:
-                self._end(sender, f"it sent nothing for {SILENCE_S:g} s")
+            if now_s - session.heard_s > patience_s:
+                self._end(sender, f"it sent nothing for {patience_s:g} s")
         self._relays = {k: s for k, s in self._relays.items() if now_s - s <= SILENCE_S}
         self._report()
 

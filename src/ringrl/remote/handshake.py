@@ -13,6 +13,7 @@ from ringrl.protocol.link import ClosedError, Link
 from ringrl.protocol.membership import Membership
 from ringrl.protocol.messages import Refusal
 from ringrl.protocol.remote_messages import (
+    REFUSALS,
     Admission,
     Assignment,
     Credit,
@@ -22,14 +23,9 @@ from ringrl.protocol.remote_messages import (
 )
 
 _ASK_EVERY_S, _POLL_EVERY_S = 1.0, 0.02
-_REFUSALS = 3
-"""The refusals after which an actor gives up.
-
-A slot that was just vacated takes a moment to free.
-"""
 
 
-def handshake(relay: str, name: str) -> tuple[Membership, Caller]:
+def handshake(relay: str, name: str) -> tuple[Membership, Caller, Hello]:
     """Joins the run. Raises ClosedError if the run ends first."""
     try:
         link = Link.connect(relay)
@@ -50,7 +46,7 @@ def handshake(relay: str, name: str) -> tuple[Membership, Caller]:
         code_fd=code_fds[0] if code_fds else None,
         supervisor=link,
     )
-    return membership, caller
+    return membership, caller, hello
 
 
 def ask_for_slot(
@@ -66,6 +62,6 @@ def ask_for_slot(
         match next(caller.receive(Admission, Refusal, RunEnded, Credit, SessionEnded), [None])[0]:
             case Admission() as admission:
                 return admission
-            case Refusal(reason) if (refusals := refusals + 1) >= _REFUSALS and not waits_for_room:
+            case Refusal(reason) if (refusals := refusals + 1) >= REFUSALS and not waits_for_room:
                 raise RefusedError(reason)
     raise ClosedError

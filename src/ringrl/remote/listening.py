@@ -31,19 +31,23 @@ def open_port(run: RunSpec) -> socket.socket:
     if config.ray_address:
         files_to_sync(run)
         _require_reachable(config.ray_address)
-    host, port = split_address(config.listen)
+    return listen_at(config.listen, config.run_dir if config.resume else None)
+
+
+def listen_at(address: str, resumed_dir: str | None) -> socket.socket:
+    host, port = split_address(address)
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     listen = partial(socket.create_server, family=family, backlog=socket.SOMAXCONN)
     listener = None
-    if not port and config.resume:  # Actors that outlived a crash still connect to the old port.
+    if not port and resumed_dir:  # Actors that outlived a crash still connect to the old port.
         with contextlib.suppress(OSError, ValueError, OverflowError):
-            listener = listen((host, int(_port_file(config).read_text())))
+            listener = listen((host, int(_port_file(resumed_dir).read_text())))
     try:
         listener = listener or listen((host, port))
     except OSError as error:
         cause = str(error.strerror).partition(" (while")[0]
         raise RefusedError(
-            f"Cannot listen on {config.listen}: {cause}. Give --listen one of this machine's "
+            f"Cannot listen on {address}: {cause}. Give --listen one of this machine's "
             "addresses, or 0.0.0.0, and a free port, or 0 for any."
         ) from None
     listener.setblocking(False)
@@ -55,11 +59,11 @@ def keep_port(config: RunConfig, listening_fd: int) -> None:
     if config.run_dir:
         with contextlib.suppress(OSError):
             port = split_address(address_of(listening_fd, "localhost"))[1]
-            write_atomically(_port_file(config), str(port).encode())
+            write_atomically(_port_file(config.run_dir), str(port).encode())
 
 
-def _port_file(config: RunConfig) -> Path:
-    return Path(config.run_dir or "", _PORT).expanduser()
+def _port_file(run_dir: str) -> Path:
+    return Path(run_dir, _PORT).expanduser()
 
 
 def address_of(listening_fd: int, this_machine: str | None = None) -> str:

@@ -9,17 +9,19 @@ import contextlib
 import sys
 import time
 from collections import deque
+from dataclasses import replace
 
 from ringrl.actors.remote_sink import MOST_EPISODE_BYTES, MOST_HELD_BYTES
 from ringrl.actors.sink import Sink
 from ringrl.core.specs import RunSpec
+from ringrl.protocol.actor_report import ActorReport
 from ringrl.protocol.adjustments import Adjustments
 from ringrl.protocol.link import ClosedError
 from ringrl.protocol.membership import Membership
-from ringrl.protocol.messages import RemoteActor
-from ringrl.protocol.remote_messages import Credit, Delivery, Hello
+from ringrl.protocol.messages import RemoteActor, Stop
+from ringrl.protocol.remote_messages import Credit, Delivery, Hello, Resend
 from ringrl.protocol.wire import MalformedError
-from ringrl.remote.unpacking import MOST_RECORD_BYTES, Unpacked, Unpacker
+from ringrl.remote.unpacking import MOST_RECORD_BYTES, Unpacked, Unpacker, checked_report
 from ringrl.shm.layout import record_dtype
 from ringrl.shm.packets import most_bytes
 
@@ -45,7 +47,9 @@ class Session:
         self.sink = Sink(membership, streams, shares_context=True)
         self.heard_s = time.monotonic()
         self.private_bytes = 0
-        self._unpacker = Unpacker(run.env, run.replay, streams, run.config.agents)
+        self._unpacker = Unpacker(
+            run.env, run.replay, streams, run.config.agents, may_drop=run.config.real_time
+        )
         self._least_window = max(_LEAST_WINDOW_STEPS, 2 * streams) * run.env.action_repeat
         # Steps that wait here age, which an on-policy algorithm can bear for about one rollout.
         rollout = run.replay.rollout_steps(run.config.batch_size, streams) * run.env.action_repeat
@@ -59,21 +63,30 @@ class Session:
         self._rate_samples = deque([(self.heard_s, 0)])
         self._last_credit: Credit | None = None
         self._adjustments, self._applied_version = membership.adjustments, 0
+        self._is_robot, self._must_stop = run.config.real_time, False
+        self._actors_report: ActorReport | None = None
+        self.sink.report = self._report
 
-    def receive(self, delivery: Delivery, packet: bytes | None) -> None:
+    def receive(self, delivery: Delivery, packet: bytes | None) -> Resend | None:
+        """Returns a request for the deliveries that a robot's heartbeat shows to be lost."""
         self.heard_s = time.monotonic()
-        self._number += packet is not None
-        if delivery.number != self._number:
-            raise MalformedError("a packet was lost on the way")
-        self._applied_version = delivery.adjustments_version
+        if delivery.number != self._number + (packet is not None):
+            if not self._is_robot:
+                raise MalformedError("a packet was lost on the way")
+            self._last_credit = None
+            return Resend(self._number) if packet is None else None
+        self._number, self._applied_version = delivery.number, delivery.adjustments_version
+        if delivery.report:
+            self._actors_report = checked_report(delivery.report)
         if packet is None:
             self._last_credit = None  # The last credit may have been lost, so send it again.
-            return
+            return None
         self._received_bytes += delivery.size_with(packet)
         is_over = self._received_bytes - self._taken_bytes > self._most_held_bytes
         if is_over or len(self._waiting) >= _MOST_DELIVERIES:
             raise MalformedError("it sent more than its credit allows")
         self._waiting.append((delivery, packet))
+        return None
 
     def advance(self) -> Credit | None:
         """Writes the rows that the learner allows. Returns the actor's credit if it has changed."""
@@ -92,7 +105,9 @@ class Session:
         limit = sink.steps + self._least_window + min(recent, self._most_recent_steps)
         has_changes = self._adjustments.version > self._applied_version
         changes = self._adjustments.after(self._applied_version) if has_changes else None
-        self._last_credit = Credit(limit, self._taken_bytes, sink.env_steps, changes)
+        self._last_credit = Credit(
+            limit, self._taken_bytes, sink.env_steps, changes, self._must_stop
+        )
         return self._last_credit
 
     def describe(self) -> RemoteActor:
@@ -109,12 +124,19 @@ class Session:
         self.sink.close()
         self.membership.close()
 
+    def _report(self) -> ActorReport | None:
+        report, is_behind = self._actors_report, self._waiting or self._writing
+        return replace(report, has_stopped=False) if report and is_behind else report
+
     def _take_adjustments(self) -> None:
         link = self.membership.supervisor
         # The gateway learns of the run's end through its own link.
         with contextlib.suppress(ClosedError):
             while link and link.readable():
-                self._adjustments = self._adjustments.merged(link.receive(Adjustments))
+                if isinstance(message := link.receive(Adjustments, Stop), Adjustments):
+                    self._adjustments = self._adjustments.merged(message)
+                else:
+                    self._must_stop = True
                 self._last_credit = None
 
     def _write_next(self) -> bool:

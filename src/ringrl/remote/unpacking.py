@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import astuple
 from typing import NamedTuple
 
 import numpy as np
@@ -9,14 +10,16 @@ import numpy as np
 from ringrl.core.spaces import Array, Space, part_name, pick
 from ringrl.core.specs import EnvSpec, ReplaySpec
 from ringrl.envs.results import LARGEST_REWARD, LONGEST_INFO_NAME, MOST_INFO_NUMBERS
+from ringrl.protocol.actor_report import ActorReport, StepTimes
 from ringrl.protocol.episodes import Episode
 from ringrl.protocol.remote_messages import Delivery
 from ringrl.protocol.wire import MalformedError, decode_record
-from ringrl.shm.codec import ENDED, FIRST, OFF_STRIDE
+from ringrl.shm.codec import CONTEXT, ENDED, FIRST, OFF_STRIDE
 from ringrl.shm.layout import WORD_BYTES, as_words, record_dtype
 from ringrl.shm.packets import FAULTS, find_fault, most_rows, unpack
 
-MOST_RECORD_BYTES = 64 + MOST_INFO_NUMBERS * (4 * LONGEST_INFO_NAME + 16)
+_MOST_INFO_NUMBERS = MOST_INFO_NUMBERS + 1  # An actor adds the share of overridden steps.
+MOST_RECORD_BYTES = 64 + _MOST_INFO_NUMBERS * (4 * LONGEST_INFO_NAME + 16)
 """The largest size of one episode's record."""
 
 
@@ -27,20 +30,30 @@ class Unpacked(NamedTuple):
 
     @property
     def steps(self) -> int:
-        return int(np.count_nonzero(self.flags != FIRST))
+        return int(np.count_nonzero(self.flags & FIRST == 0))
 
 
 class Unpacker:
     """Unpacks one actor's packets in order. It cannot be used after a MalformedError."""
 
-    def __init__(self, env: EnvSpec, replay: ReplaySpec, streams: int, agents: int = 1) -> None:
+    def __init__(
+        self,
+        env: EnvSpec,
+        replay: ReplaySpec,
+        streams: int,
+        agents: int = 1,
+        *,
+        may_drop: bool = False,
+    ) -> None:
+        """With `may_drop`, episodes may lack some of their rows, as those of a robot do."""
+        self._may_drop = may_drop
         self._record = record_dtype(env, replay)
         self._previous = as_words(np.zeros(streams, self._record))
         self._is_open = np.zeros(streams, bool)
         self._most_rows = most_rows(self._record.itemsize, streams)
         self._columns = list(_columns(env, replay))
         self._agents = agents
-        self._has_stride = replay.stride > 1
+        self._impossible_flags = OFF_STRIDE * (replay.stride == 1) | CONTEXT * (not may_drop)
         self._repeat, self._transitions = env.action_repeat, 0
         self.steps = 0
         """The actor's steps, as of its last packet."""
@@ -55,7 +68,7 @@ class Unpacker:
         records = np.empty(rows, self._record)
         unpacked = Unpacked(as_words(records), np.empty(rows, np.int64), np.empty(rows, np.int64))
         unpack(packet, self._previous, *unpacked)
-        if not self._has_stride and (unpacked.flags & OFF_STRIDE).any():
+        if (unpacked.flags & self._impossible_flags).any():
             raise MalformedError("a row has flags that no environment gives")
         for path, space in self._columns if rows else ():
             if not _is_within(pick(records, path), space):
@@ -71,7 +84,9 @@ class Unpacker:
         # An agent may end its stream while the environment's episode continues.
         ends = np.count_nonzero(unpacked.flags & ENDED)
         fits = len(episodes) == ends or (self._agents > 1 and len(episodes) < ends)
-        if not fits or not all(_is_possible(e, self.steps, self._agents) for e in episodes):
+        is_counted = all(e.length <= e.actor_steps <= self.steps for e in episodes)
+        is_possible = all(_is_possible(e, self._agents) for e in episodes)
+        if not is_possible or not (self._may_drop or (fits and is_counted)):
             raise MalformedError("its episode records do not match its rows")
         return unpacked
 
@@ -80,6 +95,13 @@ class Unpacker:
         self._transitions += transitions
         most = self._transitions * self._repeat + len(self._is_open) * (self._repeat - 1)
         self.steps = min(max(claimed, self.steps + transitions), most)
+
+
+def checked_report(report: ActorReport) -> ActorReport:
+    counts = report.overridden_steps, report.waiting_steps, report.dropped_steps
+    if not all(0 <= number < 2**53 for number in (*counts, *astuple(report.times or StepTimes()))):
+        raise MalformedError("its report has an impossible number")
+    return report
 
 
 def _columns(env: EnvSpec, replay: ReplaySpec) -> Iterator[tuple[tuple[str, ...], Space]]:
@@ -105,11 +127,11 @@ def _is_within(values: Array, space: Space) -> bool:
     return bool(((flat >= space.low) & (flat <= space.high)).all())
 
 
-def _is_possible(episode: Episode, actor_steps: int, agents: int) -> bool:
+def _is_possible(episode: Episode, agents: int) -> bool:
     return (
-        1 <= episode.length <= episode.actor_steps <= actor_steps
+        episode.length >= 1
         and abs(episode.episode_return) <= 2 * LARGEST_REWARD * agents * episode.length
-        and len(episode.info) <= MOST_INFO_NUMBERS
+        and len(episode.info) <= _MOST_INFO_NUMBERS
         and all(len(name) <= LONGEST_INFO_NAME for name in episode.info)
         and all(map(math.isfinite, episode.info.values()))
     )

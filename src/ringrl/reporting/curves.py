@@ -10,8 +10,11 @@ _METRICS = {
     "updates_per_s": "speed/updates_per_s",
     "learner_idle": "speed/learner_idle",
     "memory_bytes": "memory/total_bytes",
+    "overridden_share": "interventions/share",
 }
-_METRIC_GROUPS = {"episode_info": "episode", "trainer": "trainer", "replay": "replay"}
+_METRIC_GROUPS = {"episode_info": "episode"} | {
+    name: name for name in ("trainer", "replay", "real_time")
+}
 _SINGLE_EPISODES = 500
 
 

@@ -25,6 +25,8 @@ def progress_line(metrics: dict[str, Any], config: RunConfig) -> str:
         total = {key: sum(host[key] for host in hosts) for key in next(iter(hosts))}
         where = next(iter(metrics["remote_hosts"])) if len(hosts) == 1 else f"{len(hosts)} hosts"
         columns.append(f"remote {_remote(where, total)}")
+    if times := metrics.get("real_time"):
+        columns.append(_step_times(times))
     if left := _time_left(metrics, config):
         columns.append(left)
     if limit := bottleneck(metrics, config):
@@ -53,8 +55,25 @@ def progress_panel(
         f"training    {', '.join(_training(metrics)) or '-'}",
         f"speed       {rates}",
         *_remote_lines(metrics["remote_hosts"]),
+        *([f"robot       {_step_times(metrics['real_time'])}"] if config.real_time else []),
         f"bottleneck  {bottleneck(metrics, config) or '-'}",
     ]
+
+
+def describe_robot(status: dict[str, Any]) -> list[str]:
+    """Returns lines on the step times and the overridden steps, for a run that has either."""
+    lines = [f"Robot: {_step_times(status['real_time'])}"] if "real_time" in status else []
+    if overridden := status.get("overridden_steps"):
+        lines.append(f"Overridden: {overridden:,} of {status['env_steps']:,} steps")
+    return lines
+
+
+def _step_times(times: dict[str, Any]) -> str:
+    return (
+        f"period {times['period_ms']:.1f} ms (worst {times['worst_period_ms']:.1f}), ringrl adds "
+        f"{times['added_ms']:.2f} ms (worst {times['worst_added_ms']:.2f}), "
+        f"{times['waiting_steps']:,} steps waiting, {times['dropped_steps']:,} dropped"
+    )
 
 
 def _remote_lines(hosts: dict[str, dict[str, int]]) -> list[str]:
@@ -74,6 +93,9 @@ def bottleneck(metrics: dict[str, Any], config: RunConfig) -> str | None:
     idle = metrics["learner_idle"]
     if idle is None or not metrics["updates"] or config.serial or config.dataset:
         return None
+    if config.real_time:
+        is_behind = idle < _ACTOR_BOUND_IDLE_FRACTION and config.samples_per_insert != FREE
+        return "learner: it may make fewer updates than the ratio allows" if is_behind else None
     if config.samples_per_insert == FREE:
         return "neither: both sides run free"
     if idle > _ACTOR_BOUND_IDLE_FRACTION:

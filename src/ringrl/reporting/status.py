@@ -5,6 +5,7 @@ from typing import Any
 
 from ringrl.core.errors import RefusedError
 from ringrl.core.quantities import format_duration, format_size
+from ringrl.reporting.display import describe_robot
 from ringrl.storage.run_folder import STATUS, RunFolder
 
 _FIRST_STATUS_PATIENCE_S = 5.0
@@ -41,6 +42,7 @@ def format_status(status: dict[str, Any]) -> str:
         f"  memory    {format_size(memory['peak_bytes'])} at most, of "
         f"{format_size(memory['planned_bytes'])} planned",
     ]
+    lines += describe_robot(status)
     if status["status"] == "running" and status["bottleneck"]:
         lines.append(f"  limit     {status['bottleneck']}")
     if status["processes"]:

@@ -4,8 +4,8 @@ A run's config, policies and models share one format version, and `CHANGES` list
 changed. To add a flag or a setting, or to rename a tensor, add an entry for the next version.
 That raises `FORMAT_VERSION`, and older files are upgraded as they are read.
 
-The other formats are still at version 1: replay, status, metrics, the CSV tables and `calls.json`.
-The pickled buffer has its own version. Their readers refuse a newer version.
+Replay files are at version 2, and need no upgrade. The pickled buffer has its own version. Status,
+metrics, the CSV tables and `calls.json` are still at version 1. All readers refuse a newer version.
 """
 
 import copy
@@ -120,7 +120,7 @@ CHANGES = {
         added_atari_settings={"atari.eval_epsilon": 0.0, "atari.terminal_on_life_loss": False},
     ),
     3: Change(
-        added_flags={"action_repeat": 1},
+        added_flags={"action_repeat": 1, "real_time": False, "restart_actor": False},
         added_settings={
             ALL_AGENTS: {"preset": "tuned", "critic_only": []},
             VALUE_AGENTS: {"optimizer": "adam"},

@@ -40,7 +40,8 @@ from ringrl.shm.codec import COPIED, FLAGS_SHIFT, decode_rows, words_used
 from ringrl.shm.layout import WORD_BYTES, record_dtype
 from ringrl.storage.damage import DamagedError, reading
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 2 added the flag OVERRIDDEN. No row of version 1 has it, so both are read alike."""
 RECORDING = "recording.ring"
 
 _MAGIC = b"ringrl replay\n"

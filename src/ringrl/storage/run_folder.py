@@ -27,7 +27,7 @@ _RESULTS = (
     *(CONFIG, METRICS, STATUS, SUMMARY, FINAL_POLICY, BEST_POLICY),
     *("checkpoints", "episodes.csv", "evaluations.csv", "recording.ring", "calls.json"),
 )
-_LOCK, _ADDRESS = ".lock", ".address"
+_LOCK, _ADDRESS, _ROBOT_ADDRESS = ".lock", ".address", ".robot-address"
 _LOCK_TIMEOUT_S = 0.5
 _FRESH_STATUS_S = 60.0
 
@@ -65,6 +65,14 @@ class RunFolder:
     def require_started(self) -> None:
         if not self.has_started():
             raise RefusedError(f"{self.path} holds no run: it has no {CONFIG}.")
+
+    def require_robot_free(self) -> None:
+        """Call it before making the environment of this folder's real-time run."""
+        if self.is_live():
+            raise RefusedError(
+                f"The run in {self.path} has --real-time and is still going, so this would make a "
+                "second robot. End the run first, or pass a simulator as --env."
+            )
 
     def require_unused(self) -> None:
         with _refusing_os_errors(self.path):
@@ -153,13 +161,15 @@ class RunFolder:
                 return "--resume goes back to the latest checkpoint that it saved."
         return "It saved no checkpoint."
 
-    def publish_address(self, address: str) -> None:
-        write_atomically(self.path / _ADDRESS, address.encode())
+    def publish_address(self, address: str, *, for_robot: bool = False) -> None:
+        write_atomically(self.path / (_ROBOT_ADDRESS if for_robot else _ADDRESS), address.encode())
 
-    def address(self) -> str | None:
-        """Returns the address at which processes can join the run, if it has published one."""
-        with reading(self.path / _ADDRESS), contextlib.suppress(FileNotFoundError):
-            return (self.path / _ADDRESS).read_text()
+    def address(self, *, for_robot: bool = False) -> str | None:
+        """Returns the address at which processes can join the run, if it has published one. A
+        real-time run that is yet to be planned may have another, at which it awaits its robot."""
+        path = self.path / (_ROBOT_ADDRESS if for_robot else _ADDRESS)
+        with reading(path), contextlib.suppress(FileNotFoundError):
+            return path.read_text()
         return None
 
     def append_metrics(self, line: dict[str, Any]) -> None:
@@ -193,8 +203,9 @@ class RunFolder:
             time.sleep(0.01)
 
     def _remove_address(self) -> None:
-        with contextlib.suppress(OSError):
-            (self.path / _ADDRESS).unlink()
+        for name in (_ADDRESS, _ROBOT_ADDRESS):
+            with contextlib.suppress(OSError):
+                (self.path / name).unlink()
 
 
 def _try_lock(fd: int, kind: int) -> bool:

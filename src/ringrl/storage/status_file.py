@@ -30,7 +30,13 @@ _SUMMARY = {
     "restarts": [{"elapsed_s": _NUMBER, "env_steps": int, "name": str, "role": str, "reason": str}],
 }
 _WHILE_RUNNING = {"bottleneck": str | None, "processes": [_PROCESS | {"name": str}]}
-_OPTIONAL = dict.fromkeys(["steps_per_s", "updates_per_s"], _NUMBER | None)
+_OPTIONAL = dict.fromkeys(["steps_per_s", "updates_per_s"], _NUMBER | None) | {
+    "overridden_steps": int,
+    "real_time": {
+        **dict.fromkeys(["period_ms", "worst_period_ms", "added_ms", "worst_added_ms"], _NUMBER),
+        **dict.fromkeys(["waiting_steps", "dropped_steps"], int),
+    },
+}
 
 
 def strict_json(value: Any, indent: int | None = None) -> str:

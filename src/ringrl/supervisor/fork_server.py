@@ -14,11 +14,13 @@ import importlib
 import os
 import signal
 import sys
+import time
 import traceback
 from collections.abc import Sequence
 from typing import NoReturn, cast
 
 from ringrl.core.errors import RingrlError
+from ringrl.core.spaces import Array
 from ringrl.core.system import heartbeat, libc
 from ringrl.core.system.process_tree import (
     WORKER_VARIABLE,
@@ -33,6 +35,7 @@ from ringrl.core.user_code import pickled_arguments, privacy
 from ringrl.core.warning_route import route_warnings
 from ringrl.protocol.link import ClosedError, Link
 from ringrl.protocol.wire import decode, encode
+from ringrl.shm.memory import map_bytes
 from ringrl.supervisor.jobs import (
     SHOW_STACK,
     Exited,
@@ -40,6 +43,7 @@ from ringrl.supervisor.jobs import (
     Outcome,
     ProbeActor,
     ProbeLearner,
+    ReadScriptState,
     RunRole,
     Signal,
     Start,
@@ -51,7 +55,8 @@ _REAP_EVERY_S = 0.02
 _LONGEST_ERROR, _LONGEST_HEADLINE = 20_000, 300
 
 
-def serve(supervisor: Link) -> None:
+def serve(supervisor: Link, heartbeats: dict[int, Array]) -> None:
+    """Keeps each running worker's heartbeat in `heartbeats`, by its pid."""
     gc.disable()
     importlib.import_module("ringrl.supervisor.roles")
     gc.freeze()  # otherwise each child's collector would write to the shared pages, and copy them
@@ -62,6 +67,7 @@ def serve(supervisor: Link) -> None:
             message, fds = supervisor.receive_with_fds(Start, Signal)
             if isinstance(message, Start):
                 names[pid := _fork(message, supervisor, *fds)] = message.name
+                heartbeats[pid] = map_bytes(fds[1], 0, heartbeat.SIZE, writable=False).view("i8")
                 supervisor.send(Started(message.name, pid))
             elif isinstance(message, Signal) and message.pid in names:
                 os.kill(message.pid, message.number)
@@ -70,6 +76,7 @@ def serve(supervisor: Link) -> None:
         while (ended := peek_at_ended_child()) is not None:
             code = os.waitstatus_to_exitcode(os.waitpid(ended, 0)[1])
             if (name := names.pop(ended, None)) is not None:
+                del heartbeats[ended]
                 # A worker's simulators may hold a port, so they must end before it is restarted.
                 end_processes(lambda: ProcessTree().families(os.getpid(), names)[None])
                 supervisor.send(Exited(name, code))
@@ -107,7 +114,7 @@ def _run_job(start: Start, supervisor: Link, code_fds: Sequence[int]) -> int:
     try:
         for fd in code_fds:
             pickled_arguments.unpack(fd)
-        job = cast(Job, decode(start.job, ProbeActor, ProbeLearner, RunRole))
+        job = cast(Job, decode(start.job, ProbeActor, ProbeLearner, ReadScriptState, RunRole))
         result = roles.perform(job)
     except BaseException as error:
         is_ours = isinstance(error, RingrlError)
@@ -123,6 +130,15 @@ def _run_job(start: Start, supervisor: Link, code_fds: Sequence[int]) -> int:
     return 0
 
 
+def _let_robots_close(heartbeats: dict[int, Array]) -> None:
+    deadline_s = time.monotonic() + heartbeat.ROBOT_PATIENCE_S
+    for pid, words in heartbeats.items():
+        if words[heartbeat.STAGES] & heartbeat.Stage.REAL_TIME:
+            os.kill(pid, signal.SIGTERM)
+            while not os.waitpid(pid, os.WNOHANG)[0] and time.monotonic() < deadline_s:
+                time.sleep(_REAP_EVERY_S)
+
+
 def _encodable(text: str) -> str:
     return text.encode(errors="replace").decode().rstrip()
 
@@ -133,10 +149,12 @@ def main(link_fd: str) -> NoReturn:
     # A scheduler may signal every process of a job. Only the supervisor ends the fork server.
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
+    heartbeats: dict[int, Array] = {}
     try:
         with contextlib.suppress(ClosedError):
-            serve(Link.inherited(int(link_fd)))
+            serve(Link.inherited(int(link_fd)), heartbeats)
     finally:
+        _let_robots_close(heartbeats)
         end_descendants()
     os._exit(0)  # an orderly shutdown of torch takes a second
 

@@ -64,6 +64,39 @@ class ProbeActor:
     """Whether to play as little as possible, because the environment failed in a longer probe."""
     resume: bool = False
     run_dir: str | None = None
+    actor_buffer: int | None = None
+    robot: "RobotFacts | None" = None
+    """A real-time environment is never made by a probe, so this describes it."""
+
+
+@dataclass(frozen=True)
+class MakeRobot:
+    """An order to make a real-time run's environment, and to keep it for the run's actor."""
+
+    flags: ProbeActor
+    working_dir: str
+    variables: dict[str, str]
+    seed: int
+    may_restart: bool
+
+
+@dataclass(frozen=True)
+class RobotFacts:
+    env: EnvSpec
+    script_state: dict[str, str]
+    private_bytes: int
+
+
+@dataclass(frozen=True)
+class ReadScriptState:
+    """A job that only imports the run's code."""
+
+    flags: ProbeActor
+
+
+@dataclass(frozen=True)
+class ScriptFacts:
+    state: dict[str, str]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -157,7 +190,7 @@ class RunRole:
     slot: int | None = None
 
 
-Probe = ProbeActor | ProbeLearner
+Probe = ProbeActor | ProbeLearner | ReadScriptState
 Job = Probe | RunRole
 
 

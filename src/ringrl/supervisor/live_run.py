@@ -3,7 +3,7 @@
 import contextlib
 import os
 import signal
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -18,17 +18,20 @@ from ringrl.core.user_code import privacy, variables
 from ringrl.core.warning_route import route_warnings
 from ringrl.protocol.keys import ACTOR_KEY, provide_keys
 from ringrl.protocol.messages import Progress
-from ringrl.remote.listening import open_port
+from ringrl.remote.listening import listen_at, open_port
 from ringrl.reporting.console import Console
+from ringrl.reporting.display import describe_robot
 from ringrl.shm.memory import reserve
 from ringrl.shm.weights import WeightsReader, WeightsWriter, weights_memory_bytes
 from ringrl.storage.calls_file import CALLS
 from ringrl.storage.policy_file import FINAL_POLICY, StoredPolicy, save_policy
 from ringrl.storage.run_folder import RunFolder, new_run_dir
 from ringrl.supervisor.changed_environment import set_aside_old_results
+from ringrl.supervisor.hosts.robot_orders import ExternalRobot
 from ringrl.supervisor.monitor import Monitor
 from ringrl.supervisor.plan.init_from import initial_weights
 from ringrl.supervisor.plan.plan import Caller, make_plan
+from ringrl.supervisor.plan.real_time import with_one_robot
 from ringrl.supervisor.resume import Past, read_past, resumed_flags, set_aside_what_would_be_lost
 from ringrl.supervisor.stored_calls import calls_to_repeat
 
@@ -71,6 +74,7 @@ class LiveRun:
         if progress.updates and not self.monitor.progress.updates:
             self.console.log(FIRST_UPDATE)
         self.monitor.progress = progress
+        self.monitor.actors.take(progress.actors)
         if self.folder.is_deleted():
             raise RingrlError(
                 f"The run's folder is gone, so it can save nothing: {self.folder.path}"
@@ -106,12 +110,15 @@ def live_run(
     own_actors: bool = True,
     host_pid: int | None = None,
     has_callbacks: bool = False,
+    code_fds: Sequence[int] = (),
 ) -> Iterator[LiveRun]:
     """Plans a run and sets it up. Nothing is written, and no memory is reserved, until the run has
-    passed every check. `host_pid` is the user's program, if its own loop is the learner."""
+    passed every check. `host_pid` is the user's program, if its own loop is the learner.
+
+    Only a run that must wait for its robot's actor makes its folder and keys before the checks."""
     route_warnings(partial(console.warn, once=True))
-    with contextlib.ExitStack() as stack:
-        past = Past()
+    with contextlib.ExitStack() as stack, contextlib.ExitStack() as planning:
+        past, folder, port = Past(), None, None
         if flags.get("resume"):
             folder = RunFolder.to_resume(flags)
             stack.enter_context(folder.lock())
@@ -125,13 +132,23 @@ def live_run(
         if flags.get("algo") == OWN_LOOP and host_pid is None:
             raise RefusedError("That run's learner is a Python loop. Start it with ringrl.Learner.")
         host_bytes = private_bytes([host_pid] if host_pid else [])
+        if flags.get("real_time") and (flags.get("listen") or not own_actors):
+            with_one_robot(flags)  # This refuses flags before anything is written.
+            folder = folder or _new_folder(stack, flags.get("run_dir"), flags.get("env", "run"))
+            if address := flags.get("listen"):
+                resumed = flags["run_dir"] if flags.get("resume") else None
+                port = stack.enter_context(listen_at(address, resumed))
+                with writing(folder.path / ACTOR_KEY):
+                    provide_keys(folder.path)
+            call = planning.enter_context(ExternalRobot(call, console, folder, port, code_fds))
         plan = make_plan(flags, call, own_actors=own_actors, host_bytes=host_bytes)
         plan.require_fit()
         past.require_same_model(plan.run)
         weights = initial_weights(plan.run)
 
         config = plan.run.config
-        port = stack.enter_context(open_port(plan.run)) if config.listen else None
+        if config.listen and port is None:
+            port = stack.enter_context(open_port(plan.run))
         ring_fd = _reserve(stack, "ringrl-ring", plan.memory.rings_bytes)
         weights_bytes = weights_memory_bytes(plan.run.weights)
         weights_fd = _reserve(stack, "ringrl-weights", weights_bytes)
@@ -144,10 +161,7 @@ def live_run(
         if weights is not None:
             WeightsWriter(weights_fd, plan.run.weights).publish(weights, env_steps=0)
         del weights
-        if not config.resume:
-            folder = RunFolder(config.run_dir or new_run_dir(plan.data.run_name(config)))
-            stack.enter_context(folder.lock())
-            folder.require_unused()
+        folder = folder or _new_folder(stack, config.run_dir, plan.data.run_name(config))
         # From here on, a stop waits until there is a checkpoint to resume from.
         stack.enter_context(signals.deferred())
         signals.has_checkpoint = False
@@ -160,6 +174,7 @@ def live_run(
         if port:
             with writing(folder.path / ACTOR_KEY):
                 provide_keys(folder.path)
+        planning.close()
         console.open_logs(folder.path)
         console.say(f"{plan.describe()}\nRun folder: {folder.path}")
         for text in filter(None, [*plan.warnings, changed, *kept]):
@@ -222,6 +237,13 @@ def _recording_outcome(run: LiveRun, past: Past) -> Iterator[None]:
         )
 
 
+def _new_folder(stack: contextlib.ExitStack, run_dir: str | None, name: str) -> RunFolder:
+    folder = RunFolder(run_dir or new_run_dir(name))
+    stack.enter_context(folder.lock())
+    folder.require_unused()
+    return folder
+
+
 def _reserve(stack: contextlib.ExitStack, name: str, size: int, *, may_grow: bool = False) -> int:
     try:
         fd = reserve(name, size, may_grow=may_grow)
@@ -249,6 +271,7 @@ def _record_end(run: LiveRun, status: str, error: str | None = None) -> None:
             f"at {summary['best_eval_steps']:,} steps"
         )
     lines += (f"Mean {name}: {value:.4g}" for name, value in summary["episode_info"].items())
+    lines += describe_robot(summary)
     if not run.folder.is_deleted():
         go_on = "; --resume continues from there" if status == "interrupted" else ""
         lines.append(f"Results are in {run.folder.path}{go_on}")

@@ -28,6 +28,7 @@ from ringrl.reporting.sinks import Sinks
 from ringrl.shm.weights import weights_memory_bytes
 from ringrl.storage.policy_file import BEST_POLICY
 from ringrl.storage.run_folder import RunFolder
+from ringrl.supervisor.actor_reports import ActorReports
 from ringrl.supervisor.plan.plan import Plan
 from ringrl.supervisor.processes.footprint import Family, Footprint, MemoryMeter
 from ringrl.supervisor.resume import Past
@@ -53,6 +54,7 @@ class Monitor:
         self._began_s: float = time.monotonic() - past.status.get("elapsed_s", 0.0)
         self._next_metrics_s = self._next_display_s = 0.0
         self._recent: deque[tuple[float, Progress]] = deque(maxlen=_RATE_SAMPLES)
+        self._recent_overrides: deque[tuple[int, int]] = deque(maxlen=_RATE_SAMPLES)
         self._has_noted_short_ring = False
 
         self._meter = MemoryMeter()
@@ -67,11 +69,14 @@ class Monitor:
 
         self.next_epoch = past.first_epoch(self._config.envs_per_actor)
         self.remote = RemoteReport([], rejected=0)
+        self.actors = ActorReports(past.status)
+        self._has_ended = False
         self.progress, counts = Progress(), EpisodeCounts()
         if note := past.checkpoint:
             self.progress = Progress(env_steps=note.env_steps, updates=note.updates)
             counts = EpisodeCounts(note.episodes, [*note.recent_returns])
         self._at_start = self.progress, counts.total
+        self._recent_overrides.append((self.env_steps, self.actors.overridden_steps))
         self.training = TrainingScores(self._config, counts)
         self.evaluations = EvaluationScores(self._config, self.env_steps, folder.path / BEST_POLICY)
         self.subscriber = Subscriber(past.adjustments)
@@ -97,6 +102,12 @@ class Monitor:
             return "stop_return"
         if self.progress.reached:
             return self.progress.reached
+        if (
+            self._config.real_time
+            and self.actors.newest.has_stopped
+            and self.actors.newest.has_all_steps
+        ):
+            return "steps"  # The learner never gets there if any were dropped.
         if self._config.time is not None and self.elapsed_s >= self._config.time:
             return "time"
         return None
@@ -163,6 +174,7 @@ class Monitor:
                 "would count only the shortest episodes. Train for longer, or see episodes.csv."
             )
         caveats += self.evaluations.caveats(self.env_steps)
+        caveats += self.actors.caveats()
         if dropped := self._dropped_messages():
             caveats.append(f"Messages that were malformed, and so were dropped: {dropped:,}.")
         return caveats
@@ -194,6 +206,7 @@ class Monitor:
         self._next_display_s = elapsed_s + DISPLAY_EVERY_S
         if self.progress.is_serving:
             self._recent.append((elapsed_s, self.progress))
+            self._recent_overrides.append((self.env_steps, self.actors.overridden_steps))
         metrics = self._metrics()
         if last or elapsed_s >= self._next_metrics_s:
             self._write_status(metrics)
@@ -212,6 +225,7 @@ class Monitor:
         )
 
     def finish(self, status: str, reached: str | None, error: str | None) -> dict[str, Any]:
+        self._has_ended = True
         self.evaluations.read_best()
         self.tick(last=True)
         with self.surviving_a_full_disk():
@@ -284,6 +298,7 @@ class Monitor:
             "updates_per_s": self._rate("updates"),
             "learner_idle": self._time_fraction("idle_s"),
             "learner_serving": self._time_fraction("serving_s"),
+            "overridden_share": self._overridden_share(),
             "memory_bytes": self.memory_bytes,
             "private_bytes": {f.family.name: f.private_bytes for f in self._footprints},
             "remote_hosts": self._remote_hosts(),
@@ -300,12 +315,14 @@ class Monitor:
         return {host: dict(sums) for host, sums in hosts.items()}
 
     def _counts(self) -> dict[str, Any]:
-        progress = self.progress
+        progress, real_time = self.progress, self.actors.real_time(has_ended=self._has_ended)
         return {
             "elapsed_s": round(self.elapsed_s, 3),
             "env_steps": progress.env_steps,
             "updates": progress.updates,
             **self.training.summary(),
+            "overridden_steps": self.actors.overridden_steps,
+            **({"real_time": real_time} if self._config.real_time else {}),
             "replay": {
                 "transitions": progress.transitions,
                 "bytes_used": progress.bytes_used,
@@ -319,6 +336,13 @@ class Monitor:
         (then_s, then), (now_s, now) = self._recent[0], self._recent[-1]
         change: float = getattr(now, count) - getattr(then, count)
         return round(max(change, 0) / (now_s - then_s), digits)
+
+    def _overridden_share(self) -> float | None:
+        """The fraction of recent steps that were overridden, or None if none ever was."""
+        (steps_then, then), (steps, now) = self._recent_overrides[0], self._recent_overrides[-1]
+        if not now or steps <= steps_then:
+            return None
+        return round(min((now - then) / (steps - steps_then), 1.0), 4)
 
     def _time_fraction(self, seconds: str) -> float | None:
         """Returns the fraction of recent time that went to the Progress field `seconds`. Time is

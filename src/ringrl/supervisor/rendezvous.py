@@ -29,6 +29,7 @@ from ringrl.protocol.messages import (
     RemoteLoss,
     RemoteReport,
     Saved,
+    Stop,
     Welcome,
 )
 from ringrl.protocol.wire import MalformedError, OtherVersionError
@@ -36,7 +37,7 @@ from ringrl.supervisor.live_run import LiveRun
 from ringrl.supervisor.processes.worker import Worker
 from ringrl.supervisor.processes.workers import Workers
 
-Report = Progress | Episodes | Saved | Evaluation | Notice | RemoteReport | RemoteLoss
+Report = Progress | Episodes | Saved | Evaluation | Notice | RemoteReport | RemoteLoss | Stop
 
 _SETTLING_S = 10.0
 
@@ -149,11 +150,10 @@ class Rendezvous:
             config = self._run.spec.config
             flag = "--remote-actors" if join.is_remote else "--max-actors"
             most = config.remote_actors if join.is_remote else config.max_actors
-            self._refuse(
-                link,
-                f"The run has no room for another {join.role}: it was planned with {flag} {most}. "
-                f"Start it with {flag} {most + 1} or more.",
-            )
+            reason = f"it was planned with {flag} {most}. Start it with {flag} {most + 1} or more."
+            if config.real_time:
+                reason = "it has --real-time, and its one robot's place is taken."
+            self._refuse(link, f"The run has no room for another {join.role}: {reason}")
             return
         epoch = self._run.monitor.take_epoch()
         self._links[link] = Member(join.role, slot, epoch, link.peer()[0], join.is_remote)

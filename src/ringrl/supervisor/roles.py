@@ -13,8 +13,10 @@ from ringrl.accel.apply import accelerate_policy
 from ringrl.accel.function import set_enabled
 from ringrl.actors.actor import Actor
 from ringrl.actors.evaluation import Evaluator
+from ringrl.actors.persistent_sink import PersistentSink
 from ringrl.actors.playing import policy_seeds, seed_process
 from ringrl.actors.remote_sink import RemoteSink
+from ringrl.actors.robot import RobotActor
 from ringrl.actors.sink import Sink
 from ringrl.agents.registry import find_algorithm
 from ringrl.core.algorithm import Policy
@@ -22,6 +24,7 @@ from ringrl.core.config import RunConfig
 from ringrl.core.errors import RefusedError, RingrlError
 from ringrl.core.specs import RunSpec, first_difference
 from ringrl.core.system.files import HeldPath
+from ringrl.core.system.heartbeat import ROBOT_PATIENCE_S
 from ringrl.core.system.machine import available_cores
 from ringrl.core.system.process_tree import WORKER_VARIABLE
 from ringrl.core.user_code import (
@@ -32,6 +35,7 @@ from ringrl.core.user_code import (
     variables,
 )
 from ringrl.envs.batched import Environments
+from ringrl.envs.gym import GymEnvironments
 from ringrl.envs.sources import EnvSource
 from ringrl.learner.learner import Learner
 from ringrl.learner.threads import ThreadTuner
@@ -47,19 +51,30 @@ from ringrl.protocol.messages import (
     LEARNER,
     RAY_DRIVER,
     REMOTE_ACTOR,
+    ROBOT,
     SAVER,
 )
 from ringrl.remote.gateway import Gateway
 from ringrl.remote.handshake import handshake
 from ringrl.storage.run_folder import CONFIG
 from ringrl.supervisor.hosts.ray_driver import drive
-from ringrl.supervisor.jobs import ActorFacts, Job, LearnerFacts, ProbeActor, ProbeLearner, RunRole
+from ringrl.supervisor.jobs import (
+    ActorFacts,
+    Job,
+    LearnerFacts,
+    ProbeActor,
+    ProbeLearner,
+    ReadScriptState,
+    RunRole,
+    ScriptFacts,
+)
 from ringrl.supervisor.plan.probe import probe_actor, probe_learner
+from ringrl.supervisor.robot_role import held_robot, making_robot, read_script_state
 
 _CLOSE_PATIENCE_S = 3
 
 
-def perform(job: Job) -> ActorFacts | LearnerFacts | None:
+def perform(job: Job) -> ActorFacts | LearnerFacts | ScriptFacts | None:
     match job:
         case ProbeActor():
             try:
@@ -71,6 +86,13 @@ def perform(job: Job) -> ActorFacts | LearnerFacts | None:
                 raise RefusedError(str(error)) from None
         case ProbeLearner():
             return probe_learner(job)
+        case ReadScriptState(flags):
+            return read_script_state(flags)
+        case RunRole(address, role) if role == ROBOT:
+            with held_robot(address) as (next_job, robot):
+                if next_job:
+                    _run_role(next_job, robot)
+            return None
         case RunRole():
             _run_role(job)
             return None
@@ -107,15 +129,21 @@ def make_evaluator(membership: Membership) -> Evaluator:
 
 
 def make_players(
-    membership: Membership, count: int, first_index: int, *, evaluation: bool = False
+    membership: Membership,
+    count: int,
+    first_index: int,
+    *,
+    evaluation: bool = False,
+    made: Environments | None = None,
 ) -> tuple[Environments, Policy]:
     run = membership.run
     config = run.config
     seed, process_seed = policy_seeds(config, membership.epoch)
     seed_process(process_seed)
-    source = EnvSource(config, evaluation=evaluation)
-    _seed_generators(process_seed)  # importing the user's modules may have seeded them
-    environments = source.make(count, first_index)
+    if (environments := made) is None:
+        source = EnvSource(config, evaluation=evaluation)
+        _seed_generators(process_seed)  # importing the user's modules may have seeded them
+        environments = source.make(count, first_index)
     here = replace(environments.spec, has_action_masks=run.env.has_action_masks)
     if difference := first_difference(here.spaces(), run.env.spaces()):
         raise RefusedError(f"Environment {first_index} has {difference}.")
@@ -138,11 +166,12 @@ def _seed_generators(seed: int) -> None:
     generators.reseed_shared(seed)
 
 
-def _run_role(job: RunRole) -> None:
-    gateway = None
+def _run_role(job: RunRole, robot: GymEnvironments | None = None) -> None:
+    """A process that comes with its `robot` has its working folder and its code already."""
+    gateway = hello = None
     try:
         if job.role == REMOTE_ACTOR:
-            membership, gateway = handshake(job.address, os.environ[WORKER_VARIABLE])
+            membership, gateway, hello = handshake(job.address, os.environ[WORKER_VARIABLE])
         else:
             membership = join(job.address, LEARNER if job.role == SAVER else job.role, job.slot)
     except ClosedError:
@@ -160,7 +189,7 @@ def _run_role(job: RunRole) -> None:
     with contextlib.suppress(OSError):
         os.chdir(membership.run.working_dir)
     variables.receive(membership.run.variables)
-    if membership.code_fd is not None:
+    if membership.code_fd is not None and robot is None:
         pickled_arguments.unpack(membership.code_fd)
     if job.role == RAY_DRIVER:
         drive(membership)
@@ -168,8 +197,25 @@ def _run_role(job: RunRole) -> None:
         with contextlib.ExitStack() as stack, Learner(membership) as learner:
             signal.signal(signal.SIGTERM, lambda *_: learner.retire())
             make_training(learner, membership.run, stack).run()
+    elif membership.run.config.real_time and job.role != EVALUATOR:
+        sink = PersistentSink(gateway, membership.run, hello) if gateway and hello else None
+        _drive_robot(membership, robot, sink or Sink(membership, 1))
     else:
         _play(job.role, membership, gateway)
+
+
+def _drive_robot(
+    membership: Membership, robot: GymEnvironments | None, sink: Sink | PersistentSink
+) -> None:
+    """The actor makes the robot itself if it joins a run that an earlier robot has left."""
+    config = membership.run.config
+    torch.set_num_threads(1)
+    with contextlib.ExitStack() as stack:
+        if robot is None:
+            making = making_robot(EnvSource(config), may_restart=config.restart_actor)
+            robot = stack.enter_context(making)
+        _, policy = make_players(membership, 1, 0, made=robot)
+        _run_to_end(RobotActor(membership, robot, policy, sink))
 
 
 def _play(role: str, membership: Membership, gateway: Caller | None) -> None:
@@ -178,6 +224,10 @@ def _play(role: str, membership: Membership, gateway: Caller | None) -> None:
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
     player = make_evaluator(membership) if role == EVALUATOR else make_actor(membership, gateway)
+    _run_to_end(player)
+
+
+def _run_to_end(player: Actor | Evaluator) -> None:
     try:
         player.run()
     except Exception:
@@ -194,7 +244,7 @@ def _close_broken(player: Actor | Evaluator) -> None:
 
     signal.signal(signal.SIGALRM, give_up)
     with contextlib.suppress(Exception):
-        signal.alarm(_CLOSE_PATIENCE_S)
+        signal.alarm(int(ROBOT_PATIENCE_S) if isinstance(player, RobotActor) else _CLOSE_PATIENCE_S)
         try:
             player.close()
         finally:

@@ -25,7 +25,7 @@ from ringrl.protocol.messages import Evaluate, Progress
 from ringrl.protocol.wire import Message
 from ringrl.reporting.console import Console
 from ringrl.supervisor import roles
-from ringrl.supervisor.jobs import Probe
+from ringrl.supervisor.jobs import MakeRobot, Probe
 from ringrl.supervisor.live_run import LiveRun, live_run
 from ringrl.supervisor.monitor import Monitor
 from ringrl.supervisor.processes.footprint import Family
@@ -48,7 +48,8 @@ class _OwnGenerators:
             self._state = global_generators.get_state()
 
 
-def call_here(job: Probe, result: type[Message], purpose: str) -> Message:
+def call_here(job: Probe | MakeRobot, result: type[Message], purpose: str) -> Message:
+    assert not isinstance(job, MakeRobot)
     return cast(Message, roles.perform(job))
 
 

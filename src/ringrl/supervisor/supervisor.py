@@ -3,7 +3,6 @@
 import contextlib
 import os
 import selectors
-import shlex
 import signal
 import time
 from collections.abc import Callable
@@ -12,10 +11,9 @@ from ringrl.core.config import WHOLE_RUN
 from ringrl.core.errors import RingrlError
 from ringrl.core.quantities import format_duration
 from ringrl.core.system import libc, machine
-from ringrl.core.system.heartbeat import Stage
+from ringrl.core.system.heartbeat import ROBOT_PATIENCE_S, Stage
 from ringrl.core.system.process_tree import ProcessTree
 from ringrl.core.system.signals import Interrupted
-from ringrl.protocol.keys import ACTOR_KEY
 from ringrl.protocol.link import Link
 from ringrl.protocol.messages import (
     ACTOR,
@@ -33,12 +31,13 @@ from ringrl.protocol.messages import (
     Stop,
 )
 from ringrl.protocol.remote_messages import RunEnded
-from ringrl.remote.listening import address_of
 from ringrl.reporting.console import Console
 from ringrl.shm.snapshot import SnapshotMemory
+from ringrl.supervisor.hosts.robot_orders import join_command
 from ringrl.supervisor.jobs import RunRole
 from ringrl.supervisor.live_run import LiveRun
 from ringrl.supervisor.processes.footprint import Family
+from ringrl.supervisor.processes.held_robot import ROBOT_NAME
 from ringrl.supervisor.processes.memory_watch import Culprit, Growing, MemoryWatch, Outsider
 from ringrl.supervisor.processes.worker_pool import WorkerPool
 from ringrl.supervisor.processes.workers import CLOSE_PATIENCE_S, Workers
@@ -80,6 +79,7 @@ class Supervisor:
         self._told_live_actors: LiveActors | None = None
         self._told_pause: tuple[list[Member], bool] = [], False
         self._told_to_stop: list[Member] = []
+        self._stopped_robot: list[Member] = []
         self._busy_evaluator: list[Member] = []
         self._began_s = self._last_step_s = time.monotonic()
         self._next_measuring_s = 0.0
@@ -116,6 +116,7 @@ class Supervisor:
             failure = None
             raise
         finally:
+            self._workers.stop_robot()
             self._rendezvous.tell(GATEWAY, RunEnded(failure))
             self._rendezvous.close()
         self._workers.wait_until(
@@ -256,7 +257,9 @@ class Supervisor:
                 self._console.warn(f"Ending the {family.name} process. It {reason}.")
                 self._monitor.count_restart(family.name, family.role, f"{reason}.")
                 with contextlib.suppress(ProcessLookupError):
-                    os.kill(family.pid, signal.SIGKILL)  # its `ringrl actor` command restarts it
+                    # Its `ringrl actor` command restarts it, unless it is a robot, which closes.
+                    is_robot = self._run.spec.config.real_time and family.role == ACTOR
+                    os.kill(family.pid, signal.SIGTERM if is_robot else signal.SIGKILL)
 
     def _families(self) -> list[Family]:
         tree, server = ProcessTree(), self._workers.server_pid
@@ -292,14 +295,36 @@ class Supervisor:
             self._has_updated |= report.updates > before.updates
             self._run.take_progress(report)
             return
+        if isinstance(report, Stop):
+            self._stop_robot()
         if isinstance(report, Evaluation):
             self._busy_evaluator = []
         self._monitor.take(report)
+
+    def _stop_robot(self) -> None:
+        """No step limit holds a robot back, so it is told. A signal also reaches a long reset."""
+        self._pool.dismiss(ROBOT_NAME)
+        self._workers.stop_robot()
+        robot = self._rendezvous.members(ACTOR)
+        if robot != self._stopped_robot and self._rendezvous.tell(ACTOR, Stop()):
+            self._stopped_robot = robot
+
+    def _has_robot_stopped(self) -> bool:
+        """Whether the robot stands still, and the learner has all the steps that it will get."""
+        self._stop_robot()
+        robot, monitor = self._rendezvous.members(ACTOR), self._monitor
+        if monitor.progress.is_last or not self._rendezvous.members(LEARNER):
+            return True
+        return not robot or monitor.actors.newest.has_stopped
 
     def _stop_learner(self) -> None:
         """Has the learner save a last checkpoint. If the learner dies first, its successor
         saves."""
         self._pool.dismiss_all_but(LEARNER)
+        if self._run.spec.config.real_time:
+            self._workers.wait_until(
+                self._has_robot_stopped, "the robot's last steps", ROBOT_PATIENCE_S
+            )
 
         def is_done() -> bool:
             learner = self._rendezvous.members(LEARNER)
@@ -339,9 +364,4 @@ class Supervisor:
             self._console.warn(f"The learner's last snapshot was not saved. {worker.failure()}")
 
     def _join_command(self) -> str:
-        folder, port = self._run.folder.path, self._run.listening_fd
-        if port is None:
-            return shlex.join(["ringrl", "actor", "--run-dir", str(folder)])
-        return shlex.join(
-            ["ringrl", "actor", "--connect", address_of(port), "--key", str(folder / ACTOR_KEY)]
-        )
+        return join_command(self._run.folder, self._run.listening_fd)

@@ -63,6 +63,10 @@ class RecurrentCore(nn.Module):
         state = torch.cat([cell_state, self.actions.encode(actions), ones], 1)
         return {STATE: state, CONTINUES: ones[:, 0].bool()}
 
+    def with_actions(self, state: Tensor, actions: Tensor) -> Tensor:
+        """Replaces the previous action in each state."""
+        return self.columns(state[:, : self._cell_size], actions)[STATE]
+
     def unroll(
         self, features: Tensor, actions: Tensor, continues: Tensor, state: Tensor
     ) -> tuple[Tensor, Tensor]:

@@ -20,6 +20,13 @@ class Stage(enum.IntFlag):
     """The process has done real work, so any further growth in its memory may be a leak."""
     PRODUCTIVE = 4
     """The process has made something that outlives it: committed rows, or a newer snapshot."""
+    REAL_TIME = 8
+    """The process may hold hardware, so it gets `ROBOT_PATIENCE_S` to close that before a kill."""
+    NOT_TO_RESTART = 16
+    """The process has begun to make hardware that only the user may have made again."""
+
+
+ROBOT_PATIENCE_S = 10.0
 
 
 _words = memoryview(bytearray(SIZE)).cast("q")

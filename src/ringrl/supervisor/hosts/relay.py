@@ -4,6 +4,7 @@ import contextlib
 import selectors
 import time
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -17,11 +18,14 @@ from ringrl.protocol.keys import Key
 from ringrl.protocol.link import Link, Listener, new_address
 from ringrl.protocol.messages import REMOTE_ACTOR
 from ringrl.protocol.remote_messages import Assignment
-from ringrl.remote.code_sync import relocated
+from ringrl.protocol.wire import decode, encode
+from ringrl.remote.code_sync import moved_reference, relocated
 from ringrl.remote.connection import WEIGHTS_EVERY_S, Connection
 from ringrl.reporting.console import Console
-from ringrl.supervisor.jobs import RunRole
+from ringrl.supervisor.hosts.robot_orders import claim_robot
+from ringrl.supervisor.jobs import MakeRobot, RunRole
 from ringrl.supervisor.processes.footprint import Family, MemoryMeter
+from ringrl.supervisor.processes.held_robot import HeldRobot
 from ringrl.supervisor.processes.memory_watch import Culprit, MemoryWatch
 from ringrl.supervisor.processes.worker_pool import WorkerPool
 from ringrl.supervisor.processes.workers import CLOSE_PATIENCE_S, Workers
@@ -56,6 +60,8 @@ class Relay:
         self._watch = MemoryWatch(machine.free_memory().size, None, machine.free_memory)
         self._private_bytes: dict[str, int] = {}
         self._next_memory_check_s = 0.0
+        self._robot: HeldRobot | None = None
+        self._claim: Listener | None = None
         workers.selector.register(self._listener, selectors.EVENT_READ, self._assign)
 
     def add(self, name: str) -> None:
@@ -83,16 +89,21 @@ class Relay:
         self._console.waiting(f"an answer from {self._address}", silent_s)
         if (run := self._connection.run) is not None:
             if run is not known_run:
+                if run.config.real_time:
+                    self._claim_robot()
                 for link in list(self._links):  # restarted actors get the resumed run's settings
                     self._drop(link)
                 self._console.say(f"Joining the run at {self._address}")
                 self._workers.step_timeout_s = run.config.step_timeout
             self._pool.step()
             self._check_memory()
+        elif self._connection.order:
+            self._make_robot(*self._connection.order)
         return True
 
     def close(self) -> None:
         """Closes every actor's link, which tells the actor that the run has ended."""
+        self._workers.close_robot()  # Its last rows need the session, which leaving would end.
         self._workers.selector.unregister(self._listener)
         self._listener.close()
         for link in list(self._links):
@@ -103,6 +114,22 @@ class Relay:
             workers.wait_until(
                 lambda: not workers.running, "the environments to close", CLOSE_PATIENCE_S
             )
+
+    def _claim_robot(self) -> None:
+        if self._claim is None:
+            self._claim = claim_robot(self._key.peer, len(self._pool))
+
+    def _make_robot(self, data: bytes, code_fds: list[int]) -> None:
+        if self._robot is None:
+            self._claim_robot()
+            self._console.say(f"Making the robot for the run at {self._address}")
+            order, here = decode(data, MakeRobot), str(Path.cwd())
+            find, flags = partial(moved_reference, {order.working_dir: here}), order.flags
+            flags = replace(flags, env=find(flags.env), wrapper=list(map(find, flags.wrapper)))
+            order = replace(order, flags=flags, working_dir=here)
+            self._robot = self._workers.hold_robot(order, code_fds)
+        if facts := self._robot.facts():
+            self._connection.robot = encode(facts)
 
     def _assign(self) -> None:
         link, run = self._listener.accept(), self._connection.run

@@ -127,6 +127,7 @@ def after_probe(
     is_tuned = may_tune and values.get("tune_threads", "threads" not in flags)
     # Throttled actors sleep most of the time, so the learner can use their cores.
     always_busy = values["samples_per_insert"] == FREE and not values["serial"]
+    always_busy |= values["real_time"]  # A robot's actor must find a core when a step is due.
     spare_cores = max(cores - values["actors"], 1) if always_busy else cores
     wants_threads = values["device"] == "cpu" and (defaults.heavy_update or is_tuned)
     values.setdefault("threads", min(spare_cores, _MOST_DEFAULT_THREADS) if wants_threads else 1)

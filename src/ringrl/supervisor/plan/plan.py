@@ -9,15 +9,25 @@ from typing import Protocol
 from ringrl.core.config import CORES, Flags, RunConfig, flag_name
 from ringrl.core.errors import RefusedError
 from ringrl.core.quantities import format_duration, format_size
-from ringrl.core.specs import RunSpec
+from ringrl.core.specs import RunSpec, backlog_rows
 from ringrl.core.system import machine
 from ringrl.core.system.process_memory import can_see_sharing, tree_bytes
+from ringrl.core.user_code import variables
 from ringrl.protocol.wire import Message
 from ringrl.remote.listening import require_ray
 from ringrl.reporting.trackers import require_trackers, tracker_bytes
 from ringrl.shm.weights import weights_memory_bytes
 from ringrl.storage.config_file import REFITTED
-from ringrl.supervisor.jobs import ActorFacts, LearnerFacts, Limits, Probe, ProbeActor, ProbeLearner
+from ringrl.supervisor.jobs import (
+    ActorFacts,
+    LearnerFacts,
+    Limits,
+    MakeRobot,
+    Probe,
+    ProbeActor,
+    ProbeLearner,
+    RobotFacts,
+)
 from ringrl.supervisor.plan import defaults
 from ringrl.supervisor.plan.data_plan import DataPlan, choose_data_plan
 from ringrl.supervisor.plan.init_from import with_inherited_network
@@ -30,6 +40,7 @@ from ringrl.supervisor.plan.memory_plan import (
     with_margin,
 )
 from ringrl.supervisor.plan.preset_lines import preset_lines
+from ringrl.supervisor.plan.real_time import with_one_robot
 from ringrl.supervisor.plan.ring_sizing import ring_bytes
 from ringrl.supervisor.plan.sizes import Raised, beyond_ring, blame, blaming, raised_sizes
 
@@ -37,7 +48,7 @@ _TIGHT_FRACTION = 0.5
 
 
 class Caller(Protocol):
-    def __call__(self, job: Probe, result: type[Message], purpose: str) -> Message: ...
+    def __call__(self, job: Probe | MakeRobot, result: type[Message], purpose: str) -> Message: ...
 
 
 @dataclass(frozen=True)
@@ -80,6 +91,9 @@ class Plan:
                 f"Demonstrations: {self.run.replay.demonstration_share:.0%} of each batch, "
                 f"from the {demonstrations.transitions:,} transitions of {config.demonstrations}"
             )
+        if config.real_time:
+            rows = backlog_rows(config.actor_buffer, self.facts.rows.raw_bytes)
+            lines.append(f"Real time: the robot never waits, and buffers up to {rows:,} steps")
         if config.script_state:
             lines.append(f"From the calling program: {', '.join(config.script_state)}")
         if in_full or memory.planned_bytes > _TIGHT_FRACTION * memory.budget.size:
@@ -97,6 +111,7 @@ class Plan:
 def make_plan(flags: Flags, call: Caller, *, own_actors: bool = True, host_bytes: int = 0) -> Plan:
     """`call` runs a probe, in a process of its own or, for a serial run, in this one. `host_bytes`
     is the memory that the user's program already holds, if its own loop is to be the learner."""
+    given, flags = flags, with_one_robot(flags)
     if "seeds" in flags:
         raise RefusedError("--seeds is only for `ringrl train` and ringrl.train. Pass --seed.")
     flags = dict(with_inherited_network(flags))
@@ -118,6 +133,10 @@ def make_plan(flags: Flags, call: Caller, *, own_actors: bool = True, host_bytes
         **{name: values[name] for name in names},
     )
     purpose = f"torch to load, kernels to compile (the first time only) and {job.env} to start"
+    if values["real_time"]:
+        sent = variables.to_send(values["send_env"])
+        order = MakeRobot(job, str(Path.cwd()), sent, values["seed"], values["restart_actor"])
+        job = replace(job, robot=call(order, RobotFacts, purpose))
     facts = call(job, ActorFacts, purpose)
     config = defaults.after_probe(flags, values, facts, cores, own_actors=own_actors, data=data)
 
@@ -172,7 +191,7 @@ def make_plan(flags: Flags, call: Caller, *, own_actors: bool = True, host_bytes
     )
     raised |= _raised_flag("replay_capacity", config, facts)
     advice = None if memory.fits else data.memory_advice(config, facts, memory) + blame(raised)
-    defaulted = [key for key in REFITTED if key not in flags]
+    defaulted = [key for key in REFITTED if key not in given]
     warnings = list(_warnings(config, facts))
     rounds = learner.rounds_products
     return Plan(

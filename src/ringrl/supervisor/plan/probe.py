@@ -18,6 +18,7 @@ from ringrl.accel.capture import EAGER_CALLS
 from ringrl.accel.compiler.cache import spared_bytes
 from ringrl.accel.function import set_enabled
 from ringrl.actors.playing import ActionSelector, Decision, seed_process
+from ringrl.actors.robot import warm_up
 from ringrl.agents.agent import Agent
 from ringrl.agents.presets import name_of_preset
 from ringrl.agents.registry import find_algorithm, usual_settings
@@ -27,15 +28,16 @@ from ringrl.core.errors import RefusedError
 from ringrl.core.networks import frozen_parameters, weights_of
 from ringrl.core.settings import ATARI_PREFIX, list_settings
 from ringrl.core.spaces import pick
-from ringrl.core.specs import EnvSpec, chosen_algo, specs_of
+from ringrl.core.specs import EnvSpec, ReplaySpec, backlog_rows, chosen_algo, specs_of
 from ringrl.core.system import libc
 from ringrl.core.system.process_memory import can_see_sharing, unshared_tree_bytes
+from ringrl.core.user_code import script_modules
 from ringrl.envs.atari import AtariSettings
 from ringrl.envs.batched import Environments
 from ringrl.envs.hosted import HostedEnvironments
 from ringrl.envs.running_statistics import StatisticsCheck
 from ringrl.envs.shared_simulators import require_independent
-from ringrl.envs.sources import EnvSource
+from ringrl.envs.sources import EnvSource, require_same_spaces
 from ringrl.learner.feed import STAGING_BUFFERS
 from ringrl.learner.fixed_data import ring_for
 from ringrl.learner.frozen_weights import bytes_beside
@@ -46,7 +48,7 @@ from ringrl.learner.learner import WARM_UP_UPDATES
 from ringrl.learner.sampler import Sample
 from ringrl.learner.staging import Staging
 from ringrl.learner.training import make_hindsight, make_trainer
-from ringrl.shm.layout import as_words
+from ringrl.shm.layout import WORD_BYTES, as_words, record_dtype
 from ringrl.storage.checkpoint_folder import CheckpointFolder
 from ringrl.storage.datasets.reading import spec_of_data
 from ringrl.storage.model_file import split_state
@@ -59,6 +61,7 @@ from ringrl.supervisor.jobs import (
     LearnerFacts,
     ProbeActor,
     ProbeLearner,
+    RobotFacts,
     RowCosts,
     UsedPreset,
 )
@@ -79,12 +82,15 @@ def probe_actor(job: ProbeActor) -> ActorFacts:
     torch.set_num_threads(1)
     seed_process(0)
     set_enabled(job.accelerate)
+    if job.robot:
+        return _with_data(_probe_for_robot(job, job.robot), job)
     is_played = job.env != NO_ENV or job.dataset is None
     return _with_data(_play(job) if is_played else _probe_without_env(job), job)
 
 
 def _data_of(job: ProbeActor) -> list[str]:
-    return [key for key in ("demonstrations", "dataset", "prefill") if getattr(job, key)]
+    data = [key for key in ("demonstrations", "dataset", "prefill") if getattr(job, key)]
+    return [*data, "real_time"] if job.robot else data
 
 
 def _preset_of(job: ProbeActor, algorithm: Algorithm, env: EnvSpec) -> UsedPreset | None:
@@ -139,6 +145,55 @@ def _probe_without_env(job: ProbeActor) -> ActorFacts:
         rows=RowCosts(raw_bytes=0, typical_bytes=0, rows_per_step=1),
         private_bytes=0,
     )
+
+
+def _probe_for_robot(job: ProbeActor, robot: RobotFacts) -> ActorFacts:
+    """Measures the policy on blank observations. No frame has been seen, so the ring is planned for
+    frames that do not compress, as a real camera's do not."""
+    before, guard, env = _bytes_before(job.serial), Guard(job.limits), robot.env
+    with guard.watching():
+        algo, algorithm = _choose_algorithm(job, env, guard)
+        replay = algorithm.replay_spec(env)
+        _require_real_time(algorithm, replay, job)
+        row_bytes = record_dtype(env, replay).itemsize
+        backlog_bytes = backlog_rows(job.actor_buffer, row_bytes) * (row_bytes + WORD_BYTES)
+        guard.doing = "The network"
+        with guard.counting_parameters():
+            policy = algorithm.make_policy(env, seed=0)
+        guard.lift_deadline()
+        if job.accelerate:
+            accelerate_policy(policy)
+        warm_up(policy, env, replay.history)
+        libc.return_freed_memory()
+        if job.eval_env:
+            guard.doing = "Making the validation environment"
+            require_same_spaces(EnvSource(job, evaluation=True), env)
+    facts = _facts_of(job, algo, algorithm, env, policy.network)
+    weights_copy = sum(spec.nbytes for spec in facts["weights"].values())
+    return ActorFacts(
+        **facts,
+        settings=list_settings(algorithm),
+        script_state=robot.script_state | script_modules.changed,
+        raised_sizes=guard.raised,
+        device=choose_device(job.device),
+        sizing=ActorSizing(envs_per_actor=1),
+        agents=1,
+        rows=RowCosts(raw_bytes=row_bytes, typical_bytes=row_bytes, rows_per_step=1.05),
+        private_bytes=_own_bytes() - before + robot.private_bytes + weights_copy + backlog_bytes,
+    )
+
+
+def _require_real_time(algorithm: Algorithm, replay: ReplaySpec, job: ProbeActor) -> None:
+    if isinstance(algorithm, Agent) and algorithm.her != "none":
+        raise RefusedError(
+            "--set her cannot go with --real-time: the learner would make and step a second robot, "
+            "for its compute_reward. Leave one out."
+        )
+    if replay.is_on_policy:
+        raise RefusedError(
+            f"--algo {job.algo} cannot go with --real-time: an on-policy algorithm's actors wait "
+            "for each rollout. Pass --algo sac or dqn."
+        )
 
 
 def _facts_of(

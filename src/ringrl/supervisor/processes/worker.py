@@ -39,12 +39,18 @@ class Worker:
     """Why the supervisor ended the worker, as a phrase that completes "It ..."."""
     is_at_fault: bool = False
     is_being_killed: bool = False
+    kill_at_s: float | None = None
+    """The time at which a robot's process is killed, if it has not ended as asked."""
     _beats: int = 0
     _silent_s: float = 0.0
 
     @property
     def stage(self) -> heartbeat.Stage:
         return heartbeat.Stage(int(self.heartbeat_words[heartbeat.STAGES]))
+
+    @property
+    def holds_robot(self) -> bool:
+        return heartbeat.Stage.REAL_TIME in self.stage
 
     def check_heartbeat(self, passed_s: float, step_timeout_s: float) -> tuple[str, bool] | None:
         """Returns None unless the worker has been silent for too long. Then it returns a

@@ -53,6 +53,9 @@ class WorkerPool:
     def dismiss_all_but(self, role: str) -> None:
         self._policies = {k: v for k, v in self._policies.items() if v.job.role == role}
 
+    def __len__(self) -> int:
+        return len(self._policies)
+
     @property
     def is_empty(self) -> bool:
         return not self._policies
@@ -88,6 +91,11 @@ class WorkerPool:
 
     def _reason_to_give_up(self, policy: _RestartPolicy, worker: Worker) -> RingrlError | None:
         failure = worker.failure()
+        if Stage.NOT_TO_RESTART in worker.stage:
+            return RingrlError(
+                f"{failure}\nWith --real-time, it is not started again unasked. Check the robot, "
+                "and then resume the run or start `ringrl actor` again."
+            )
         if isinstance(failure, RefusedError):
             return failure
         if Stage.PRODUCTIVE in worker.stage:

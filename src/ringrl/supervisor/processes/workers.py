@@ -8,16 +8,17 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Self
+from typing import Self, cast
 
 from ringrl.core.errors import RefusedError, RingrlError
 from ringrl.core.system import heartbeat, libc
 from ringrl.core.system.machine import THREAD_SETTINGS
 from ringrl.core.system.process_tree import end_descendants, peek_at_ended_child
 from ringrl.protocol.link import ClosedError, Link
+from ringrl.protocol.messages import ACTOR
 from ringrl.protocol.wire import Message, decode, encode
 from ringrl.reporting.console import Console
 from ringrl.shm.memory import map_bytes, reserve
@@ -25,14 +26,17 @@ from ringrl.supervisor.jobs import (
     SHOW_STACK,
     Exited,
     Job,
+    MakeRobot,
     Outcome,
     Probe,
     ProbeActor,
+    RobotFacts,
     RunRole,
     Signal,
     Start,
     Started,
 )
+from ringrl.supervisor.processes.held_robot import ROBOT_NAME, HeldRobot
 from ringrl.supervisor.processes.worker import Warned, Worker, describe_exit
 
 CLOSE_PATIENCE_S = 3.0
@@ -57,6 +61,7 @@ class Workers:
         self.on_exit: Callable[[Worker], object] = lambda worker: None
         """Called as soon as a worker is in `ended`."""
         self.step_timeout_s = float("inf")
+        self._held: HeldRobot | None = None
         self._checked_s = time.monotonic()
 
         libc.adopt_orphans()
@@ -78,12 +83,15 @@ class Workers:
         return self
 
     def __exit__(self, *_: object) -> None:
-        end_descendants()
-        self._server.wait()
-        for worker in self.running.values():
-            self._stop_reading(worker)
-        self._link.close()
-        self.selector.close()
+        try:
+            self.close_robot()
+        finally:
+            end_descendants()
+            self._server.wait()
+            for worker in self.running.values():
+                self._stop_reading(worker)
+            self._link.close()
+            self.selector.close()
 
     @property
     def server_pid(self) -> int:
@@ -93,6 +101,11 @@ class Workers:
         return any(worker.role == role for worker in self.running.values())
 
     def start(self, name: str, job: Job) -> Worker:
+        """If a held robot has this name, its process gets the job, and none is started."""
+        if (held := self._held) and held.worker.name == name and isinstance(job, RunRole):
+            self._held = None
+            held.release(job)
+            return held.worker
         read_end, write_end = os.pipe()
         os.set_blocking(read_end, False)
         heartbeat_fd = reserve("ringrl-heartbeat", heartbeat.SIZE)
@@ -107,18 +120,48 @@ class Workers:
         os.close(heartbeat_fd)
         return worker
 
+    def hold_robot(self, order: MakeRobot, code_fds: Sequence[int]) -> HeldRobot:
+        held = HeldRobot(self.selector, order, code_fds)
+        held.worker = self.start(ROBOT_NAME, held.job)
+        held.worker.role, self._held = ACTOR, held
+        return held
+
+    def stop_robot(self) -> None:
+        """Asks a robot's process to close its environment and end. It is killed if it does not."""
+        for worker in self.running.values():
+            if worker.holds_robot and worker.pid and worker.kill_at_s is None:
+                worker.kill_at_s = time.monotonic() + heartbeat.ROBOT_PATIENCE_S
+                self._signal(worker, signal.SIGTERM)
+
+    def close_robot(self) -> None:
+        def is_closed() -> bool:
+            self.stop_robot()
+            return not any(worker.holds_robot for worker in self.running.values())
+
+        self.on_exit = lambda worker: None
+        with contextlib.suppress(RingrlError):  # A dead fork server has left no process behind.
+            self.wait_until(is_closed, "the robot to close", heartbeat.ROBOT_PATIENCE_S)
+
     def kill(self, worker: Worker, reason: str, *, at_fault: bool) -> None:
         worker.ended_because, worker.is_at_fault = reason, at_fault
         worker.is_being_killed = True
-        self._signal(worker, signal.SIGKILL)
+        if worker.holds_robot:
+            self.stop_robot()
+        else:
+            self._signal(worker, signal.SIGKILL)
 
     def retire(self, worker: Worker, reason: str) -> None:
         """Asks a learner to save a checkpoint and end."""
         worker.ended_because = reason
         self._signal(worker, signal.SIGTERM)
 
-    def call(self, job: Probe, result: type[Message], purpose: str) -> Message:
+    def call(self, job: Probe | MakeRobot, result: type[Message], purpose: str) -> Message:
         """Runs a probe to its end. `purpose` completes "Waiting for ..."."""
+        if isinstance(job, MakeRobot):
+            held = self.hold_robot(job, self.code_fds)
+            self.wait_until(lambda: held.facts() is not None, purpose)
+            # The process is below this one, so the plan finds its memory in use already.
+            return cast(Message, replace(cast(RobotFacts, held.facts()), private_bytes=0))
         if isinstance(job, ProbeActor):
             self.step_timeout_s = job.step_timeout
         worker = self.start(_PROBE, job)
@@ -160,6 +203,8 @@ class Workers:
         # A long gap means that this process was suspended, so it does not count against workers.
         passed_s, self._checked_s = min(now_s - self._checked_s, 1.0), now_s
         for worker in self.running.values():
+            if worker.kill_at_s is not None and now_s >= worker.kill_at_s:
+                self._signal(worker, signal.SIGKILL)
             silence = worker.check_heartbeat(passed_s, self.step_timeout_s)
             if silence and not worker.is_being_killed:
                 self._signal(worker, SHOW_STACK)
