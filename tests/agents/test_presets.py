@@ -214,4 +214,4 @@ def test_the_run_says_where_it_differs_from_its_preset(ringrl):
 def test_no_agent_has_a_tuned_default_outside_the_table():
     for kind in AGENTS.values():
         literal = {f.name for f in dataclasses.fields(kind) if repr(f.default) != "FROM_PRESET"}
-        assert literal == {*CHOOSING, "graph"}
+        assert literal == {*CHOOSING, "graph", "critic_only"}

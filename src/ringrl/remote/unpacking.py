@@ -45,7 +45,7 @@ class Unpacker:
         *,
         may_drop: bool = False,
     ) -> None:
-        """With `may_drop`, episodes may lack some of their rows, as those of a robot do."""
+        """A robot `may_drop` rows, so its episodes need not match those that arrive."""
         self._may_drop = may_drop
         self._record = record_dtype(env, replay)
         self._previous = as_words(np.zeros(streams, self._record))
