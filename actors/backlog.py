@@ -10,10 +10,11 @@ Invariants:
 import numpy as np
 
 from ringrl.core.spaces import Array
+from ringrl.core.specs import SEAT
 from ringrl.shm.codec import CONTEXT, ENDED, FIRST, NO_ROW, OFF_STRIDE, TRUNCATED
 from ringrl.shm.layout import as_words
 
-COLUMNS_OF_EVERY_ROW = {"observation", "action_mask"}
+COLUMNS_OF_EVERY_ROW = {"observation", "action_mask", SEAT}
 """The other columns describe the step that led to a row, so they are 0 in an episode's first."""
 
 

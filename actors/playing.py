@@ -197,6 +197,10 @@ class Player:
     def reset_all(self, seeds: list[int] | None) -> Array:
         return self.reset(np.ones(self.environments.envs, bool), seeds)
 
+    def outcome(self, index: int) -> tuple[float, Mapping[str, float]]:
+        """The return of an environment's episode, and the numbers of its last `info`."""
+        return self.environments.episode_returns.item(index), self.environments.infos[index]
+
     def step(self, env_steps: int, *, evaluation: bool) -> tuple[Decision, Array]:
         """Returns the policy's decision, and a mask of the environments that now need a reset."""
         environments = self.environments

@@ -9,7 +9,7 @@ from ringrl.actors.backlog import COLUMNS_OF_EVERY_ROW, Backlog
 from ringrl.actors.playing import Decision
 from ringrl.core.errors import RingrlError
 from ringrl.core.spaces import Array
-from ringrl.core.specs import STATE, ReplaySpec
+from ringrl.core.specs import SEAT, STATE, ReplaySpec
 from ringrl.envs.batched import Environments
 from ringrl.shm.codec import FIRST, NO_ROW, OFF_STRIDE, OVERRIDDEN, TERMINATED, TRUNCATED
 from ringrl.shm.kernel import Bools3, Int, Ints, kernel
@@ -71,7 +71,7 @@ class RowMaker:
         slot.columns["observation"][...] = self._environments.observations
         if self._state is not None:
             self._state[which] = 0
-        self._record_masks(slot.columns)
+        self._record_choice(slot.columns)
         slot.begun[...] = which
         self._next_slot()
 
@@ -83,7 +83,7 @@ class RowMaker:
         columns["reward"][...] = environments.rewards
         if self._extras or decision.extras:
             self._record_extras(columns, decision.extras)
-        self._record_masks(columns)
+        self._record_choice(columns)
         slot.outcomes[...] = environments.outcomes
         if decision.overridden:
             slot.overridden[decision.overridden] = True
@@ -135,7 +135,10 @@ class RowMaker:
                 f"{list(values.shape)}, which does not fit its {column.dtype} {list(column.shape)}."
             )
 
-    def _record_masks(self, columns: dict[str, Array]) -> None:
+    def _record_choice(self, columns: dict[str, Array]) -> None:
+        """Records who chooses the next action, and among which."""
+        if SEAT in columns:
+            columns[SEAT][...] = self._environments.seats
         if "action_mask" in columns:
             columns["action_mask"][...] = self._environments.action_masks
         elif self._environments.gives_action_masks:

@@ -8,7 +8,7 @@ import torch
 
 from ringrl.core.batch import Batch, Observations
 from ringrl.core.spaces import Array, Space
-from ringrl.core.specs import STATE
+from ringrl.core.specs import SEAT, STATE
 from ringrl.learner.sampler import Sample
 
 
@@ -39,6 +39,7 @@ class Staging:
             actions=after_start("action"),
             rewards=rewards,
             action_masks=None if masks is None else masks[:, history - 1 :],
+            seats=self._column(*fields[SEAT])[:, history - 1 :] if SEAT in fields else None,
             extras={name: after_start(name) for name in sample.replay.extras},
             steps=self._part(sample.steps),
             terminated=self._part(sample.terminated),

@@ -12,7 +12,7 @@ import numpy as np
 
 from ringrl.core.errors import RefusedError
 from ringrl.core.spaces import Array
-from ringrl.core.specs import EnvSpec, ReplaySpec, RingShape
+from ringrl.core.specs import SEAT, EnvSpec, ReplaySpec, RingShape
 from ringrl.shm.memory import PAGE_BYTES, map_bytes, round_up
 
 WORD_BYTES = 8
@@ -63,10 +63,12 @@ def record_dtype(env: EnvSpec, replay: ReplaySpec) -> np.dtype[np.void]:
         "action": env.policy_action.stored,
         "reward": np.dtype("float64"),
     }
-    if clash := {*columns, "action_mask"} & replay.extras.keys():
+    if clash := {*columns, "action_mask", SEAT} & replay.extras.keys():
         raise RefusedError(f"An extra column cannot be called {clash.pop()!r}.")
     if env.has_action_masks:
         columns["action_mask"] = np.dtype((bool, (env.action_coding.options,)))
+    if env.takes_turns:
+        columns[SEAT] = np.dtype(bool)
     columns |= {name: np.dtype((spec.dtype, spec.shape)) for name, spec in replay.extras.items()}
     # The float64 reward aligns the whole record to a word.
     return np.dtype(list(columns.items()), align=True)

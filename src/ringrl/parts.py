@@ -11,12 +11,13 @@ from ringrl.agents.losses import (
     temperature_loss,
     unsquash,
 )
+from ringrl.agents.parts import boards
 from ringrl.agents.parts.backbone import Backbone
 from ringrl.agents.parts.behaviour import make_behaviour
 from ringrl.agents.parts.cnn import input_scale
 from ringrl.agents.parts.critics import Critics, Returns
 from ringrl.agents.parts.dense import dense_layers, scale_rows_to_one, set_noise, value_layer
-from ringrl.agents.parts.encoders import describe, make_encoder, precision
+from ringrl.agents.parts.encoders import describe, make_board_tower, make_encoder, precision
 from ringrl.agents.parts.exploration import GaussianNoise, RandomActions, RepeatedNoise
 from ringrl.agents.parts.mean_head import MeanHead
 from ringrl.agents.parts.normalizer import Normalizer
@@ -57,12 +58,14 @@ __all__ = [
     "RunningMoments",
     "StateValues",
     "StochasticActor",
+    "boards",
     "compressed_support",
     "dense_layers",
     "describe",
     "divergence",
     "input_scale",
     "make_behaviour",
+    "make_board_tower",
     "make_encoder",
     "map_leaves",
     "masks_at",

@@ -42,14 +42,16 @@ SMALL = bare(
     considered=st.sampled_from([1, 3, 16]),
     entropy=st.sampled_from([0, 0.3]),
     explores=st.booleans(),
+    is_game=st.booleans(),
 )
 def test_the_search_equals_its_slow_twin(
-    actions, simulations, is_gumbel, considered, entropy, explores
+    actions, simulations, is_gumbel, considered, entropy, explores, is_game
 ):
     torch.manual_seed(simulations)
     model = TableModel(
         actions, torch.randn(997), torch.randn(997, actions).softmax(1), torch.randn(997)
     )
+    model.signs = torch.randint(-1, 2, (997,)).float() if is_game else None
     settings = SearchSettings(
         simulations=simulations,
         gamma=0.9,
@@ -69,10 +71,10 @@ def test_the_search_equals_its_slow_twin(
     assert ((priors > 0) == masks.numpy()).all()
     assert not found.policies[~masks].any()
     for i in range(3):
-        root, action, policy = slow_search(model, states[i : i + 1], priors[i], noise[i], settings)
+        value, action, policy = slow_search(model, states[i : i + 1], priors[i], noise[i], settings)
         assert found.actions[i] == action
         np.testing.assert_allclose(found.policies[i], policy, atol=1e-5)
-        assert found.values[i] == pytest.approx(np.mean(root.values), abs=1e-5)
+        assert found.values[i] == pytest.approx(value, abs=1e-5)
 
 
 @pytest.mark.parametrize(("is_gumbel", "simulations"), [(False, 300), (True, 16)])

@@ -13,7 +13,7 @@ from ringrl.actors.playing import Player
 from ringrl.actors.rows import RowMaker
 from ringrl.core.config import RunConfig
 from ringrl.core.spaces import Space
-from ringrl.core.specs import EnvSpec, RingShape
+from ringrl.core.specs import SEAT, EnvSpec, RingShape
 from ringrl.envs.gym import GymEnvironments
 from ringrl.envs.sources import EnvSource
 from ringrl.learner.ledger import Ledger
@@ -81,6 +81,8 @@ def random_batch(algorithm, env, count, seed=0, device=CPU):
         windows["action"] = rng.integers(env.action_count, size=windows.shape)
     if env.has_action_masks:
         windows["action_mask"][..., seed % env.action_count] = False
+    if env.takes_turns:
+        windows[SEAT] = rng.random(windows.shape) < 0.5
     sample.steps[:] = rng.integers(replay.lookahead, size=count) + 1
     sample.terminated[:] = rng.random(count) < 0.3
     sample.weights[:] = rng.random(count) if replay.priority_exponent else 1

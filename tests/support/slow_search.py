@@ -11,12 +11,14 @@ from ringrl.agents.muzero.search import Inferred
 class TableModel:
     """A known model. A state is a number, and its children are state x A + 1 + action."""
 
-    def __init__(self, actions, rewards, priors, values):
+    def __init__(self, actions, rewards, priors, values, signs=None):
         self.actions, self.rewards, self.priors, self.values = actions, rewards, priors, values
+        self.signs = signs
 
     def look(self, states):
         rows = states % len(self.values)
-        return Inferred(rows, self.rewards[rows], self.priors[rows], self.values[rows])
+        signs = None if self.signs is None else self.signs[rows]
+        return Inferred(rows, self.rewards[rows], self.priors[rows], self.values[rows], signs)
 
     def imagine(self, states, actions):
         return self.look(states * self.actions + 1 + actions)
@@ -26,8 +28,9 @@ class Node:
     def __init__(self, guess):
         self.state, self.reward, self.priors, self.value = (
             guess.latents,
-            *(x[0].double().numpy() for x in guess[1:]),
+            *(x[0].double().numpy() for x in guess[1:4]),
         )
+        self.sign = 1 if guess.signs is None else guess.signs.item()
         self.children, self.values = {}, []
 
     def visits(self):
@@ -39,7 +42,7 @@ class Node:
         )
 
     def q(self, gamma, untried):
-        tried = {a: c.reward + gamma * np.mean(c.values) for a, c in self.children.items()}
+        tried = {a: c.reward + gamma * c.sign * np.mean(c.values) for a, c in self.children.items()}
         return np.array([tried.get(action, untried) for action in range(len(self.priors))])
 
     def by_puct(self, gamma, seen):
@@ -49,12 +52,15 @@ class Node:
         scores = scaled + bonus * (1.25 + math.log((count + 19653) / 19652))
         return np.where(self.priors > 0, scores, -np.inf).argmax()
 
-    def improved_logits(self, gamma, entropy):
+    def completed_q(self, gamma):
         visits, mixed = self.visits(), self.value
         if visits.any():
             average = np.average(self.q(gamma, 0), weights=self.priors * (visits > 0))
             mixed = (self.value + visits.sum() * average) / (1 + visits.sum())
-        q = self.q(gamma, mixed)
+        return self.q(gamma, mixed)
+
+    def improved_logits(self, gamma, entropy):
+        q, visits = self.completed_q(gamma), self.visits()
         step = (50 + visits.max()) * 0.1 / max(np.ptp(q[self.priors > 0]), 0.01)
         with np.errstate(divide="ignore"):
             return (np.log(self.priors) + step * q) / (1 + step * entropy)
@@ -64,7 +70,7 @@ class Node:
 
 
 def slow_search(model, state, priors, noise, settings):
-    """Returns the root, the best action and the policy to learn."""
+    """Returns the root's value, the best action and the policy to learn."""
     root, gamma, left = Node(model.look(state)), settings.gamma, settings.simulations
     root.priors, root.values, seen = priors, [root.value], [root.value]
 
@@ -82,13 +88,14 @@ def slow_search(model, state, priors, noise, settings):
             child = node.children[action] = Node(model.imagine(node.state, torch.tensor([action])))
             value = child.value
         child.values.append(value)
-        seen.append(child.reward + gamma * np.mean(child.values))
-        return child.reward + gamma * value
+        q = child.reward + gamma * child.sign * np.mean(child.values)
+        seen.extend([q, -q] if child.sign < 0 else [q])
+        return child.reward + gamma * child.sign * value
 
     if not settings.is_gumbel:
         for _ in range(left):
             root.values.append(simulate(root, choose(root)))
-        return root, (root.visits() + priors / 2).argmax(), root.visits() / left
+        return np.mean(root.values), (root.visits() + priors / 2).argmax(), root.visits() / left
 
     def best_of(actions):
         return max(actions, key=(noise + root.improved_logits(gamma, settings.entropy)).__getitem__)
@@ -105,4 +112,5 @@ def slow_search(model, state, priors, noise, settings):
                 left -= 1
             running = visited or running
         count = max(count // 2, min(count, 2))
-    return root, best_of(running), root.improved_policy(gamma, settings.entropy)
+    policy = root.improved_policy(gamma, settings.entropy)
+    return policy @ root.completed_q(gamma), best_of(running), policy

@@ -20,6 +20,7 @@ class DQN(ringrl.Agent):
     """To change it, subclass it and override `loss` or one of the `make_` methods."""
 
     presets = ringrl.PRESETS["dqn"]
+    plays_games = True
     tunable: ClassVar[tuple[str, ...]] = (*ringrl.Agent.tunable, "epsilon", "target_every")
 
     double: bool = setting()

@@ -19,6 +19,7 @@ _KINDS = {
     "categories": "The observation is only Discrete or MultiDiscrete",
     "measurements": "The observation has a Box in units of its own",
     "atari": "The environment is an Atari game",
+    "games": "Two players take turns",
     "actions_in_parts": "Each part of an action is chosen separately",
     "body": "There are at least 10 observation and 3 continuous action dimensions",
     "many_joints": "There are at least 12 continuous action dimensions",
@@ -62,6 +63,7 @@ def kinds_of_environment(env: EnvSpec) -> set[str]:
         "categories": space.is_tabular,
         "measurements": any(leaf.is_measurement for leaf in leaves),
         "atari": env.is_atari,
+        "games": env.takes_turns,
         "actions_in_parts": bool(coding.choices) and not coding.is_one_choice,
         "body": sum(math.prod(leaf.shape) for leaf in leaves) >= 10 and coding.dimensions >= 3,
         "many_joints": coding.dimensions >= 12,
@@ -96,6 +98,7 @@ _EVERY_AGENT = (
         # Layer norm stops a few terminal penalties from lowering the values of nearby states.
         hidden=(128, 128), layer_norm=True,
         channels=16, small_cnn=True, subtract_background=False, global_pool=False, shift=0,
+        board_layers=0,
         recurrent_size=64, sequence_length=16, burn_in=8, her_goals=4, her_horizon=50,
         bf16_products=False, publish_every=16,
     ),
@@ -107,6 +110,10 @@ _EVERY_AGENT = (
 _EVERY_TASK = (
     # Each part explores separately, so few of a return's later actions would be the best ones.
     Preset("actions_in_parts", n_step=1),
+    # Standardising each cell by itself would make one pattern look different in each place.
+    Preset(
+        "games", "grids", board_layers=3, channels=32, hidden=(64,), normalize_observations=False,
+    ),
     # A user's encoder, which may be pretrained, expects the observations as they are.
     Preset("own_encoder", normalize_observations=False, shift=0, bf16_products=False),
     # Each step of a sequence would be shifted separately, which looks like motion.
@@ -119,6 +126,15 @@ _EVERY_TASK = (
 # needs its own visits.
 _TABULAR_EXPLORATION = Preset(
     "categories", epsilon_final=0.1, epsilon_steps=20_000, longest_hold=64,
+)
+
+# Self-play must keep exploring, or it forgets how to answer the moves that it no longer makes.
+_VALUE_GAMES = (
+    Preset("games", gamma=0.97, epsilon_final=0.2, epsilon_steps=10_000, longest_hold=1),
+    Preset(
+        "games", "grids", lr="linear:2e-3:5e-4:500k,cooldown", target_every=50, n_step=1,
+        double=False, prioritized=True,
+    ),
 )
 
 _DQN = (
@@ -145,6 +161,7 @@ _DQN = (
         # rewards and short horizon limit.
         importance_exponent="linear:0.4:1:10M", regret_tolerance=0.5,
     ),
+    *_VALUE_GAMES,
     Preset("dataset", advantage_learning=0.0, unseen_penalty=1.0),
 )
 
@@ -158,6 +175,7 @@ _RAINBOW = (
         atoms=51, v_min=-300.0, v_max=300.0, compress_values=True,
     ),
     _TABULAR_EXPLORATION,  # Noisy layers alone would leave many states of a table unvisited.
+    *_VALUE_GAMES,
     Preset("atari", v_min=-10.0, v_max=10.0, compress_values=False),
 )
 
@@ -249,6 +267,15 @@ _MUZERO = (
     ),
     Preset(
         "images", lr="5e-4,cooldown", consistency_weight=2.0, projection=128, learning_starts=2_000,
+    ),
+    Preset("games", gamma=0.97, epsilon="linear:1:0.2:10k", noise_repeat=0.0),
+    Preset("games", "vectors", simulations=16),
+    # Imagining every action of a board costs too much, so targets come from the stored searches.
+    # A small replay keeps those fresh.
+    Preset(
+        "games", "grids", lr="linear:2e-3:5e-4:500k,cooldown", epsilon="linear:1:0.1:5k",
+        latent_map=True, support=2, simulations=16, fresh_values=False, reanalyse=0.0, n_step=6,
+        samples_per_insert=8, replay_capacity=30_000,
     ),
 )
 

@@ -21,7 +21,7 @@ Count = int | float | str
 Quantity = float | str
 AnyPath = str | os.PathLike[str]
 
-_CODE = ("env", "eval_env", "algo", "encoder")
+_CODE = ("env", "eval_env", "eval_opponent", "algo", "encoder")
 _LONGEST_STORED_ARGUMENT = 4096
 
 
@@ -50,6 +50,7 @@ class RunFlags(TypedDict, total=False):
     stop_return: float | None
     eval_env: Factory | None
     eval_env_kwargs: Mapping[str, Any] | None
+    eval_opponent: Factory | AnyPath | None
     eval_every: Count | None
     eval_episodes: int | None
     eval_max_steps: Count | None

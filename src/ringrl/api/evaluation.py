@@ -12,12 +12,16 @@ import gymnasium
 
 from ringrl.accel.greedy import GreedyPolicy
 from ringrl.actors.evaluation import Played, play_episodes
+from ringrl.actors.matches import Match
+from ringrl.actors.opponents import Opponent, find_opponent, stored_opponent
 from ringrl.actors.playing import Player, environment_seeds, seed_process
 from ringrl.actors.stored_run import StoredRun
 from ringrl.api.arguments import AnyPath, Arguments, Factory
 from ringrl.api.trained_policy import TrainedPolicy
-from ringrl.core.config import NO_ENV, Flags
+from ringrl.core.algorithm import Policy
+from ringrl.core.config import HUMAN, NO_ENV, Flags
 from ringrl.core.errors import RefusedError, RingrlWarning
+from ringrl.core.events import count_results, mean_values
 from ringrl.core.specs import first_difference
 from ringrl.core.system import global_generators
 from ringrl.core.user_code import generators, pickled_arguments
@@ -43,6 +47,7 @@ def evaluate(
     max_episode_steps: int | None = None,
     eval_max_steps: int | None = None,
     seed: int | None = None,
+    opponent: TrainedPolicy | Factory | AnyPath | None = None,
 ) -> dict[str, Any]:
     """Plays greedy episodes in this process.
 
@@ -54,6 +59,9 @@ def evaluate(
             environment instance, which is used as it is and left open. The default is the run's
             evaluation environment.
         seed: selects the episodes. It and the other keywords default to the run's values.
+        opponent: in a two-player game, "random", a function of (observation, mask), or anything
+            that `policy` may be. The policy plays both seats in turn, and the result also has
+            "wins", "draws" and "losses".
     """
     if not isinstance(policy, TrainedPolicy):
         policy = TrainedPolicy(StoredRun(policy))
@@ -65,12 +73,16 @@ def evaluate(
         {"env": None if is_made else env, "env_kwargs": env_kwargs, "wrapper": wrapper}
         | {"max_episode_steps": max_episode_steps, "eval_max_steps": eval_max_steps}
         | {"seed": seed, "eval_episodes": episodes}
+        | {"eval_opponent": opponent._run.path if isinstance(opponent, TrainedPolicy) else opponent}
     )
     with pickled_arguments.providing(arguments.objects), global_generators.preserved():
         evaluation = Evaluation(policy._run, given, in_script=True)
         with evaluation.borrowing(env) if is_made else evaluation.making() as environments:
+            rival = None
+            if isinstance(opponent, TrainedPolicy):
+                rival = stored_opponent(opponent._run, policy._run.stored.env, opponent._policy)
             greedy = GreedyPolicy(policy._policy, policy._may_compile)
-            return evaluation.play(Player(environments, greedy, policy._history))
+            return evaluation.play(evaluation.player(environments, greedy, policy._history, rival))
 
 
 class Evaluation:
@@ -81,6 +93,9 @@ class Evaluation:
         self._flags = _flags_to_play(run, given, in_script)
         config = replace(run.config, seed=given.get("seed", run.config.seed))
         self.seeds = environment_seeds(config, _UNUSED_EPOCH)[: self._episodes]
+        self.opponent: str | None = given.get("eval_opponent", run.config.eval_opponent)
+        if self.opponent == HUMAN:
+            del self.seeds[1:]  # A person plays one game at a time.
         self.played: list[Played] = []
         seed_process(self.seeds[0])
 
@@ -115,17 +130,43 @@ class Evaluation:
         finally:
             environments.release()
 
+    def player(
+        self,
+        environments: Environments,
+        policy: Policy,
+        history: int,
+        opponent: Opponent | None = None,
+    ) -> Player:
+        """Seats the policy, in a two-player game across from `opponent` or the one named."""
+        if self.opponent is None:
+            return Player(environments, policy, history)
+        if name := pickled_arguments.name_if_missing(self.opponent):
+            raise RefusedError(
+                f"This run's opponent ({name}) was given from Python, and a run's folder stores no "
+                "code. Pass opponent= to ringrl.evaluate, or on the command line --opponent."
+            )
+        opponent = opponent or find_opponent(self.opponent, self._run.stored.env, self.seeds[0])
+        return Match(environments, policy, history, opponent)
+
     def play(
         self,
         player: Player,
         show: Callable[[], None] = lambda: None,
         cancelled: Callable[[], bool] = lambda: False,
+        on_episode: Callable[[Played], None] | None = None,
     ) -> dict[str, Any]:
         """Returns the results of the episodes that ended. If play was cancelled before any did,
         the mean return is NaN."""
         stored, most = self._run.stored, self._flags.eval_max_steps
         seeds = self.seeds[: player.environments.envs]
-        returns = play_episodes(
+
+        def keep(episode: Played) -> None:
+            if not cancelled():  # A person who leaves a game has not lost it.
+                self.played.append(episode)
+                if on_episode:
+                    on_episode(episode)
+
+        play_episodes(
             player,
             self._episodes,
             most,
@@ -133,26 +174,27 @@ class Evaluation:
             stored.env_steps,
             cancelled=cancelled,
             show=show,
-            on_episode=self.played.append,
+            on_episode=keep,
         )
+        returns = [episode.episode_return for episode in self.played]
         if cut := sum(episode.was_cut for episode in self.played):
             _warn(
                 f"{cut} of {len(returns)} episodes were cut at --eval-max-steps {most}, so their "
                 "returns are partial. Raise the limit to let them finish."
             )
-        infos = [episode.info for episode in self.played]
-        return {
+        means = mean_values(episode.info for episode in self.played)
+        result = {
             "mean_return": statistics.fmean(returns or [math.nan]),
             "returns": returns,
             "lengths": [episode.length for episode in self.played],
             "cut_episodes": cut,
-            "episode_info": {
-                name: statistics.fmean(info[name] for info in infos if name in info)
-                for name in dict.fromkeys(name for info in infos for name in info)
-            },
+            "episode_info": means,
             "policy": self._run.which,
             "env_steps": stored.env_steps,
         }
+        if self.opponent is None:
+            return result
+        return result | {"opponent": self.opponent} | count_results(means, len(returns))
 
     def _complete_flags(self) -> EnvFlags:
         """Returns the flags with their code located. Refuses what the user has yet to supply."""

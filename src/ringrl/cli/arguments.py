@@ -116,7 +116,7 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
         "--episodes",
         parse_count,
         metavar="N",
-        help="episodes to play (default: 10, or 1 with --video)",
+        help="episodes to play (default: 10; 1 with --video, and 2 against a person)",
     )
     play.add_value(
         "--seed",
@@ -133,6 +133,11 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     play.add_argument("--eval-max-steps", metavar="N", help="truncate episodes after N steps")
     play.add_argument(
         "--video", metavar="FILE", help="record the episodes to an .mp4 or .webm file"
+    )
+    play.add_argument(
+        "--opponent",
+        help="in a two-player game: random, human, a run's folder, or module:function "
+        "(default: the run's --eval-opponent)",
     )
     play.add_argument("--render", action="store_true", help="play the episodes in a window")
 

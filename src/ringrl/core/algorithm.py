@@ -154,6 +154,10 @@ class Algorithm(ABC):
     """The settings that may change during a run. A `Tunable` trainer or policy is told of each
     change."""
 
+    plays_games: ClassVar[bool] = False
+    """Whether it may train on a turn-based game. Its targets must then change sign where the player
+    changes, as `rewards + discounts * value` does for `Transitions`."""
+
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         algorithm = super().__new__(cls)
         vars(algorithm)["_passed"] = len(args), tuple(kwargs)

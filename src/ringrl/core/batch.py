@@ -43,9 +43,10 @@ class Transitions:
     actions: Tensor
     """Indices [B] for discrete actions, or [B, D] from -1 to 1 for a Box."""
     rewards: Tensor
-    """[B]: the discounted sum over the steps."""
+    """[B]: the discounted sum over the steps. In a game, it is that of the player who starts."""
     discounts: Tensor
-    """[B]: gamma to the power of the steps, and 0 after termination."""
+    """[B]: gamma to the power of the steps, and 0 after termination. In a two-player game it is
+    negative if the next observation is the other player's."""
     next_observations: Observations
     """The observations after the last step. A truncated episode gives its true final one."""
     terminated: Tensor
@@ -76,7 +77,7 @@ class Batch:
     actions: Tensor
     """[B, L], or [B, L, D] for a Box. `actions[:, 0]` was taken at the start."""
     rewards: Tensor
-    """[B, L], unclipped."""
+    """[B, L], unclipped. In a two-player game, each is the reward of the player who moved."""
     action_masks: Tensor | None
     """[B, 1 + L, actions], from the start on. None if the environment gives no masks."""
     extras: dict[str, Tensor]
@@ -92,6 +93,17 @@ class Batch:
     earlier: dict[str, Tensor] = field(default_factory=dict)
     """The "action" that led to each of the H observations, and its extra columns, as
     [B, H, *shape] each. Only a recurrent agent gets these."""
+    seats: Tensor | None = None
+    """[B, 1 + L], from the start on: true where the second player of a turn-based game is to move.
+    None for any other environment."""
+
+    def signs(self) -> Tensor | None:
+        """[B, 1 + L]: 1 where the start's player is to move, and -1 where the other one is. These
+        turn a mover's reward or value into that of the start's player. None outside a game."""
+        if self.seats is None:
+            return None
+        seats = self.seats.float()
+        return 1 - 2 * (seats - seats[:, :1]).abs()
 
     def transitions(self, gamma: float | Tensor, clip_rewards: bool = False) -> Transitions:
         """Turns each window into one transition, from its start to its last step."""
@@ -109,6 +121,9 @@ class Batch:
             stacks = frames.reshape(count * (history + lookahead), -1).index_select(0, picks)
             return without_single_history(stacks.view(count, len(stack), *frames.shape[2:]))
 
+        discounts = powers.take(self.steps).masked_fill_(self.terminated, 0)
+        if (signs := self.signs()) is not None:
+            rewards, discounts = rewards * signs[:, :-1], discounts * signs[windows, self.steps]
         masks = self.action_masks
         return Transitions(
             observations=map_parts(
@@ -116,7 +131,7 @@ class Batch:
             ),
             actions=self.actions[:, 0],
             rewards=rewards.mv(powers[:-1]),
-            discounts=powers.take(self.steps).masked_fill_(self.terminated, 0),
+            discounts=discounts,
             next_observations=map_parts(after, self.frames),
             terminated=self.terminated,
             weights=self.weights,

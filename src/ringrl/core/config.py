@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from functools import partial
+from pathlib import Path
 from typing import Any, Literal, cast
 
 from ringrl.core.errors import RefusedError
@@ -33,6 +34,9 @@ OWN_LOOP = "own-loop"
 
 NO_ENV = "none"
 """The `env` of a run that has only a data set."""
+
+RANDOM, HUMAN = "random", "human"
+"""The opponents that are neither a user's function nor a stored policy."""
 
 CORES = "cores"
 """An internal flag that gives the number of cores a run may use when seeds train in parallel."""
@@ -254,10 +258,19 @@ class RunConfig:
         "the evaluation environment's arguments (default: --env-kwargs, if it is --env)",
         default=None,
     )
+    eval_opponent: str | None = _flag(
+        _parse_text,
+        "OPPONENT",
+        "whom evaluation plays in a two-player game, from both seats: random (the default), a "
+        "run's folder, or module:function",
+        default=None,
+    )
     eval_every: int = _flag(
         _parse_count_or_zero, "N", "steps between greedy evaluations; 0 turns them off", default=0
     )
-    eval_episodes: int = _flag(parse_count, "N", "episodes per evaluation", default=20)
+    eval_episodes: int = _flag(
+        parse_count, "N", "episodes per evaluation; a turn-based game plays 100", default=20
+    )
     eval_max_steps: int = _flag(
         parse_count, "N", "truncate evaluation episodes after N steps", default=27_000
     )
@@ -390,6 +403,11 @@ class RunConfig:
     def streams(self) -> int:
         """The most streams that can write to the ring at once. A stream is one agent's steps."""
         return (self.max_actors + self.remote_actors) * self.streams_per_actor
+
+
+def names_function(opponent: str) -> bool:
+    """Whether an opponent is a user's function. A path may hold a colon too."""
+    return ":" in opponent and not Path(opponent).exists()
 
 
 def flag_name(key: str) -> str:

@@ -30,3 +30,17 @@ def mean_values(episodes: Iterable[Mapping[str, float]]) -> dict[str, float]:
         for name, value in values.items():
             columns[name].append(value)
     return {name: sum(column) / len(column) for name, column in columns.items()}
+
+
+RESULTS = "wins", "draws", "losses"
+"""The names under which an evaluation against an opponent gives each result's share of the games.
+"""
+
+
+def count_results(shares: Mapping[str, float], games: int) -> dict[str, int]:
+    return {name: round(shares.get(name, 0) * games) for name in RESULTS}
+
+
+def describe_results(shares: Mapping[str, float], games: int) -> str:
+    wins, draws, losses = count_results(shares, games).values()
+    return f"won {wins}, drew {draws} and lost {losses} of {games}"

@@ -55,6 +55,9 @@ class EnvSpec:
     """By Atari convention, agents learn from clipped rewards and an observation is a frame stack.
     """
     solved_return: float | None = None
+    takes_turns: bool = False
+    """Whether this is a zero-sum game in which two players take turns, and one policy plays both.
+    """
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> Self:
@@ -142,6 +145,7 @@ class EnvSpec:
             "frame stack": self.frame_stack,
             "actions": str(self.action),
             "action masks": self.has_action_masks,
+            **({"players taking turns": 2} if self.takes_turns else {}),
         } | {
             f"{part_name(path, 'action')} bounds": f"{list(box.low)} to {list(box.high)}"
             for path, box in self.action_coding.boxes.items()
@@ -164,6 +168,10 @@ def first_difference(then: Mapping[str, Any], now: Mapping[str, Any]) -> str | N
 
 ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
 """The keys of a goal-conditioned observation."""
+
+SEAT = "seat to move"
+"""The column of a turn-based game that says whose observation a row holds. It is true for the
+second seat."""
 
 STATE, CONTINUES = "recurrent state", "continues an episode"
 """The names of a recurrent policy's extra columns.

@@ -56,6 +56,10 @@ class Environments(ABC):
         self.infos: list[Mapping[str, float]] = [{}] * envs
         """The numeric entries of the last `info`, for each episode that has just ended."""
         self.episode_returns = np.zeros(envs)
+        self.seats = np.zeros(count, np.int64)
+        """The index in `possible_agents` of the agent that acts next in each stream."""
+        self.seat_returns = self.episode_returns[:, None]
+        """[envs, seats]: each agent's own return."""
         self.episode_steps = np.zeros(envs, np.int64)
         self.frames_per_s = 30.0
         """The frame rate for videos."""

@@ -8,6 +8,7 @@ from ringrl.envs.gym import GymEnvironments
 from ringrl.envs.hosted import HostedEnvironments
 from ringrl.envs.many_agents import ManyAgentEnvironments
 from ringrl.envs.simulators import simulator_kind
+from ringrl.envs.turns import TurnBasedEnvironments
 from ringrl.envs.vector import VectorEnvironments
 
 
@@ -27,7 +28,7 @@ def host(
     elif hasattr(first, "single_observation_space") or hasattr(type(first), "env_method"):
         kind = VectorEnvironments
     elif callable(getattr(first, "observation_space", None)):
-        kind = ManyAgentEnvironments
+        kind = TurnBasedEnvironments if hasattr(first, "agent_iter") else ManyAgentEnvironments
 
     def each() -> Any:
         return unused.pop() if unused else make()

@@ -26,25 +26,12 @@ class ManyAgentEnvironments(HostedEnvironments):
     has_stream_episodes = True
 
     def _spaces_of(self, env: Any) -> tuple[Any, Any]:
-        if hasattr(env, "agent_iter"):
-            raise RefusedError(
-                "In this PettingZoo environment agents take turns, and ringrl steps them together. "
-                "Make it with parallel_env(), or pettingzoo.utils.aec_to_parallel."
-            )
-        if not (names := list(getattr(env, "possible_agents", []))):
+        if not len(getattr(env, "possible_agents", ())):
             raise RefusedError(
                 "The PettingZoo environment has no possible_agents, but a run's memory plan needs "
                 "their number. List every agent that may appear."
             )
-        spaces = [(env.observation_space(name), env.action_space(name)) for name in names]
-        for name, own in zip(names, spaces, strict=True):
-            if own != spaces[0]:
-                raise RefusedError(
-                    f"One policy plays every agent, but {name} has the spaces {own}, and "
-                    f"{names[0]} has {spaces[0]}. Pad them to one size, such as with SuperSuit's "
-                    "pad_observations_v0 and pad_action_space_v0."
-                )
-        return spaces[0]
+        return shared_spaces(env)
 
     def _size_of(self, env: Any, count: int) -> tuple[int, int]:
         return count, len(env.possible_agents)
@@ -59,6 +46,8 @@ class ManyAgentEnvironments(HostedEnvironments):
         self._is_playing, self._has_joined, self._lingers = np.zeros((3, self.count), bool)
         self._is_over = np.zeros(self.envs, bool)
         self._returns: list[dict[Any, float]] = [{} for _ in self._made]
+        self.seats[:] = np.arange(self.count) % self.agents
+        self.seat_returns = np.zeros((self.envs, self.agents))
 
     def _reset(self, which: Array, seeds: Sequence[int] | None) -> Array:
         for n, index in enumerate(np.flatnonzero(which).tolist()):
@@ -127,6 +116,7 @@ class ManyAgentEnvironments(HostedEnvironments):
         returns = self._returns[index]
         for name in (returns.keys() & rewards.keys()).difference(without):
             returns[name] += as_reward(rewards[name])
+        self.seat_returns[index] = list(returns.values())
         self.episode_returns[index] = sum(returns.values())
 
     def _ask_for_mask(self, index: int) -> Any:
@@ -148,6 +138,20 @@ class ManyAgentEnvironments(HostedEnvironments):
             raise RingrlError(f"The environment returned no observation for the agent {name!r}.")
         self._store.put(i, observations[name])
         self._store_mask(i, infos.get(name) or {}, is_first)
+
+
+def shared_spaces(env: Any) -> tuple[Any, Any]:
+    """Returns the observation space and the action space, which every agent must share."""
+    names = list(env.possible_agents)
+    spaces = [(env.observation_space(name), env.action_space(name)) for name in names]
+    for name, own in zip(names, spaces, strict=True):
+        if own != spaces[0]:
+            raise RefusedError(
+                f"One policy plays every agent, but {name} has the spaces {own}, and "
+                f"{names[0]} has {spaces[0]}. Pad them to one size, such as with SuperSuit's "
+                "pad_observations_v0 and pad_action_space_v0."
+            )
+    return spaces[0]
 
 
 def _ends_of(

@@ -42,16 +42,18 @@ def mask_method(env: Any) -> Callable[[], Any]:
     return ask
 
 
-def mask_of_agent(env: Any, agent: Any) -> Any:
+def mask_of_agent(env: Any, agent: Any, takes_turns: bool = False) -> Any:
     """Returns one agent's mask.
 
     PettingZoo does not define `action_masks`, so this accepts a method that takes the agent, or one
-    that returns a dict keyed by agent.
+    that returns a dict keyed by agent. If agents take turns, a lone mask is the mover's.
     """
     found = getattr(owner_of(MASK_METHOD, layers(env)), MASK_METHOD)
     if callable(found) and parameters_of(found):
         return found(agent)
     if not isinstance(masks := found() if callable(found) else found, Mapping):
+        if takes_turns:
+            return masks
         raise RefusedError(
             "The environment's action_masks() does not say which agent a mask is for. Have it take "
             "the agent or return a dict by agent, or give each agent's info['action_mask']."

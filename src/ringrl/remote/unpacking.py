@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ringrl.core.spaces import Array, Space, part_name, pick
-from ringrl.core.specs import EnvSpec, ReplaySpec
+from ringrl.core.specs import SEAT, EnvSpec, ReplaySpec
 from ringrl.envs.results import LARGEST_REWARD, LONGEST_INFO_NAME, MOST_INFO_NUMBERS
 from ringrl.protocol.actor_report import ActorReport, StepTimes
 from ringrl.protocol.episodes import Episode
@@ -112,6 +112,8 @@ def _columns(env: EnvSpec, replay: ReplaySpec) -> Iterator[tuple[tuple[str, ...]
     yield ("reward",), Space((), "float64", "Box", (-LARGEST_REWARD,), (LARGEST_REWARD,))
     if env.has_action_masks:
         yield ("action_mask",), Space((env.action_coding.options,), "bool")
+    if env.takes_turns:
+        yield (SEAT,), Space((), "bool")
     for name, spec in replay.extras.items():
         yield (name,), Space(spec.shape, spec.dtype)
 

@@ -122,7 +122,7 @@ CHANGES = {
     3: Change(
         added_flags={"action_repeat": 1, "real_time": False, "restart_actor": False},
         added_settings={
-            ALL_AGENTS: {"preset": "tuned", "critic_only": []},
+            ALL_AGENTS: {"preset": "tuned", "critic_only": [], "board_layers": 0},
             VALUE_AGENTS: {"optimizer": "adam"},
         },
     ),

@@ -6,7 +6,7 @@ the task or the agent. A new flag that holds text is therefore left out until it
 
 from typing import Any
 
-from ringrl.core.config import Flags
+from ringrl.core.config import RANDOM, Flags
 from ringrl.core.user_code import pickled_arguments, privacy
 from ringrl.core.user_code.moved_code import without_folder
 
@@ -20,6 +20,8 @@ _KWARGS = ("env_kwargs", "eval_env_kwargs")
 def portable_flags(flags: Flags) -> Flags:
     kept = {key: value for key, value in flags.items() if not _has_text(value)}
     kept |= {key: _without_folders(flags[key]) for key in _KEPT_TEXT if key in flags}
+    if flags.get("eval_opponent"):  # Any other opponent is a path or code.
+        kept["eval_opponent"] = RANDOM
     shown = flags.get("show_kwarg", ())
     for key in filter(flags.get, _KWARGS):
         kept[key] = {

@@ -41,7 +41,8 @@ from ringrl.shm.layout import WORD_BYTES, record_dtype
 from ringrl.storage.damage import DamagedError, reading
 
 FORMAT_VERSION = 2
-"""Version 2 added the flag OVERRIDDEN. No row of version 1 has it, so both are read alike."""
+"""Version 2 added the flag OVERRIDDEN, and `action_repeat` and `takes_turns` in the header. Version
+1 had no use for them, so both are read alike."""
 RECORDING = "recording.ring"
 
 _MAGIC = b"ringrl replay\n"

@@ -35,6 +35,7 @@ class ProbeActor:
     eval_env: str | None
     eval_env_kwargs: dict[str, Any] | None
     eval_max_steps: int
+    eval_opponent: str | None
     script_state: dict[str, str]
     max_episode_steps: int | None
     frame_stack: int | None
@@ -158,6 +159,8 @@ class ActorFacts:
     private_bytes: int
     data_sets: dict[str, DataSetSize] = field(default_factory=dict)
     """The size of each data set that the run reads, by its flag's name."""
+    opponent: str | None = None
+    """Whom evaluation plays, if the environment is a contest of two."""
 
 
 @dataclass(frozen=True)

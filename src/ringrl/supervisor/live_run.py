@@ -270,6 +270,7 @@ def _record_end(run: LiveRun, status: str, error: str | None = None) -> None:
             f"Best greedy evaluation: {summary['best_eval_return']:.1f}, "
             f"at {summary['best_eval_steps']:,} steps"
         )
+    lines += run.monitor.evaluations.describe_last_match()
     lines += (f"Mean {name}: {value:.4g}" for name, value in summary["episode_info"].items())
     lines += describe_robot(summary)
     if not run.folder.is_deleted():

@@ -12,7 +12,8 @@ import torch
 from ringrl.accel.apply import accelerate_policy
 from ringrl.accel.function import set_enabled
 from ringrl.actors.actor import Actor
-from ringrl.actors.evaluation import Evaluator
+from ringrl.actors.evaluation import Evaluator, Rivals
+from ringrl.actors.opponents import find_opponent
 from ringrl.actors.persistent_sink import PersistentSink
 from ringrl.actors.playing import policy_seeds, seed_process
 from ringrl.actors.remote_sink import RemoteSink
@@ -125,7 +126,15 @@ def make_actor(membership: Membership, gateway: Caller | None = None) -> Actor:
 def make_evaluator(membership: Membership) -> Evaluator:
     config = membership.run.config
     count = min(config.envs_per_actor, config.eval_episodes)
-    return Evaluator(membership, *make_players(membership, count, config.streams, evaluation=True))
+    environments, policy = make_players(membership, count, config.streams, evaluation=True)
+    if config.eval_opponent is None:
+        return Evaluator(membership, environments, policy)
+    env = membership.run.env
+    opponent = find_opponent(config.eval_opponent, env, config.seed)
+    champion = find_algorithm(config.algo, config.set, env).make_policy(env, config.seed)
+    if config.accelerate:
+        accelerate_policy(champion)
+    return Evaluator(membership, environments, policy, Rivals(opponent, champion))
 
 
 def make_players(

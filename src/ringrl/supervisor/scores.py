@@ -10,7 +10,7 @@ import msgpack
 
 from ringrl.core.config import RunConfig
 from ringrl.core.errors import RefusedError
-from ringrl.core.events import mean_values
+from ringrl.core.events import describe_results, mean_values
 from ringrl.protocol.episodes import Episode, EpisodeCounts, Episodes, episode_values
 from ringrl.protocol.messages import Evaluation
 from ringrl.storage.policy_file import read_policy
@@ -105,6 +105,12 @@ class EvaluationScores:
         mean_return, goal = evaluation.values["return"], self._config.stop_return
         self.read_best()
         self.has_reached_goal |= goal is not None and mean_return >= goal
+
+    def describe_last_match(self) -> Iterator[str]:
+        """Yields a line on the last evaluation, if that was against an opponent."""
+        if self.last and (opponent := self._config.eval_opponent):
+            results = describe_results(self.last.values, self._config.eval_episodes)
+            yield f"Last evaluation against {opponent}: {results}"
 
     def caveats(self, env_steps: int) -> Iterator[str]:
         config = self._config

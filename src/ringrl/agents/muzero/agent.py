@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ringrl import ArraySpec, EnvSpec, Loss, PolicyInputs, ReplaySpec
+from ringrl.agents.muzero.board_model import BoardModel
 from ringrl.agents.muzero.networks import Model, at_zero
 from ringrl.agents.muzero.scalars import cross_entropy
 from ringrl.agents.muzero.search import Found, Search
@@ -17,7 +18,7 @@ from ringrl.agents.muzero.settings import MuZeroSettings
 from ringrl.agents.muzero.targets import Predictions, Unroll
 from ringrl.agents.muzero.trainer import POLICY, ROOT_VALUE, MuZeroTrainer
 from ringrl.core.spaces import Array
-from ringrl.parts import only_allowed
+from ringrl.parts import boards, only_allowed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +50,8 @@ class MuZero(MuZeroSettings):
         return Loss(policy + self.value_weight * value + reward, metrics=metrics)
 
     def make_network(self, env: EnvSpec, dtype: torch.dtype = torch.float32) -> Model:
-        return Model(self, env)
+        has_cells = self.latent_map and boards.find_board(self, env.observation)
+        return (BoardModel if has_cells else Model)(self, env)
 
     def make_head(self, features: int, outputs: int) -> nn.Module:
         """Builds the layer that gives the logits of the policy, the value and the reward."""

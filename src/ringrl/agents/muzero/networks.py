@@ -13,6 +13,7 @@ from ringrl import EnvSpec
 from ringrl.agents.muzero.scalars import expected
 from ringrl.agents.muzero.search import Inferred
 from ringrl.agents.muzero.settings import MuZeroSettings
+from ringrl.agents.muzero.turns import predicted_signs
 from ringrl.core.spaces import ImageLayout
 from ringrl.parts import (
     MeanHead,
@@ -41,9 +42,9 @@ def at_zero(layer: nn.Linear | nn.Conv2d) -> nn.Module:
 
 
 class Residual(nn.Module):
-    def __init__(self, width: int, is_map: bool) -> None:
+    def __init__(self, width: int, layer: Callable[[int, int], nn.Linear | nn.Conv2d]) -> None:
         super().__init__()
-        first, last = ((_convolution if is_map else nn.Linear)(width, width) for _ in range(2))
+        first, last = layer(width, width), layer(width, width)
         self.branch = nn.Sequential(first, nn.ReLU(inplace=True), at_zero(last))
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -61,7 +62,7 @@ class ResidualEncoder(nn.Module):
         while max(height, width) > _LARGEST_MAP:
             outputs = channels if self.layers else -(-channels // 2)
             self.layers += nn.Sequential(_convolution(inputs, outputs, 2), nn.ReLU(inplace=True))
-            self.layers.extend(Residual(outputs, is_map=True) for _ in range(blocks))
+            self.layers.extend(Residual(outputs, _convolution) for _ in range(blocks))
             inputs, height, width = outputs, -(-height // 2), -(-width // 2)
         self.area = height * width
 
@@ -77,19 +78,28 @@ class ResidualEncoder(nn.Module):
 
 class Model(nn.Module):
     support: Tensor
+    encoder: nn.Module
+    norm: nn.Module
+    actions: nn.Module
+    reading: nn.Module
 
     def __init__(self, muzero: MuZeroSettings, env: EnvSpec) -> None:
         super().__init__()
         self.normalizer = Normalizer(muzero, env)
-        env = self.normalizer.env
-        layout = env.observation.image_layout if muzero.latent_map and not muzero.encoder else None
-        self._is_map = is_map = layout is not None
         self._sizes = [env.action_count, *[2 * muzero.support + 1] * 2]
         self.mean_head = MeanHead() if muzero.mean_head else None
         self._sizes += [MeanHead.OUTPUTS] * 2 if muzero.mean_head else []
+        self._takes_turns = env.takes_turns
+        self._sizes += [2] * env.takes_turns
         self.register_buffer("support", torch.arange(-muzero.support, muzero.support + 1.0), False)
+        self._add_layers(muzero, self.normalizer.env)
+        self.head = muzero.make_head(muzero.hidden[-1], sum(self._sizes))
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def _add_layers(self, muzero: MuZeroSettings, env: EnvSpec) -> None:
+        layout = env.observation.image_layout if muzero.latent_map and not muzero.encoder else None
+        self._is_map = is_map = layout is not None
         reading: list[nn.Module] = []
-        self.encoder: nn.Module
         if layout:
             width = muzero.channels
             self.encoder = images = ResidualEncoder(env, layout, width, muzero.blocks)
@@ -101,13 +111,12 @@ class Model(nn.Module):
             encoder, features = make_encoder(self.normalizer, muzero, muzero.hidden)
             self.encoder = nn.Sequential(encoder, nn.Linear(features, width))
             self.description = f"{describe(encoder)}, and a learnt model"
+        layer = _convolution if is_map else nn.Linear
         self.norm = nn.GroupNorm(1, width) if is_map else nn.LayerNorm(width)
         self.actions = nn.Embedding(env.action_count, width)
-        self.mixing = (_convolution if is_map else nn.Linear)(width, width)
-        self.dynamics = nn.Sequential(*(Residual(width, is_map) for _ in range(muzero.blocks)))
+        self.mixing = layer(width, width)
+        self.dynamics = nn.Sequential(*(Residual(width, layer) for _ in range(muzero.blocks)))
         self.reading = nn.Sequential(*reading, *dense_layers(read, muzero.hidden[-1:]))
-        self.head = muzero.make_head(muzero.hidden[-1], sum(self._sizes))
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def represent(
         self, stacks: Observations, augment: Callable[[Observations], Observations] = lambda x: x
@@ -122,20 +131,23 @@ class Model(nn.Module):
 
     def predict(self, latents: Tensor) -> tuple[Tensor, ...]:
         """The logits of the policy, the value, and the reward of the step that led here. With a
-        mean head, its outputs for the value and for the reward follow."""
+        mean head, its outputs for the value and for the reward follow. In a game, the last
+        has two logits: that the same player moves again after that step, and that it ended the
+        game."""
         return self.head(self.reading(latents)).split(self._sizes, 1)  # type: ignore[no-any-return]
 
     def scalars(self, predicted: Sequence[Tensor]) -> Tensor:
         """Reads the values and the rewards from the result of `predict`. -> [2, ...]"""
         if self.mean_head is None:
-            return expected(torch.stack([*predicted[1:]]), self.support)
-        outputs = torch.stack([each[..., 0] for each in predicted[3:]])
+            return expected(torch.stack([*predicted[1:3]]), self.support)
+        outputs = torch.stack([each[..., 0] for each in predicted[3:5]])
         return self.mean_head(outputs, self.normalizer.resolution())  # type: ignore[no-any-return]
 
     def action_values(self, latents: Tensor, actions: Tensor, gamma: float | Tensor) -> Tensor:
         """The reward of one imagined step, plus the value after it. [N, ...], [N, K] -> [N, K]"""
         step = self.imagine(latents.repeat_interleave(actions.shape[1], 0), actions.flatten())
-        return (step.rewards + gamma * step.values).view(actions.shape)
+        later = step.values if step.signs is None else step.signs * step.values
+        return (step.rewards + gamma * later).view(actions.shape)
 
     def look(self, observations: Observations) -> Inferred:
         return self._infer(self.represent(observations))
@@ -146,4 +158,5 @@ class Model(nn.Module):
     def _infer(self, latents: Tensor) -> Inferred:
         predicted = self.predict(latents)
         values, rewards = self.scalars(predicted)
-        return Inferred(latents, rewards, predicted[0].softmax(1), values)
+        signs = predicted_signs(predicted[-1]) if self._takes_turns else None
+        return Inferred(latents, rewards, predicted[0].softmax(1), values, signs)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ringrl.agents.muzero import tree
-from ringrl.agents.muzero.tree import PRIOR, REWARD, VALUE, VALUE_SUM, VISITS
+from ringrl.agents.muzero.tree import DISCOUNT, PRIOR, REWARD, VALUE, VALUE_SUM, VISITS
 from ringrl.core.errors import diverged
 from ringrl.core.spaces import Array
 from ringrl.parts import Observations, RepeatedNoise
@@ -24,6 +24,9 @@ class Inferred(NamedTuple):
     """The rewards of the steps that led to these states."""
     priors: Tensor
     values: Tensor
+    signs: Tensor | None = None
+    """In a two-player game, -1 where the step that led here passed the turn, 0 where it ended the
+    game, and otherwise 1."""
 
 
 class Searchable(Protocol):
@@ -81,32 +84,36 @@ class Trees:
             halving_schedule(n, settings.simulations) for n in considered if settings.is_gumbel
         ]
         self._schedules = np.array(schedules, np.int64).reshape(-1, settings.simulations)
+        self._discounts = np.full(count, float(settings.gamma))
         self._chosen = np.zeros((2, count), np.int64)
         self.parents, self.actions = map(torch.from_numpy, self._chosen)
         """The parent and the action of each tree's next node."""
 
     def descend(self, new: int) -> None:
         (parents, actions), arrays = self._chosen, (self.edges, self._nodes, self._bounds)
-        gamma, entropy = self._settings.gamma, self._settings.entropy
-        tree.descend(*arrays, new, gamma, entropy, self._noise, self._schedules, parents, actions)
+        entropy = self._settings.entropy
+        tree.descend(*arrays, new, entropy, self._noise, self._schedules, parents, actions)
 
     def back_up(self, new: int, inferred: Inferred) -> None:
-        rewards, priors, values = (part.numpy(force=True) for part in inferred[1:])
-        arrays, gamma = (self.edges, self._nodes, self._bounds), self._settings.gamma
-        tree.back_up(*arrays, new, gamma, rewards, priors, values)
+        rewards, priors, values = (part.numpy(force=True) for part in inferred[1:4])
+        arrays, discounts = (self.edges, self._nodes, self._bounds), self._discounts
+        if inferred.signs is not None:
+            discounts = discounts * inferred.signs.numpy(force=True)
+        tree.back_up(*arrays, new, discounts, rewards, priors, values)
 
     def conclude(self, explores: bool) -> Found:
         settings, roots = self._settings, self.edges[:, 0]
         visits, own = roots[:, VISITS], self._nodes[:, 0, VALUE]
-        returns = (visits * roots[:, REWARD] + settings.gamma * roots[:, VALUE_SUM]).sum(1)
+        returns = (visits * roots[:, REWARD] + roots[:, DISCOUNT] * roots[:, VALUE_SUM]).sum(1)
         values = (own + returns) / (1 + settings.simulations)
         if not np.isfinite(values).all():
             raise diverged("The model gave a value or a reward that is not finite")
         policies = visits / settings.simulations
         with np.errstate(divide="ignore"):
             if settings.is_gumbel:
-                for edges, value, policy in zip(roots, own, policies, strict=True):
-                    tree.improved_policy(edges, value, settings.gamma, settings.entropy, policy)
+                # Sequential halving visits poor actions too, so their mean is no state's value.
+                for i, (edges, policy) in enumerate(zip(roots, policies, strict=True)):
+                    values[i] = tree.improved_policy(edges, own[i], settings.entropy, policy)
                 is_left = visits == visits.max(1, keepdims=True)
                 scores = np.where(is_left, self._noise + np.log(policies.clip(1e-300)), -np.inf)
             elif not (explores and settings.temperature):

@@ -15,6 +15,7 @@ from ringrl.agents.muzero.targets import Predictions, Unroll
 @dataclass(frozen=True, kw_only=True)
 class MuZeroSettings(Agent):
     presets = PRESETS["muzero"]
+    plays_games = True
     tunable: ClassVar[tuple[str, ...]] = (*Agent.tunable, "epsilon", "target_every")
 
     latent_map: bool = setting()

@@ -3,6 +3,8 @@
 A window looks U + n steps ahead, or fewer where its episode ended or was cut. Past termination the
 model learns an absorbing state, with no reward and no value for any action. Past a truncation or a
 cut nothing is known, so there is no loss.
+
+In a two-player game, each value and reward is that of the player who is to move.
 """
 
 from collections.abc import Callable
@@ -58,13 +60,21 @@ def unroll_targets(
     steps, terminated = batch.steps[:, None], batch.terminated[:, None]
     powers = gamma ** torch.arange(n_step + 1.0, device=device)
     ends = torch.minimum(states + n_step, steps)
+    # Returns are summed for the start's player, and then turned to each state's own.
+    signs = batch.signs()
+    signed = rewards if signs is None else rewards * signs[:, :-1]
     if is_off_policy is not None:
         ends = states + steps_until_cut(ends - states, is_off_policy.unfold(1, n_step, 1), first=0)
     is_counted = torch.arange(n_step, device=device) < (ends - states)[..., None]
-    sums = (rewards.unfold(1, n_step, 1) * is_counted * powers[:-1]).sum(2)
+    sums = (signed.unfold(1, n_step, 1) * is_counted * powers[:-1]).sum(2)
     discounts = powers.take((ends - states).clamp_min(0)).masked_fill(
         terminated & (ends == steps), 0
     )
-    values = sums + discounts * values_at(ends)
+    if signs is None:
+        values = sums + discounts * values_at(ends)
+    else:
+        values = (sums + discounts * signs.gather(1, ends) * values_at(ends)) * signs[
+            :, : unroll + 1
+        ]
     happened = states < steps
     return Unroll(values, rewards[:, :unroll], happened, happened | terminated)

@@ -8,16 +8,30 @@ import torch
 from torch import Tensor
 
 from ringrl import AgentTrainer, Batch, EnvSpec, Loss, Update
+from ringrl.agents.muzero.board_model import BoardModel
 from ringrl.agents.muzero.consistency import Consistency, augment
 from ringrl.agents.muzero.networks import Model
 from ringrl.agents.muzero.search import Search
 from ringrl.agents.muzero.settings import MuZeroSettings
 from ringrl.agents.muzero.targets import Predictions, Unroll, unroll_targets
+from ringrl.agents.muzero.turns import for_imagined_players, turn_loss
 from ringrl.parts import MeanHead, Observations, masks_at, observations_at, only_allowed, precision
 
 POLICY, ROOT_VALUE = "search_policy", "root_value"
 _MOST_IMAGINED_ACTIONS, _LIKELIEST_ACTIONS = 32, 8
 """Imagining more actions would take most of an update, so then only the likeliest are tried."""
+_FAVOURED = 0.5
+"""A search favours each action that has at least this fraction of the largest probability."""
+
+
+def from_stored_searches(batch: Batch) -> tuple[Callable[[Tensor], Tensor], Tensor]:
+    """Bootstraps with no call of a network. A return is cut before an action that its search did
+    not favour, and before a window's last step, since the state after that has no stored value."""
+    policies, last = batch.extras[POLICY], batch.steps[:, None] - 1
+    taken = policies.gather(2, batch.actions[..., None])[..., 0]
+    is_last = torch.arange(taken.shape[1], device=taken.device) == last
+    is_cut = (taken < _FAVOURED * policies.amax(2)) | (is_last & ~batch.terminated[:, None])
+    return lambda ends: batch.extras[ROOT_VALUE].gather(1, ends.minimum(last)), is_cut
 
 
 class MuZeroTrainer(AgentTrainer[MuZeroSettings, Model]):
@@ -71,6 +85,8 @@ class MuZeroTrainer(AgentTrainer[MuZeroSettings, Model]):
         )
 
         targets = targets._replace(modules=self.extras)
+        if self._env.takes_turns:
+            targets = for_imagined_players(targets, batch, outputs[-1].detach())
         loss = muzero.loss(predicted, targets, batch.extras[POLICY][:, : muzero.unroll + 1])
         losses, errors, metrics = loss if isinstance(loss, Loss) else Loss(loss)
         metrics = {**metrics, "mean_target": targets.values[:, 0]}
@@ -78,6 +94,14 @@ class MuZeroTrainer(AgentTrainer[MuZeroSettings, Model]):
             errors = scalars[0, :, 0].detach() - targets.values[:, 0]
         if model.mean_head:
             losses = losses + self._mean_loss(model.mean_head, outputs, scalars, targets)
+        if isinstance(model, BoardModel):
+            offsets = torch.arange(muzero.unroll + 1, device=self.device).expand(len(latents), -1)
+            errors_of_boards = model.board_errors(latents, observations_at(batch, offsets))
+            metrics["board_loss"] = (errors_of_boards * targets.happened).mean(1)
+            losses = losses + metrics["board_loss"]
+        if self._env.takes_turns:
+            metrics["turn_loss"] = turn_loss(outputs[-1][:, 1:], batch)
+            losses = losses + metrics["turn_loss"]
         if muzero.consistency_weight:
             inconsistency = (self._inconsistency(batch, latents) * targets.happened[:, :-1]).mean(1)
             losses = losses + muzero.consistency_weight * inconsistency
@@ -130,6 +154,8 @@ class MuZeroTrainer(AgentTrainer[MuZeroSettings, Model]):
         """Returns a function that values the states at offsets [B, K] from each start, and a mask
         of the steps before which returns are cut."""
         muzero = self.agent
+        if muzero.greedy_values and muzero.cut_returns and not muzero.fresh_values:
+            return from_stored_searches(batch)
         if not (muzero.fresh_values and muzero.greedy_values):
             return partial(self._values_at, batch), None
         count, lookahead = batch.rewards.shape

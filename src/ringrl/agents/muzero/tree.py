@@ -1,10 +1,13 @@
 """The search trees of a batch, as arrays, and the kernels that grow them.
 
-    edges  [B, nodes, field, A]: each action's prior, visits, reward, sum of values, and child
+    edges  [B, nodes, field, A]: each action's prior, visits, reward, discount, value sum and child
     nodes  [B, nodes, field]: each node's parent, the action that led to it, and its own value
 
 Node 0 is the root, and simulation s adds node s. A masked action's prior is 0. PUCT is that of
 Schrittwieser et al. 2020, appendix B; Gumbel search is that of Danihelka et al. 2022.
+
+In a two-player game, a node's value and its actions' rewards are those of the player who moves
+there. An action that passes the turn has a negative discount, so every node maximises (negamax).
 """
 
 import math
@@ -15,8 +18,8 @@ import numpy as np
 from ringrl.core.spaces import Array
 from ringrl.shm.kernel import Float, Floats32, Floats64, Int, Ints, Ints2, inline, kernel
 
-EDGE_FIELDS, NODE_FIELDS = 5, 3
-PRIOR, VISITS, REWARD, VALUE_SUM, CHILD = range(EDGE_FIELDS)
+EDGE_FIELDS, NODE_FIELDS = 6, 3
+PRIOR, VISITS, REWARD, DISCOUNT, VALUE_SUM, CHILD = range(EDGE_FIELDS)
 PARENT, ACTION, VALUE = range(NODE_FIELDS)
 
 PUCT_INIT, PUCT_BASE = 1.25, 19652
@@ -28,8 +31,9 @@ _Edges, _Nodes, _Table = Float[:, :, :, ::1], Float[:, :, ::1], Float[:, ::1]
 
 
 @inline
-def _q(edges: Array, action: int, gamma: float) -> float:
-    return edges[REWARD, action] + gamma * edges[VALUE_SUM, action] / edges[VISITS, action]  # type: ignore[no-any-return]
+def _q(edges: Array, action: int) -> float:
+    later = edges[DISCOUNT, action] * edges[VALUE_SUM, action]
+    return edges[REWARD, action] + later / edges[VISITS, action]  # type: ignore[no-any-return]
 
 
 @inline
@@ -41,8 +45,8 @@ def _visits(edges: Array) -> tuple[float, float]:
     return total, most
 
 
-@kernel(_Table, Float, Float, Floats64)
-def _by_puct(edges: Array, value: float, gamma: float, bounds: Array) -> int:
+@kernel(_Table, Float, Floats64)
+def _by_puct(edges: Array, value: float, bounds: Array) -> int:
     """Selects an action by PUCT. An untried action is given the node's own value."""
     count = _visits(edges)[0] + 1
     weight = math.sqrt(count) * (PUCT_INIT + math.log((count + PUCT_BASE + 1) / PUCT_BASE))
@@ -50,18 +54,17 @@ def _by_puct(edges: Array, value: float, gamma: float, bounds: Array) -> int:
     best, best_score = 0, -math.inf
     for action in range(edges.shape[1]):
         prior, visits = edges[PRIOR, action], edges[VISITS, action]
-        q = _q(edges, action, gamma) if visits else value
+        q = _q(edges, action) if visits else value
         score = min(max((q - bounds[0]) / spread, 0.0), 1.0) + weight * prior / (1 + visits)
         if prior and score > best_score:
             best, best_score = action, score
     return best
 
 
-@kernel(_Table, Float, Float, Float, Floats64)
-def improved_policy(
-    edges: Array, value: float, gamma: float, entropy: float, probabilities: Array
-) -> None:
-    """softmax(logits + sigma(completed Q)), where an untried action has the mixed value.
+@kernel(_Table, Float, Float, Floats64)
+def improved_policy(edges: Array, value: float, entropy: float, probabilities: Array) -> float:
+    """softmax(logits + sigma(completed Q)), where an untried action has the mixed value. It returns
+    the mean of Q under that policy.
 
     That is a step of mirror descent, and keeps any preference that Q does not contradict. With a
     bonus for `entropy`, such steps lead to softmax(Q / entropy) instead.
@@ -71,21 +74,23 @@ def improved_policy(
     for action in range(len(probabilities)):
         if edges[VISITS, action]:
             tried += edges[PRIOR, action]
-            weighted += edges[PRIOR, action] * _q(edges, action, gamma)
+            weighted += edges[PRIOR, action] * _q(edges, action)
     mixed = (value + total * weighted / tried) / (total + 1) if total else value
     low, high = math.inf, -math.inf
     for action in range(len(probabilities)):
-        probabilities[action] = _q(edges, action, gamma) if edges[VISITS, action] else mixed
+        probabilities[action] = _q(edges, action) if edges[VISITS, action] else mixed
         if edges[PRIOR, action]:
             low, high = min(low, probabilities[action]), max(high, probabilities[action])
     scale, whole = (GUMBEL_VISITS + most) * GUMBEL_SCALE / max(high - low, LEAST_SPREAD), 0.0
-    power = 1 / (1 + scale * entropy)
+    power, expected = 1 / (1 + scale * entropy), 0.0
     for action in range(len(probabilities)):
-        step = math.exp(power * scale * min(probabilities[action] - high, 0.0))
+        q = probabilities[action]
+        step = math.exp(power * scale * min(q - high, 0.0))
         probabilities[action] = edges[PRIOR, action] ** power * step
-        whole += probabilities[action]
+        whole, expected = whole + probabilities[action], expected + probabilities[action] * q
     for action in range(len(probabilities)):
         probabilities[action] /= whole
+    return expected / whole
 
 
 @inline
@@ -110,13 +115,12 @@ def _by_shortfall(edges: Array, probabilities: Array) -> int:
     return best
 
 
-@kernel(_Edges, _Nodes, _Table, Int, Float, Float, _Table, Ints2, Ints, Ints)
+@kernel(_Edges, _Nodes, _Table, Int, Float, _Table, Ints2, Ints, Ints)
 def descend(
     edges: Array,
     nodes: Array,
     bounds: Array,
     new: int,
-    gamma: float,
     entropy: float,
     noise: Array,
     schedules: Array,
@@ -131,9 +135,9 @@ def descend(
         while True:
             own, value = edges[b, node], nodes[b, node, VALUE]
             if not len(schedules):
-                action = _by_puct(own, value, gamma, bounds[b])
+                action = _by_puct(own, value, bounds[b])
             else:
-                improved_policy(own, value, gamma, entropy, probabilities)
+                improved_policy(own, value, entropy, probabilities)
                 if node:
                     action = _by_shortfall(own, probabilities)
                 else:
@@ -146,13 +150,13 @@ def descend(
         parents[b], actions[b] = node * len(edges) + b, action
 
 
-@kernel(_Edges, _Nodes, _Table, Int, Float, Floats32, numba.float32[:, ::1], Floats32)
+@kernel(_Edges, _Nodes, _Table, Int, Floats64, Floats32, numba.float32[:, ::1], Floats32)
 def back_up(
     edges: Array,
     nodes: Array,
     bounds: Array,
     new: int,
-    gamma: float,
+    discounts: Array,
     rewards: Array,
     priors: Array,
     values: Array,
@@ -167,9 +171,11 @@ def back_up(
             parent, action = int(nodes[b, node, PARENT]), int(nodes[b, node, ACTION])
             own = edges[b, parent]
             if node == new:
-                own[REWARD, action] = rewards[b]
+                own[REWARD, action], own[DISCOUNT, action] = rewards[b], discounts[b]
             own[VISITS, action] += 1
             own[VALUE_SUM, action] += value
-            q = _q(own, action, gamma)
-            bounds[b, 0], bounds[b, 1] = min(bounds[b, 0], q), max(bounds[b, 1], q)
-            node, value = parent, own[REWARD, action] + gamma * value
+            q = _q(own, action)
+            # Both players' values are normalised by these bounds.
+            low, high = (-abs(q), abs(q)) if own[DISCOUNT, action] < 0 else (q, q)
+            bounds[b, 0], bounds[b, 1] = min(bounds[b, 0], low), max(bounds[b, 1], high)
+            node, value = parent, own[REWARD, action] + own[DISCOUNT, action] * value

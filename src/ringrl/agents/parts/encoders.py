@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ringrl.agents.parts.boards import BoardReader, BoardTower, find_board
 from ringrl.agents.parts.cnn import NatureCnn, SmallCnn, input_scale
 from ringrl.agents.parts.dense import dense_layers
 from ringrl.agents.parts.normalizer import Normalizer
@@ -30,6 +31,9 @@ def make_encoder(
     if agent.encoder:
         own = OwnEncoder(env, agent.encoder, shift)
         return own, own.features
+    if tower := make_board_tower(normalizer, agent):
+        reader = BoardReader(env, tower, hidden, agent.layer_norm, noisy)
+        return nn.Sequential(tower, reader), reader.features
     space, history = env.observation, env.frame_stack
     grids = {
         path: SmallCnn(leaf.grid_layout, history, agent)
@@ -42,6 +46,15 @@ def make_encoder(
     if space.parts:
         return Combined(space, history, agent, grids, hidden, noisy, shift), hidden[-1]
     return NatureCnn(space, history, agent, hidden, noisy, shift), hidden[-1]
+
+
+def make_board_tower(normalizer: Normalizer, agent: AgentSettings) -> BoardTower | None:
+    """Returns the convolutions for a game's board, if the agent treats the observation as one."""
+    env = normalizer.env
+    if (board := find_board(agent, normalizer.raw_space)) is None:
+        return None
+    rest = Mlp(env.observation, env.frame_stack, {}, (), False, False, without=board[0])
+    return BoardTower(env, board, agent, (rest, rest.features) if rest.features else None)
 
 
 def encode(encoder: nn.Module, stacks: Observations, dtype: torch.dtype) -> Tensor:
@@ -68,6 +81,9 @@ def describe(*parts: nn.Module) -> str:
     for part in parts:
         if isinstance(part, Mlp) and part.small_cnns:
             words.append(f"small CNN of {part.small_cnns[0].channels} channels")
+        if isinstance(part, nn.Sequential) and part and isinstance(part[0], BoardTower):
+            words.append(part[0].description)
+            part = part[1]
         widths = [
             str(layer.out_features) for layer in part.modules() if isinstance(layer, nn.Linear)
         ]
@@ -117,12 +133,13 @@ class Mlp(nn.Module):
         hidden: Sequence[int],
         layer_norm: bool,
         noisy: bool,
+        without: PartPath | None = None,
     ) -> None:
         super().__init__()
         self.one_hots, self.small_cnns = nn.ModuleList(), nn.ModuleList()
         self._inputs, width = [], 0
         for path, leaf in space.leaves():
-            if leaf.image_layout:
+            if leaf.image_layout or path == without:
                 continue
             if leaf.is_categorical:
                 self.one_hots.append(OneHot(leaf))

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ringrl.agents.losses import dueling, huber_loss, only_allowed
 from ringrl.agents.parts.action_parts import ActionParts
 from ringrl.agents.parts.backbone import Backbone
+from ringrl.agents.parts.boards import make_place_head
 from ringrl.agents.parts.encoders import describe
 from ringrl.agents.parts.mean_head import MeanHead
 from ringrl.agents.parts.settings import AgentSettings
@@ -125,7 +126,11 @@ class QNetwork(Backbone):
         self._has_been_watched = False
         self._size = self.distribution.size if self.distribution else 0
         self._shape = env.action_coding.options + dueling, self._size + 2 * agent.mean_head
-        self.head = agent.make_head(self.width, self._shape[0] * self._shape[1])
+        self.place_head = (
+            None if self.memory else make_place_head(self.encoder, env, self._shape[1])
+        )
+        width = self.place_head.whole if self.place_head else self.width
+        self.head = agent.make_head(width, self._shape[0] * self._shape[1])
 
     # What a policy and its user see
 
@@ -188,8 +193,11 @@ class QNetwork(Backbone):
         return returns
 
     def _estimate(self, features: Tensor) -> Estimates:
-        outputs: Tensor = self.head(features).unflatten(1, self._shape)
+        whole = features[:, : self.place_head.whole] if self.place_head else features
+        outputs: Tensor = self.head(whole).unflatten(1, self._shape)
         outputs = dueling(outputs) if self._is_dueling else outputs
+        if self.place_head:
+            outputs = outputs + self.place_head(features)
         if self.mean_head is None:
             assert self.distribution is not None
             return Estimates(q := self.distribution.mean(outputs), outputs, q, self.parts)

@@ -74,6 +74,8 @@ class AgentSettings(Algorithm):
     """The channels of the CNN's first layer. Later layers have twice as many."""
     small_cnn: bool = setting()
     """Whether a small image, such as a board, gets a CNN. Otherwise it is flattened."""
+    board_layers: int = setting(at_least=0)
+    """The convolutions of the network for a game's board. With 0, a grid gets the small CNN."""
     subtract_background: bool = setting()
     """Whether the CNN subtracts each pixel's mean over training."""
     global_pool: bool = setting()

@@ -123,6 +123,8 @@ class _Episode:
             )
             if self._env.has_action_masks:
                 self._buffer("infos/action_mask", columns[f"{prefix}action_masks"][some])
+            if self._env.takes_turns:
+                self._buffer("infos/seat", columns[f"{prefix}seats"][some])
         self._add_parts("actions", self._env.action, columns["actions"][rows])
         for name, column in _STEP_COLUMNS.items():
             self._buffer(name, columns[column][rows])

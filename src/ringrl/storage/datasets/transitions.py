@@ -7,16 +7,17 @@ from typing import Any
 import numpy as np
 
 from ringrl.core.spaces import Array
-from ringrl.core.specs import EnvSpec
+from ringrl.core.specs import SEAT, EnvSpec
 from ringrl.shm.codec import CONTEXT, ENDED, FIRST, TERMINATED, TRUNCATED
 from ringrl.storage.replay_file import Chunk, ReplayReader
 
 COLUMNS = ("observations", "actions", "rewards", "next_observations", "terminated", "truncated")
 MASK_COLUMNS = ("action_masks", "next_action_masks")
+SEAT_COLUMNS = ("seats", "next_seats")
 
 
 def columns_of(env: EnvSpec) -> tuple[str, ...]:
-    return COLUMNS + (MASK_COLUMNS if env.has_action_masks else ())
+    return COLUMNS + (MASK_COLUMNS if env.has_action_masks else ()) + SEAT_COLUMNS * env.takes_turns
 
 
 def exported_stack(env: EnvSpec) -> int:
@@ -45,6 +46,8 @@ class Piece:
                 return self._observations(rows)
             case "action_masks":
                 return self.records["action_mask"][rows]
+            case "seats":
+                return self.records[SEAT][rows].astype(np.int8)
             case "actions":
                 return self.env.env_actions(self.records["action"][after])
             case "rewards":

@@ -24,6 +24,7 @@ _ONLY_ONLINE = (
     *("steps", "actors", "listen", "remote_actors", "ray_address", "record", "learning_starts"),
     *("prefill", "demonstrations", "replay_capacity", "replay_memory"),
 )
+_STEPS_BETWEEN_MATCHES, _GAMES_IN_A_MATCH = 25_000, 100
 _NEED_AN_ENVIRONMENT = ("eval_every", "eval_env_kwargs", "env_kwargs", "wrapper", "stop_return")
 
 
@@ -98,12 +99,15 @@ class LiveDataPlan(DataPlan):
             chosen["replay_capacity"] = max(facts.defaults.replay_capacity, least)
         if not flags.keys() & STOP_CRITERIA:
             chosen |= {"steps": facts.defaults.steps, "stop_return": facts.env.solved_return}
+        every = max(facts.defaults.eval_every, _STEPS_BETWEEN_MATCHES if facts.opponent else 0)
+        if facts.env.takes_turns:
+            chosen["eval_episodes"] = _GAMES_IN_A_MATCH
         if chosen.get("stop_return") is not None:
             chosen["eval_every"] = facts.defaults.eval_every
-        elif has_validation(values):
+        elif has_validation(values) or facts.opponent:  # Self-play's own returns say nothing.
             # A short run evaluates more often, so that it is evaluated at all.
             steps = chosen.get("steps", values["steps"]) or 2**62
-            chosen["eval_every"] = min(facts.defaults.eval_every, max(steps // 2, 1))
+            chosen["eval_every"] = min(every, max(steps // 2, 1))
         return chosen
 
     def choose_ring(self, config: RunConfig, facts: ActorFacts) -> tuple[RingShape, int]:

@@ -8,7 +8,7 @@ from dataclasses import MISSING, fields
 from pathlib import Path
 from typing import Any
 
-from ringrl.core.config import FREE, OWN_LOOP, Flags, RunConfig
+from ringrl.core.config import FREE, HUMAN, OWN_LOOP, RANDOM, Flags, RunConfig, names_function
 from ringrl.core.errors import RefusedError, RingrlWarning
 from ringrl.core.schedules import over_steps
 from ringrl.core.user_code import variables
@@ -40,12 +40,15 @@ def before_probe(flags: Flags, cores: int, *, own_actors: bool, data: DataPlan =
     values["wrapper"] = list(map(with_absolute_path, values["wrapper"]))
     if values["eval_env"] is not None:
         values["eval_env"] = with_absolute_path(values["eval_env"])
+    if (opponent := values["eval_opponent"]) not in (None, RANDOM, HUMAN):
+        absolute = with_absolute_path if names_function(opponent) else _absolute
+        values["eval_opponent"] = absolute(opponent)
     if values["encoder"] is not None:
         values["encoder"] = with_absolute_path(values["encoder"])
         values["set"] = values["set"] | {"encoder": values["encoder"]}
     for key in ("init_from", "prefill", "demonstrations", "dataset"):
         if values[key] is not None:
-            values[key] = str(Path(values[key]).expanduser().resolve())
+            values[key] = _absolute(values[key])
 
     if values.get("threads", 1) > _MOST_THREADS_PER_CPU * (cpus := os.cpu_count() or 1):
         raise RefusedError(
@@ -62,6 +65,10 @@ def before_probe(flags: Flags, cores: int, *, own_actors: bool, data: DataPlan =
     )
     values.setdefault("envs_per_actor", width)
     return values
+
+
+def _absolute(path: str) -> str:
+    return str(Path(path).expanduser().resolve())
 
 
 def _versions(earlier: dict[str, str]) -> dict[str, str]:
@@ -97,7 +104,7 @@ def after_probe(
     defaults = facts.defaults
     values = values | {"algo": facts.algo, "set": facts.settings, "device": facts.device.name}
     values |= {"envs_per_actor": facts.sizing.envs_per_actor, "script_state": facts.script_state}
-    values["agents"] = facts.agents
+    values |= {"agents": facts.agents, "eval_opponent": facts.opponent}
     if values["listen"]:
         _warn_of_unsent_variables(values)
     values.setdefault("batch_size", defaults.batch_size)
@@ -111,6 +118,11 @@ def after_probe(
 
     chosen = data.after_probe(flags, values, facts)
     values |= {key: value for key, value in chosen.items() if key not in flags}
+    if facts.opponent and values["stop_return"] is not None and not values["eval_every"]:
+        raise RefusedError(
+            "In self-play, only a return against an opponent can meet --stop-return, but "
+            "--eval-every is 0. Pass --eval-every with a number of steps."
+        )
     if values["eval_every"] and values["eval_episodes"] > max(_MANY_EPISODES, values["eval_every"]):
         raise RefusedError(
             f"--eval-episodes {values['eval_episodes']} is more episodes than the run takes steps "

@@ -94,6 +94,11 @@ class Plan:
         if config.real_time:
             rows = backlog_rows(config.actor_buffer, self.facts.rows.raw_bytes)
             lines.append(f"Real time: the robot never waits, and buffers up to {rows:,} steps")
+        if config.eval_opponent and config.eval_every:
+            lines.append(
+                f"Self-play: every {config.eval_every:,} steps, {config.eval_episodes} games "
+                f"against {config.eval_opponent}, and as many against the best policy so far"
+            )
         if config.script_state:
             lines.append(f"From the calling program: {', '.join(config.script_state)}")
         if in_full or memory.planned_bytes > _TIGHT_FRACTION * memory.budget.size:
@@ -157,6 +162,7 @@ def make_plan(flags: Flags, call: Caller, *, own_actors: bool = True, host_bytes
     in_use = tree_bytes(os.getpid())
     # There are two weight slots, and a copy for saving the policy. A serial run has two sets.
     slots = 6 if config.serial else 3
+    slots += 4 if config.eval_opponent else 0  # An evaluator also loads two opponents.
     memory = MemoryPlan(
         budget=machine.memory_budget(config.memory_limit, in_use + host_bytes),
         replay_bytes=ring_bytes(ring),

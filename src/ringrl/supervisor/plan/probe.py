@@ -67,6 +67,7 @@ from ringrl.supervisor.jobs import (
 )
 from ringrl.supervisor.plan.actor_sizing import size_actors
 from ringrl.supervisor.plan.device import choose_device
+from ringrl.supervisor.plan.games import choose_opponent, require_fit_for_turns
 from ringrl.supervisor.plan.guard import Guard
 from ringrl.supervisor.plan.ring_sizing import RingSizer
 from ringrl.supervisor.plan.row_costs import measure_rows
@@ -102,6 +103,7 @@ def _preset_of(job: ProbeActor, algorithm: Algorithm, env: EnvSpec) -> UsedPrese
 
 def _choose_algorithm(job: ProbeActor, env: EnvSpec, guard: Guard) -> tuple[str, Algorithm]:
     algorithm = find_algorithm(algo := chosen_algo(job.algo, env), job.set, env, _data_of(job))
+    require_fit_for_turns(job, algo, algorithm, env)
     usual = usual_settings(algorithm, env, _data_of(job))
     guard.suspect(raised_sizes(list_settings(algorithm), usual, _AS_SETTING))
     return algo, algorithm
@@ -275,6 +277,8 @@ def _play(job: ProbeActor) -> ActorFacts:
                         require_independent(environments, second, second.shared_simulator)
             guard.doing = "Comparing a used environment with a new one"
             statistics.play_used(environments)
+            guard.doing = "Trying the game and its opponent"
+            opponent = choose_opponent(job, environments, env, algorithm)
         statistics.play_new(partial(source.make, 1))
         guard.doing = "Making the validation environment"
         source.check_evaluation(env)
@@ -291,6 +295,7 @@ def _play(job: ProbeActor) -> ActorFacts:
         device=choose_device(job.device),
         sizing=sizing,
         agents=environments.agents,
+        opponent=opponent,
         rows=rows,
         private_bytes=with_one - before + further + weights_copy,
     )
