@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet $(PIP_FLAGS) --constraint constraints.txt --editable
 IS_NEW_ENOUGH := import sys; sys.exit(sys.version_info < (3, 11))
 
-.PHONY: setup venv compiled run bench marks test test-training test-slow test-gpu soak lint
+.PHONY: setup venv compiled run bench marks test test-training test-slow test-gpu test-arm soak lint
 
 setup: .venv/ready
 
@@ -55,6 +55,14 @@ test-slow: .venv/ready-dev-slow
 # This installs nothing: it uses the torch, numpy and numba that a GPU machine has.
 test-gpu:
 	$(PYTHON) -m tools.gpu $(ARGS)
+
+# This emulates a 64-bit Arm processor. It needs Debian's qemu-user-static and mmdebstrap.
+test-arm: .venv/arm/ready
+	tools/arm/test .venv/arm $(ARGS)
+
+.venv/arm/ready: tools/arm/setup constraints.txt | venv
+	tools/arm/setup .venv/arm
+	touch $@
 
 soak: setup
 	$(BIN)/pytest -m slow -k long_soak $(ARGS)
