@@ -73,7 +73,7 @@ if __name__ == "__main__":
         learning_starts=500,
         batch_size=32,
         samples_per_insert=8,
-        accelerate=False,  # The model's Python cannot be captured, and its convolutions are the cost.
+        accelerate=False,  # The model's Python cannot be captured.
     )
     policy = ringrl.load_policy(run.dir / "policy.safetensors", encoder=Cameras)
     # Standing still leaves the ball 0.96 away.
