@@ -10,16 +10,18 @@ import re
 import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import MISSING, fields, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from ringrl.agents.registry import find_algorithm
-from ringrl.core.algorithm import Policy
+from ringrl.core.algorithm import Algorithm, Policy
 from ringrl.core.config import NO_ENV, RunConfig
 from ringrl.core.errors import RefusedError
 from ringrl.core.networks import load_weights
+from ringrl.core.specs import EnvSpec
 from ringrl.core.user_code.moved_code import CODE_SETTINGS, found_again, is_missing, names_code
 from ringrl.storage.policy_file import (
     BEST_POLICY,
@@ -63,12 +65,25 @@ class StoredRun:
                 )
         self._use_code({key: value for key, value in (code or {}).items() if value is not None})
 
+    @cached_property
+    def algorithm(self) -> Algorithm:
+        with in_float32(), torch.random.fork_rng(devices=[]):
+            return find_algorithm(self.config.algo, self.config.set, self.stored.env)
+
+    def as_policy_sees(self, env: EnvSpec) -> EnvSpec:
+        """Drops the observation's parts that only the run's critics read."""
+        trained, space = self.stored.env, env.observation
+        seen = self.algorithm.policy_env(trained).observation.parts
+        if not (hidden := trained.observation.parts.keys() - seen.keys()):
+            return env
+        parts = {key: part for key, part in space.parts.items() if key not in hidden}
+        return replace(env, observation=replace(space, parts=parts))
+
     def make_policy(self, seed: int) -> tuple[Policy, int]:
         """Returns the policy with its weights loaded, and the length of its frame stack."""
-        env = self.stored.env
+        algorithm, env = self.algorithm, self.stored.env
         # Initialising a network must not advance the caller's random generator.
         with in_float32(), torch.random.fork_rng(devices=[]):
-            algorithm = find_algorithm(self.config.algo, self.config.set, env)
             policy, history = algorithm.make_policy(env, seed), algorithm.replay_spec(env).history
         try:
             load_weights(policy.network, self.stored.weights)

@@ -8,6 +8,7 @@ import subprocess
 from pathlib import Path
 from unittest import mock
 
+import gymnasium
 import numpy as np
 import pygame
 import pytest
@@ -19,6 +20,7 @@ from ringrl.cli.eval_command import run_eval
 from ringrl.reporting.window import Window
 from ringrl.storage.config_file import read_config
 from ringrl.storage.policy_file import read_policy, save_policy
+from ringrl.storage.run_folder import RunFolder
 
 from runs import TESTS, Commands, needs_command, wait_for
 
@@ -100,7 +102,7 @@ def test_a_file_says_what_it_needs_and_then_plays_as_its_run_does(project, monke
     }.items():
         with pytest.raises(api.RefusedError, match=f"never imports.*--{key} mine.py:{name},"):
             evaluate(*words)
-        assert not Path("mine.imported").exists()
+        assert Path("mine.imported").exists() == (key in ("env", "wrapper"))
         words += [f"--{key}", f"mine.py:{name}"]
     with pytest.raises(api.RefusedError, match="lacks the environment's key,"):
         evaluate(*words)
@@ -186,6 +188,51 @@ def test_a_file_of_the_first_release_takes_its_flags_from_the_config_beside_it()
     assert evaluate(CARTPOLE / "policy.safetensors") == evaluate(CARTPOLE, "--policy", "final")
 
 
+class Privileged(gymnasium.Env):
+    action_space = gymnasium.spaces.Box(-1, 1, (1,))
+
+    def __init__(self, keys=2):
+        part = gymnasium.spaces.Box(-1, 1, (2,))
+        self.observation_space = gymnasium.spaces.Dict(
+            dict.fromkeys(["arm", "secret"][:keys], part)
+        )
+
+    def reset(self, *, seed=None, options=None):
+        return {key: np.float32([0.5, -0.5]) for key in self.observation_space}, {}
+
+    def step(self, action):
+        return self.reset()[0], float(action[0]), True, False, {}
+
+
+@pytest.mark.parametrize("algo", ["sac", "ppo"])
+def test_nothing_asks_for_the_parts_that_only_critics_see(algo, ringrl):
+    ringrl(
+        f"train --env {__file__}:Privileged --algo {algo} --set critic_only=secret --set hidden=8 "
+        "--steps 40 --serial --no-accelerate"
+    ).exits()
+    policy = api.load_policy(ringrl.folder / "run/policy.safetensors", accelerate=True)
+    (action,) = policy({"arm": [0.5, -0.5]})
+    assert policy({"arm": [0.5, -0.5], "secret": None}) == action
+    for env in (Privileged(keys=1), Privileged(keys=2)):
+        assert api.evaluate(policy, env, 1)["mean_return"] == pytest.approx(action, abs=1e-6)
+    policy.export(path := ringrl.folder / "p.pt2")
+    exported = torch.export.load(path, extra_files=(files := {"ringrl.json": ""})).module()
+    assert list(json.loads(files["ringrl.json"])["inputs"]) == ["observations.arm"]
+    found = exported({"arm": torch.tensor([[0.5, -0.5]])})
+    assert found.item() == pytest.approx(action, abs=1e-6)
+
+
+def test_a_live_real_time_run_keeps_its_robot(tmp_path):
+    run = shutil.copytree(CARTPOLE, tmp_path / "run")
+    (run / "config.toml").write_text("real_time = true\n" + (run / "config.toml").read_text())
+    with RunFolder(run).lock():
+        for source in (run, run / "policy.safetensors"):
+            with pytest.raises(api.RefusedError, match="run is live"):
+                evaluate(source)
+        assert evaluate(run, "--env", "gymnasium.envs.classic_control:CartPoleEnv")["returns"]
+    assert evaluate(run)["returns"]
+
+
 def test_a_wrong_file_is_named_for_what_it_is(tmp_path):
     for path, words in {
         tmp_path / "missing.safetensors": "Cannot read .*No such file",
@@ -202,8 +249,8 @@ def test_a_wrong_file_is_named_for_what_it_is(tmp_path):
 def test_render_shows_each_observation_until_the_window_is_closed(monkeypatch):
     frames, show = [], Window.show
 
-    def watch(window, environments):
-        show(window, environments)
+    def watch(window, environments, is_paced):
+        show(window, environments, is_paced)
         frames.append(pygame.surfarray.array3d(pygame.display.get_surface()).swapaxes(0, 1))
         np.testing.assert_array_equal(frames[-1], environments.render())
         if len(frames) == 5:

@@ -33,6 +33,7 @@ from ringrl.envs.interfaces import host
 from ringrl.envs.sources import EnvFlags, EnvSource
 from ringrl.envs.wrappers import layers
 from ringrl.storage.portable_flags import WITHHELD
+from ringrl.storage.run_folder import RunFolder
 
 _UNUSED_EPOCH = 0  # A run's epochs begin at 1, so the policy has not trained on these seeds.
 
@@ -81,7 +82,7 @@ def evaluate(
             rival = None
             if isinstance(opponent, TrainedPolicy):
                 rival = stored_opponent(opponent._run, policy._run.stored.env, opponent._policy)
-            greedy = GreedyPolicy(policy._policy, policy._may_compile)
+            greedy = evaluation.greedy(policy._policy, policy._may_compile)
             return evaluation.play(evaluation.player(environments, greedy, policy._history, rival))
 
 
@@ -102,6 +103,7 @@ class Evaluation:
     @contextlib.contextmanager
     def making(self, *, rendering: bool = False) -> Iterator[Environments]:
         flags, config = self._complete_flags(), self._run.config
+        self._refuse_a_second_robot(flags)
         source = EnvSource(flags, evaluation=True)
         # Importing the user's modules may have reseeded the generators.
         seed_process(self.seeds[0])
@@ -129,6 +131,10 @@ class Evaluation:
             yield self._checked(environments)
         finally:
             environments.release()
+
+    def greedy(self, policy: Policy, may_compile: bool) -> GreedyPolicy:
+        """A real-time environment would not wait for the policy to be compiled in mid-episode."""
+        return GreedyPolicy(policy, may_compile and not self._run.config.real_time)
 
     def player(
         self,
@@ -223,11 +229,22 @@ class Evaluation:
                 )
         return flags
 
+    def _refuse_a_second_robot(self, flags: EnvFlags) -> None:
+        config = self._run.config
+        is_same_env = flags.env == config.env or is_same_code(flags.env, config.env)
+        stored = {key: value for key, value in config.env_kwargs.items() if value != WITHHELD}
+        is_robot = is_same_env and all(flags.env_kwargs.get(k) == v for k, v in stored.items())
+        if config.real_time and is_robot and RunFolder(self._run.path.parent).is_live():
+            raise RefusedError(
+                "This --real-time run is live, and has the environment. Stop the run first, or "
+                "pass another --env, such as a simulator."
+            )
+
     def _checked(self, environments: Environments) -> Environments:
-        trained = self._run.stored.env
+        trained, seen = self._run.stored.env, self._run.as_policy_sees
         environments.spec = replace(environments.spec, action_repeat=trained.action_repeat)
         now = replace(environments.spec, has_action_masks=trained.has_action_masks)
-        if difference := first_difference(trained.spaces(), now.spaces()):
+        if difference := first_difference(*(seen(spec).spaces() for spec in (trained, now))):
             raise RefusedError(f"{self._run.path} was trained with {difference}.")
         environments.match_masks_of(trained)
         return environments

@@ -30,7 +30,8 @@ def load_policy(
     `env_kwargs` are accepted but not needed.
 
     The policy is compiled once it has been called 50 times, which makes that one call slow. With
-    `accelerate=True` it is compiled now, and no call pauses. With False it is never compiled.
+    `accelerate=True` it is compiled now, and no call pauses. That is the default for a real-time
+    run. With False it is never compiled.
     """
     if isinstance(algo, Algorithm):  # The instance's settings are already stored with the run.
         own_encoder = getattr(algo, "encoder", None)

@@ -31,8 +31,11 @@ class TrainedPolicy:
     """A policy that acts greedily in one environment. `ringrl.load_policy` creates it."""
 
     def __init__(self, run: StoredRun, accelerate: bool | None = None) -> None:
-        self._run, self._env, self._env_steps = run, run.stored.env, run.stored.env_steps
+        self._run, self._env_steps = run, run.stored.env_steps
+        self._env = run.as_policy_sees(run.stored.env)
         self._policy, self._history = run.make_policy(run.config.seed)
+        if accelerate is None and run.config.real_time:  # A robot cannot wait in mid-episode.
+            accelerate = run.config.accelerate
         self._may_compile = run.config.accelerate if accelerate is None else accelerate
         self._greedy = GreedyPolicy(self._policy, self._may_compile)
         self._selector = ActionSelector(self._greedy, self._env, self._history, range(1))

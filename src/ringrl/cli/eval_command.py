@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 
-from ringrl.accel.greedy import GreedyPolicy
 from ringrl.actors.stored_run import StoredRun
 from ringrl.api.evaluation import Evaluation
 from ringrl.cli.human import Human
@@ -40,13 +39,13 @@ def run_eval(arguments: Namespace, video: Path | None) -> str:
         render_without_a_screen()
     console = Console(sys.stderr)
     evaluation = Evaluation(run, parse_flags(written) | {"eval_episodes": episodes})
+    policy, history = run.make_policy(evaluation.seeds[0])
     with contextlib.ExitStack() as stack:
         window = None
         if arguments.render:
             window = stack.enter_context(contextlib.closing(Window(f"ringrl: {run.path}")))
         environments = stack.enter_context(evaluation.making(rendering=bool(video or window)))
-        policy, history = run.make_policy(evaluation.seeds[0])
-        greedy = GreedyPolicy(policy, run.config.accelerate)
+        greedy = evaluation.greedy(policy, run.config.accelerate)
         human = Human(environments) if is_human else None
         player = evaluation.player(environments, greedy, history, human)
         record_frame = stack.enter_context(filming(video, environments)) if video else lambda: None
@@ -56,7 +55,7 @@ def run_eval(arguments: Namespace, video: Path | None) -> str:
             nonlocal due_s
             record_frame()
             if window:
-                window.show(environments)
+                window.show(environments, is_paced=not run.config.real_time)
             if time.monotonic() >= due_s and not human:
                 due_s = time.monotonic() + _PROGRESS_EVERY_S
                 returns = [episode.episode_return for episode in evaluation.played]

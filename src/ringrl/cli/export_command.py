@@ -48,7 +48,7 @@ def export(
         from ringrl.api.trained_policy import TrainedPolicy
 
         run = StoredRun(source, which, code)
-        policy = TrainedPolicy(run)
+        policy = TrainedPolicy(run, accelerate=False)
         with writing(out):
             out.parent.mkdir(parents=True, exist_ok=True)
         policy.export(out)

@@ -35,8 +35,8 @@ class Window:
         self.is_dismissed = False
         """Whether the user has closed the window or pressed Escape."""
 
-    def show(self, environments: Environments) -> None:
-        """Draws the first environment, and waits until the next frame is due."""
+    def show(self, environments: Environments, is_paced: bool) -> None:
+        """Draws the first environment. If `is_paced`, it then waits until the next frame is due."""
         pygame = self._pygame
         picture = pygame.surfarray.make_surface(picture_of(environments).swapaxes(0, 1))
         if not self._is_open or pygame.display.get_surface() is None:
@@ -52,7 +52,7 @@ class Window:
         screen.fill("black")
         screen.blit(pygame.transform.scale(picture, place.size), place)
         pygame.display.flip()
-        self._clock.tick(environments.frames_per_s)
+        self._clock.tick(environments.frames_per_s if is_paced else 0)
 
     def close(self) -> None:
         self._pygame.display.quit()
