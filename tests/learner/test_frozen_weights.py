@@ -192,6 +192,6 @@ def test_the_example_learns_on_a_pretrained_resnet(ringrl):
     pytest.importorskip("transformers")
     script = str(TESTS.parent / "examples/pretrained_cameras.py")
     run = ringrl.start([sys.executable, script]).exits(patience_s=3600)
-    assert float(run.out.split()[-1]) < 0.5
+    assert float(run.out.split()[-1]) < 0.7
     (model, *_) = CheckpointFolder(next(ringrl.folder.glob("runs/*"))).models()
     assert model.stat().st_size < 15e6

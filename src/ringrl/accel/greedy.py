@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from operator import attrgetter, is_
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from ringrl.core.networks import loads_by_copying
 PLAIN_CALLS = 50
 """The calls before compiling, which takes as long as hundreds of them. It is a count and not a
 time, so that the same calls always round in the same way."""
+_refilled = attrgetter("observations", "state", "episode_starts")
 
 
 class GreedyPolicy:
@@ -83,7 +85,8 @@ class _Replay:
             self._masks, self._inputs, self._run = masks, own, self._checked
 
     def __call__(self, inputs: PolicyInputs) -> Any:
-        if self._captured is None:
+        # A replay reads the tensors that it was captured with, so any others are given to `act`.
+        if self._captured is None or not all(map(is_, _refilled(inputs), _refilled(self._inputs))):
             return self._act(inputs)
         if self._masks is not None and inputs.action_masks is not None:
             self._masks[...] = inputs.action_masks.numpy()
