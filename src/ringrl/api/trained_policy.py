@@ -22,6 +22,7 @@ from ringrl.core.networks import as_array
 from ringrl.core.spaces import Array
 from ringrl.core.user_code.moved_code import without_folder
 from ringrl.envs.observations import ObservationStore
+from ringrl.reporting.sharing import without_checksum
 
 _CALLS_TO_SETTLE = 8
 """A capture takes three calls, and a check that finds a difference is repeated four times."""
@@ -115,7 +116,8 @@ class TrainedPolicy:
         """Writes a file that runs without ringrl: `.pt2` for `torch.export.load`, or `.onnx`."""
         inputs = example_inputs(self._env, 2, self._history)
         config, path = self._run.config, Path(path).expanduser()
-        origin = {"algo": without_folder(config.algo), "env": without_folder(config.env)}
+        names = {"algo": config.algo, "env": config.env}
+        origin = {key: without_checksum(without_folder(name)) for key, name in names.items()}
         with in_float32():
             export_policy(self._policy, self._env, inputs, self._env_steps, path, origin)
 
