@@ -5,6 +5,7 @@ import contextlib
 import os
 import socket
 from dataclasses import replace
+from types import SimpleNamespace
 
 import msgpack
 import numba
@@ -26,13 +27,14 @@ from ringrl.protocol.remote_messages import Delivery, Hello, Poll, task_checksum
 from ringrl.protocol.sockets import LearnerSocket
 from ringrl.protocol.wire import MalformedError, encode
 from ringrl.remote import code_sync
+from ringrl.remote.connection import Connection
 from ringrl.remote.gateway import Gateway
 from ringrl.remote.unpacking import Unpacker
 from ringrl.shm import packets
 from ringrl.shm.codec import CONTEXT, ENDED, FIRST, OVERRIDDEN
 from ringrl.shm.layout import as_words, record_dtype
 from ringrl.shm.memory import reserve
-from ringrl.shm.weights import weights_memory_bytes
+from ringrl.shm.weights import WeightsReader, WeightsWriter, weights_memory_bytes
 
 from counting import Checker, Counting, RandomPolicy, check_batch, starts_in
 from rigs import COUNTING, Ring, make_config
@@ -190,11 +192,14 @@ def test_a_value_that_no_local_actor_could_store_is_refused(column, value):
         unpacker.unpack(Delivery(2, []), writer.take())
 
 
+WEIGHTS = {"w": WeightSpec((1,), "int64"), "big": WeightSpec((1 << 17,), "int64", is_frozen=True)}
+
+
 class Rig:
     """A gateway with a learner's service, in this process. Messages are handed straight to it."""
 
     def __init__(self, stack):
-        self.ring, self.epoch, weights = Ring(), 1, {"w": WeightSpec((1,), "int64")}
+        self.ring, self.epoch, weights = Ring(), 1, WEIGHTS
         config = make_config(envs_per_actor=STREAMS, samples_per_insert=float("inf"))
         run = self.run = RunSpec(
             config=config,
@@ -211,6 +216,7 @@ class Rig:
         )
         port = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
         stack.callback(os.close, weights_fd := reserve("test", weights_memory_bytes(weights)))
+        self.weights = WeightsWriter(weights_fd, weights)
         own = Membership(
             run=run,
             epoch=1,
@@ -256,6 +262,30 @@ def test_a_lost_or_repeated_packet_ends_the_session_and_keeps_what_came_before(r
     assert (rig.gateway.rejected, rig.ring.ledger.owners()) == (1, [])
     check_batch(batch := rig.ring.everything(), cuts=True)
     assert len(set(starts_in(batch))) == len(batch.steps) == 3 * 6 * STREAMS
+
+
+def test_a_relay_is_sent_frozen_weights_only_when_it_lacks_them(rig, monkeypatch):
+    answers, sizes = [], []
+
+    def answer(sender, message, *attached):
+        answers.append((message, attached))
+        sizes.extend(map(len, attached))
+
+    monkeypatch.setattr(rig.gateway._socket, "send", answer)
+    caller = SimpleNamespace(
+        send=lambda poll: rig.gateway.take(b"relay", [encode(poll)]) or True,
+        receive=lambda *_: [answers.pop()] if answers else [],
+        close=lambda _: None,
+    )
+    with contextlib.closing(Connection(caller)) as relay:
+        for version, frozen in enumerate([7, 7, 7, 8, 8], 1):
+            weights = {"w": np.array([version]), "big": np.full(1 << 17, frozen)}
+            rig.weights.publish(weights, 0)
+            for _ in range(8):
+                relay._next_request_s = 0
+                relay.step({})
+            np.testing.assert_equal(WeightsReader(relay.fds[0], WEIGHTS).read_newer(), weights)
+    assert [size > 1 << 20 for size in sizes] == [True, False, False, False, True, False]
 
 
 def test_only_actors_that_have_the_run_as_it_is_now_are_admitted(rig):
