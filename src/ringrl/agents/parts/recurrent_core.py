@@ -74,9 +74,12 @@ class RecurrentCore(nn.Module):
         Returns its outputs [B, T, width] and its last state."""
         before = self.actions.encode(actions.flatten(0, 1)).view(*continues.shape, -1)
         ones = continues[..., None].float()
-        inputs = torch.cat([features, before * ones, ones], 2)
+        # Apart from the few other inputs, the features fill whole SIMD vectors and are sparse.
+        of_features, of_others = self.cell.weight_ih.split([features.shape[2], before.shape[2] + 1], 1)
+        projected = nn.functional.linear(features, of_features.contiguous(), self.cell.bias_ih)
+        projected = projected + nn.functional.linear(torch.cat([before * ones, ones], 2), of_others)
         kept, outputs = self._split(state), []
-        for step in nn.functional.linear(inputs, self.cell.weight_ih, self.cell.bias_ih).unbind(1):
+        for step in projected.unbind(1):
             kept = self._advance(step, kept)
             outputs.append(kept[0])
         return torch.stack(outputs, 1), torch.cat(kept, 1)

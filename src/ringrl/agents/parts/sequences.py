@@ -66,7 +66,7 @@ def sequence_transitions(
     early, its sequence is padded with its own steps, at a weight of 0."""
     (count, lookahead), device = batch.rewards.shape, batch.rewards.device
     places, steps = torch.arange(lookahead - n_step + 1, device=device), batch.steps[:, None]
-    now = places % steps
+    now = places - steps * (places / steps).floor().long()  # The compiler has no rule for `%`.
     later = (now + n_step).minimum(steps)
     windows = torch.arange(count, device=device)[:, None]
 
