@@ -1,4 +1,8 @@
-"""Compiles numba kernels at import, so that forked processes share them, and caches them."""
+"""Compiles numba kernels at import, so that forked processes share them, and caches them.
+
+The first run after installing waits for every kernel. So kernels avoid numpy's functions, and
+assigning an array or a tuple to a slice: one such line can take numba several seconds.
+"""
 
 import contextlib
 import os
@@ -43,7 +47,7 @@ def kernel(*argument_types: Any, allocates: bool = True) -> Callable[[Function],
 
     def compile_now(function: Function) -> Function:
         function.__qualname__ += f"_{_SOURCES}"
-        compiled = numba.njit(function, _nrt=allocates)
+        compiled = numba.njit(function, _nrt=allocates, no_cfunc_wrapper=True)
         # If the cache cannot be written, the kernel is compiled at each start.
         with contextlib.suppress(RuntimeError, OSError):
             _enable_caching(compiled, function)

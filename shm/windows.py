@@ -161,6 +161,7 @@ def locate(
         block = blocks[index]
         oldest = oldest_row_of(block, start, history)
         newest = _newest_row_of(block, start, lookahead, committed_rows[index])
-        spans[i] = index, oldest, history - 1 - (start - oldest), history + newest - start
+        spans[i, 0], spans[i, 1] = index, oldest
+        spans[i, 2], spans[i, 3] = history - 1 - (start - oldest), history + newest - start
         steps[i] = newest - start
         terminated[i] = flags_of(block, newest) & TERMINATED != 0

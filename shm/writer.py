@@ -88,8 +88,10 @@ class RingWriter:
         if len(self._spare) >= len(self._rows):
             return self._steps_per_block
         blocks, record_words = self._mappings.words, self._previous.shape[1]
-        steps = _steps_left(blocks, self._table_rows, self._rows, record_words, len(self._spare))
-        return min(steps, self._steps_per_block)
+        left, spares = np.empty_like(self._rows), len(self._spare)
+        _count_raw_rows_left(blocks, self._table_rows, self._rows, record_words, left)
+        left.partition(spares)  # The fullest blocks can each be followed by a spare.
+        return min(int(left[spares]) // ROWS_PER_STEP, self._steps_per_block)
 
     def extend(
         self, records: Array, flags: Array, streams: Array | None = None, *, done: int = 0
@@ -195,11 +197,12 @@ def _append_in_order(
     return len(records)
 
 
-@kernel(Ints2, Int, Ints, Int, Int)
-def _steps_left(blocks: Array, table_rows: int, rows: Array, record_words: int, spares: int) -> int:
-    """Returns the steps that fit uncompressed in the fullest block that no spare can follow."""
-    left = table_rows - rows
-    for i in np.flatnonzero(left):
-        free_words = blocks.shape[1] - words_used(blocks[i], table_rows, rows[i])
-        left[i] = min(left[i], free_words // record_words)
-    return int(np.partition(left, spares)[spares]) // ROWS_PER_STEP
+@kernel(Ints2, Int, Ints, Int, Ints, allocates=False)
+def _count_raw_rows_left(
+    blocks: Array, table_rows: int, rows: Array, record_words: int, left: Array
+) -> None:
+    for i in range(len(rows)):
+        left[i] = table_rows - rows[i]
+        if left[i]:
+            free_words = blocks.shape[1] - words_used(blocks[i], table_rows, rows[i])
+            left[i] = min(left[i], free_words // record_words)

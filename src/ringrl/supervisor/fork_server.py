@@ -36,6 +36,7 @@ from ringrl.core.warning_route import route_warnings
 from ringrl.protocol.link import ClosedError, Link
 from ringrl.protocol.wire import decode, encode
 from ringrl.shm.memory import map_bytes
+from ringrl.supervisor.first_start import compiling_on_two_cores
 from ringrl.supervisor.jobs import (
     SHOW_STACK,
     Exited,
@@ -58,7 +59,8 @@ _LONGEST_ERROR, _LONGEST_HEADLINE = 20_000, 300
 def serve(supervisor: Link, heartbeats: dict[int, Array]) -> None:
     """Keeps each running worker's heartbeat in `heartbeats`, by its pid."""
     gc.disable()
-    importlib.import_module("ringrl.supervisor.roles")
+    with compiling_on_two_cores():
+        importlib.import_module("ringrl.supervisor.roles")
     gc.freeze()  # otherwise each child's collector would write to the shared pages, and copy them
     gc.enable()
     names: dict[int, str] = {}
