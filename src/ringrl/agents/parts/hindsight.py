@@ -15,6 +15,7 @@ from ringrl.core.batch import Batch
 from ringrl.core.errors import RefusedError
 from ringrl.core.spaces import Array, map_parts
 from ringrl.core.specs import ACHIEVED, DESIRED, EnvSpec
+from ringrl.core.transfers import download, upload
 
 
 class Rules(Protocol):
@@ -60,11 +61,11 @@ class Hindsight:
         short = self._cut[1]
         # The environment's rules take numpy arrays. On a CPU, these share the batch's memory.
         changed = short.frames[DESIRED], short.rewards, batch.steps, batch.terminated
-        arrays = [tensor.numpy(force=True) for tensor in changed]
-        self._relabel(batch.frames[ACHIEVED].numpy(force=True), *arrays)
+        achieved, *arrays = download([batch.frames[ACHIEVED], *changed])
+        self._relabel(achieved, *arrays)
         if not batch.steps.is_cpu:
             for tensor, array in zip(changed, arrays, strict=True):
-                tensor.copy_(torch.from_numpy(array))
+                tensor.copy_(upload(torch.from_numpy(array), tensor.device))
         return short
 
     def _relabel(
