@@ -13,7 +13,7 @@ from ringrl.core.system import machine
 from ringrl.reporting.console import Console
 
 _OWN_PACKAGES = ("ringrl", "torch", "numba", "numpy", "gymnasium", "ale-py")
-_PEERS = ("stable-baselines3", "sb3-contrib", "sbx-rl", "rejax", "cpprb")
+_PEERS = ("stable-baselines3", "sb3-contrib", "sbx-rl", "rejax", "rltools", "cpprb")
 
 
 def run_benchmark(
@@ -76,7 +76,7 @@ def _verdict(ratio: Mapping[str, Any]) -> str:
 
 def _with_spread(result: Mapping[str, Any], digits: int | None = None) -> str:
     median, values = result["median"], result["values"]
-    figure = f"{median:,.{int(median < 100) if digits is None else digits}f}"
+    figure = f"{median:,.{int(median < 100) + int(median < 1) if digits is None else digits}f}"
     if len(values) == 1 or not median:
         return figure
     return f"{figure} {f'±{(max(values) - min(values)) / 2 / median:.0%}':>4}"

@@ -4,8 +4,10 @@ import statistics
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
+from ringrl.bench.timing import calls_per_cpu_s
 from ringrl.reporting.console import Console
 
 _SHORT_TURNS = 3
@@ -55,6 +57,15 @@ class Bench:
             turns = [[rate(turn_s) for rate in rates.values()] for _ in range(_SHORT_TURNS)]
             for cell, each in zip(rates, zip(*turns, strict=True), strict=True):
                 self.values[cell].append(scale * statistics.fmean(each))
+
+    def time_calls(
+        self, calls: Mapping[Cell, Callable[[], object]], per: float = 1, length: float = 0.2
+    ) -> None:
+        """Stores each call's CPU time in µs, divided by `per`."""
+        rates = {cell: partial(calls_per_cpu_s, call) for cell, call in calls.items()}
+        self.take_short_turns(rates, length=length)
+        for cell in calls:
+            self.values[cell] = [1e6 / per / rate for rate in self.values[cell]]
 
     def median(self, cell: Cell) -> float:
         return statistics.median(self.values[cell])

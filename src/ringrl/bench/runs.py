@@ -9,6 +9,7 @@ import contextlib
 import copy
 import gc
 import itertools
+import os
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
@@ -25,11 +26,12 @@ from ringrl.actors.actor import Actor
 from ringrl.actors.playing import Player
 from ringrl.agents.registry import find_algorithm
 from ringrl.api.hosted_run import HostedRun
-from ringrl.bench.timing import calls_per_s
+from ringrl.bench.timing import calls_per_cpu_s, calls_per_s, cpu_time_s
 from ringrl.core.algorithm import Trainer
 from ringrl.core.config import merge_flags, parse_flags
 from ringrl.core.errors import RingrlError
 from ringrl.core.spaces import Array
+from ringrl.core.system.process_tree import descendants
 from ringrl.envs.batched import Environments
 from ringrl.learner.flow import FlowControl
 from ringrl.learner.learner import WARM_UP_UPDATES, Learner
@@ -73,9 +75,9 @@ class LearnerTurns:
         self.message_fractions: list[float] = []
         """The fraction of this thread's CPU time that went to messages, in each turn."""
         for _ in range(WARM_UP_UPDATES):
-            self._update()
+            self.update()
         while self._tuner and self._tuner.is_trying:
-            self._update()
+            self.update()
 
     @property
     def steps_per_update(self) -> float:
@@ -87,7 +89,7 @@ class LearnerTurns:
 
     def wait_for_actors(self, count: int) -> None:
         while self._learner.actors_heard < count:
-            self._update()
+            self.update()
 
     def steps_per_s(
         self, time_s: float, threads: int | None = None, *, drain_backlog: bool = False
@@ -95,7 +97,7 @@ class LearnerTurns:
         """Derives the step rate from the update rate, because steps arrive in bursts.
         `drain_backlog` warms up for all of `time_s`, which a slow environment's backlog needs."""
         self._warm_up(time_s if drain_backlog else _WARM_UP_S, threads)
-        return calls_per_s(self._update, time_s) * self.steps_per_update
+        return calls_per_s(self.update, time_s) * self.steps_per_update
 
     def env_steps_per_s(self, time_s: float) -> float:
         """Counts the steps themselves, since a rollout's updates depend on its episodes' lengths.
@@ -104,12 +106,12 @@ class LearnerTurns:
         def at_next_commit() -> tuple[int, float]:
             steps = self._learner.env_steps
             while self._learner.env_steps == steps:
-                self._update()
+                self.update()
             return self._learner.env_steps, time.perf_counter()
 
         self._warm_up(2 * _WARM_UP_S, threads=None)
         first, began_s = at_next_commit()
-        calls_per_s(self._update, time_s)
+        calls_per_s(self.update, time_s)
         last, ended_s = at_next_commit()
         return (last - first) / (ended_s - began_s)
 
@@ -123,11 +125,19 @@ class LearnerTurns:
         served_s, worked_s = self._learner.progress().serving_s, time.thread_time()
         began_s = time.perf_counter()
         while (elapsed_s := time.perf_counter() - began_s) < time_s or updates % cycle:
-            self._update()
+            self.update()
             updates += 1
         served_s = self._learner.progress().serving_s - served_s
         self.message_fractions.append(served_s / (time.thread_time() - worked_s))
         return updates * self.steps_per_update / elapsed_s
+
+    def steps_per_cpu_s(self, time_s: float) -> float:
+        """Counts the CPU time of this process and of every process below it."""
+        self._warm_up(_WARM_UP_S, threads=None)
+        pids, steps = [os.getpid(), *descendants(os.getpid())], self._learner.env_steps
+        began_s = sum(map(cpu_time_s, pids))
+        calls_per_cpu_s(self.update, time_s)
+        return (self._learner.env_steps - steps) / (sum(map(cpu_time_s, pids)) - began_s)
 
     def copy_of_trainer(self, *, accelerate: bool) -> Trainer:
         """Returns a warmed-up copy, which is already compiled if `accelerate` is set."""
@@ -168,7 +178,7 @@ class LearnerTurns:
     def _earlier_batches(self) -> list[Array]:
         kept = []
         for _ in range(_BARE_BATCHES):
-            self._update()
+            self.update()
             kept.append(self._learner.batch_memory.copy())
         return kept
 
@@ -180,9 +190,9 @@ class LearnerTurns:
     def _warm_up(self, time_s: float, threads: int | None) -> None:
         self._training.tuner = None if threads else self._tuner
         torch.set_num_threads(threads or self.config.threads)
-        calls_per_s(self._update, time_s)
+        calls_per_s(self.update, time_s)
 
-    def _update(self) -> None:
+    def update(self) -> None:
         if (batch := next(self._batches, None)) is None:
             raise RingrlError(f"The benchmark's run of {self.config.env} ended too soon.")
         self._training.learn(batch)
