@@ -74,7 +74,7 @@ class Trainer(ringrl.AgentTrainer):
 
     def learn_with_actor(self, batch):
         update, features = self.fit_critics(batch)
-        q = self.critics(features, self.acting_network.head(features))[:, 0]
+        q = self.critics.first(features, self.acting_network.head(features))
         self.descend(self.actor_optimizer, -q.mean())
         self.move_targets()
         return update

@@ -67,7 +67,7 @@ def test_the_search_equals_its_slow_twin(
         [np.random.default_rng(0) if explores else None for _ in range(2)],
     )
     found = search.run(model, states, masks, rngs[0])
-    priors, noise = search._at_the_root(model.look(states).priors, masks, rngs[1])
+    priors, noise = search._at_the_root(model.look(states).priors.numpy(), masks.numpy(), rngs[1])
     assert ((priors > 0) == masks.numpy()).all()
     assert not found.policies[~masks].any()
     for i in range(3):

@@ -27,7 +27,7 @@ STACKS = {
     "channels last": ((21, 19, 1), partial(np.concatenate, axis=-1)),
     "colours last": ((12, 12, 3), partial(np.concatenate, axis=-1)),
     "vectors": ((401,), np.concatenate),
-    "long vectors": ((1031,), np.concatenate),
+    "uncompressed vectors": ((400,), np.concatenate),
 }
 
 

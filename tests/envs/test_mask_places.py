@@ -1,6 +1,7 @@
 """A mask is stored and obeyed wherever the environment puts it."""
 
 import contextlib
+import itertools
 import re
 
 import gymnasium
@@ -11,9 +12,11 @@ from sb3_contrib.common.wrappers import ActionMasker
 
 import ringrl
 from ringrl import RingrlError, RingrlWarning
+from ringrl.core.action_masks import MaskReader
 from ringrl.envs.interfaces import host
 from ringrl.envs.random_play import play_randomly
 
+from rigs import VECTORS as VECTORS_SPEC
 from rigs import Scripted, stepped
 from vectors import NEAR, VECTORS
 
@@ -192,3 +195,13 @@ def test_a_run_that_stored_no_masks_resumes_and_plays_as_it_did(nothing_left):
     assert "trained without" in log
     new = ringrl.train(env=ByMethod, steps=30, init_from=run.dir, **QUICK)
     assert max(new.history("episodes")["return"]) == 0
+
+
+@pytest.mark.parametrize("dtype", [bool, np.int8, np.float32])
+def test_masks_that_are_read_at_once_are_those_read_from_lists(dtype):
+    reader = MaskReader(VECTORS_SPEC)
+    masks = np.array(list(itertools.product([0, 1], repeat=3)), dtype)
+    expected = [reader.read(mask.tolist()).tolist() for mask in masks]
+    assert reader.read_plain(masks, 8).tolist() == expected
+    assert [reader.read_plain(mask).tolist() for mask in masks] == expected
+    assert reader.read_plain(masks * 2, 8) is None

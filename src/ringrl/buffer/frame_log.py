@@ -115,7 +115,7 @@ def _are_equal(frames: Array, others: Array) -> bool:
     return True
 
 
-@kernel(Ints2, Int, Ints, Ints, Ints3, Ints3, Ints, Int)
+@kernel(Ints2, Int, Ints, Ints, Ints3, Ints3, Ints, Int, allocates=False)
 def _append_stacks(
     blocks: Array,
     table_rows: int,
@@ -150,7 +150,7 @@ def _append_stacks(
     return len(stacks)
 
 
-@kernel(ReadOnlyInts2, Int, Ints, Ints3)
+@kernel(ReadOnlyInts2, Int, Ints, Ints3, allocates=False)
 def _read_stacks(blocks: Array, table_rows: int, slots: Array, stacks: Array) -> None:
     frames = stacks.shape[1]
     for slot in slots:

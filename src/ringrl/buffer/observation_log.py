@@ -9,7 +9,7 @@ import numpy as np
 
 from ringrl.buffer.block_log import BlockLog
 from ringrl.buffer.frame_log import FrameLog, Stacking, find_stacking
-from ringrl.buffer.vector_log import LONGEST_VECTOR_BYTES, VectorLog
+from ringrl.buffer.vector_log import VectorLog, is_short_vector
 from ringrl.core.errors import RefusedError, RingrlWarning, refuse_newer_format
 from ringrl.core.quantities import format_size
 from ringrl.core.spaces import Array, PartPath, Space, part_name, pick
@@ -129,7 +129,7 @@ class ObservationLog:
     def _make_log(self, path: PartPath, stacking: Stacking) -> BlockLog:
         leaf = self._leaves[path]
         shape = leaf.shape or (1,)
-        if len(shape) == 1 and shape[0] * np.dtype(leaf.dtype).itemsize <= LONGEST_VECTOR_BYTES:
+        if is_short_vector(shape, leaf.dtype, stacking.frames):
             return VectorLog(shape[0], leaf.dtype, stacking.frames, self.steps, self._n_envs)
         return FrameLog(shape, leaf.dtype, stacking, self.steps, self._n_envs)
 

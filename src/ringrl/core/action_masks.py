@@ -33,6 +33,7 @@ class MaskReader:
         self._leaves = {
             path: _LeafReader(leaf, is_end_to_end) for path, leaf in coding.discrete.items()
         }
+        self._options = coding.options if env.action.kind == "Discrete" else None
 
     @property
     def is_in_observation(self) -> bool:
@@ -50,12 +51,30 @@ class MaskReader:
         """
         if mask is None:
             return True
+        if (plain := self.read_plain(mask)) is not None:
+            return plain
         masks = []
         for path, leaf in self._leaves.items():
             masks += leaf.read(_part_of(mask, path), may_combine=self._is_one_choice)
         if self._is_one_choice:
             return np.ravel(functools.reduce(np.logical_and.outer, masks))
         return np.concatenate(masks)
+
+    def read_plain(self, masks: Any, *count: int) -> Array | None:
+        """Quickly reads the usual form, an array of zeros and ones for a Discrete action.
+
+        It takes one mask, or `count` of them. For any other form it returns None.
+        """
+        if type(masks) is not np.ndarray or masks.shape != (*count, self._options):
+            return None
+        if masks.dtype.kind not in "biuf":
+            return None
+        allowed = masks.astype(bool)
+        if masks.dtype != bool and np.count_nonzero(allowed != masks):
+            return None
+        if count:
+            allowed[~allowed.any(1)] = True
+        return allowed if np.count_nonzero(allowed) else ~allowed
 
 
 def _part_of(mask: Any, path: PartPath) -> Any:

@@ -32,7 +32,9 @@ def _download_packed(tensors: Sequence[Tensor]) -> list[Array]:
 
 
 def upload(values: Tensor, device: torch.device) -> Tensor:
-    """Copies a CPU tensor to `device` with no wait. The caller may then change `values`."""
+    """Copies a CPU tensor to `device` with no wait. On the CPU, it is returned as it is."""
+    if device.type == "cpu":
+        return values
     if device.type == "cuda":  # torch reuses pinned memory only once its copy has finished.
         values = values.pin_memory()
     return values.to(device, non_blocking=True)

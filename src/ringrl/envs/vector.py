@@ -168,6 +168,22 @@ class VectorEnvironments(HostedEnvironments):
             self._asked_masks = masks.detach().cpu() if hasattr(masks, "detach") else masks
         return self._asked_masks[index]
 
+    def _plain_masks(self, info: Any) -> Array | None:
+        """Reads every stream's mask at once, if they are one array. That is many times quicker."""
+        place, masks = self._mask_place, None
+        if self._masks is None:
+            return None
+        if place is MaskPlace.OBSERVATION:
+            masks = self.observations[MASK_KEY]
+        elif place is MaskPlace.METHOD and has_mask_method(self.first):
+            with contextlib.suppress(Exception):  # `_asked_mask` decides which errors matter.
+                self._ask_for_mask(0)
+            masks = self._asked_masks
+        elif place in INFO_KEYS and isinstance(info, Mapping):
+            is_valid = np.all(on_host(info.get(f"_{INFO_KEYS[place]}", True)))
+            masks = info.get(INFO_KEYS[place]) if is_valid else None
+        return self._masks.read_plain(on_host(masks), self.count)
+
     # The environment's own methods, which return their results as Gymnasium's vectors do
 
     def _call_reset(self, seed: int | None) -> tuple[Any, Any]:
@@ -274,7 +290,9 @@ class VectorEnvironments(HostedEnvironments):
         self._store.put(_ALL, observations)
         self._asked_masks = None
         masks = only_masks(info, INFO_KEYS.values(), self.count) if len(info) else info
-        if len(masks) or self.gives_action_masks or not self._has_looked_for_masks:
+        if streams is None and (plain := self._plain_masks(masks)) is not None:
+            self.action_masks[:] = plain
+        elif len(masks) or self.gives_action_masks or not self._has_looked_for_masks:
             for i in np.flatnonzero(self._all_streams if streams is None else streams).tolist():
                 self._store_mask(i, info_of(masks, i, self.count), is_first[i])
 

@@ -1,4 +1,7 @@
-"""Tree search through a learnt model. Each simulation calls the model once for the whole batch."""
+"""Tree search through a learnt model. Each simulation calls the model once for the whole batch.
+
+The trees are on the host. So with a model on a GPU, the root and each simulation wait for it once.
+"""
 
 import functools
 import math
@@ -13,6 +16,7 @@ from ringrl.agents.muzero import tree
 from ringrl.agents.muzero.tree import DISCOUNT, PRIOR, REWARD, VALUE, VALUE_SUM, VISITS
 from ringrl.core.errors import diverged
 from ringrl.core.spaces import Array
+from ringrl.core.transfers import download, upload
 from ringrl.parts import Observations, RepeatedNoise
 
 
@@ -95,10 +99,9 @@ class Trees:
         tree.descend(*arrays, new, entropy, self._noise, self._schedules, parents, actions)
 
     def back_up(self, new: int, inferred: Inferred) -> None:
-        rewards, priors, values = (part.numpy(force=True) for part in inferred[1:4])
-        arrays, discounts = (self.edges, self._nodes, self._bounds), self._discounts
-        if inferred.signs is not None:
-            discounts = discounts * inferred.signs.numpy(force=True)
+        rewards, priors, values, *signs = download([x for x in inferred[1:] if x is not None])
+        arrays = self.edges, self._nodes, self._bounds
+        discounts = self._discounts * signs[0] if signs else self._discounts
         tree.back_up(*arrays, new, discounts, rewards, priors, values)
 
     def conclude(self, explores: bool) -> Found:
@@ -138,8 +141,10 @@ class Search:
     ) -> Found:
         """Searches from each observation. Without an `rng`, it does not explore."""
         inferred = model.look(observations)
-        priors, noise = self._at_the_root(inferred.priors, masks, rng)
-        trees = self._trees(self.settings, priors, inferred.values.numpy(force=True), noise)
+        roots = [x for x in (inferred.priors, inferred.values, masks) if x is not None]
+        priors, values, *allowed = download(roots)
+        priors, noise = self._at_the_root(priors, allowed[0] if allowed else True, rng)
+        trees = self._trees(self.settings, priors, values, noise)
         count, device = len(priors), inferred.latents.device
         latents = inferred.latents.new_empty(
             (self.settings.simulations + 1) * count, *inferred.latents.shape[1:]
@@ -147,22 +152,22 @@ class Search:
         for new, place in enumerate(latents.split(count)[:-1], start=1):  # type: ignore[no-untyped-call]
             place.copy_(inferred.latents)
             trees.descend(new)
-            parents = latents.index_select(0, trees.parents.to(device))
-            trees.back_up(new, inferred := model.imagine(parents, trees.actions.to(device)))
+            parents = latents.index_select(0, upload(trees.parents, device))
+            inferred = model.imagine(parents, upload(trees.actions, device))
+            trees.back_up(new, inferred)
         return trees.conclude(explores=rng is not None)
 
     def _at_the_root(
-        self, priors: Tensor, masks: Tensor | None, rng: np.random.Generator | None
+        self, priors: Array, allowed: Array | bool, rng: np.random.Generator | None
     ) -> tuple[Array, Array]:
         """The priors over the allowed actions, and the Gumbel noise with which one is drawn."""
         settings = self.settings
-        allowed = True if masks is None else masks.numpy(force=True)
 
         def normalised(weights: Array) -> Array:
             weights = weights.clip(1e-30) * allowed
             return weights / weights.sum(1, keepdims=True)  # type: ignore[no-any-return]
 
-        probabilities = normalised(priors.numpy(force=True).astype(float))
+        probabilities = normalised(priors.astype(float))
         if rng is None:
             return probabilities, np.zeros(priors.shape)
         if not settings.is_gumbel:

@@ -15,6 +15,7 @@ from ringrl.agents.muzero.search import Search
 from ringrl.agents.muzero.settings import MuZeroSettings
 from ringrl.agents.muzero.targets import Predictions, Unroll, unroll_targets
 from ringrl.agents.muzero.turns import for_imagined_players, turn_loss
+from ringrl.core.transfers import upload
 from ringrl.parts import MeanHead, Observations, masks_at, observations_at, only_allowed, precision
 
 POLICY, ROOT_VALUE = "search_policy", "root_value"
@@ -66,7 +67,7 @@ class MuZeroTrainer(AgentTrainer[MuZeroSettings, Model]):
         search = Search(self.agent.search_settings(self.env_steps))
         found = search.run(self, stacks, masks, np.random.default_rng(self.updates))
         policies = torch.from_numpy(found.policies).view(count, states, -1)
-        batch.extras[POLICY][:count, :states].copy_(policies)
+        batch.extras[POLICY][:count, :states].copy_(upload(policies, self.device))
 
     def learn(self, batch: Batch) -> Update:
         muzero, model = self.agent, self.acting_network

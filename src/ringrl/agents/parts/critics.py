@@ -96,6 +96,12 @@ class Critics(nn.Module):
         """Both critics' values. Batch norm uses its running statistics. -> [B, 2]"""
         return self._values(self._outputs((features, actions), None, is_training=False))
 
+    def first(self, features: Tensor, actions: Tensor) -> Tensor:
+        """The first critic's values, at half the cost of both. -> [B]"""
+        if self._has_batch_norm:
+            self.eval()
+        return self._value(self.twins[0](self._joined(features, actions)))
+
     def lesser(self, features: Tensor, actions: Tensor, beside: Pairs | None = None) -> Returns:
         """The returns of the critic with the lower value, as in Fujimoto et al. 2018."""
         outputs = self._outputs((features, actions), beside, is_training=beside is not None)

@@ -33,7 +33,8 @@ def measure(bench: Bench) -> None:
     for case in [*cases, PONG_DQN]:
         bench.say(f"Measuring a stored run: {case.name}")
         with tempfile.TemporaryDirectory(prefix="ringrl-bench-") as folder:
-            flags = case.flags() | {"steps": 120, "learning_starts": 100, "replay_capacity": 2000}
+            flags = case.flags() | {"steps": 120, "learning_starts": 100, "max_episode_steps": 10}
+            flags["replay_capacity"] = 2000
             train(**flags, run_dir=folder, device="cpu", accelerate=False, quiet=True)
             _measure_policy(bench, case, Path(folder))
             if case is cases[0]:
