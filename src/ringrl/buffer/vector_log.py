@@ -27,7 +27,7 @@ class VectorLog(BlockLog):
         vector_bytes = size * np.dtype(dtype).itemsize
         self._frame_words = vector_bytes // frames // _WORD_BYTES
         # Each environment has two partly used blocks, so a short log needs small blocks.
-        rows = min(max(steps // 96, 8 * frames, 16), 1024)
+        rows = min(max(steps // 16, 8 * frames, 16), 1024)
         blocks = np.zeros((n_envs, rows * self._frame_words), np.uint32)
         super().__init__((size,), dtype, steps, blocks)
         # Steps wait here to be stored together, since calling the kernel costs more than a step.
@@ -104,7 +104,7 @@ def _append_vectors(
                         differs |= blocks[block, _unsigned(end - overlap + j)] != vectors[env, j]
                     known = 0 if differs else overlap
             if end + size - known > blocks.shape[1]:
-                return half * n_envs + env
+                return int(half * n_envs + env)
             for j in range(size - known):
                 blocks[block, _unsigned(end + j)] = vectors[env, _unsigned(known + j)]
             rows[env] += 0 if known == size else 1 if known else frames

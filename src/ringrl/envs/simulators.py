@@ -51,7 +51,8 @@ def _is_still_batched(env: Any, inner: Any) -> bool:
     space = env.observation_space
     while isinstance(space, gymnasium.spaces.Dict):
         space = next(iter(space.values()))
-    return len(shape := space.shape or ()) > 1 and shape[0] == 1
+    shape: tuple[int, ...] = space.shape or ()
+    return len(shape) > 1 and shape[0] == 1
 
 
 class _Simulator(VectorEnvironments):

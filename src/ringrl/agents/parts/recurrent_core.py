@@ -75,9 +75,8 @@ class RecurrentCore(nn.Module):
         before = self.actions.encode(actions.flatten(0, 1)).view(*continues.shape, -1)
         ones = continues[..., None].float()
         # Apart from the few other inputs, the features fill whole SIMD vectors and are sparse.
-        of_features, of_others = self.cell.weight_ih.split(
-            [features.shape[2], before.shape[2] + 1], 1
-        )
+        sizes = [features.shape[2], before.shape[2] + 1]
+        of_features, of_others = self.cell.weight_ih.split(sizes, 1)  # type: ignore[no-untyped-call]
         projected = nn.functional.linear(features, of_features.contiguous(), self.cell.bias_ih)
         projected = projected + nn.functional.linear(torch.cat([before * ones, ones], 2), of_others)
         kept, outputs = self._split(state), []

@@ -33,8 +33,8 @@ def measure(bench: Bench) -> None:
     for case in [*cases, PONG_DQN]:
         bench.say(f"Measuring a stored run: {case.name}")
         with tempfile.TemporaryDirectory(prefix="ringrl-bench-") as folder:
-            flags = case.flags() | {"steps": 120, "learning_starts": 100, "max_episode_steps": 10}
-            flags["replay_capacity"] = 2000
+            flags = case.flags()
+            flags.update(steps=120, learning_starts=100, max_episode_steps=10, replay_capacity=2000)
             train(**flags, run_dir=folder, device="cpu", accelerate=False, quiet=True)
             _measure_policy(bench, case, Path(folder))
             if case is cases[0]:
@@ -44,7 +44,7 @@ def measure(bench: Bench) -> None:
 def _measure_policy(bench: Bench, case: Case, folder: Path) -> None:
     policy = load_policy(folder, accelerate=True)
     if case.channels:
-        env = _Frames()
+        env: gymnasium.Env[Any, Any] = _Frames()
         observation = env.observation_space.sample()
     else:
         env = gymnasium.make(case.env)

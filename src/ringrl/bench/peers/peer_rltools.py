@@ -44,7 +44,8 @@ def _serve(width: int, batch_size: int) -> None:
     import gymnasium
 
     def make() -> Any:
-        return gymnasium.wrappers.RescaleAction(gymnasium.make("Pendulum-v1"), -1, 1)
+        # RLtools acts from -1 to 1, and a wrapper that rescales actions would slow it down.
+        return gymnasium.make("Pendulum-v1")
 
     sizes = {"ACTOR_HIDDEN_DIM": width, "CRITIC_HIDDEN_DIM": width}
     sizes |= {"ACTOR_BATCH_SIZE": batch_size, "CRITIC_BATCH_SIZE": batch_size}
