@@ -146,6 +146,15 @@ def test_a_board_network_fits_a_batch_and_sees_the_observations_other_parts(algo
     assert not torch.allclose(*policy.values(inputs))
 
 
+def test_a_board_of_bytes_is_scaled_by_its_bounds():
+    space = read_observation_space(Box(0, 2, (5, 6), np.uint8))
+    env = replace(board_game(6), observation=space)
+    policy, inputs = find_algorithm("dqn", {}, env).make_policy(env, 0), example_inputs(env, 5)
+    inputs = replace(inputs, observations=torch.randint(3, (5, 5, 6)).byte(), evaluation=True)
+    planes = policy.network.encoder[0].planes(inputs.observations)
+    assert torch.equal(planes[..., 0], inputs.observations / 2)
+
+
 @pytest.mark.training
 @pytest.mark.parametrize(
     ("algo", "slip"), [("dqn", 0.25), ("qrdqn", 0), ("rainbow", 0), ("muzero", 0), ("muzero", 0.25)]

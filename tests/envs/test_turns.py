@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from gymnasium.spaces import MultiDiscrete
 from pettingzoo.classic.connect_four import connect_four
 from pettingzoo.classic.rps import rps
 from pettingzoo.classic.tictactoe import tictactoe
@@ -87,6 +88,33 @@ class Stale(Race):
         return self.seen[name]
 
 
+class Lanes(Game):
+    """Each player runs in a lane, and both see the lanes in the same order."""
+
+    observations = MultiDiscrete([6, 6])
+
+    def begin(self, seed):
+        self.places = [0, 0]
+
+    def observe(self, name):
+        return self.places
+
+    def move(self, action):
+        self.places[self.seat] += 1 + action
+        is_over = self.places[self.seat] > 3
+        return is_over * (1 - 2 * self.seat), self.seat ^ action, is_over, False
+
+
+class OwnLane(Lanes):
+    def observe(self, name):
+        return self.places if name == "first" else self.places[::-1]
+
+
+class Dice(Race):
+    def move(self, action):
+        return super().move(self.rng.integers(2))
+
+
 class WinnerOnly(Bids):
     def step(self, action):
         super().step(action)
@@ -97,7 +125,9 @@ class Three(Game):
     possible_agents = ("a", "b", "c")
 
 
-@pytest.mark.parametrize("make", [Race, Stale, Bids, tictactoe.env, connect_four.env])
+@pytest.mark.parametrize(
+    "make", [Race, Stale, OwnLane, Dice, Bids, tictactoe.env, connect_four.env]
+)
 def test_an_open_game_passes_its_trial(make):
     game = hosted(make)
     require_open_game(game)
@@ -110,6 +140,7 @@ def test_an_open_game_passes_its_trial(make):
         (Cards, "both players see the whole position.*Gymnasium"),
         (rps.env, "both players see the whole position.*parallel_env"),
         (WinnerOnly, "needs a zero-sum game, but one move paid first . and second ."),
+        (Lanes, "from its own side, or add its seat"),
         (Three, "two players, but .* has 3"),
     ],
 )

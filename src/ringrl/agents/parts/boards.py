@@ -10,7 +10,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from ringrl.agents.parts.cnn import input_scale
 from ringrl.agents.parts.dense import dense_layers, value_layer
 from ringrl.agents.parts.settings import AgentSettings
 from ringrl.core.batch import Observations
@@ -52,7 +51,8 @@ class BoardTower(nn.Module):
         (self._path, layout), channels = board, agent.channels
         self.layout, self.channels = layout, channels
         self.description = f"board CNN of {agent.board_layers} layers with {channels} channels"
-        self._scale = input_scale(dict(env.observation.leaves())[self._path])
+        grid = dict(env.observation.leaves())[self._path]
+        self._scale = 1 / max(*map(abs, grid.low + grid.high), 1) if "int" in grid.dtype else 1.0
         self.first = BoardConv(env.frame_stack * layout.channels, channels, 5)
         self.cells = nn.Parameter(torch.zeros(layout.height, layout.width, channels))
         """A bias for each cell, which tells an edge from an empty neighbour."""
@@ -64,7 +64,7 @@ class BoardTower(nn.Module):
     def planes(self, observations: Observations) -> Tensor:
         """The board itself, as maps."""
         _, height, width, channels_last = self.layout
-        stacks = pick(observations, self._path) * float(self._scale)
+        stacks = pick(observations, self._path) * self._scale
         planes = stacks.movedim(-1, -3) if channels_last else stacks
         planes = planes.reshape(stacks.shape[0], -1, height, width).permute(0, 2, 3, 1)
         return planes.float().contiguous()  # type: ignore[no-any-return]

@@ -1,5 +1,7 @@
 """What a two-player game adds to a run's plan: its refusals, its opponent and its evaluations."""
 
+import math
+
 from ringrl.actors.matches import Match
 from ringrl.actors.opponents import find_opponent
 from ringrl.agents.agent import Agent
@@ -11,6 +13,8 @@ from ringrl.envs.batched import Environments
 from ringrl.envs.game_trial import is_zero_sum, require_open_game
 from ringrl.envs.turns import TurnBasedEnvironments
 from ringrl.supervisor.jobs import ProbeActor
+
+_PLAY_FOR_S = 5.0
 
 
 def require_fit_for_turns(job: ProbeActor, algo: str, algorithm: Algorithm, env: EnvSpec) -> None:
@@ -48,12 +52,14 @@ def choose_opponent(
 ) -> str | None:
     """Returns whom evaluation plays, or None if the environment is no contest of two. An opponent
     is tried for a few moves, so that its faults show before the run starts."""
+    # A serial run must not depend on the clock.
+    patience_s = 0 if job.is_brief else math.inf if job.serial else _PLAY_FOR_S
     name = job.eval_opponent
     if isinstance(environments, TurnBasedEnvironments):
-        require_open_game(environments)
+        require_open_game(environments, patience_s)
         name = name or RANDOM
-    elif name is None and environments.agents == 2 and not job.resume and is_zero_sum(environments):
-        name = RANDOM
+    elif name is None and environments.agents == 2 and not job.resume:
+        name = RANDOM if is_zero_sum(environments, patience_s) else None
     if name is not None and not (name == RANDOM and env.takes_turns):
         policy, history = algorithm.make_policy(env, 0), algorithm.replay_spec(env).history
         match = Match(environments, policy, history, find_opponent(name, env, seed=0))
