@@ -4,8 +4,6 @@ import time
 import warnings
 from collections.abc import Mapping
 
-import numpy as np
-
 from ringrl.actors.backlog import Backlog
 from ringrl.actors.playing import Player, environment_seeds
 from ringrl.actors.remote_sink import RemoteSink
@@ -45,13 +43,19 @@ class Actor:
         self._supervisor = membership.supervisor
         self._epoch = membership.epoch
         self._seeds = environment_seeds(run.config, membership.epoch)
-        self._player = Player(environments, policy, run.replay.history, membership.slot * count)
+        self._player = Player(
+            environments,
+            policy,
+            run.replay.history,
+            membership.slot * count,
+            is_real_time=run.config.real_time,
+        )
         self._weights = WeightsReader(membership.weights_fd, run.weights)
         self._loader = WeightsLoader(policy.network)
         self._sink = sink
         self._rows = RowMaker(sink.writer if backlog is None else backlog, environments, run.replay)
         self._overridden_steps = 0
-        self._episode_overrides = np.zeros(environments.envs, np.int64)
+        self._episode_overrides = [0] * environments.envs
         sink.report = self._report
         self._has_reset = False
         self._next_check_s = 0.0
@@ -156,13 +160,14 @@ class Actor:
         self._count_steps(player.steps_taken)
         if environments.overrides:
             self._overridden_steps += len(environments.overrides)
-            self._episode_overrides[[i // environments.agents for i in environments.overrides]] += 1
+            for i in {stream // environments.agents for stream in environments.overrides}:
+                self._episode_overrides[i] += 1
         if indices := ended.nonzero()[0].tolist():
             returns, lengths = environments.episode_returns, environments.episode_steps
             for i in indices:
                 info, length = environments.infos[i], lengths.item(i)
                 if self._overridden_steps:
-                    info = {OVERRIDDEN_SHARE: self._episode_overrides.item(i) / length, **info}
+                    info = {OVERRIDDEN_SHARE: self._episode_overrides[i] / length, **info}
                     self._episode_overrides[i] = 0
                 self._count_episode(returns.item(i), info, length, i)
         if indices or environments.has_stream_episodes:

@@ -29,7 +29,7 @@ _ASK_EVERY_S = 1.0
 
 class PersistentSink(RemoteSink):
     def __init__(self, caller: Caller, run: RunSpec, hello: Hello) -> None:
-        self._hello = hello
+        self._hello, self._has_just_sent = hello, False
         self._next_hello_s: float | None = None
         """When to ask for a new session. It is None while there is a session."""
         self.on_lost_session: Callable[[], object] = lambda: None
@@ -47,8 +47,19 @@ class PersistentSink(RemoteSink):
         elif self._to_resend:
             if self._caller.send(*self._to_resend[0]):
                 self._to_resend.popleft()
+        elif self._has_just_sent:
+            self._has_just_sent = False
+            self._take_messages()
         else:
             super().commit_if_due(waiting=waiting)
+
+    def commit_again(self) -> None:
+        self._has_just_sent = False
+        super().commit_again()
+
+    def _after_sending(self) -> None:
+        """Leaves the answers for the next step, so that no one step pays for both."""
+        self._has_just_sent = True
 
     def _begin_session(self) -> None:
         super()._begin_session()

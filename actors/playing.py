@@ -65,7 +65,7 @@ class ActionSelector:
         space, self._env = env.observation, env
         self._action_shape = (len(streams), *env.policy_action.shape)
         self._action_kinds = "f" if env.action_coding.dimensions else "iu"
-        self.policy = policy
+        self.policy, self.is_real_time = policy, False
         policy.network.eval()
         self._stacks = np.zeros((len(streams), history), space.stored)
         self._starts = np.ones(len(streams), bool)
@@ -92,7 +92,8 @@ class ActionSelector:
             self._state[which] = 0
 
     def see(self, observations: Array) -> None:
-        self._stacks[:, :-1] = self._stacks[:, 1:]
+        if self._shown is not self._stacks:
+            self._stacks[:, :-1] = self._stacks[:, 1:]
         self._stacks[:, -1] = observations
         self._starts[:] = False
         if self._state.size:
@@ -117,6 +118,7 @@ class ActionSelector:
             env_steps=env_steps,
             evaluation=evaluation,
             state=self._state_tensor,
+            real_time=self.is_real_time,
         )
 
     def choose(self, masks: Array | None, env_steps: int, evaluation: bool) -> Decision:
@@ -133,7 +135,8 @@ class ActionSelector:
         """Returns the decision with the actions that really ran. A recurrent policy remembers
         those too, as it does in training."""
         actions, extras, which = decision.actions.copy(), decision.extras, list(overrides)
-        actions[which] = list(overrides.values())
+        for stream, action in overrides.items():
+            actions[stream] = action
         if self._state.size and isinstance(self.policy, RemembersActions):
             self._next_state[...] = as_array(self.policy.state_after(extras[STATE], actions))
             extras = extras | {STATE: self._next_state.copy()}
@@ -154,7 +157,7 @@ class ActionSelector:
             )
         if not size:
             return actions
-        if np.isnan(actions).any():
+        if np.count_nonzero(np.isnan(actions)):
             raise RingrlError("act() gave an action with NaN in it.")
         coding = self._env.action_coding
         if coding.dimensions:  # clipped here, so that the stored action is the one that was taken
@@ -169,12 +172,19 @@ class ActionSelector:
 
 class Player:
     def __init__(
-        self, environments: Environments, policy: Policy, history: int, first_stream: int = 0
+        self,
+        environments: Environments,
+        policy: Policy,
+        history: int,
+        first_stream: int = 0,
+        *,
+        is_real_time: bool = False,
     ) -> None:
         self.environments = environments
         self.policy = policy
         streams = range(first_stream, first_stream + environments.count)
         self._selector = ActionSelector(policy, environments.spec, history, streams)
+        self._selector.is_real_time = is_real_time
         self._held = HeldActions(environments) if environments.spec.action_repeat > 1 else None
 
     @property

@@ -79,7 +79,7 @@ class RemoteSink:
         else:
             return
         self._sent_at_s = time.monotonic()
-        self._take_messages()
+        self._after_sending()
 
     def commit_again(self) -> None:
         """Makes a delivery or a heartbeat due at once."""
@@ -101,6 +101,9 @@ class RemoteSink:
         self._credit = Credit(limit=0, taken_bytes=0, env_steps=self._credit.env_steps)
         self._episodes: list[bytes] = []
         self._unsent: tuple[Delivery, bytes] | None = None
+
+    def _after_sending(self) -> None:
+        self._take_messages()
 
     def _is_full(self) -> bool:
         return self._episode_bytes >= MOST_EPISODE_BYTES or not self.writer.has_room()

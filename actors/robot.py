@@ -16,7 +16,6 @@ import time
 import warnings
 from collections import deque
 from collections.abc import Mapping
-from dataclasses import replace
 
 import numpy as np
 
@@ -24,16 +23,15 @@ from ringrl.accel.capture import stop_capturing
 from ringrl.actors.actor import Actor
 from ringrl.actors.backlog import Backlog
 from ringrl.actors.persistent_sink import PersistentSink
-from ringrl.actors.playing import ActionSelector
+from ringrl.actors.rehearsal import rehearse_policy, rehearse_writing
 from ringrl.actors.sink import Sink
 from ringrl.actors.step_clock import StepClock
 from ringrl.core.algorithm import Policy
 from ringrl.core.errors import RingrlError, RingrlWarning
 from ringrl.core.spaces import Array
-from ringrl.core.specs import EnvSpec, backlog_rows
-from ringrl.core.system import heartbeat, libc
+from ringrl.core.specs import backlog_rows
+from ringrl.core.system import libc
 from ringrl.envs.gym import GymEnvironments
-from ringrl.envs.observations import ObservationStore
 from ringrl.protocol.actor_report import ActorReport
 from ringrl.protocol.membership import Membership
 from ringrl.protocol.messages import Stop
@@ -42,7 +40,6 @@ from ringrl.shm.writer import ROWS_PER_STEP
 
 _FORWARDING_FRACTION = 0.02
 """A backlog is worked off for this fraction of each period, beyond the rows of the step itself."""
-_WARM_UP_CALLS = 8
 _STEP_PATIENCE_S, _LAST_ROWS_PATIENCE_S = 1.0, 2.0
 _ONE_STREAM = np.zeros(1, np.int64)
 
@@ -72,13 +69,15 @@ class RobotActor(Actor):
         self._first_env_steps: int | None = None
         """The run's steps before this actor's. It is None until the learner has answered."""
         self._has_lost_session = self._must_stop = self._is_leaving = self._is_closed = False
+        self._is_pressed = self._has_put_off_weights = False
         if isinstance(sink, PersistentSink):
             sink.on_lost_session = self._lose_session
 
     def run(self) -> None:
         signal.signal(signal.SIGTERM, self._leave)
         signal.signal(signal.SIGALRM, self._interrupt)
-        warm_up(self._player.policy, self._run.env, self._run.replay.history)
+        rehearse_policy(self._player.policy, self._run.env, self._run.replay.history)
+        rehearse_writing(self._run)
         stop_capturing()
         libc.keep_freed_memory()
         gc.collect()
@@ -111,6 +110,12 @@ class RobotActor(Actor):
             with contextlib.suppress(RingrlError):
                 self._hand_over_last_rows()
             self._sink.close()
+
+    def _has_weights(self) -> bool:
+        """New weights wait a step if the last one had a slow chore, such as a commit."""
+        may_wait = self._is_pressed and not self._has_put_off_weights and self._weights.version > 0
+        self._has_put_off_weights = may_wait
+        return may_wait or super()._has_weights()
 
     def _may_act(self) -> bool:
         is_told = isinstance(self._sink, PersistentSink) and self._sink.must_stop
@@ -159,6 +164,7 @@ class RobotActor(Actor):
         if commits:
             sink.commit_again()
         sink.commit_if_due(waiting=not has_room)
+        self._is_pressed = time.monotonic() >= until_s
 
     def _lose_session(self) -> None:
         self._has_lost_session = True
@@ -175,8 +181,9 @@ class RobotActor(Actor):
     def _report(self) -> ActorReport:
         backlog = self._backlog
         has_stopped = self._is_closed and not len(backlog) and not self._episodes
-        return replace(
-            super()._report() or ActorReport(actor=self._epoch),
+        return ActorReport(
+            actor=self._epoch,
+            overridden_steps=self._overridden_steps,
             waiting_steps=backlog.waiting_steps,
             dropped_steps=backlog.dropped_steps + self._lost_steps,
             times=self._clock.times(),
@@ -216,15 +223,3 @@ class RobotActor(Actor):
         if lost := self._backlog.waiting_steps:
             text = f"The robot's last {lost:,} steps never reached the learner, and are dropped."
             warnings.warn(text, RingrlWarning, stacklevel=1)
-
-
-def warm_up(policy: Policy, env: EnvSpec, history: int) -> None:
-    """Makes the policy's first calls, which compile it. Their actions go nowhere."""
-    ObservationStore(env.observation, blank := np.zeros(1, env.observation.stored))
-    selector = ActionSelector(policy, env, history, range(1))
-    selector.begin_episodes(np.ones(1, bool), blank)
-    masks = np.ones((1, env.action_coding.options), bool) if env.has_action_masks else None
-    # A policy need not use its network in a run's first steps.
-    for env_steps in [0, 2**40] * _WARM_UP_CALLS:
-        heartbeat.beat()
-        selector.choose(masks, env_steps, evaluation=False)

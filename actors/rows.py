@@ -85,8 +85,8 @@ class RowMaker:
             self._record_extras(columns, decision.extras)
         self._record_choice(columns)
         slot.outcomes[...] = environments.outcomes
-        if decision.overridden:
-            slot.overridden[decision.overridden] = True
+        for stream in decision.overridden:
+            slot.overridden[stream] = True
         self._next_slot()
 
     def flush(self) -> None:

@@ -10,12 +10,13 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-COLUMNS = ("time_s", "added_s", "cpu_s", "queued_s", "sleeps", "late_s")
+COLUMNS = ("time_s", "added_s", "cpu_s", "queued_s", "sleeps", "faults", "late_s")
 """What is recorded of the gap before each call of `step` or `reset`.
 
 `added_s` is its length, and `cpu_s` the part in which the actor computed. For `queued_s` the actor
-was ready, but the kernel ran something else. `sleeps` counts the times that it blocked. `late_s`
-is how late the robot's own sleep had ended before, which shows the machine's noise without ringrl.
+was ready, but the kernel ran something else. `sleeps` counts the times that it blocked, and
+`faults` its page faults. `late_s` is how late the robot's own sleep had ended before, which shows
+the machine's noise without ringrl.
 """
 _JOINTS, _SIDE, _EPISODE_S, _FRAMES = 7, 128, 5, 37
 
@@ -36,7 +37,7 @@ class PacedArm(gymnasium.Env[Any, Any]):
         self._hertz, self._out = hertz, out
         self._gaps, self._calls = np.ones((2 * most_steps, len(COLUMNS))), 0
         self._schedule_fd = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
-        self._left: tuple[float, float, float, int] | None = None
+        self._left: tuple[float, ...] | None = None
         self._due_s = self._late_s = 0.0
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
@@ -72,9 +73,10 @@ class PacedArm(gymnasium.Env[Any, Any]):
         }
         return {"joints": joints} | frames if frames else joints
 
-    def _kernels_counts(self) -> tuple[float, int]:
+    def _kernels_counts(self) -> tuple[float, int, int]:
         queued_ns = int(os.pread(self._schedule_fd, 100, 0).split()[1])
-        return queued_ns / 1e9, resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+        usage = resource.getrusage(resource.RUSAGE_THREAD)
+        return queued_ns / 1e9, usage.ru_nvcsw, usage.ru_minflt + usage.ru_majflt
 
     def _leave(self) -> None:
         counts, cpu_s = self._kernels_counts(), time.thread_time()

@@ -257,9 +257,16 @@ class Inference:
     ) -> None:
         self._function, self._on_obstacle = function, on_obstacle
         self.forms: dict[object, tuple[Captured, Any, list[Any]]] = {}
+        self._usual: tuple[list[Any], list[tuple[Any, Any]], Captured, Any] | None = None
+        """The last call's arguments, their memory beside their buffers', and what it replayed."""
 
     def __call__(self, *arguments: Any) -> Any:
         given = _leaves(arguments)
+        # A robot passes the same tensors in each step, and NumPy copies faster from cold caches.
+        if self._usual and [*map(id, given)] == [*map(id, self._usual[0])]:
+            for target, source in self._usual[1]:
+                target[...] = source
+            return self._usual[2](self._usual[3])
         form = tuple((x.shape, x.dtype) if isinstance(x, Tensor) else x for x in given)
         if form not in self.forms:
             own = map_nested(Tensor.clone, Tensor, arguments)
@@ -269,6 +276,11 @@ class Inference:
         for buffer, value in zip(buffers, given, strict=True):
             if isinstance(buffer, Tensor):
                 buffer.copy_(value)
+        if not _may_capture:
+            pairs = zip(buffers, given, strict=True)
+            with contextlib.suppress(TypeError, RuntimeError):  # NumPy lacks some dtypes.
+                arrays = [(a.numpy(), b.numpy()) for a, b in pairs if isinstance(a, Tensor)]
+                self._usual = given, arrays, captured, own
         return captured(own)
 
 

@@ -11,19 +11,38 @@ A mask has one entry per option of each choice, concatenated.
 """
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
-from ringrl.core.spaces import Array, Space, pick
+from ringrl.core.spaces import Array, PartPath, Space, pick
 
 MOST_COMBINATIONS = 4096
 
 
+class ActionLeaf(NamedTuple):
+    path: PartPath
+    space: Space
+    low: Array
+    high: Array
+    widths: Array
+    """These three are [1, *shape], in float64 for a Box. A width of 0 is replaced by 1."""
+
+    @classmethod
+    def of(cls, path: PartPath, space: Space) -> "ActionLeaf":
+        low, high = (
+            x[None].astype(float) if space.kind == "Box" else x[None] for x in space.bounds()
+        )
+        return cls(path, space, low, high, np.where(high > low, high.astype(float) - low, 1))
+
+
 class ActionCoding:
     def __init__(self, space: Space) -> None:
-        self._space = space
         self.boxes = {path: leaf for path, leaf in space.leaves() if leaf.kind == "Box"}
         self.discrete = {path: leaf for path, leaf in space.leaves() if leaf.kind != "Box"}
+        self.leaves = [ActionLeaf.of(*each) for each in (self.boxes | self.discrete).items()]
+        """The parts in the order of a policy's action."""
+        self._stored = space.stored
         self.dimensions = sum(math.prod(leaf.shape) for leaf in self.boxes.values())
         """The number of continuous action dimensions."""
         self.sizes = [size for leaf in self.discrete.values() for size in leaf.sizes()]
@@ -53,14 +72,13 @@ class ActionCoding:
         if self.is_one_choice:
             chosen = np.stack(np.unravel_index(chosen, self.sizes), -1)
         chosen = chosen.reshape(len(chosen), -1)
-        actions, first = np.empty(len(chosen), self._space.stored), 0
-        for path, leaf in (self.boxes | self.discrete).items():
-            low, high = leaf.bounds()
-            values = chosen[:, first : (first := first + low.size)].reshape(-1, *low.shape)
+        actions, first = np.empty(len(chosen), self._stored), 0
+        for path, leaf, low, high, _ in self.leaves:
+            values = chosen[:, first : (first := first + low.size)].reshape(-1, *leaf.shape)
             if leaf.kind == "Box":
-                fractions = (values.astype(float) + 1) / 2
-                values = (low * (1 - fractions) + high * fractions).clip(low, high)
-                pick(actions, path)[...] = values if low.dtype.kind == "f" else values.round()
+                fractions = (values.astype(float) + 1.0) / 2.0
+                values = (low * (1.0 - fractions) + high * fractions).clip(low, high)
+                pick(actions, path)[...] = values if "float" in leaf.dtype else values.round()
             else:
                 pick(actions, path)[...] = values.astype(np.int64) + low
         return actions
@@ -68,15 +86,13 @@ class ActionCoding:
     def for_policy(self, taken: Array) -> Array:
         """Converts the environment's actions to the policy's form. It inverts `for_env`."""
         columns = []
-        for path, leaf in (self.boxes | self.discrete).items():
-            values, (low, high) = pick(taken, path), leaf.bounds()
+        for path, leaf, low, _, widths in self.leaves:
             if leaf.kind == "Box":
-                widths = np.where(high > low, high.astype(float) - low, 1)
-                values = (values.astype(float) - low) / widths * 2 - 1
+                values = (pick(taken, path).astype(float) - low) / widths * 2.0 - 1.0
             else:
-                values = values.astype(np.int64) - low
+                values = pick(taken, path).astype(np.int64) - low
             columns.append(values.reshape(len(taken), -1))
-        chosen = np.concatenate(columns, 1)
+        chosen = np.concatenate(columns, 1) if len(columns) > 1 else columns[0]
         if self.is_one_choice:
             return np.asarray(np.ravel_multi_index(tuple(chosen.T), self.sizes))
         return chosen

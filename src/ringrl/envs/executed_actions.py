@@ -1,11 +1,11 @@
 """Reads the action that really ran from a step's `info`, where a person or a filter replaced it."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from ringrl.core.actions import ActionLeaf
 from ringrl.core.errors import RingrlError
 from ringrl.core.spaces import Array, part_name, pick
 from ringrl.core.specs import EnvSpec
@@ -24,37 +24,45 @@ def overriding_action(info: Mapping[str, Any], chosen: Array, env: EnvSpec) -> A
     is_teleoperated = _TELEOPERATION in given and bool(info.get("is_intervention"))
     if not given or (given[0] == _TELEOPERATION and not is_teleoperated):
         return None
-    executed = env.policy_actions(_checked(given[0], info[given[0]], env))[0]
+    coding, executed = env.action_coding, np.empty(1, env.action.stored)
+    for leaf in coding.leaves:
+        pick(executed, leaf.path).flat = _checked(given[0], info[given[0]], leaf)
     if not (_INTERVENTION in given or is_teleoperated):
-        commanded = env.policy_actions(env.env_actions(chosen[None]))[0]
-        if np.abs(executed - commanded).max() <= 2 * _ROUNDING:
+        commanded = coding.for_env(chosen[None])
+        if all(_is_same(executed, commanded, leaf) for leaf in coding.leaves):
             return None
-    space = env.policy_action
-    return np.asarray(executed).clip(*space.bounds()).astype(space.dtype)
+    action: Array = coding.for_policy(executed).astype(chosen.dtype)[0]
+    return action
 
 
-def _checked(key: str, action: Any, env: EnvSpec) -> Array:
-    """Returns the action as an array of one stored value, and refuses one outside the space."""
-    stored = np.zeros(1, env.action.stored)
-    for path, leaf in env.action.leaves():
-        name, (low, high) = part_name(path, f"info[{key!r}]"), leaf.bounds()
-        try:
-            part = pick(action, path)
-            values = np.asarray(part.detach().cpu() if hasattr(part, "detach") else part, float)
-            values = values.reshape(leaf.shape)
-        except (LookupError, TypeError, ValueError):
-            raise RingrlError(
-                f"The environment's {name} must be an action of the space {leaf}, with "
-                f"{math.prod(leaf.shape)} numbers, but it gave {action!r:.100}."
-            ) from None
-        is_float = low.dtype.kind == "f"
-        slack = _ROUNDING * (high.astype(float) - low) if is_float else 0
-        is_inside = ((low - slack <= values) & (values <= high + slack)).all()
-        if not is_inside or not (is_float or (values % 1 == 0).all()):
-            raise RingrlError(
-                f"The environment's {name} is {values.tolist()}, which is not in its action space, "
-                f"from {low.tolist()} to {high.tolist()}. Give the action as it ran, after any "
-                "clipping, in the units that step() takes."
-            )
-        pick(stored, path)[0] = values
-    return stored
+# These two work on lists. Between a robot's steps the caches are cold, and NumPy is then slower.
+
+
+def _checked(key: str, action: Any, leaf: ActionLeaf) -> list[float]:
+    """Returns one part's values without rounding errors at its bounds. Refuses any outside them."""
+    lows, highs = leaf.low.ravel().tolist(), leaf.high.ravel().tolist()
+    rounding = _ROUNDING if "float" in leaf.space.dtype else 0
+    try:
+        part = pick(action, leaf.path)
+        values = np.ravel(part.detach().cpu() if hasattr(part, "detach") else part).tolist()
+        if all(
+            low - rounding * (high - low) <= value <= high + rounding * (high - low)
+            and (rounding or value % 1 == 0)
+            for value, low, high in zip(values, lows, highs, strict=True)
+        ):
+            return list(map(min, map(max, values, lows), highs))
+    except (LookupError, TypeError, ValueError):
+        pass
+    raise RingrlError(
+        f"The environment's {part_name(leaf.path, f'info[{key!r}]')} must lie in its action space, "
+        f"from {lows} to {highs}, but it gave {action!r:.200}. Give the action as it ran, after "
+        "any clipping, in the units that step() takes."
+    )
+
+
+def _is_same(one: Array, other: Array, leaf: ActionLeaf) -> bool:
+    lists = (
+        x.ravel().tolist() for x in (pick(one, leaf.path), pick(other, leaf.path), leaf.widths)
+    )
+    rounding = _ROUNDING if "float" in leaf.space.dtype else 0
+    return all(abs(a - b) <= rounding * width for a, b, width in zip(*lists, strict=True))

@@ -1,7 +1,9 @@
 """The action distributions of a stochastic policy, built from its head's outputs."""
 
+import math
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,9 +19,16 @@ class SquashedGaussian:
     """The distribution of continuous actions: a Gaussian, squashed by tanh."""
 
     def __init__(self, outputs: Tensor, draw_noise: Callable[[Tensor], Tensor]) -> None:
-        self.mean, log_std = outputs.chunk(2, 1)
-        self.log_std = log_std.clamp(*_LOG_STD_RANGE)
-        self._draw_noise = draw_noise
+        self._outputs, self._draw_noise = outputs, draw_noise
+        self._halves: tuple[Tensor, Tensor] | None = None
+
+    @property
+    def mean(self) -> Tensor:
+        return self._split()[0]
+
+    @property
+    def log_std(self) -> Tensor:
+        return self._split()[1]
 
     def greedy(self) -> Tensor:
         return self.mean.tanh()
@@ -27,6 +36,8 @@ class SquashedGaussian:
     def explore(self, noise: GaussianNoise, is_uniform: bool) -> Tensor:
         if is_uniform:
             return torch.empty(self.mean.shape).uniform_(-1, 1, generator=noise.generator)
+        if noise.is_urgent:
+            return self._explore_in_python(noise)
         return (self.mean + self.log_std.exp() * noise(self.mean.shape)).tanh()
 
     def sample(self) -> tuple[Tensor, Tensor]:
@@ -44,6 +55,25 @@ class SquashedGaussian:
 
     def unseen_loss(self, seen: SeenActions) -> Tensor:
         return seen.distances(self.greedy())
+
+    def _split(self) -> tuple[Tensor, Tensor]:
+        if self._halves is None:
+            mean, log_std = self._outputs.chunk(2, 1)
+            self._halves = mean, log_std.clamp(*_LOG_STD_RANGE)
+        return self._halves
+
+    def _explore_in_python(self, noise: GaussianNoise) -> Tensor:
+        """Draws one robot's action. The caches go cold while a robot moves, and each of torch's
+        operators then takes about as long as all of this."""
+        (outputs,), (least, most) = self._outputs.tolist(), _LOG_STD_RANGE
+        size = len(outputs) // 2
+        actions = [
+            math.tanh(mean + math.exp(min(max(log_std, least), most)) * draw)
+            for mean, log_std, draw in zip(
+                outputs, outputs[size:], noise.as_list(size), strict=False
+            )
+        ]
+        return torch.from_numpy(np.array([actions], np.float32))
 
 
 class Hybrid:

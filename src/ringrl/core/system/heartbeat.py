@@ -42,5 +42,5 @@ def beat() -> None:
 
 
 def reach(stage: Stage) -> None:
-    _words[STAGES] |= stage.value
+    _words[STAGES] |= int(stage)
     beat()

@@ -18,7 +18,7 @@ from ringrl.accel.capture import EAGER_CALLS
 from ringrl.accel.compiler.cache import spared_bytes
 from ringrl.accel.function import set_enabled
 from ringrl.actors.playing import ActionSelector, Decision, seed_process
-from ringrl.actors.robot import warm_up
+from ringrl.actors.rehearsal import rehearse_policy
 from ringrl.agents.agent import Agent
 from ringrl.agents.presets import name_of_preset
 from ringrl.agents.registry import find_algorithm, usual_settings
@@ -165,7 +165,7 @@ def _probe_for_robot(job: ProbeActor, robot: RobotFacts) -> ActorFacts:
         guard.lift_deadline()
         if job.accelerate:
             accelerate_policy(policy)
-        warm_up(policy, env, replay.history)
+        rehearse_policy(policy, env, replay.history)
         libc.return_freed_memory()
         if job.eval_env:
             guard.doing = "Making the validation environment"
