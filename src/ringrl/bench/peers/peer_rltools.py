@@ -44,8 +44,10 @@ def _serve(width: int, batch_size: int) -> None:
     import gymnasium
 
     def make() -> Any:
-        # RLtools acts from -1 to 1, and a wrapper that rescales actions would slow it down.
-        return gymnasium.make("Pendulum-v1")
+        env = gymnasium.make("Pendulum-v1")
+        # RLtools needs these bounds. A wrapper that rescales actions would slow it down.
+        env.action_space = gymnasium.spaces.Box(-1, 1, (1,))
+        return env
 
     sizes = {"ACTOR_HIDDEN_DIM": width, "CRITIC_HIDDEN_DIM": width}
     sizes |= {"ACTOR_BATCH_SIZE": batch_size, "CRITIC_BATCH_SIZE": batch_size}
