@@ -11,7 +11,9 @@ import statistics
 from collections import defaultdict
 from collections.abc import Generator
 
-_TRIAL_ROUNDS = 4
+_UNTIMED_UPDATES = 4
+"""The first updates trace, compile and check the update, which takes far longer than running it."""
+_TRIAL_ROUNDS = 5
 _UPDATES_PER_TURN = 6
 _TURNS_BETWEEN_TRIALS = 333
 _MOST_SLOW_TURNS, _SLOW_FACTOR = 3, 1.5
@@ -40,14 +42,16 @@ class ThreadTuner:
         self._wanted = self._turns.send(update_s if is_representative else None)
 
     def _schedule(self) -> Generator[int, float | None, None]:
+        for _ in range(_UNTIMED_UPDATES):
+            yield self._counts[0]
         while True:
             self.is_trying, means_s = True, defaultdict[int, list[float]](list)
             for count in self._counts * _TRIAL_ROUNDS:
                 yield count  # this update pays for the change, so it is not timed
                 if (mean_s := (yield from self._turn(count))) is not None:
                     means_s[count].append(mean_s)
-            # With the median, repeated stalls count against a thread count, and one bad turn does
-            # not.
+            # With the median, repeated stalls count against a thread count, and two bad turns do
+            # not. A periodic check of the compiled update causes one.
             usual_s = {count: statistics.median(means) for count, means in means_s.items()}
             best, slow_turns = min(usual_s, key=usual_s.__getitem__), 0
             fewer_s = [usual_s[count] for count in usual_s if count < best] or [usual_s[best]]

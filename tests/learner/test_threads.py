@@ -15,7 +15,9 @@ def test_the_tuner_settles_on_the_fastest_count_and_follows_a_change():
         assert used[best] > 88_000
 
 
-@pytest.mark.parametrize(("stalls", "best"), [(range(4), 2), (range(0, 99, 5), 1)])
+@pytest.mark.parametrize(
+    ("stalls", "best"), [(range(4), 2), ((0, 1, 2, 20, 47), 2), (range(0, 99, 5), 1)]
+)
 def test_only_stalls_that_keep_coming_count(stalls, best):
     tuner, update = ThreadTuner(most=2, cores=2), 0
     while tuner.is_trying:

@@ -160,8 +160,7 @@ def _bench(arguments: Namespace) -> None:
         )
     print(strict_json(report, indent=2) if arguments.json else printable(format_report(report)))
     if chart:
-        ratios = {ratio["name"]: ratio["median"] for ratio in report["ratios"] if ratio["peer"]}
-        figures.draw_ratios(describe_machine(report), ratios, chart)
+        figures.draw_ratios(describe_machine(report), report["ratios"], chart)
 
 
 @contextlib.contextmanager
