@@ -27,7 +27,7 @@ class VectorLog(BlockLog):
         vector_bytes = size * np.dtype(dtype).itemsize
         self._frame_words = vector_bytes // frames // _WORD_BYTES
         # Each environment has two partly used blocks, so a short log needs small blocks.
-        rows = min(max(steps // 16, 8 * frames, 16), 1024)
+        rows = min(max(steps // 16, 8 * frames, 1024 // self._frame_words), 1024)
         blocks = np.zeros((n_envs, rows * self._frame_words), np.uint32)
         super().__init__((size,), dtype, steps, blocks)
         # Steps wait here to be stored together, since calling the kernel costs more than a step.
