@@ -84,7 +84,7 @@ def test_a_game_isscore_json_by_the_episodes_that_ended_in_its_last_steps(tmp_pa
 )
 def test_a_race_is_won_only_with_the_score_and_in_a_third_of_the_time(ours, verdict):
     table = format_races({Race("Hopper-v5", 100): (ours, Finish(60, 1000, 50))})
-    assert table.endswith(f"| 50 after 1,000 steps, in 60 s | {verdict} |")
+    assert table.endswith(f"| 50 after 1,000 steps, in 60 s | 3 | {verdict} |")
 
 
 @pytest.mark.parametrize("flags", ["--parts replay,nothing", "--set lr=1", "--env CartPol-v1"])

@@ -13,6 +13,7 @@ import gymnasium
 import numpy as np
 
 from ringrl.api.policies import load_policy
+from ringrl.core.errors import RefusedError
 from ringrl.core.user_code.loading import load_object
 from ringrl.storage.run_folder import RunFolder
 from tools.learning import control, tabular
@@ -21,6 +22,8 @@ from tools.learning.targets import env_flags
 
 TOLERANCE = 0.05
 GAMMA = 0.99
+_PPO_STEPS_FACTOR = 4
+"""PPO learns from each step only while it is fresh, so it gets this many times the steps."""
 
 
 class Errors(NamedTuple):
@@ -29,7 +32,7 @@ class Errors(NamedTuple):
     policy: float
     """The error of the final policy's exact value."""
     estimate: float | None
-    """The error of the largest of `policy.values`. It is None for SAC, which has no `values`."""
+    """The error of the largest of `policy.values`. It is None for SAC and PPO, which have none."""
 
 
 def errors_of(policy: Any, env: gymnasium.Env[Any, Any]) -> Errors:
@@ -40,7 +43,10 @@ def errors_of(policy: Any, env: gymnasium.Env[Any, Any]) -> Errors:
     inputs = [(state, mask_of(state)) for state in range(len(model.starts))]
     optimum = model.value(model.best_policy())
     exact = model.value([policy(*each) for each in inputs])
-    estimate = float(model.starts @ np.array([policy.values(*each).max() for each in inputs]))
+    try:
+        estimate = float(model.starts @ np.array([policy.values(*each).max() for each in inputs]))
+    except RefusedError:
+        return Errors((exact - optimum) / abs(optimum), None)
     return Errors((exact - optimum) / abs(optimum), (estimate - optimum) / abs(optimum))
 
 
@@ -78,14 +84,22 @@ def _tabular(algo: str) -> list[Question]:
     ]
 
 
-QUESTIONS = [
-    *(each for algo in ("dqn", "qrdqn", "rainbow", "muzero") for each in _tabular(algo)),
-    *(
-        Question("sac", f"{control.__name__}:Bandit", steps, (("kind", kind), ("contexts", count)))
+def _continuous(algo: str) -> list[Question]:
+    bandits = [
+        Question(algo, f"{control.__name__}:Bandit", steps, (("kind", kind), ("contexts", count)))
         for kind, steps in (("peak", 10_000), ("edge", 10_000), ("gamble", 50_000))
         for count in (1, 5)
+    ]
+    return [*bandits, Question(algo, f"{control.__name__}:Regulator", 50_000)]
+
+
+QUESTIONS = [
+    *(each for algo in ("dqn", "qrdqn", "rainbow", "muzero") for each in _tabular(algo)),
+    *_continuous("sac"),
+    *(
+        each._replace(steps=_PPO_STEPS_FACTOR * each.steps)
+        for each in _tabular("ppo") + _continuous("ppo")
     ),
-    Question("sac", f"{control.__name__}:Regulator", 50_000),
 ]
 
 

@@ -226,7 +226,7 @@ _SAC = (
 
 _PPO = (
     Preset(
-        lr="1e-3,cooldown", max_grad_norm=1.0, hidden=(64, 64), features=256,
+        lr="1e-3,cooldown", max_grad_norm=1.0, hidden=(64, 64), layer_norm=False, features=256,
         clip_range=0.2, gae_lambda=0.95, value_weight=0.5, initial_std=0.6,
         entropy_weight=lambda env: 0.0 if env.is_continuous else 0.01,
         # Values are learnt in their own units, so the rewards' scale does not matter.
@@ -234,7 +234,9 @@ _PPO = (
         minibatches=8, batch_size=256, samples_per_insert=8, learning_starts=0,
         steps=2_000_000, eval_every=20_000, publish_every=64,
     ),
-    Preset("images", lr="5e-4,cooldown", batch_size=256, steps=10_000_000, eval_every=250_000),
+    Preset("categories", entropy_weight=0.1),
+    Preset("grids", global_pool=True, samples_per_insert=4, steps=10_000_000, eval_every=200_000),
+    Preset("images", lr="5e-4,cooldown", samples_per_insert=4, steps=10_000_000, eval_every=250_000),
 )
 
 _MUZERO = (
