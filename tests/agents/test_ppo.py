@@ -48,7 +48,14 @@ def test_an_update_is_stable_baselines3s(env, most_log_ratio):
 
     torch.manual_seed(0)
     count, length = 6, 8
-    agent = WithSGD(**PLAIN, normalize_returns=False, sequence_length=length, lr=0.1, gamma=0.9)
+    agent = WithSGD(
+        **PLAIN,
+        normalize_returns=False,
+        sequence_length=length,
+        lr=0.1,
+        gamma=0.9,
+        max_grad_norm=0.5,
+    )
     trainer = shaken(agent.make_trainer(env, CPU, torch.float32))
     agent, actor, critic = trainer.agent, trainer.acting_network, trainer.critic
     model = sb3.PPO(

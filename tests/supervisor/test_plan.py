@@ -13,8 +13,9 @@ import torch
 from ringrl.accel.compiler.schedule import Target
 from ringrl.core.config import parse_flags
 from ringrl.core.errors import RefusedError
+from ringrl.supervisor.jobs import ActorSizing
 from ringrl.supervisor.plan import defaults, device
-from ringrl.supervisor.plan.actor_sizing import size_actors
+from ringrl.supervisor.plan.actor_sizing import leaves_learner_idle, size_actors
 from ringrl.supervisor.plan.plan import make_plan
 from ringrl.supervisor.serial import call_here
 
@@ -143,6 +144,18 @@ def test_sac_gets_no_more_environments_than_keep_its_learner_busy(flags, step_s,
     facts = replace(sac_facts, sizing=sizing)
     config = defaults.after_probe(flags, values, facts, 16, own_actors=True)
     assert (config.actors, config.max_actors, config.envs_per_actor) == counts
+
+
+@pytest.mark.parametrize(("flags", "actors"), [({}, 2), ({"actors": 1}, 1), ({"max_actors": 1}, 1)])
+def test_an_actor_shares_the_core_of_a_learner_that_has_little_to_do(flags, actors, sac_facts):
+    on_policy = replace(sac_facts.replay, minibatches=1)
+    assert leaves_learner_idle(sac_facts.env, on_policy, step_s=1e-4)
+    assert not leaves_learner_idle(sac_facts.env, on_policy, step_s=1e-6)
+    assert not leaves_learner_idle(sac_facts.env, sac_facts.replay, step_s=1e-4)
+    facts = replace(sac_facts, sizing=ActorSizing(8, leaves_learner_idle=True))
+    values = defaults.before_probe(flags, 2, own_actors=True)
+    config = defaults.after_probe(flags, values, facts, 2, own_actors=True)
+    assert config.actors == config.max_actors == actors
 
 
 @pytest.fixture(scope="module")

@@ -22,8 +22,8 @@ from tools.learning.targets import env_flags
 
 TOLERANCE = 0.05
 GAMMA = 0.99
-_PPO_STEPS_FACTOR = 4
-"""PPO learns from each step only while it is fresh, so it gets this many times the steps."""
+_PPO_STEPS_FACTOR, _LEAST_PPO_STEPS = 4, 120_000
+"""PPO gets more steps. It uses each only while it is fresh, and a rollout moves it only so far."""
 
 
 class Errors(NamedTuple):
@@ -97,7 +97,7 @@ QUESTIONS = [
     *(each for algo in ("dqn", "qrdqn", "rainbow", "muzero") for each in _tabular(algo)),
     *_continuous("sac"),
     *(
-        each._replace(steps=_PPO_STEPS_FACTOR * each.steps)
+        each._replace(steps=max(_PPO_STEPS_FACTOR * each.steps, _LEAST_PPO_STEPS))
         for each in _tabular("ppo") + _continuous("ppo")
     ),
 ]

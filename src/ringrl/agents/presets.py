@@ -226,17 +226,25 @@ _SAC = (
 
 _PPO = (
     Preset(
-        lr="1e-3,cooldown", max_grad_norm=1.0, hidden=(64, 64), layer_norm=False, features=256,
+        lr="linear:1e-3:2e-4:1M,cooldown", gamma=0.995,
+        # Clipping the gradient would discount the batches that hold a rare, large reward.
+        max_grad_norm=0.0,
+        hidden=(64, 64), layer_norm=False, features=256,
         clip_range=0.2, gae_lambda=0.95, value_weight=0.5, initial_std=0.6,
-        entropy_weight=lambda env: 0.0 if env.is_continuous else 0.01,
+        entropy_weight=lambda env: 0.002 if env.is_continuous else 0.01,
         # Values are learnt in their own units, so the rewards' scale does not matter.
         normalize_returns=True, normalize_rewards=False, mean_head=False, cut_returns=False,
         minibatches=8, batch_size=256, samples_per_insert=8, learning_starts=0,
         steps=2_000_000, eval_every=20_000, publish_every=64,
     ),
-    Preset("categories", entropy_weight=0.1),
-    Preset("grids", global_pool=True, samples_per_insert=4, steps=10_000_000, eval_every=200_000),
-    Preset("images", lr="5e-4,cooldown", samples_per_insert=4, steps=10_000_000, eval_every=250_000),
+    Preset("body", hidden=(128, 128), gamma=0.99, steps=5_000_000, eval_every=200_000),
+    # One category says nothing about another, so each state needs its own visits.
+    Preset("categories", entropy_weight=0.1, gamma=0.99),
+    Preset(
+        "grids|images", gamma=0.99, samples_per_insert=4, steps=10_000_000, eval_every=200_000,
+    ),
+    Preset("grids", lr="linear:1.5e-3:3e-4:2M,cooldown", global_pool=True, bf16_products=True),
+    Preset("images", lr="linear:5e-4:1e-4:5M,cooldown"),
 )
 
 _MUZERO = (

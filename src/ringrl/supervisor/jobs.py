@@ -123,6 +123,8 @@ class ActorSizing:
     envs_per_actor: int
     most_actors: int | None = None
     """The number of actors that keep the learner busy, if the agent wants no more than that."""
+    leaves_learner_idle: bool = False
+    """Whether the learner will have so little to do that an actor can share its core."""
 
 
 @dataclass(frozen=True)

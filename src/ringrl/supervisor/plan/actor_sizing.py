@@ -5,11 +5,20 @@ import math
 from ringrl.core.config import FREE
 from ringrl.core.errors import RefusedError
 from ringrl.core.run_defaults import RunDefaults
+from ringrl.core.specs import EnvSpec, ReplaySpec
 from ringrl.supervisor.jobs import ActorSizing, ProbeActor
 
 _SLOW_STEP_S = 0.01
 """Beside a step this long, batched inference saves nothing, and each copy may take much memory."""
 QUICK_UPDATE_S = 0.001
+_COSTLY_STEP_S = 15e-6
+"""A step this long takes several times as long as a small network's epochs over it."""
+
+
+def leaves_learner_idle(env: EnvSpec, replay: ReplaySpec, step_s: float) -> bool:
+    """`step_s` is the time of one stream's step."""
+    has_cnn = env.observation.has_image or env.observation.has_grid
+    return replay.is_on_policy and not has_cnn and step_s > _COSTLY_STEP_S
 
 
 def size_actors(

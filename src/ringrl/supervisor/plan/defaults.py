@@ -15,7 +15,12 @@ from ringrl.core.user_code import variables
 from ringrl.core.user_code.loading import with_absolute_path
 from ringrl.core.version import __version__
 from ringrl.supervisor.jobs import ActorFacts
-from ringrl.supervisor.plan.data_plan import DataPlan, LiveDataPlan, has_validation
+from ringrl.supervisor.plan.data_plan import (
+    MOST_DEFAULT_ACTORS,
+    DataPlan,
+    LiveDataPlan,
+    has_validation,
+)
 
 _MOST_DEFAULT_THREADS = 8
 _DEFAULT_STREAMS = 64
@@ -110,8 +115,11 @@ def after_probe(
     values.setdefault("batch_size", defaults.batch_size)
     values.setdefault("samples_per_insert", defaults.samples_per_insert)
     values.setdefault("learning_starts", defaults.learning_starts)
-    if facts.sizing.most_actors is not None and own_actors and "actors" not in flags:
-        values["actors"] = min(facts.sizing.most_actors, values["actors"])
+    if own_actors and "actors" not in flags and values["actors"]:
+        most = facts.sizing.most_actors or values["actors"]
+        if facts.sizing.leaves_learner_idle:
+            values["actors"] = most = min(cores, flags.get("max_actors", MOST_DEFAULT_ACTORS))
+        values["actors"] = min(most, values["actors"])
         values["max_actors"] = flags.get("max_actors", values["actors"])
     if values["demonstrations"] and values["batch_size"] < 2:
         raise RefusedError("--demonstrations fill part of each batch. Pass --batch-size 2 or more.")

@@ -65,7 +65,7 @@ from ringrl.supervisor.jobs import (
     RowCosts,
     UsedPreset,
 )
-from ringrl.supervisor.plan.actor_sizing import size_actors
+from ringrl.supervisor.plan.actor_sizing import leaves_learner_idle, size_actors
 from ringrl.supervisor.plan.device import choose_device
 from ringrl.supervisor.plan.games import choose_opponent, require_fit_for_turns
 from ringrl.supervisor.plan.guard import Guard
@@ -236,6 +236,8 @@ def _play(job: ProbeActor) -> ActorFacts:
             rows, step_s = measure_rows(environments, int(begun.argmax()), env, replay, patience_s)
             vector_envs = environments.envs if environments.is_vector else None
             sizing = size_actors(job, defaults, step_s, vector_envs)
+            if not job.serial and leaves_learner_idle(env, replay, step_s / environments.count):
+                sizing = replace(sizing, leaves_learner_idle=True)
             count = sizing.envs_per_actor
             streams = count * environments.agents
             width = Width(job, count, environments.agents, step_s * count / environments.envs)
