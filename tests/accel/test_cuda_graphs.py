@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 
-from ringrl import DQN, QRDQN, SAC, MuZero, Rainbow
+from ringrl import DQN, PPO, QRDQN, SAC, MuZero, Rainbow
 from ringrl.accel import capture
 from ringrl.accel.journal import Journal
 from ringrl.accel.trace import Trace
@@ -31,6 +31,8 @@ CONFIGURATIONS = {
     "qrdqn": (QRDQN, MASKED, {}),
     "rainbow": (Rainbow, VECTORS, {}),
     "rainbow on images": (Rainbow, FRAMES, {}),
+    "ppo": (PPO, MASKED, {}),
+    "ppo with a gru": (PPO, TORQUES, {"recurrent": "gru", "sequence_length": 2}),
     "sac": (SAC, TORQUES, {}),
     "sac with plain critics": (SAC, TORQUES, {"atoms": 0, "cloning": 0.1, "prioritized": True}),
     "sac with choices": (SAC, MASKED, {}),

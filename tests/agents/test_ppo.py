@@ -1,6 +1,7 @@
 """PPO against Stable-Baselines3 and the papers' definitions, and in runs with real processes."""
 
 import os
+import re
 import signal
 from dataclasses import dataclass, replace
 from functools import partial
@@ -20,6 +21,7 @@ from ringrl.core.networks import load_weights, weights_of
 from ringrl.core.specs import RingShape
 from ringrl.envs.gym import GymEnvironments
 
+from counting import Counting
 from rigs import CPU, TORQUES, VECTORS, Ring, Scripted, Writer, random_batch
 from spaces_zoo import Zoo
 
@@ -180,7 +182,8 @@ def test_with_the_actors_weights_every_ratio_is_one(observations, actions, histo
             seen.append(step.log_ratios)
             return super().loss(step)
 
-    agent = Watched(**PLAIN, channels=4, recurrent=recurrent, sequence_length=3, burn_in=2)
+    burn_in = 2 if observations == "HW" else 0
+    agent = Watched(**PLAIN, channels=4, recurrent=recurrent, sequence_length=3, burn_in=burn_in)
     environments = GymEnvironments(lambda: Zoo(observations, actions, masks), 2, None, 0, history)
     env = replace(environments.spec, has_action_masks=masks)
     trainer = shaken(agent.make_trainer(env, CPU, torch.float32))
@@ -266,6 +269,17 @@ def test_it_solves_cartpole_through_kills_and_a_resume_and_is_exported(ringrl):
     exported = torch.export.load(ringrl.folder / "policy.pt2").module()
     observations = torch.randn(20, 4) / 10
     assert exported(observations).tolist() == [policy(each.numpy()) for each in observations]
+
+
+def test_a_remote_actor_of_many_agents_teaches_it_the_best_action(ringrl):
+    flags = "--actors 0 --remote-actors 1 --listen 127.0.0.1:0 --envs-per-actor 2 --no-accelerate"
+    flags += " --batch-size 64 --set minibatches=2 --set sequence_length=4 --set gamma=0"
+    run = ringrl(f"train --algo ppo --env counting:CountingAgents {flags} --updates 300")
+    address = run.wait_until(lambda: re.search(r"--connect (\S+)", run.out))[1]
+    ringrl(f"actor --connect {address} --key {run.run_dir / 'actor.key'}")
+    run.exits()
+    policy, env = library.load_policy(run.run_dir), Counting()
+    assert [policy(env.reset(seed=seed)[0]) for seed in range(3)] == [3] * 3  # it pays the most
 
 
 @pytest.mark.training

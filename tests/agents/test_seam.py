@@ -33,7 +33,7 @@ PLUMBING = {"ringrl.shm.kernel", "ringrl.core.spaces", "ringrl.core.errors"}
 @pytest.mark.parametrize(
     "path",
     [
-        *(AGENTS / f"{name}.py" for name in ("dqn", "qrdqn", "rainbow", "sac")),
+        *(AGENTS / f"{name}.py" for name in ("dqn", "qrdqn", "rainbow", "sac", "ppo")),
         *sorted(AGENTS.glob("muzero/*.py")),
         *(EXAMPLES / f"{name}.py" for name in ("td3", "rnd", "munchausen")),
     ],

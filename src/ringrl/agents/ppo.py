@@ -18,6 +18,7 @@ DRAW, LOG_PROBABILITY = "drawn action", "log probability"
 _MOST_LOG_RATIO = 3.0
 """Clipping does not bound the loss of a bad action that has become far likelier, so this does."""
 _ONLY_OFF_POLICY = {"her": "none", "prioritized": False, "n_step": 1, "recency": 1, "tau": 1}
+_ONLY_OFF_POLICY |= {"mean_head": False, "cut_returns": False, "unseen_penalty": 0}
 
 
 class PPOStep(NamedTuple):

@@ -1,7 +1,8 @@
 """Every default of the built-in agents, as one table of data.
 
 An agent's settings are the values of its rows that apply to the task, with later rows overriding
-earlier ones, and with the user's own values on top. Nothing else decides a setting.
+earlier ones, and with the user's own values on top. Nothing else decides a setting, except that
+`supervisor/plan/width.py` stretches those that count steps when an actor is wide.
 """
 
 import math
@@ -234,6 +235,8 @@ _PPO = (
         entropy_weight=lambda env: 0.002 if env.is_continuous else 0.01,
         # Values are learnt in their own units, so the rewards' scale does not matter.
         normalize_returns=True, normalize_rewards=False, mean_head=False, cut_returns=False,
+        # A stored recurrent state is as fresh as the rollout, so it needs no burn-in.
+        burn_in=0,
         minibatches=8, batch_size=256, samples_per_insert=8, learning_starts=0,
         steps=2_000_000, eval_every=20_000, publish_every=64,
     ),

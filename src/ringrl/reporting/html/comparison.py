@@ -23,7 +23,7 @@ _RETURNS = ("Final greedy", "Best greedy", "Last return")
 _ABOUT_CURVES = (
     "Runs that differ only in their seed make one curve: the line is their mean, and the band goes "
     "from the lowest to the highest. Where one has ended, the others go on as thin lines. The last "
-    "return is over a run's last 20 training episodes."
+    "return is over a run's recent training episodes."
 )
 
 
