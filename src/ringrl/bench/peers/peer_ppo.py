@@ -14,6 +14,7 @@ import torch
 from ringrl.bench.cases import CARTPOLE, PPO_WORK
 from ringrl.bench.peers.peer_training import PACKAGES, SB3, SBX, quiet
 from ringrl.bench.timing import calls_per_s
+from ringrl.protocol.episodes import RECENT_EPISODES
 
 REJAX = "rejax"
 _REJAX_ROLLOUTS = 8
@@ -123,12 +124,12 @@ def ppo_learns(
     until_s, mean_return = time.monotonic() + most_s, -math.inf
     torch.set_num_threads(1)  # more are slower for these small networks
     envs = make_vec_env(make, recipe.envs, seed=0)
-    options = {"seed": 0, "device": "cpu", "stats_window_size": 20, **recipe.settings}
+    options = {"seed": 0, "device": "cpu", **recipe.settings}
     if recipe.normalizes:
         envs = VecNormalize(envs, gamma=recipe.settings["gamma"])
     model = quiet(import_module(PACKAGES[peer]).PPO("MlpPolicy", envs, **options))
     while mean_return < score and time.monotonic() < until_s:
         model.learn(1, reset_num_timesteps=False)
-        if len(model.ep_info_buffer) == model.ep_info_buffer.maxlen:
-            mean_return = statistics.fmean(episode["r"] for episode in model.ep_info_buffer)
+        if len(recent := list(model.ep_info_buffer)[-RECENT_EPISODES:]) == RECENT_EPISODES:
+            mean_return = statistics.fmean(episode["r"] for episode in recent)
     return model.num_timesteps, mean_return
