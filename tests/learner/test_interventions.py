@@ -22,6 +22,7 @@ from ringrl.learner.replay_store import load_replay, save_replay
 
 from counting import ACTION, Counting, CountingAgents, check_batch
 from rigs import Ring, Scripted, Writer, make_environments, read_everything
+from runs import TESTS
 
 ROOMY = RingShape(blocks=80, block_bytes=1 << 14, rows_per_block=40)
 
@@ -168,3 +169,12 @@ def test_a_run_logs_its_overridden_steps_and_keeps_them_through_a_resume(ringrl)
     run = ringrl("""train --resume --env-kwargs '{"period_s": 0}' --steps 1200""").exits()
     assert run.summary["overridden_steps"] == 120
     assert run.metrics[-1]["trainer"]["persons_share"] == pytest.approx(0.55, abs=0.05)
+
+
+@pytest.mark.training
+def test_a_person_teaches_the_default_agent_a_sparse_task(ringrl):
+    tasks = TESTS.parent / "tools/robot/tasks.py"
+    flags = "--serial --steps 40k --updates 6k --eval-every 500 --stop-return 0.9"
+    run = ringrl(f"train --env {tasks}:helped_peg --eval-env {tasks}:Peg {flags}").exits()
+    assert "interventions" in run.out
+    assert run.summary["reached"] == "stop_return"

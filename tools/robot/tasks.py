@@ -123,11 +123,13 @@ class Reach(gymnasium.Env[Any, Array]):
 
 class Drift(gymnasium.Env[Any, Array]):
     """A drone must hover at the origin. Its sensor is noisy, and gives nothing of the wind, which
-    is new in each episode and costs power. `state` has the true position and the wind."""
+    is new in each episode and costs power. `state` has the true position and the wind. No action
+    changes that cost, so evaluation leaves it out."""
 
     SPEED, NOISE, LONGEST_STEPS = 0.15, 0.2, 50
 
-    def __init__(self, gives_state: bool = True) -> None:
+    def __init__(self, gives_state: bool = True, power_cost: float = 10) -> None:
+        self._power_cost = power_cost
         parts: dict[str, Any] = {"sensor": spaces.Box(-9, 9, (2,))}
         parts |= {"state": spaces.Box(-9, 9, (4,))} if gives_state else {}
         self.observation_space, self._keys = spaces.Dict(parts), list(parts)
@@ -142,7 +144,7 @@ class Drift(gymnasium.Env[Any, Array]):
         self._place = (self._place + action + 0.05 * self._wind).clip(-2, 2)
         self._steps += 1
         error = float(np.linalg.norm(self._place))
-        reward = -error - 10 * float(self._wind @ self._wind)
+        reward = -error - self._power_cost * float(self._wind @ self._wind)
         return self._observe(), reward, False, self._steps >= self.LONGEST_STEPS, {"error": error}
 
     def _observe(self) -> dict[str, Array]:

@@ -31,6 +31,7 @@ _KINDS = {
     "demonstrations": "The run has --demonstrations",
     "prefill": "The run has --prefill",
     "real_time": "The run has --real-time",
+    "interventions": "The environment overrode an action while the run was planned",
     "paper": "The user asked for preset=paper",
 }
 
@@ -204,7 +205,7 @@ _SAC = (
     ),
     # The settings above were tuned for locomotion from vectors. Other tasks get plain critics.
     Preset(
-        "images|recurrent|hindsight|dataset|demonstrations",
+        "images|recurrent|hindsight|dataset|demonstrations|real_time|interventions",
         atoms=0, unit_weights=False, batch_norm=False, layer_norm=True, tau=0.01, recency=1,
         random_steps=1_000, bf16_products=False,
     ),
@@ -220,8 +221,9 @@ _SAC = (
     Preset("demonstrations", policy_share=1.0),
     # A file's rows are all equally old.
     Preset("prefill", recency=1),
-    # A robot is moved only by its policy, which may have come from a simulator.
-    Preset("real_time", random_steps=0),
+    # A robot is moved only by its policy, and a person does the exploring. Success usually pays
+    # once and ends the episode, so a larger entropy bonus would teach the policy to put it off.
+    Preset("real_time|interventions", random_steps=0, temperature=0.01, policy_share=1.0),
     Preset("dataset", unseen_penalty=1.0),
 )
 

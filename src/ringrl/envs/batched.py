@@ -53,6 +53,7 @@ class Environments(ABC):
         self.rewards = np.zeros(count)
         self.overrides: dict[int, Array] = {}
         """The action that ran, for each stream whose action the last step's `info` replaced."""
+        self.was_ever_overridden = False
         self.infos: list[Mapping[str, float]] = [{}] * envs
         """The numeric entries of the last `info`, for each episode that has just ended."""
         self.episode_returns = np.zeros(envs)

@@ -165,7 +165,7 @@ class HostedEnvironments(Environments):
         if EXECUTED_KEYS.isdisjoint(info):
             return
         if (action := overriding_action(info, chosen[index], self.spec)) is not None:
-            self.overrides[index] = action
+            self.overrides[index], self.was_ever_overridden = action, True
 
     def _check_step(self) -> None:
         self._store.check_values()

@@ -66,6 +66,8 @@ class ProbeActor:
     resume: bool = False
     run_dir: str | None = None
     actor_buffer: int | None = None
+    has_interventions: bool = False
+    """Whether the probe has seen the environment override an action."""
     robot: "RobotFacts | None" = None
     """A real-time environment is never made by a probe, so this describes it."""
 

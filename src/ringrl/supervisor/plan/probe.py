@@ -91,7 +91,7 @@ def probe_actor(job: ProbeActor) -> ActorFacts:
 
 def _data_of(job: ProbeActor) -> list[str]:
     data = [key for key in ("demonstrations", "dataset", "prefill") if getattr(job, key)]
-    return [*data, "real_time"] if job.robot else data
+    return data + ["real_time"] * bool(job.robot) + ["interventions"] * job.has_interventions
 
 
 def _preset_of(job: ProbeActor, algorithm: Algorithm, env: EnvSpec) -> UsedPreset | None:
@@ -234,6 +234,10 @@ def _play(job: ProbeActor) -> ActorFacts:
             # A time limit would make the ring's shape, and so a serial run, depend on the clock.
             patience_s = 0 if job.is_brief else math.inf if job.serial else _PLAY_FOR_S
             rows, step_s = measure_rows(environments, int(begun.argmax()), env, replay, patience_s)
+            if environments.was_ever_overridden:
+                job = replace(job, has_interventions=True)
+                _, algorithm = _choose_algorithm(job, env, guard)
+                replay = algorithm.replay_spec(env)
             vector_envs = environments.envs if environments.is_vector else None
             sizing = size_actors(job, defaults, step_s, vector_envs)
             if not job.serial and leaves_learner_idle(env, replay, step_s / environments.count):
