@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from ringrl.bench import parts
-from ringrl.bench.parts import PARTS, planning
+from ringrl.bench.parts import PARTS, environments, planning
 from ringrl.bench.parts.own_env import fewest_that_suffice
 from ringrl.bench.parts.replay import UNIFORM
 from ringrl.bench.recording import random_play
@@ -115,3 +115,11 @@ def test_every_part_runs_and_gives_one_json_document(ringrl):
     assert {"Transport", "Remote", "Replay", "Training", "Restarts", "Scaling"} <= titles
     assert min(result["median"] for result in report["results"]) > 0
     assert report["recommended"]["actors"] > 2
+
+
+def test_the_environments_part_times_every_kind_at_both_widths(monkeypatch):
+    monkeypatch.setattr(environments, "_WIDTHS", (2, 12))
+    bench = Bench(0.001, 1, Console(io.StringIO()))
+    environments.measure(bench)
+    assert len(bench.values) == 18
+    assert min(value for values in bench.values.values() for value in values) > 0

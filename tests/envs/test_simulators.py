@@ -12,6 +12,7 @@ import torch
 from ringrl import RefusedError, RingrlError, RingrlWarning
 from ringrl.actors.evaluation import play_episodes
 from ringrl.actors.playing import Player
+from ringrl.envs.goals import GoalRules
 from ringrl.envs.interfaces import host
 from ringrl.envs.random_play import outcomes_of_play
 from ringrl.envs.tensors import device_of, on_device
@@ -122,6 +123,12 @@ def test_what_pufferlib_does_not_step_together_is_refused():
     masked = host(type("Masked", (Puffer,), {"masks": np.arange(3) > 0}), 1, None, 0, 1)
     with pytest.raises(RingrlError, match="masks out"):
         outcomes_of_play(masked, 1)
+
+
+def test_hindsight_is_refused_where_a_final_goal_may_be_lost():
+    make = type("Goals", (Puffer,), {"compute_reward": lambda *_: 0})
+    with pytest.raises(RefusedError, match="may drop"):
+        GoalRules(host(make, 1, None, 0, 1))
 
 
 @pytest.mark.training

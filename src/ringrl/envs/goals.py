@@ -13,6 +13,7 @@ from ringrl.envs.batched import Environments
 from ringrl.envs.earlier_rules import EarlierRule, worth_keeping
 from ringrl.envs.goal_trial import GoalTrial, Rule
 from ringrl.envs.gym import GymEnvironments
+from ringrl.envs.simulators import ResettingSimulator
 
 
 def in_this_process(environments: Environments, index: int) -> Environments:
@@ -32,6 +33,12 @@ class GoalRules:
             raise RefusedError(
                 "--set her needs the environment's compute_reward(achieved_goal, desired_goal, "
                 "info), but it has none. Add it, or leave her out."
+            )
+        if isinstance(environments, ResettingSimulator):
+            raise RefusedError(
+                "--set her needs the goal that an episode's last step achieved, which Isaac Lab "
+                "and PufferLib may drop. Wrap the simulator as a Gymnasium vector that gives "
+                "info['final_obs'], or leave her out."
             )
         self._environments = environments
         trial = GoalTrial(environments, compute)

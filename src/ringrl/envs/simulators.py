@@ -61,7 +61,7 @@ class _Simulator(VectorEnvironments):
     _has_members = False
 
 
-class _ResettingSimulator(_Simulator):
+class ResettingSimulator(_Simulator):
     """A simulator that resets in the step that ends an episode, and may drop the final observation.
 
     The observation before it then stands in. No target reads it after a termination. After a
@@ -88,7 +88,7 @@ class _ResettingSimulator(_Simulator):
         return *results, info
 
 
-class IsaacEnvironments(_ResettingSimulator):
+class IsaacEnvironments(ResettingSimulator):
     """Isaac Lab's environments, which are each a `gymnasium.Env` with `num_envs` copies."""
 
     _how_to_keep_finals = "From Isaac Lab 3.0 on, set cfg.compute_final_obs = True."
@@ -123,7 +123,7 @@ class ManiSkillEnvironments(_Simulator):
         return self.first.reset(options={"env_idx": indices})  # type: ignore[no-any-return]
 
 
-class PufferEnvironments(_ResettingSimulator):
+class PufferEnvironments(ResettingSimulator):
     """PufferLib's environments and its vectors of them. Each of `num_agents` is one stream."""
 
     def _size_of(self, env: Any, count: int) -> tuple[int, int]:
