@@ -27,7 +27,7 @@ def weighted_mean(scores: Numbers, weights: Numbers) -> Numbers:
 
 
 def interquartile_mean(scores: Numbers, weights: Numbers) -> Numbers:
-    """With equal weights, this drops the lowest N // 4 scores and as many of the highest."""
+    """Drops the lowest N // 4 scores and as many of the highest, if the weights are equal."""
     cut = len(weights) // 4 / len(weights)
     order = scores.argsort(-1)
     ends = weights[order].cumsum(-1)

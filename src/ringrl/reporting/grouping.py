@@ -12,7 +12,7 @@ from ringrl.reporting.sharing import Numbering, shared_flags, task_state
 Settings = dict[str, str]
 
 _TASK_FLAGS = {"env", "env_kwargs", "wrapper", "max_episode_steps"}
-_TASK_FLAGS |= {"eval_env", "eval_env_kwargs", "eval_max_steps"}
+_TASK_FLAGS |= {"eval_env", "eval_env_kwargs", "eval_max_steps", "eval_opponent"}
 _NOT_COMPARED = ("seed", "quiet", "track", "show_kwarg", "send_env", "checkpoint_every")
 _FLAGS = {flag.name for flag in dataclasses.fields(RunConfig)}
 _UNSET = "unset"
