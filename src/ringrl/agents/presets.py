@@ -177,6 +177,9 @@ _RAINBOW = (
         atoms=51, v_min=-300.0, v_max=300.0, compress_values=True,
     ),
     _TABULAR_EXPLORATION,  # Noisy layers alone would leave many states of a table unvisited.
+    # Noise opens a gap between two equal actions. Advantage learning subtracts that gap in every
+    # step, and a table's long horizon adds it up to values that are too low.
+    Preset("categories", advantage_learning=0.0),
     *_VALUE_GAMES,
     Preset("atari", v_min=-10.0, v_max=10.0, compress_values=False),
 )
