@@ -91,6 +91,7 @@ def test_missing_scores_and_missing_tasks_are_named(tmp_path):
         (5, ["A", "B"]),
         (3, ["A"]),
     ]
+    assert found["aggregates"][0]["normalized_iqm"] is None
     assert "left out of the scores: 1" in found["notes"][0]
     assert "different tasks" in found["notes"][1]
 

@@ -86,14 +86,14 @@ class Scoreboard:
 
     def _observed_ranges(self) -> ScoreRanges:
         """Returns each task's lowest and highest score. They can only rank agents against each
-        other, so a lone agent gets none."""
-        if len(self.agents) < 2:
+        other, so there are none if any task has only one agent."""
+        if any(sum(bool(self.scores(g)) for g in groups) < 2 for groups in self.tasks.values()):
             return {}
         pooled = {
             task: [score for group in groups for score in self.scores(group)]
             for task, groups in self.tasks.items()
         }
-        return {task: (min(scores), max(scores)) for task, scores in pooled.items() if scores}
+        return {task: (min(scores), max(scores)) for task, scores in pooled.items()}
 
     def _aggregate(self, agent: str) -> Aggregate | None:
         own = {group.task: self.scores(group) for group in self.groups if group.agent == agent}
