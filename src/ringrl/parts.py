@@ -37,6 +37,7 @@ from ringrl.agents.parts.returns import masks_at, observations_at, steps_until_c
 from ringrl.agents.parts.shifts import shifted_images
 from ringrl.agents.parts.stochastic_actor import StochasticActor
 from ringrl.core.batch import Observations, map_leaves
+from ringrl.core.transfers import download, upload
 
 __all__ = [
     "Backbone",
@@ -63,6 +64,7 @@ __all__ = [
     "dense_layers",
     "describe",
     "divergence",
+    "download",
     "input_scale",
     "make_behaviour",
     "make_board_tower",
@@ -85,6 +87,7 @@ __all__ = [
     "steps_until_cut",
     "temperature_loss",
     "unsquash",
+    "upload",
     "value_layer",
     "vtrace_advantages",
     "weighted",

@@ -16,8 +16,7 @@ from ringrl.agents.muzero import tree
 from ringrl.agents.muzero.tree import DISCOUNT, PRIOR, REWARD, VALUE, VALUE_SUM, VISITS
 from ringrl.core.errors import diverged
 from ringrl.core.spaces import Array
-from ringrl.core.transfers import download, upload
-from ringrl.parts import Observations, RepeatedNoise
+from ringrl.parts import Observations, RepeatedNoise, download, upload
 
 
 class Inferred(NamedTuple):

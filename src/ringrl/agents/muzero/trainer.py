@@ -15,8 +15,15 @@ from ringrl.agents.muzero.search import Search
 from ringrl.agents.muzero.settings import MuZeroSettings
 from ringrl.agents.muzero.targets import Predictions, Unroll, unroll_targets
 from ringrl.agents.muzero.turns import for_imagined_players, turn_loss
-from ringrl.core.transfers import upload
-from ringrl.parts import MeanHead, Observations, masks_at, observations_at, only_allowed, precision
+from ringrl.parts import (
+    MeanHead,
+    Observations,
+    masks_at,
+    observations_at,
+    only_allowed,
+    precision,
+    upload,
+)
 
 POLICY, ROOT_VALUE = "search_policy", "root_value"
 _MOST_IMAGINED_ACTIONS, _LIKELIEST_ACTIONS = 32, 8
