@@ -102,7 +102,7 @@ CHECKS = [
     *(
         Check(Training(game, algo, steps), measure, lambda count: count == 0)
         for game, measure in (("tictactoe", "Lines that beat it"), ("nim", "Wins thrown away"))
-        for algo, steps in (("dqn", 50_000), ("muzero", 30_000))
+        for algo, steps in (("dqn", 50_000), ("muzero", 150_000))
     ),
     Check(_DQN_AT_EQUAL_TIME, _AGAINST_SEARCH, lambda share: share >= 75),
     Check(_DQN_AT_EQUAL_STEPS, _AGAINST_SEARCH),

@@ -286,15 +286,15 @@ _MUZERO = (
     Preset(
         "images", lr="5e-4,cooldown", consistency_weight=2.0, projection=128, learning_starts=2_000,
     ),
-    Preset("games", gamma=0.97, epsilon="linear:1:0.2:10k", noise_repeat=0.0),
-    Preset("games", "vectors", simulations=16),
-    # Imagining every action of a board costs too much, so targets come from the stored searches.
-    # A small replay keeps those fresh.
+    # Imagining every move of a game costs too much, so targets come from the stored searches. A
+    # small replay keeps those fresh.
     Preset(
-        "games", "grids", lr="linear:2e-3:5e-4:500k,cooldown", epsilon="linear:1:0.1:5k",
-        latent_map=True, support=2, simulations=16, fresh_values=False, reanalyse=0.0, n_step=6,
-        samples_per_insert=8, replay_capacity=30_000,
+        "games", lr="linear:2e-3:5e-4:500k,cooldown", gamma=0.97, prioritized=True, support=2,
+        simulations=16, noise_repeat=0.0, fresh_values=False, reanalyse=0.0, n_step=6,
+        replay_capacity=30_000,
     ),
+    Preset("games", "vectors", hidden=(128, 128), epsilon="linear:1:0.3:10k"),
+    Preset("games", "grids", latent_map=True, epsilon="linear:1:0.1:5k", samples_per_insert=8),
 )
 
 # The papers' set-ups have none of ringrl's additions.

@@ -47,11 +47,6 @@ class BoardModel(Model):
         self.place_head = boards.make_place_head(self.reading, env, 1)
         self.decoder = at_zero(nn.Linear(width, tower.first.in_channels))
 
-    def advance(self, latents: Tensor, actions: Tensor) -> Tensor:
-        # The old state is not added to the new one, since a move swaps the two players' features.
-        mixed = self.mixing(latents) + self.actions(actions)
-        return self.norm(self.dynamics(mixed.relu()))  # type: ignore[no-any-return]
-
     def predict(self, latents: Tensor) -> tuple[Tensor, ...]:
         if self.place_head is None:
             return super().predict(latents)

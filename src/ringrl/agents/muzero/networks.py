@@ -82,6 +82,8 @@ class Model(nn.Module):
     norm: nn.Module
     actions: nn.Module
     reading: nn.Module
+    _is_map = False
+    """Whether a latent state is an image's map, with its channels first."""
 
     def __init__(self, muzero: MuZeroSettings, env: EnvSpec) -> None:
         super().__init__()
@@ -127,7 +129,9 @@ class Model(nn.Module):
     def advance(self, latents: Tensor, actions: Tensor) -> Tensor:
         pushes = self.actions(actions)
         mixed = self.mixing(latents) + (pushes[:, :, None, None] if self._is_map else pushes)
-        return self.norm(latents + self.dynamics(mixed.relu_()))  # type: ignore[no-any-return]
+        new = self.dynamics(mixed.relu_())
+        # A move swaps the two players' features, so in a game the old state is not added.
+        return self.norm(new if self._takes_turns else latents + new)  # type: ignore[no-any-return]
 
     def predict(self, latents: Tensor) -> tuple[Tensor, ...]:
         """The logits of the policy, the value, and the reward of the step that led here. With a
