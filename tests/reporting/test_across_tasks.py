@@ -50,6 +50,13 @@ def test_more_seeds_give_a_task_no_more_weight():
         assert estimate(statistic, [[0] * 7, [10]]).value == pytest.approx(5)
 
 
+def test_a_game_is_named_by_its_module(tmp_path):
+    make_runs(tmp_path, "pettingzoo.classic.tictactoe_v3:env", [1])
+    make_runs(tmp_path, "games.py:Nim", [1])
+    tasks = Report([tmp_path], pytest.fail).to_json()["tasks"]
+    assert {each["task"] for each in tasks} == {"tictactoe_v3", "Nim"}
+
+
 def test_an_agent_is_followed_across_tasks_whose_defaults_differ(tmp_path):
     make_runs(tmp_path, "A", [1, 2, 3], lr=0.001)
     make_runs(tmp_path, HOSTILE, [100, 200, 300], lr=0.003)

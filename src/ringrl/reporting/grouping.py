@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import json
+import re
 from collections.abc import Iterable, Sequence
 
 from ringrl.core.config import FREE, Flags, RunConfig
@@ -131,9 +132,16 @@ def _most_values(tasks: Sequence[Sequence[Group]], key: str) -> int:
 
 def _short_names(references: Iterable[str]) -> dict[str, str]:
     """Drops each reference's file or module, unless two would then read the same."""
-    names = {reference: reference.rpartition(":")[2] for reference in references}
+    names = {reference: _short_name(reference) for reference in references}
     taken = list(names.values())
     return {whole: name if taken.count(name) == 1 else whole for whole, name in names.items()}
+
+
+def _short_name(reference: str) -> str:
+    """All of PettingZoo's factories share three names, so there the module names the task."""
+    module, _, name = reference.rpartition(":")
+    is_generic = module and name in ("env", "raw_env", "parallel_env")
+    return re.split(r"[./]", module.removesuffix(".py"))[-1] if is_generic else name
 
 
 def _keys(settings: Iterable[Settings]) -> list[str]:
