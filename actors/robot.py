@@ -89,6 +89,8 @@ class RobotActor(Actor):
                     pass
         finally:
             self._must_stop = True
+        if self._is_leaving:  # An ordinary exit would say that the run has ended.
+            raise RingrlError("It was asked to end.")
 
     def step(self) -> bool:
         """Takes one step, unless the run has yet to begin or is over."""
