@@ -89,38 +89,6 @@ def helped_car() -> Person:
     return Person(sparse_car(), rock_car, patience_steps=4_000, hold_steps=20)
 
 
-class Reach(gymnasium.Env[Any, Array]):
-    """A tool must follow a target that only a camera shows. `state` has both true positions."""
-
-    SIDE, SPEED, LONGEST_STEPS = 40, 0.15, 30
-
-    def __init__(self, gives_state: bool = True) -> None:
-        parts: dict[str, Any] = {"camera": spaces.Box(0, 255, (self.SIDE, self.SIDE, 3), np.uint8)}
-        parts |= {"state": spaces.Box(-1, 1, (4,))} if gives_state else {}
-        self.observation_space = spaces.Dict(parts)
-        self.action_space = spaces.Box(-self.SPEED, self.SPEED, (2,))
-        self._keys, self._pixels = list(parts), np.linspace(-1.1, 1.1, self.SIDE)
-
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
-        super().reset(seed=seed)
-        (self._tool, self._target), self._steps = self.np_random.uniform(-0.9, 0.9, (2, 2)), 0
-        return self._observe(), {}
-
-    def step(self, action: Array) -> Step:
-        self._tool, self._steps = (self._tool + action).clip(-1, 1), self._steps + 1
-        reward = np.exp(-3 * np.linalg.norm(self._tool - self._target))
-        return self._observe(), float(reward), False, self._steps >= self.LONGEST_STEPS, {}
-
-    def _observe(self) -> dict[str, Array]:
-        camera = self.np_random.uniform(0, 60, (self.SIDE, self.SIDE, 3))
-        for channel, place in enumerate((self._tool, self._target)):
-            down, across = np.exp(-(((self._pixels - place[:, None]) / 0.12) ** 2))
-            camera[..., channel] += 195 * np.outer(down, across)
-        state = np.concatenate([self._tool, self._target]).astype(np.float32)
-        parts = {"camera": camera.astype(np.uint8), "state": state}
-        return {key: parts[key] for key in self._keys}
-
-
 class Drift(gymnasium.Env[Any, Array]):
     """A drone must hover at the origin. Its sensor is noisy, and gives nothing of the wind, which
     is new in each episode and costs power. `state` has the true position and the wind. No action
