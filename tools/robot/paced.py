@@ -28,7 +28,7 @@ class PacedArm(gymnasium.Env[Any, Any]):
     def __init__(self, hertz: int, cameras: int, most_steps: int, out: str) -> None:
         picture = spaces.Box(0, 255, (_SIDE, _SIDE, 3), np.uint8)
         self._cameras = [f"camera_{i}" for i in range(cameras)]
-        parts = {"joints": spaces.Box(-9, 9, (3 * _JOINTS,))} | dict.fromkeys(
+        parts: dict[str, Any] = {"joints": spaces.Box(-9, 9, (3 * _JOINTS,))} | dict.fromkeys(
             self._cameras, picture
         )
         self.observation_space = spaces.Dict(parts) if cameras else parts["joints"]
