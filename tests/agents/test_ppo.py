@@ -57,6 +57,7 @@ def test_an_update_is_stable_baselines3s(env, most_log_ratio):
         lr=0.1,
         gamma=0.9,
         max_grad_norm=0.5,
+        bound_weight=0,
     )
     trainer = shaken(agent.make_trainer(env, CPU, torch.float32))
     agent, actor, critic = trainer.agent, trainer.acting_network, trainer.critic
@@ -207,6 +208,16 @@ def test_the_normalizer_sees_every_step_of_a_window():
     trainer.update(batch)
     variance = trainer.acting_network.normalizer.parts[0].variance
     torch.testing.assert_close(variance, batch.frames.flatten(0, 1).var(0, correction=0))
+
+
+def test_a_mean_outside_its_bounds_comes_back_with_no_reward_to_guide_it():
+    trainer = PPO(lr=0.02).make_trainer(TORQUES, CPU, torch.float32)
+    trainer.acting_network.head[-1].bias.data[:] = torch.tensor([-3, 3])
+    batch = random_batch(trainer.agent, TORQUES, 8)
+    batch.rewards[:] = 0
+    for _ in range(30):
+        trainer.update(batch)
+    assert trainer.acting_network(batch.frames[:, 0]).abs().mean() < 1
 
 
 def test_values_keep_their_meaning_when_their_units_change():

@@ -31,6 +31,8 @@ class PPOStep(NamedTuple):
     advantages: Tensor
     value_errors: Tensor
     entropies: Tensor
+    excesses: Tensor
+    """How far continuous actions' means lie outside their bounds, squared."""
     cooldown: Tensor
     modules: Any
     """The module that `make_extras` gave."""
@@ -50,6 +52,8 @@ class PPO(ringrl.Agent):
     gae_lambda: float = setting(at_least=0, at_most=1)
     entropy_weight: float = setting(at_least=0)
     value_weight: float = setting(above=0)
+    bound_weight: float = setting(at_least=0)
+    """Draws a mean back inside its bounds. Outside, all its draws act alike, and give no signal."""
     normalize_returns: bool = setting()
     """Whether values and advantages are learnt in units of their recent standard deviations."""
     initial_std: float = setting(at_least=0.001, at_most=2.5)
@@ -67,7 +71,8 @@ class PPO(ringrl.Agent):
         bonus = self.entropy_weight * step.cooldown * step.entropies
         metrics = {"value_loss": value, "entropy": step.entropies, "clipped": is_clipped.float()}
         metrics["kl"] = ratios - 1 - step.log_ratios
-        return Loss(policy + self.value_weight * value - bonus, metrics=metrics)
+        penalty = self.value_weight * value + self.bound_weight * step.excesses
+        return Loss(policy + penalty - bonus, metrics=metrics)
 
     def make_network(self, env: EnvSpec, dtype: torch.dtype = torch.float32) -> parts.PlainActor:
         options = {"initial_std": self.initial_std, "image_features": self.features}
@@ -148,7 +153,8 @@ class PPOTrainer(ringrl.AgentTrainer[PPO, parts.PlainActor]):
         acted = features[:, :-1].flatten(0, 1)
         masks = None if batch.action_masks is None else batch.action_masks[:, :-1].flatten(0, 1)
         draws = batch.extras[DRAW].flatten(0, 1)
-        log_probabilities, entropies = policy.evaluate(policy.from_features(acted), masks, draws)
+        outputs = policy.from_features(acted)
+        log_probabilities, entropies = policy.evaluate(outputs, masks, draws)
         log_ratios = log_probabilities.view_as(weights) - batch.extras[LOG_PROBABILITY]
         log_ratios = log_ratios.clamp(max=_MOST_LOG_RATIO)
 
@@ -160,6 +166,8 @@ class PPOTrainer(ringrl.AgentTrainer[PPO, parts.PlainActor]):
             self.advantage_units.observe(advantages, weights)
             advantages = (advantages - self.advantage_units.mean) / self.advantage_units.scale
 
-        flat = log_ratios.flatten(), advantages.flatten(), errors.flatten()
-        loss = ppo.loss(PPOStep(acted, *flat, entropies, self.cooldown, self.extras))
-        return self.minimize(self.optimizer, *parts.weighted(loss, weights.flatten()))
+        flat = log_ratios.flatten(), advantages.flatten(), errors.flatten(), entropies
+        loss = ppo.loss(PPOStep(acted, *flat, policy.excesses(outputs), self.cooldown, self.extras))
+        update = self.minimize(self.optimizer, *parts.weighted(loss, weights.flatten()))
+        policy.limit_std()
+        return update

@@ -236,7 +236,7 @@ _PPO = (
         # Clipping the gradient would discount the batches that hold a rare, large reward.
         max_grad_norm=0.0,
         hidden=(64, 64), layer_norm=False, features=256,
-        clip_range=0.2, gae_lambda=0.95, value_weight=0.5, initial_std=0.6,
+        clip_range=0.2, gae_lambda=0.95, value_weight=0.5, bound_weight=1.0, initial_std=0.6,
         entropy_weight=lambda env: 0.002 if env.is_continuous else 0.01,
         # Values are learnt in their own units, so the rewards' scale does not matter.
         normalize_returns=True, normalize_rewards=False, mean_head=False, cut_returns=False,

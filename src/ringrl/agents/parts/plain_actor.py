@@ -55,7 +55,7 @@ class PlainActor(Backbone):
         if self._dimensions:
             means = outputs[:, : self._dimensions]
             noise = torch.empty(means.shape).normal_(generator=generator)
-            numbers = means + self._log_std().exp() * noise
+            numbers = means + self.log_std.exp() * noise
             if not self._has_choices:
                 return numbers
         scores = outputs[:, self._dimensions :]
@@ -71,13 +71,25 @@ class PlainActor(Backbone):
             self.parts.join(numbers, draws[:, self._dimensions :]) if self._has_choices else numbers
         )
 
+    def excesses(self, outputs: Tensor) -> Tensor:
+        """The squared distance of the means from the action's bounds, if they are outside. [B]"""
+        if not self._dimensions:
+            return torch.zeros(len(outputs), device=outputs.device)
+        return (outputs[:, : self._dimensions].abs() - 1).relu().square().sum(1)
+
+    @torch.no_grad()
+    def limit_std(self) -> None:
+        """Keeps the standard deviations from vanishing or exploding. Call it after each update."""
+        if self._dimensions:
+            self.log_std.clamp_(*_LOG_STD_RANGE)
+
     def evaluate(
         self, outputs: Tensor, masks: Tensor | None, draws: Tensor
     ) -> tuple[Tensor, Tensor]:
         """Returns the log probability of each draw, and the policy's entropy there. [B] each"""
         terms = []
         if self._dimensions:
-            log_std = self._log_std()
+            log_std = self.log_std
             noise = (draws[:, : self._dimensions] - outputs[:, : self._dimensions]) / log_std.exp()
             spread = (log_std + _LOG_ROOT_TWO_PI).sum()
             entropy = (spread + self._dimensions / 2).expand(len(outputs))
@@ -97,7 +109,3 @@ class PlainActor(Backbone):
         if masks is None and self.parts.coding.is_one_choice:
             return scores[:, None].log_softmax(2)
         return self.parts.by_choice(scores, masks).log_softmax(2)
-
-    def _log_std(self) -> Tensor:
-        # The gradient passes through the bounds, so that a standard deviation can leave one again.
-        return self.log_std + (self.log_std.clamp(*_LOG_STD_RANGE) - self.log_std).detach()
