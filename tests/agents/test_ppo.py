@@ -210,6 +210,15 @@ def test_the_normalizer_sees_every_step_of_a_window():
     torch.testing.assert_close(variance, batch.frames.flatten(0, 1).var(0, correction=0))
 
 
+def test_exploration_has_a_floor_that_falls_with_the_cooldown():
+    trainer = PPO(lr="1e-3,cooldown:100", initial_std=0.5).make_trainer(TORQUES, CPU, torch.float32)
+    for step, least in [(0, 0.05), (75, 0.025)]:
+        trainer.acting_network.log_std.data.fill_(-9)
+        trainer.set_progress(step)
+        trainer.update(random_batch(trainer.agent, TORQUES, 8))
+        assert trainer.acting_network.log_std.exp().tolist() == pytest.approx([least] * 2)
+
+
 def test_a_mean_outside_its_bounds_comes_back_with_no_reward_to_guide_it():
     trainer = PPO(lr=0.02).make_trainer(TORQUES, CPU, torch.float32)
     trainer.acting_network.head[-1].bias.data[:] = torch.tensor([-3, 3])

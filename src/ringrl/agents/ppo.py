@@ -17,6 +17,9 @@ from ringrl.parts import Observations
 DRAW, LOG_PROBABILITY = "drawn action", "log probability"
 _MOST_LOG_RATIO = 3.0
 """Clipping does not bound the loss of a bad action that has become far likelier, so this does."""
+_LEAST_STD_FRACTION = 0.1
+"""Until the cooldown, exploration stays wider than the noise of the updates. Otherwise that noise
+can move the mean to where no draw finds a better action."""
 _ONLY_OFF_POLICY = {"her": "none", "prioritized": False, "n_step": 1, "recency": 1, "tau": 1}
 _ONLY_OFF_POLICY |= {"mean_head": False, "cut_returns": False, "unseen_penalty": 0}
 
@@ -169,5 +172,5 @@ class PPOTrainer(ringrl.AgentTrainer[PPO, parts.PlainActor]):
         flat = log_ratios.flatten(), advantages.flatten(), errors.flatten(), entropies
         loss = ppo.loss(PPOStep(acted, *flat, policy.excesses(outputs), self.cooldown, self.extras))
         update = self.minimize(self.optimizer, *parts.weighted(loss, weights.flatten()))
-        policy.limit_std()
+        policy.limit_std(_LEAST_STD_FRACTION * ppo.initial_std * self.cooldown.sqrt())
         return update

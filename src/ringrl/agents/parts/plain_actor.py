@@ -12,7 +12,7 @@ from ringrl.agents.parts.settings import AgentSettings
 from ringrl.core.specs import EnvSpec
 
 _LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
-_LOG_STD_RANGE = (-7.0, 1.0)
+_LARGEST_LOG_STD = 1.0
 _FIRST_OUTPUT_SCALE = 0.01
 """Small first outputs make the first policy about uniform (Andrychowicz et al. 2021)."""
 
@@ -78,10 +78,10 @@ class PlainActor(Backbone):
         return (outputs[:, : self._dimensions].abs() - 1).relu().square().sum(1)
 
     @torch.no_grad()
-    def limit_std(self) -> None:
-        """Keeps the standard deviations from vanishing or exploding. Call it after each update."""
+    def limit_std(self, least: Tensor) -> None:
+        """Keeps the standard deviations from falling below `least`, or growing without bound."""
         if self._dimensions:
-            self.log_std.clamp_(*_LOG_STD_RANGE)
+            self.log_std.copy_(self.log_std.maximum(least.log()).clamp(max=_LARGEST_LOG_STD))
 
     def evaluate(
         self, outputs: Tensor, masks: Tensor | None, draws: Tensor
