@@ -85,7 +85,8 @@ class Evaluator:
     """Plays the newest weights on request, and keeps the best policy so far in the run folder.
 
     The best policy is the one with the highest return. In a two-player game, a fixed opponent soon
-    loses to every policy. There, a policy becomes the best by not losing a match against the best.
+    loses to every policy. There, a policy becomes the best unless it clearly loses a match against
+    the best. A close match goes to the newer policy, which has had more training.
     """
 
     def __init__(
@@ -150,7 +151,8 @@ class Evaluator:
                 return None
             values[AGAINST_BEST] = statistics.fmean(game.episode_return for game in games)
             # A run that stops at its goal must keep the policy that reached it.
-            is_best = values[AGAINST_BEST] >= 0 or (goal is not None and mean_return >= goal)
+            has_reached_goal = goal is not None and mean_return >= goal
+            is_best = has_reached_goal or not self._challenge.has_clearly_lost()
         env_steps, updates = self._weights.env_steps, self._weights.updates
         if is_best:
             weights = weights_of(self._policy.network)

@@ -5,7 +5,10 @@ has the first seat in one and the second seat in the other. So the luck of the s
 and in a game without chance, perfect play never loses a pair.
 """
 
-from collections.abc import Mapping
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -30,6 +33,13 @@ def require_two_seats(environments: Environments) -> None:
             f"An opponent needs a PettingZoo environment of two agents, but this one has {count}. "
             "Leave the opponent out."
         )
+
+
+def is_clear_loss(pair_totals: Sequence[float]) -> bool:
+    """Whether the mean is below zero by about its standard error or more. One lost pair among
+    drawn ones is a clear loss, but a few more losses than wins in an even match are not."""
+    error = statistics.pstdev(pair_totals) / math.sqrt(len(pair_totals))
+    return statistics.fmean(pair_totals) < -error
 
 
 class _BothSides:
@@ -86,11 +96,13 @@ class Match(Player):
         self._seed = 0
         self._games = np.zeros(environments.envs, np.int64)
         """The number of each environment's next game."""
+        self._pair_totals = defaultdict[int, float](float)
 
     def reset_all(self, seeds: list[int] | None) -> Array:
         self._seed = self._seed + int(self._games.max()) if seeds is None else seeds[0]
         self._both.rng = np.random.default_rng([self._seed, 1])
         self._games[:] = np.arange(len(self._games))
+        self._pair_totals.clear()
         return super().reset_all(None)
 
     def reset(self, which: Array, seeds: list[int] | None = None) -> Array:
@@ -104,10 +116,16 @@ class Match(Player):
         return super().reset(which, seeds)
 
     def outcome(self, index: int) -> tuple[float, Mapping[str, float]]:
-        """The info says with a 1 whether the policy won, drew or lost, so its means are shares."""
+        """Counts a game that has ended. The info says with a 1 whether the policy won, drew or
+        lost, so its means are shares."""
         seat, returns = self.seats.item(index), self.environments.seat_returns[index].tolist()
         own, other = returns[seat], returns[1 - seat]
+        self._pair_totals[(self._games.item(index) - len(self._games)) // 2] += own
         results = map(float, (own > other, own == other, own < other))
         info = self.environments.infos[index]
         info = {name: info[name] for name in info if not name.startswith("return.")}
         return own, {**info, **dict(zip(RESULTS, results, strict=True)), _BY_SEAT[seat]: own}
+
+    def has_clearly_lost(self) -> bool:
+        """Whether the policy lost the games since `reset_all` by more than luck explains."""
+        return is_clear_loss(list(self._pair_totals.values()))

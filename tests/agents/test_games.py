@@ -157,7 +157,7 @@ def test_a_board_of_bytes_is_scaled_by_its_bounds():
 
 @pytest.mark.training
 @pytest.mark.parametrize(
-    ("algo", "slip"), [("dqn", 0.25), ("qrdqn", 0), ("rainbow", 0), ("muzero", 0), ("muzero", 0.25)]
+    ("algo", "slip"), [("dqn", 0.75), ("qrdqn", 0), ("rainbow", 0), ("muzero", 0), ("muzero", 0.75)]
 )
 def test_self_play_learns_exact_values_where_a_player_may_move_twice(ringrl, algo, slip):
     run = ringrl(

@@ -10,7 +10,7 @@ from pettingzoo.classic.tictactoe import tictactoe
 
 import ringrl as package
 from ringrl.actors.evaluation import play_episodes
-from ringrl.actors.matches import Match
+from ringrl.actors.matches import Match, is_clear_loss
 from ringrl.actors.opponents import FunctionOpponent, PolicyOpponent, RandomOpponent
 from ringrl.cli.human import draw
 from ringrl.core.errors import RefusedError
@@ -55,6 +55,13 @@ def test_random_openings_vary_the_games_and_a_policy_ties_with_itself():
     played = play(tictactoe.env, FirstAllowed(0), PolicyOpponent(FirstAllowed(0)), 40)
     assert sum(game.episode_return for game in played) == 0
     assert len({(game.length, game.episode_return) for game in played}) > 4
+
+
+def test_only_a_loss_beyond_the_noise_of_the_pairs_is_clear():
+    assert is_clear_loss([0] * 49 + [-1])
+    assert is_clear_loss([2] * 15 + [-2] * 25)
+    assert not is_clear_loss([2] * 19 + [-2] * 21)
+    assert not is_clear_loss([0] * 50)
 
 
 def test_each_side_keeps_its_own_recurrent_state():

@@ -1,4 +1,4 @@
-"""Trains the default agents by self-play, and checks their best policies against known play.
+"""Trains the default agents by self-play, and checks their final policies against known play.
 
 Finished runs in the output folder are reused, so an interrupted command can be repeated.
 """
@@ -48,6 +48,9 @@ class Training(NamedTuple):
             (folder / _CPU_S).write_text(f"{_cpu_of_children_s() - before_s:.0f}")
         return folder
 
+    def final_policy(self, seed: int, out: Path) -> Any:
+        return load_policy(self.run(seed, out), policy="final")
+
 
 def _cpu_of_children_s() -> float:
     usage = resource.getrusage(resource.RUSAGE_CHILDREN)
@@ -88,9 +91,9 @@ class Check(NamedTuple):
         return f"{self.training}/against/{self.rival}" if self.rival else f"{self.training}/alone"
 
     def score(self, seed: int, out: Path) -> float:
-        policy = load_policy(self.training.run(seed, out))
+        policy = self.training.final_policy(seed, out)
         if self.training.game == "connect-four":
-            return points(policy, self.rival.run(seed, out) if self.rival else alpha_beta)
+            return points(policy, self.rival.final_policy(seed, out) if self.rival else alpha_beta)
         return (nim.count_mistakes if self.training.game == "nim" else count_lost_lines)(policy)
 
 
@@ -106,7 +109,7 @@ CHECKS = [
     ),
     Check(_DQN_AT_EQUAL_TIME, _AGAINST_SEARCH, lambda share: share >= 75),
     Check(_DQN_AT_EQUAL_STEPS, _AGAINST_SEARCH),
-    Check(_MUZERO, _AGAINST_SEARCH),
+    Check(_MUZERO, _AGAINST_SEARCH, lambda share: share >= 75),
     Check(_MUZERO, "% against DQN at equal steps", lambda share: share > 50, _DQN_AT_EQUAL_STEPS),
     Check(_MUZERO, "% against DQN at equal time", rival=_DQN_AT_EQUAL_TIME),
 ]

@@ -1,6 +1,5 @@
 """Nim, whose best moves are known. No default was tuned on it."""
 
-import itertools
 from functools import reduce
 from operator import xor
 from typing import Any
@@ -57,12 +56,22 @@ class Nim(AECEnv):  # type: ignore[misc]
 
 
 def count_mistakes(policy: Any) -> int:
-    """Counts the winning positions, of all that there are, in which the policy does not win. A
-    position is lost for the player to move if the exclusive or of its heaps is 0."""
-    mistakes = 0
-    for heaps in map(list, itertools.product(*(range(size + 1) for size in HEAPS))):
-        if reduce(xor, heaps):
-            heap, count = MOVES[policy(observation_of(heaps))]
-            heaps[heap] -= count
-            mistakes += reduce(xor, heaps) != 0
+    """Tries every line of play against the policy, from both seats, and counts the positions in
+    which it throws a win away. The player to move loses if the exclusive or of the heaps is 0."""
+
+    def replies(heaps: tuple[int, ...]) -> set[tuple[int, ...]]:
+        return {after(heaps, move) for move in observation_of(heaps)["action_mask"].nonzero()[0]}
+
+    mistakes, unseen, seen = 0, {HEAPS, *replies(HEAPS)}, set[tuple[int, ...]]()
+    while unseen:
+        seen.add(heaps := unseen.pop())
+        if any(heaps):
+            left = after(heaps, policy(observation_of(heaps)))
+            mistakes += bool(reduce(xor, heaps) and reduce(xor, left))
+            unseen |= replies(left) - seen
     return mistakes
+
+
+def after(heaps: tuple[int, ...], move: int) -> tuple[int, ...]:
+    heap, count = MOVES[move]
+    return tuple(size - count * (n == heap) for n, size in enumerate(heaps))
