@@ -157,12 +157,20 @@ def test_a_board_of_bytes_is_scaled_by_its_bounds():
 
 @pytest.mark.training
 @pytest.mark.parametrize(
-    ("algo", "slip"), [("dqn", 0.75), ("qrdqn", 0), ("rainbow", 0), ("muzero", 0), ("muzero", 0.75)]
+    ("slip", "flags"),
+    [
+        (0.75, "--algo dqn --steps 12k"),
+        (0, "--algo qrdqn --steps 12k"),
+        (0, "--algo rainbow --steps 12k"),
+        # Stored searches are targets, so the replay must have dropped the untrained ones.
+        (0, "--algo muzero --steps 12k --replay-capacity 2k"),
+        (0.75, "--algo muzero --steps 24k --set fresh_values=true --set reanalyse=0.1"),
+    ],
 )
-def test_self_play_learns_exact_values_where_a_player_may_move_twice(ringrl, algo, slip):
+def test_self_play_learns_exact_values_where_a_player_may_move_twice(ringrl, slip, flags):
     run = ringrl(
-        f"train --env games:Race --env-kwargs '{{\"slip\": {slip}}}' --algo {algo} --serial "
-        "--steps 12k --set gamma=0.9"
+        f"train --env games:Race --env-kwargs '{{\"slip\": {slip}}}' --serial {flags} "
+        "--set gamma=0.9"
     ).exits(patience_s=600)
     policy = load_policy(run.run_dir, policy="final")
     for stones in range(1, Race.STONES + 1):
