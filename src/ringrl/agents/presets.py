@@ -251,7 +251,10 @@ _PPO = (
     Preset(
         "grids|images", gamma=0.99, samples_per_insert=4, steps=10_000_000, eval_every=200_000,
     ),
-    Preset("grids", lr="linear:1.5e-3:3e-4:2M,cooldown", global_pool=True, bf16_products=True),
+    Preset(
+        "grids", lr="linear:1.5e-3:3e-4:2M,cooldown", gae_lambda=0.8, layer_norm=True,
+        global_pool=True, bf16_products=True,
+    ),
     Preset("images", lr="linear:5e-4:1e-4:5M,cooldown"),
 )
 
