@@ -26,7 +26,7 @@ from numpy.typing import ArrayLike
 
 from ringrl.core.spaces import Array
 from ringrl.core.specs import BlockRows, RingShape
-from ringrl.shm.codec import total_words_used
+from ringrl.shm.codec import FLAGS_SHIFT, OVERRIDDEN, total_words_used
 from ringrl.shm.kernel import Int, Ints2, kernel
 from ringrl.shm.layout import CLOSED, FREE, LEASED, LEDGER_ENTRY, WORD_BYTES, RingLayout
 from ringrl.shm.memory import release_mapping
@@ -37,6 +37,8 @@ _COLUMNS = len(BlockRows._fields)
 FirstPriorities = Callable[[int], Array] | None
 """Returns the priorities of the given number of new window starts. With None, each new start gets
 the largest priority so far."""
+_KEPT_FRACTION = 0.25
+"""The most of the ring's transitions that stay past their time for their overridden steps."""
 
 
 class Ledger:
@@ -54,6 +56,8 @@ class Ledger:
             shape.blocks, -1
         )
         self.out_of_blocks = False
+        self.keeps_overridden = False
+        """Whether blocks with overridden steps outlast the others, as demonstrations do."""
         self.before_closing: Callable[[int], None] = lambda block: None
         self.transitions = self.env_steps = 0
         self.rebuild()
@@ -77,13 +81,13 @@ class Ledger:
     def blocks_by_age(self) -> list[int]:
         """The blocks that hold rows, oldest first."""
         still_open = [block for owner in self._leased for block in self._begun(owner)]
-        return [block for _, block in sorted(self._closed)] + still_open
+        return [block for _, block in sorted(self._kept + self._closed)] + still_open
 
     def lease_up_to(self, owner: int, count: int) -> Array:
         """Leases blocks to `owner` until it has `count` or none are left. Returns its leases, as a
         table with the columns of `Lease`."""
         leased = self._leased[owner]
-        while len(leased) < count and (self._free or self._closed):
+        while len(leased) < count and (self._free or self._closed or self._kept):
             if not self._free:
                 self._evict_oldest()
                 self.out_of_blocks = True
@@ -149,7 +153,7 @@ class Ledger:
         blocks = blocks[self.entries["rows"][blocks] > 0]
         written = WORD_BYTES * total_words_used(self.blocks, blocks, self.entries["rows"][blocks])
         tables = len(blocks) * (per_block - shape.block_bytes)
-        return round(len(self._closed) * per_block + tables + written)
+        return round((len(self._closed) + len(self._kept)) * per_block + tables + written)
 
     def rebuild(self) -> None:
         """Recomputes everything that follows from the blocks' states and row counts."""
@@ -159,6 +163,8 @@ class Ledger:
         )
         self._free = deque(free)
         self._closed = sorted(zip(entries["order"][closed].tolist(), closed, strict=True))
+        self._kept: list[tuple[int, int]] = []
+        """The closed blocks that eviction has passed over, as a heap like `_closed`."""
         self._leased: defaultdict[int, dict[int, None]] = defaultdict(dict)
         """Each owner's blocks, in the order in which it got them."""
         for block in free:
@@ -217,11 +223,11 @@ class Ledger:
 
     def _keep_to_capacity(self) -> None:
         capacity = self.layout.shape.capacity
-        while capacity is not None and self.transitions > capacity and self._closed:
+        while capacity is not None and self.transitions > capacity and (self._closed or self._kept):
             self._evict_oldest()
 
     def _evict_oldest(self) -> None:
-        _, block = heapq.heappop(self._closed)
+        block = self._next_to_evict()
         entry = self.entries[block]
         entry["state"] = FREE
         self.transitions -= int(entry["transitions"])
@@ -230,8 +236,28 @@ class Ledger:
         self.tree.refresh(block * slots, (block + 1) * slots)
         self._free.append(block)
 
+    def _next_to_evict(self) -> int:
+        entries = self.entries
+        while self._closed:
+            order, block = heapq.heappop(self._closed)
+            kept = [each for _, each in self._kept]
+            headers = self.blocks[block][: entries["rows"][block]]
+            if not (self.keeps_overridden and ((headers >> FLAGS_SHIFT) & OVERRIDDEN).any()):
+                self._note_gap_before(block, kept)
+                return block
+            heapq.heappush(self._kept, (order, block))
+            if entries["transitions"][[*kept, block]].sum() > _KEPT_FRACTION * self.transitions:
+                break
+        return heapq.heappop(self._kept)[1]
+
+    def _note_gap_before(self, block: int, kept: list[int]) -> None:
+        names = self.entries[["owner", "stream"]]
+        if kept and len(earlier := np.array(kept)[names[kept] == names[block]]):
+            self.entries["precedes_gap"][earlier[self.entries["serial"][earlier].argmax()]] = 1
+
     def _empty(self, block: int) -> None:
         entry = self.entries[block]
+        entry["precedes_gap"] = 0
         entry["rows"] = entry["frontier"] = entry["transitions"] = 0
         self._priorities[block] = 0
 

@@ -25,6 +25,7 @@ class LiveData(DataSource):
         membership, ledger, run = context.membership, context.ledger, context.membership.run
         self._replays = ReplayCheckpoints(run, ledger, context.checkpoints, context.supervisor)
         self._demonstrations: Ledger | None = None
+        ledger.keeps_overridden = not run.replay.is_on_policy
         super().__init__(context)
         self._recorder = Recorder(run, ledger) if run.config.record else None
         self._flow = (

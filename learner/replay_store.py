@@ -1,6 +1,7 @@
 """Saving the ring's transitions with their priorities, and writing rows back into a ring."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -22,12 +23,14 @@ _BLOCKS_PER_AGE = 1 << 20
 def save_replay(path: Path, ledger: Ledger, env: EnvSpec, replay: ReplaySpec) -> None:
     """No block is leased during a save, since this thread does the leasing. Actors may append."""
     table_rows = ledger.layout.shape.rows_per_block
-    numbers: dict[tuple[int, int], int] = {}
+    numbers: defaultdict[tuple[int, int], int] = defaultdict(itertools.count().__next__)
     with path.open("wb") as file:
         writer = ReplayWriter(file, env, replay)
         for block in ledger.blocks_by_age():
             entry = ledger.entries[block]
-            stream = numbers.setdefault((int(entry["owner"]), int(entry["stream"])), len(numbers))
+            stream = numbers[name := (int(entry["owner"]), int(entry["stream"]))]
+            if entry["precedes_gap"]:  # A stream in the file is unbroken.
+                del numbers[name]
             leaves = ledger.tree.leaves[block * table_rows :][:table_rows]
             words, rows = ledger.blocks[block], entry["rows"]
             writer.add(stream, entry["serial"], words, table_rows, rows, leaves[leaves > 0])

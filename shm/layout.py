@@ -52,6 +52,7 @@ LEDGER_ENTRY = np.dtype(
         ("transitions", "i8"),  # the transitions before the frontier
         ("steps", "i8"),  # the committed steps, over all of the block's generations
         ("earlier_steps", "i8"),  # the part of `steps` from earlier generations
+        ("precedes_gap", "i8"),  # the block has outlasted the next one of its stream
     ]
 )
 

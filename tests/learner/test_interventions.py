@@ -1,6 +1,7 @@
 """Tests that replay holds the executed action, and that overridden steps fill their share."""
 
 import re
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -20,7 +21,7 @@ from ringrl.learner.feed import make_feed
 from ringrl.learner.interventions import Interventions
 from ringrl.learner.replay_store import load_replay, save_replay
 
-from counting import ACTION, Counting, CountingAgents, check_batch
+from counting import ACTION, Counting, CountingAgents, check_batch, starts_in
 from rigs import Ring, Scripted, Writer, make_environments, read_everything
 from runs import TESTS
 
@@ -76,6 +77,46 @@ def test_the_index_has_exactly_the_overridden_starts_as_the_ring_turns_over(make
     resumed = Ring(ROOMY, stride=stride, lookahead=4)
     load_replay(tmp_path / "replay", resumed.ledger, ring.env, ring.replay)
     check(resumed, Interventions(resumed.ledger, ring.replay))
+
+
+@pytest.mark.parametrize("capacity", [None, 1500])
+def test_overridden_steps_outlast_the_others_and_leave_no_false_transition(capacity, tmp_path):
+    def ring_that_keeps():
+        ring = Ring(replace(ROOMY, capacity=capacity))
+        ring.ledger.keeps_overridden = True
+        return ring
+
+    def overridden_starts(ring):
+        batch, slots = read_everything(ring.ledger, ring.env, ring.replay)
+        check_batch(batch, cuts=True)
+        starts = starts_in(batch)
+        assert len(set(starts)) == len(starts)
+        drawn = Interventions(ring.ledger, ring.replay).draw(5000, np.random.default_rng(0))
+        return set(map(dict(zip(slots, starts, strict=True)).get, drawn))
+
+    ring = ring_that_keeps()
+    writer = Writer(ring, environments=GymEnvironments(Helped, 2, None))
+
+    def play(every, steps):
+        for env in writer.environments._made:
+            env.every = every
+        writer.step(steps).commit()
+
+    for _ in range(2):
+        play(7, 60)
+        play(1000, 150)
+    helped = overridden_starts(ring)
+    play(1000, 1500)
+    ring.ledger.rebuild()
+    play(1000, 500)
+    assert overridden_starts(ring) == helped
+    save_replay(tmp_path / "replay", ring.ledger, ring.env, ring.replay)
+    load_replay(tmp_path / "replay", (resumed := ring_that_keeps()).ledger, ring.env, ring.replay)
+    assert overridden_starts(resumed) == helped
+
+    play(7, 2500)  # Newer interventions push the oldest out, and the ring does not fill up.
+    assert not overridden_starts(ring) & helped
+    assert ring.ledger.transitions <= (capacity or ROOMY.blocks * ROOMY.rows_per_block)
 
 
 @pytest.mark.parametrize("kind", ["plain", "bulk", "prioritized", "demonstrations"])
