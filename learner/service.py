@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 from ringrl.core.config import RunConfig
 from ringrl.core.specs import BlockRows
@@ -96,7 +97,7 @@ class ActorService:
         if commit.steps >= self.limits.get(commit.actor_epoch, 0):
             self.limits.pop(commit.actor_epoch, None)
         if commit.report:
-            self.reports[commit.report.actor] = commit.report
+            self.reports[commit.report.actor] = replace(commit.report, epoch=commit.actor_epoch)
             if len(self.reports) > _MOST_REPORTS:
                 del self.reports[min(self.reports)]
         if commit.episodes:

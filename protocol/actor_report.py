@@ -25,6 +25,8 @@ class StepTimes:
 class ActorReport:
     actor: int
     """The actor's first epoch. A remote robot gets a new epoch if it must join again."""
+    epoch: int = 0
+    """The epoch of the commit that carried the report. The learner fills it in."""
     overridden_steps: int = 0
     waiting_steps: int = 0
     dropped_steps: int = 0

@@ -12,6 +12,8 @@ import pytest
 
 from ringrl.core.config import parse_flags
 from ringrl.core.errors import RefusedError
+from ringrl.protocol.actor_report import ActorReport
+from ringrl.supervisor.actor_reports import ActorReports
 from ringrl.supervisor.plan.real_time import with_one_robot
 
 from counting import check_batch, count_gaps, starts_in
@@ -92,6 +94,15 @@ def test_a_robot_never_waits_for_its_learner_and_the_steps_that_it_drops_are_cou
     assert check_rows(run) > 0
     assert run.summary["actor_restarts"] == 0
     assert run.summary["real_time"]["worst_period_ms"] < 1500
+
+
+def test_a_robot_that_has_stopped_does_not_speak_for_its_successor():
+    reports = ActorReports({})
+    reports.take([ActorReport(actor=2, epoch=2, has_stopped=True)])
+    assert reports.has_stopped(2)
+    assert not reports.has_stopped(3)
+    reports.take([ActorReport(actor=3, epoch=4, has_stopped=True)])  # It lost a session.
+    assert reports.has_stopped(4)
 
 
 def test_the_learners_command_never_makes_the_robot_and_outlasts_it(ringrl):

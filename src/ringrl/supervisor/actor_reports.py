@@ -23,6 +23,10 @@ class ActorReports:
         since = sum(report.overridden_steps for report in self._reports.values())
         return int(self._earlier.get("overridden_steps", 0)) + since
 
+    def has_stopped(self, epoch: int) -> bool:
+        """A robot that has just joined has no report yet, and the one before it does not count."""
+        return self.newest.epoch == epoch and self.newest.has_stopped
+
     def take(self, reports: Iterable[ActorReport]) -> None:
         self._reports |= {report.actor: report for report in reports}
 

@@ -315,7 +315,7 @@ class Supervisor:
         robot, monitor = self._rendezvous.members(ACTOR), self._monitor
         if monitor.progress.is_last or not self._rendezvous.members(LEARNER):
             return True
-        return not robot or monitor.actors.newest.has_stopped
+        return all(monitor.actors.has_stopped(member.epoch) for member in robot)
 
     def _stop_learner(self) -> None:
         """Has the learner save a last checkpoint. If the learner dies first, its successor
