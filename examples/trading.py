@@ -1,7 +1,5 @@
 """Trains one agent on each of prices/*.csv in turn, and evaluates it on the last, held-out file.
-
-It runs as a script or pasted into a notebook, and needs pandas.
-"""
+It runs as a script or pasted into a notebook, and needs pandas."""
 
 from pathlib import Path
 

@@ -326,6 +326,7 @@ def test_it_learns_known_values_through_real_actors(ringrl):
         f"--set gamma={GAMMA} --set n_step=2 --set unroll=2 "
         "--set hidden=32 --set support=3 --set target_every=20 --set simulations=4 "
         "--set lr=linear:8e-3:0 "  # or the lottery's noise would move the final values
+        "--set normalize_rewards=false "  # so that the value head is in the environment's units
         "--set search=gumbel --set importance_exponent=1 --set value_weight=1"
     ).exits()
     policy = load_policy(run.run_dir)
