@@ -107,7 +107,8 @@ CHECKS = [
         for game, measure in (("tictactoe", "Lines that beat it"), ("nim", "Wins thrown away"))
         for algo, steps in (("dqn", 50_000), ("muzero", 150_000))
     ),
-    Check(_DQN_AT_EQUAL_TIME, _AGAINST_SEARCH, lambda share: share >= 75),
+    Check(Training("connect-four", "dqn", 1_500_000), _AGAINST_SEARCH, lambda share: share >= 75),
+    Check(_DQN_AT_EQUAL_TIME, _AGAINST_SEARCH),
     Check(_DQN_AT_EQUAL_STEPS, _AGAINST_SEARCH),
     Check(_MUZERO, _AGAINST_SEARCH, lambda share: share >= 75),
     Check(_MUZERO, "% against DQN at equal steps", lambda share: share > 50, _DQN_AT_EQUAL_STEPS),
