@@ -58,7 +58,7 @@ def test_an_answer_is_right_by_the_median_size_of_each_error():
     [
         ("dqn", tabular.ledge, 12_000),
         ("dqn", tabular.jackpot, 15_000),
-        ("qrdqn", tabular.bets, 20_000),
+        training("qrdqn", tabular.bets, 20_000),
         training("dqn", tabular.bets, 20_000),
         training("qrdqn", tabular.jackpot, 15_000),
         training("rainbow", tabular.bets, 20_000),

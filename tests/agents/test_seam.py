@@ -110,6 +110,7 @@ class Reach(gymnasium.Env):
         return (abs(achieved - desired)[..., 0] < 0.1) - 1.0
 
 
+@pytest.mark.training
 def test_td3_learns_with_hindsight_and_resumes_and_exports(tmp_path):
     flags = {"env": Reach, "max_episode_steps": 12, "serial": True, "quiet": True}
     flags |= {"run_dir": tmp_path / "run", "algo": f"{EXAMPLES}/td3.py:TD3"}

@@ -248,7 +248,7 @@ class Telling(Slots):
         return super().compute_reward(achieved, desired, info)
 
 
-@pytest.mark.parametrize("serial", [False, True])
+@pytest.mark.parametrize("serial", [pytest.param(False, marks=pytest.mark.training), True])
 def test_a_callbacks_call_reaches_hindsight_on_a_vector(nothing_left, tmp_path, serial):
     def widen(event):
         if event.kind == "episode" and not calls:
