@@ -37,18 +37,23 @@ from ringrl.agents.parts.returns import masks_at, observations_at, steps_until_c
 from ringrl.agents.parts.shifts import shifted_images
 from ringrl.agents.parts.stochastic_actor import StochasticActor
 from ringrl.core.batch import Observations, map_leaves
+from ringrl.core.errors import diverged
+from ringrl.core.spaces import Array, ImageLayout, PartPath, Space
 from ringrl.core.transfers import download, upload
 
 __all__ = [
+    "Array",
     "Backbone",
     "CenteredRMSprop",
     "Critics",
     "Estimates",
     "GaussianNoise",
+    "ImageLayout",
     "MeanHead",
     "Normalizer",
     "Observations",
     "Optimizer",
+    "PartPath",
     "PlainActor",
     "QNetwork",
     "QValues",
@@ -57,12 +62,14 @@ __all__ = [
     "ReturnDistribution",
     "Returns",
     "RunningMoments",
+    "Space",
     "StateValues",
     "StochasticActor",
     "boards",
     "compressed_support",
     "dense_layers",
     "describe",
+    "diverged",
     "divergence",
     "download",
     "input_scale",

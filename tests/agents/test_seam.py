@@ -26,8 +26,8 @@ from runs import TESTS
 EXAMPLES, AGENTS = TESTS.parent / "examples", Path(package.__file__).parent / "agents"
 TD3 = load_object(f"{EXAMPLES}/td3.py:TD3")
 CAMERA = replace(TORQUES, observation=Space((36, 36), "uint8"), frame_stack=2)
-# MuZero's search also uses the cache for numba kernels, two type names and an error's wording.
-PLUMBING = {"ringrl.shm.kernel", "ringrl.core.spaces", "ringrl.core.errors"}
+# MuZero's tree is numba kernels, which use ringrl's cache and are compiled without importing torch.
+KERNEL_MODULES = {"ringrl.shm.kernel", "ringrl.core.spaces"}
 
 
 @pytest.mark.parametrize(
@@ -44,7 +44,8 @@ def test_agents_use_only_public_names(path):
     for node in ast.walk(ast.parse(path.read_text())):
         match node:
             case ast.ImportFrom(module=module) if module.startswith("ringrl"):
-                is_own = module.startswith("ringrl.agents.muzero") or module in PLUMBING
+                is_own = module.startswith("ringrl.agents.muzero")
+                is_own |= path.name == "tree.py" and module in KERNEL_MODULES
                 if not (path.parent.name == "muzero" and is_own):
                     assert {name.name for name in node.names} <= public[module]
             case ast.Attribute(value=ast.Name(id="ringrl" | "parts" as module)):

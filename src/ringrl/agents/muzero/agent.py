@@ -17,8 +17,7 @@ from ringrl.agents.muzero.search import Found, Search
 from ringrl.agents.muzero.settings import MuZeroSettings
 from ringrl.agents.muzero.targets import Predictions, Unroll
 from ringrl.agents.muzero.trainer import POLICY, ROOT_VALUE, MuZeroTrainer
-from ringrl.core.spaces import Array
-from ringrl.parts import boards, only_allowed
+from ringrl.parts import Array, boards, only_allowed
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from ringrl.core.spaces import PartPath, Space
-from ringrl.parts import Observations, dense_layers, map_leaves, shifted_images
+from ringrl.parts import Observations, PartPath, Space, dense_layers, map_leaves, shifted_images
 
 _INTENSITY = 0.05
 

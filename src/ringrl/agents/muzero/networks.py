@@ -14,8 +14,8 @@ from ringrl.agents.muzero.scalars import expected
 from ringrl.agents.muzero.search import Inferred
 from ringrl.agents.muzero.settings import MuZeroSettings
 from ringrl.agents.muzero.turns import predicted_signs
-from ringrl.core.spaces import ImageLayout
 from ringrl.parts import (
+    ImageLayout,
     MeanHead,
     Normalizer,
     Observations,

@@ -14,9 +14,7 @@ from torch import Tensor
 
 from ringrl.agents.muzero import tree
 from ringrl.agents.muzero.tree import DISCOUNT, PRIOR, REWARD, VALUE, VALUE_SUM, VISITS
-from ringrl.core.errors import diverged
-from ringrl.core.spaces import Array
-from ringrl.parts import Observations, RepeatedNoise, download, upload
+from ringrl.parts import Array, Observations, RepeatedNoise, diverged, download, upload
 
 
 class Inferred(NamedTuple):
