@@ -6,6 +6,7 @@ A row holds an observation, with the action and the reward that led to it.
 import numpy as np
 
 from ringrl.actors.backlog import COLUMNS_OF_EVERY_ROW, Backlog
+from ringrl.actors.held_rows import LOST_FINAL, HeldRows
 from ringrl.actors.playing import Decision
 from ringrl.core.errors import RingrlError
 from ringrl.core.spaces import Array
@@ -18,7 +19,7 @@ from ringrl.shm.packets import PacketWriter
 from ringrl.shm.writer import RingWriter
 
 _MOST_SLOTS, _MOST_WAITING_BYTES = 16, 64 << 10
-_MARKS = _BEGUN, _ACTED, _TERMINATED, _TRUNCATED, _OVERRIDDEN = range(5)
+_MARKS = _BEGUN, _ACTED, _TERMINATED, _TRUNCATED, _OVERRIDDEN, _LOST_FINAL = range(6)
 
 
 class _Slot:
@@ -31,7 +32,7 @@ class _Slot:
         ]
         """The columns that are 0 in an episode's first row."""
         self.begun, self.outcomes = marks[_BEGUN], marks[_ACTED:_OVERRIDDEN]
-        self.overridden = marks[_OVERRIDDEN]
+        self.overridden, self.lost_finals = marks[_OVERRIDDEN], marks[_LOST_FINAL]
 
 
 class RowMaker:
@@ -61,6 +62,8 @@ class RowMaker:
         self._state = np.zeros_like(records[STATE]) if STATE in self._extras else None
         """The recurrent state that rows record. It changes only where a burn-in begins, so it
         compresses to nothing in the other rows."""
+        may_lose_finals = environments.lost_finals is not None
+        self._held = HeldRows(count, self._words.shape[1]) if may_lose_finals else None
 
     def record_reset(self, which: Array) -> None:
         if not np.count_nonzero(which):  # with many agents, this is called after every step
@@ -85,6 +88,8 @@ class RowMaker:
             self._record_extras(columns, decision.extras)
         self._record_choice(columns)
         slot.outcomes[...] = environments.outcomes
+        if self._held:
+            slot.lost_finals[...] = environments.lost_finals
         for stream in decision.overridden:
             slot.overridden[stream] = True
         self._next_slot()
@@ -95,7 +100,10 @@ class RowMaker:
             rows, self._filled = self._filled * len(self._steps), 0
             flags = self._flags[:rows]
             _take_marks(self._marks, self._replay.stride, self._steps, flags)
-            written = self._writer.extend(self._words[:rows], flags, self._streams[:rows])
+            words, streams = self._words[:rows], self._streams[:rows]
+            if self._held:
+                self._held.exchange(words, flags, streams)
+            written = self._writer.extend(words, flags, streams)
             assert written == rows
 
     def _next_slot(self) -> None:
@@ -162,5 +170,6 @@ def _take_marks(marks: Array, stride: int, steps: Array, flags: Array) -> None:
                 steps[i] += 1
                 kind = TERMINATED * own[_TERMINATED, i] + TRUNCATED * own[_TRUNCATED, i]
                 kind += OFF_STRIDE * (steps[i] % stride != 0) + OVERRIDDEN * own[_OVERRIDDEN, i]
+                kind += LOST_FINAL * own[_LOST_FINAL, i]
             flags[slot * len(steps) + i] = kind
         own[:] = False

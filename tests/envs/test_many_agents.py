@@ -44,6 +44,17 @@ def test_an_episode_has_the_teams_return_and_each_agents(limit):
     assert any(episode.info["return.c"] for episode in played) == (limit is None)
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_large_team_reports_its_least_and_its_most_return():
+    class Crowd(CountingAgents):
+        possible_agents = ("a", "b", "c", *map(str, range(20)))
+
+    played, player = [], Player(host(Crowd, 1, None, 0, 1), RandomPolicy(0), 1)
+    play_episodes(player, 1, 999, [0], 0, on_episode=played.append)
+    ((least, most),) = (episode.info.values() for episode in played)
+    assert least == 0 < most < played[0].episode_return
+
+
 def test_kills_lose_no_step_of_agents_that_leave_or_of_sequences(ringrl):
     flags = f"--env {SUPPORT}/counting.py:CountingAgents --envs-per-actor 2 --time 1h"
     sequences = "--set stride=3 --set burn_in=2 --set lookahead=6 --replay-capacity 1M"

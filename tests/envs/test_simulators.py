@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from ringrl import RefusedError, RingrlError, RingrlWarning
+from ringrl import RefusedError, RingrlError
 from ringrl.actors.evaluation import play_episodes
 from ringrl.actors.playing import Player
 from ringrl.envs.goals import GoalRules
@@ -38,32 +38,43 @@ WITH_FINALS = {
 WITHOUT_FINALS = {"Isaac Lab 2": partial(made, Isaac), "PufferLib": Puffer}
 
 
-def stored_steps(make, **checker):
-    ring = Ring(replace(SMALL_RING, blocks=100), **checker)
+def stored_steps(make):
+    ring = Ring(replace(SMALL_RING, blocks=100))
     Writer(ring, environments=host(make, 1, None, 0, 1)).step(150).commit()
     ring.ledger.cut(1)
-    starts = starts_in(batch := ring.everything())
-    assert (count_gaps(starts), len(set(starts))) == (0, 3 * 150)
-    return batch
+    return ring.everything()
 
 
 @pytest.mark.parametrize("name", WITH_FINALS)
 def test_every_stored_step_is_true(name):
-    check_batch(stored_steps(WITH_FINALS[name]), cuts=True)
+    check_batch(batch := stored_steps(WITH_FINALS[name]), cuts=True)
+    starts = starts_in(batch)
+    assert count_gaps(starts) == 0
+    assert 3 * 149 <= len(set(starts)) == len(starts)  # A stream's newest step may be held back.
 
 
 @pytest.mark.parametrize("name", WITHOUT_FINALS)
-def test_the_last_observation_stands_in_for_a_lost_final_one(name):
-    with pytest.warns(RingrlWarning, match="no final observation"):
-        batch = stored_steps(WITHOUT_FINALS[name], history=1, lookahead=1)
-    start, end = batch.frames[..., :3].numpy().transpose(1, 2, 0)
-    identity, episode, step = start
-    is_last = step + 1 == length_of(identity, episode)
-    assert (end == [identity, episode, step + ~is_last]).all()
-    assert (batch.terminated.numpy() == is_last & (episode % 2 == 0)).all()
+def test_a_step_whose_final_observation_is_lost_is_not_stored(name):
+    batch, whole = stored_steps(WITHOUT_FINALS[name]), stored_steps(WITH_FINALS["Isaac Lab 3"])
+    lost = {(i, e, s) for i, e, s in starts_in(whole) if e % 2 and s + 1 == length_of(i, e)}
+    assert len(lost) > 10
+    assert sorted(starts_in(batch)) == sorted(set(starts_in(whole)) - lost)
+    # After a termination, the final observation is a placeholder that no target reads.
+    is_read = ~batch.terminated
+    kept = {name: value[is_read] for name, value in vars(batch).items() if torch.is_tensor(value)}
+    check_batch(replace(batch, **kept, extras={"seen": batch.extras["seen"][is_read]}), cuts=True)
 
 
-@pytest.mark.filterwarnings("ignore:The simulator gives no final")
+def test_a_task_that_pays_only_in_its_lost_steps_is_refused():
+    class PaysAtTheLimit(Puffer):
+        def advance(self, actions):
+            _, terminated, truncated = super().advance(actions)
+            return truncated.astype(float), terminated, truncated
+
+    with pytest.raises(RingrlError, match="pays most of its rewards at the time limit"):
+        outcomes_of_play(host(PaysAtTheLimit, 1, None, 0, 1), 300)
+
+
 @pytest.mark.parametrize("name", WITH_FINALS | WITHOUT_FINALS)
 @pytest.mark.parametrize("max_steps", [99, 9])
 def test_evaluation_plays_whole_episodes(name, max_steps):

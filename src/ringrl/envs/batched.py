@@ -50,6 +50,11 @@ class Environments(ABC):
         Only their results are valid.
         """
         self.acted[:] = True
+        self.lost_finals: Array | None = None
+        """Marks the streams whose last step was truncated, and has no true final observation.
+
+        It is None unless the simulator may drop those.
+        """
         self.rewards = np.zeros(count)
         self.overrides: dict[int, Array] = {}
         """The action that ran, for each stream whose action the last step's `info` replaced."""

@@ -18,7 +18,7 @@ from ringrl.core.spaces import Array
 from ringrl.core.system import heartbeat
 from ringrl.envs.hosted import HostedEnvironments
 from ringrl.envs.masks import mask_of_agent
-from ringrl.envs.results import as_reward, numbers_in
+from ringrl.envs.results import MOST_INFO_NUMBERS, as_reward, numbers_in
 from ringrl.envs.tensors import device_of, on_device
 
 
@@ -102,10 +102,17 @@ class ManyAgentEnvironments(HostedEnvironments):
             ended = {name for name, i in streams if self._lingers[i]}
             self._is_over[index] = is_cut or present <= ended
             if self._is_over[index]:
-                self.infos[index] = numbers_in({"return": self._returns[index], **infos})
+                self.infos[index] = numbers_in({"return": self._reported_returns(index), **infos})
             else:
                 self._add_new_agents(index, observations, infos)
         self._check_step()
+
+    def _reported_returns(self, index: int) -> dict[Any, float]:
+        """A team with more agents than an episode has numbers reports only the extremes."""
+        returns = self._returns[index]
+        if len(returns) <= MOST_INFO_NUMBERS:
+            return returns
+        return {"least": min(returns.values()), "most": max(returns.values())}
 
     def _count_step(self) -> Array:
         return self._is_over.copy()

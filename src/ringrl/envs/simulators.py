@@ -3,7 +3,6 @@
 Each is recognised by its attributes, so a simulator that copies its conventions works too.
 """
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,13 +11,16 @@ import numpy as np
 from gymnasium.spaces import Box
 from gymnasium.vector import AutoresetMode
 
-from ringrl.core.errors import RefusedError, RingrlError, RingrlWarning
+from ringrl.core.errors import RefusedError, RingrlError
 from ringrl.core.spaces import Array, map_parts
 from ringrl.envs.autoreset import declared_mode
 from ringrl.envs.results import final_observation
 from ringrl.envs.tensors import on_device
 from ringrl.envs.vector import VectorEnvironments
 from ringrl.envs.wrappers import attribute, layers
+
+_MOST_LOST_REWARDS = 10
+"""A sparse task may pay in an episode's last step by chance, but not this often before any other."""
 
 
 def simulator_kind(env: Any) -> type[VectorEnvironments] | None:
@@ -64,28 +66,39 @@ class _Simulator(VectorEnvironments):
 class ResettingSimulator(_Simulator):
     """A simulator that resets in the step that ends an episode, and may drop the final observation.
 
-    The observation before it then stands in. No target reads it after a termination. After a
-    truncation, the target bootstraps from one step earlier, as these simulators' own trainers do.
+    No target reads that observation after a termination, so the one before it is a placeholder.
+    After a truncation a target would, so the step is marked in `lost_finals` and is not stored.
     """
 
     _how_to_keep_finals = "Give it in info['final_obs']."
 
+    def _begin(self) -> None:
+        super()._begin()
+        self.lost_finals = None if self._firsts is None else np.zeros(self.count, bool)
+        self._lost_rewards = self._kept_rewards = 0
+
     def _call_step(self, actions: Any) -> tuple[Any, ...]:
         *results, info = super()._call_step(actions)
-        _, _, terminated, truncated = results
+        _, rewards, terminated, truncated = results
         info = info if isinstance(info, Mapping) else {}  # PufferLib's lists are aggregates.
-        if self._firsts is None or not (terminated.any() or truncated.any()):
+        if (lost := self.lost_finals) is None:
             return *results, info
-        if final_observation(info) is None:
+        lost[:] = False
+        if (terminated.any() or truncated.any()) and final_observation(info) is None:
             info = {**info, "final_obs": self.observations.copy()}
-            if (truncated > terminated).any():
-                warnings.warn(
-                    "The simulator gives no final observation at a time limit, so the one before "
-                    f"it stands in. {self._how_to_keep_finals}",
-                    RingrlWarning,
-                    stacklevel=1,
-                )
+            lost[:] = truncated > terminated
+        self._require_stored_rewards(np.count_nonzero(rewards[lost]), np.count_nonzero(rewards))
         return *results, info
+
+    def _require_stored_rewards(self, lost: int, paid: int) -> None:
+        self._lost_rewards += lost
+        self._kept_rewards += paid - lost
+        if self._lost_rewards > max(self._kept_rewards, _MOST_LOST_REWARDS):
+            raise RingrlError(
+                "The simulator pays most of its rewards at the time limit, but gives no final "
+                f"observation there, so those steps cannot be stored. {self._how_to_keep_finals} "
+                "If nothing follows such a step, report it as terminated."
+            )
 
 
 class IsaacEnvironments(ResettingSimulator):
