@@ -147,6 +147,21 @@ def test_the_last_bit_of_a_saturated_tanh_is_no_fault():
     assert captured.replay
 
 
+def test_the_gradient_of_a_vanishing_cross_entropy_is_no_fault():
+    def gradient(logits):
+        logits = (logits + 18 * (torch.arange(61) == 0)).requires_grad_()
+        return torch.autograd.grad(logits.log_softmax(1)[:, 0].sum(), logits)[0]
+
+    torch.manual_seed(0)
+    x, captured = torch.empty(64, 61), Captured(gradient, on_obstacle=pytest.fail)
+    with mock.patch.object(capture, "_MOST_CALLS_BETWEEN_CHECKS", 1):
+        errors = [
+            (captured(x.normal_()) - gradient(x)).norm() / gradient(x).norm() for _ in range(8)
+        ]
+    assert max(errors) > 0.01
+    assert captured.replay
+
+
 def test_steps_that_share_state_are_right_in_any_order():
     """The second step reads the first one's result, and both train the same network."""
 

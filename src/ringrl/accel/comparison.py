@@ -28,9 +28,11 @@ _ROUNDING = _PRODUCTS | {
     *("exp", "tanh", "sigmoid", "softplus"),
 }
 """A replay may round these operators, and their gradients, differently from torch."""
-_SATURATING = (torch.ops.aten.tanh.default, torch.ops.aten.sigmoid.default)
+_aten = torch.ops.aten
+_SATURATING = (_aten.tanh.default, _aten.sigmoid.default, _aten._softmax.default)
 """Near 1, noise in the operand does not reach the result of these operators, so the result's last
-bit is disturbed too. A tanh-squashed policy's `log(1 - y**2)` magnifies that bit."""
+bit is disturbed too. A tanh-squashed policy's `log(1 - y**2)` magnifies that bit, and so does the
+gradient of a cross-entropy that is nearly zero."""
 _SKETCH_SIZE = 1021
 """The number of buckets. It is prime, so a tensor's row length is unlikely to be a multiple."""
 
@@ -157,6 +159,8 @@ def _disturbing(seed: int, rounds_factors: bool) -> Callable[[Any, Any, Any], An
         result = op(*map_nested(disturbed, Tensor, arguments), **keywords)
         if op in _SATURATING:
             result.sub_(noise(result, 0, torch.finfo(result.dtype).eps / 2).mul_(result))
+        elif op is _aten._log_softmax.default:  # This is that same bit, as a logarithm.
+            result.sub_(noise(result, 0, torch.finfo(result.dtype).eps))
         return result
 
     return on_call
