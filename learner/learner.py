@@ -128,7 +128,9 @@ class Learner:
     @property
     def finished(self) -> bool:
         is_ending = _Request.STOP in self._requests or _Request.RETIRE in self._requests
-        return is_ending or self._reached() is not None
+        # A robot steps on after the last update, so its rows are taken until it has been stopped.
+        awaits_robot = self._membership.run.config.real_time and self._reached() == "updates"
+        return is_ending or (self._reached() is not None and not awaits_robot)
 
     def begin(self, network: torch.nn.Module, publish_every: int, /, **saved: Stateful) -> None:
         """Takes the network that actors receive, and the objects that belong in a checkpoint.
@@ -266,7 +268,8 @@ class Learner:
         if self.updates >= publication.due_at_updates:
             sleep_updates = self._data.updates_while_actors_sleep()
             publication.publish_to_actors(self._loss(), self._label(), sleep_updates)
-        if self.finished or self._data.is_paused or not self._data.is_batch_due():
+        is_done = self.finished or self.updates >= self._last_update()
+        if is_done or self._data.is_paused or not self._data.is_batch_due():
             return False
         if self.updates == (warm_at_updates := self._first_update + WARM_UP_UPDATES):
             heartbeat.reach(heartbeat.Stage.WARM)

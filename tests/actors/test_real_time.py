@@ -82,6 +82,12 @@ def test_a_robot_is_made_once_by_each_command_and_moved_only_by_the_policy(ringr
     assert run.summary["env_steps"] == events(folder).count("step")
 
 
+def test_the_steps_that_follow_the_last_update_are_stored(ringrl):
+    summary = ringrl(f"train {ROBOT} --set update_s=0.05 --updates 3").exits().summary
+    assert (summary["reached"], summary["updates"]) == ("updates", 3)
+    assert summary["env_steps"] == events(ringrl.folder).count("step")
+
+
 def test_a_robot_never_waits_for_its_learner_and_the_steps_that_it_drops_are_counted(ringrl):
     run = ringrl(f"train {PACED} --actor-buffer 20KiB --replay-capacity 5k --set update_s=0.01")
     run.wait_for_updates()
