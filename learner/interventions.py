@@ -9,7 +9,6 @@ import numpy as np
 from ringrl.core.spaces import Array
 from ringrl.core.specs import ReplaySpec
 from ringrl.learner.ledger import Ledger
-from ringrl.shm.codec import FLAGS_SHIFT, OVERRIDDEN
 
 
 class Interventions:
@@ -51,10 +50,10 @@ class Interventions:
 
     def _overridden_starts(self, block: int) -> Array:
         ledger = self._ledger
-        headers = ledger.blocks[block][: ledger.entries["rows"][block]]
-        if not len(marked := np.flatnonzero((headers >> FLAGS_SHIFT) & OVERRIDDEN)):
+        if not len(marked := ledger.overridden_rows(block)):
             return marked
-        starts = np.flatnonzero(ledger.tree.leaves[block * self._rows_per_block :][: len(headers)])
+        leaves = ledger.tree.leaves[block * self._rows_per_block :]
+        starts = np.flatnonzero(leaves[: ledger.entries["rows"][block]])
         # A row holds the action that led to it, so its step was taken from an earlier row.
         before = starts.searchsorted(marked) - 1
         latest, marked = starts[before[before >= 0]], marked[before >= 0]

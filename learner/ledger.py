@@ -83,6 +83,11 @@ class Ledger:
         still_open = [block for owner in self._leased for block in self._begun(owner)]
         return [block for _, block in sorted(self._kept + self._closed)] + still_open
 
+    def overridden_rows(self, block: int) -> Array:
+        """The block's rows whose action was overridden, as by a person."""
+        headers = self.blocks[block][: self.entries["rows"][block]]
+        return np.flatnonzero((headers >> FLAGS_SHIFT) & OVERRIDDEN)
+
     def lease_up_to(self, owner: int, count: int) -> Array:
         """Leases blocks to `owner` until it has `count` or none are left. Returns its leases, as a
         table with the columns of `Lease`."""
@@ -241,8 +246,7 @@ class Ledger:
         while self._closed:
             order, block = heapq.heappop(self._closed)
             kept = [each for _, each in self._kept]
-            headers = self.blocks[block][: entries["rows"][block]]
-            if not (self.keeps_overridden and ((headers >> FLAGS_SHIFT) & OVERRIDDEN).any()):
+            if not (self.keeps_overridden and len(self.overridden_rows(block))):
                 self._note_gap_before(block, kept)
                 return block
             heapq.heappush(self._kept, (order, block))

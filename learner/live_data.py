@@ -48,7 +48,8 @@ class LiveData(DataSource):
         )
         self._idle_s = 0.0
         self._supervisor = context.supervisor
-        self._interventions = Interventions(ledger, run.replay)
+        # An on-policy agent draws each window once an epoch, whoever chose its actions.
+        self._interventions = None if run.replay.is_on_policy else Interventions(ledger, run.replay)
         self._is_mixing = False
         self._follow_interventions()
 
@@ -133,7 +134,7 @@ class LiveData(DataSource):
 
     def _follow_interventions(self) -> None:
         """A run in which no step was ever overridden pays nothing for the index."""
-        if self._run.replay.is_on_policy:  # Its windows are each drawn once an epoch.
+        if self._interventions is None:
             return
         if not self._is_mixing:
             reports = self._actors.reports.values()

@@ -227,7 +227,7 @@ def test_a_live_real_time_run_keeps_its_robot(tmp_path):
     (run / "config.toml").write_text("real_time = true\n" + (run / "config.toml").read_text())
     with RunFolder(run).lock():
         for source in (run, run / "policy.safetensors"):
-            with pytest.raises(api.RefusedError, match="run is live"):
+            with pytest.raises(api.RefusedError, match="second robot"):
                 evaluate(source)
         assert evaluate(run, "--env", "gymnasium.envs.classic_control:CartPoleEnv")["returns"]
     assert evaluate(run)["returns"]

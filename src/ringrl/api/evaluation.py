@@ -234,11 +234,8 @@ class Evaluation:
         is_same_env = flags.env == config.env or is_same_code(flags.env, config.env)
         stored = {key: value for key, value in config.env_kwargs.items() if value != WITHHELD}
         is_robot = is_same_env and all(flags.env_kwargs.get(k) == v for k, v in stored.items())
-        if config.real_time and is_robot and RunFolder(self._run.path.parent).is_live():
-            raise RefusedError(
-                "This --real-time run is live, and has the environment. Stop the run first, or "
-                "pass another --env, such as a simulator."
-            )
+        if config.real_time and is_robot:
+            RunFolder(self._run.path.parent).require_robot_free()
 
     def _checked(self, environments: Environments) -> Environments:
         trained, seen = self._run.stored.env, self._run.as_policy_sees

@@ -20,7 +20,7 @@ from ringrl.envs.vector import VectorEnvironments
 from ringrl.envs.wrappers import attribute, layers
 
 _MOST_LOST_REWARDS = 10
-"""A sparse task may pay in an episode's last step by chance, but not this often before any other."""
+"""A sparse task may pay in an episode's last step by chance, but not this often and never else."""
 
 
 def simulator_kind(env: Any) -> type[VectorEnvironments] | None:
@@ -87,7 +87,8 @@ class ResettingSimulator(_Simulator):
         if (terminated.any() or truncated.any()) and final_observation(info) is None:
             info = {**info, "final_obs": self.observations.copy()}
             lost[:] = truncated > terminated
-        self._require_stored_rewards(np.count_nonzero(rewards[lost]), np.count_nonzero(rewards))
+        is_paid = rewards != 0
+        self._require_stored_rewards(int(is_paid[lost].sum()), int(is_paid.sum()))
         return *results, info
 
     def _require_stored_rewards(self, lost: int, paid: int) -> None:
