@@ -14,7 +14,7 @@ from ringrl.core.errors import refuse_newer_format
 from ringrl.core.system.files import drafting
 from ringrl.storage.damage import keep_copy
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MOST_BYTES = 8 << 20
 _NEWEST_FRACTION = _OLDER_FRACTION = 0.25
 _CUT_LINE = re.compile(rb'\{("[^\r]*)?')

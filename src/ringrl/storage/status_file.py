@@ -10,7 +10,7 @@ from ringrl.core.system.files import write_atomically
 from ringrl.storage.damage import reading
 from ringrl.storage.migrations import upgrade_status
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _NUMBER = int | float
 _PROCESS = {"pid": int, "private_bytes": int}
