@@ -14,6 +14,7 @@ import ringrl
 @dataclass(frozen=True, kw_only=True)
 class RND(ringrl.DQN):
     bonus: float = 1.0
+    curiosity: float = 0.0  # This bonus replaces the built-in one.
 
     def make_extras(self, env):
         def network():

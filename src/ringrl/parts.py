@@ -6,7 +6,6 @@ from ringrl.agents.losses import (
     only_allowed,
     project,
     quantile_huber_loss,
-    soft_values,
     squash,
     temperature_loss,
     unsquash,
@@ -32,7 +31,13 @@ from ringrl.agents.parts.on_policy import (
 )
 from ringrl.agents.parts.optimizers import CenteredRMSprop, Optimizer
 from ringrl.agents.parts.plain_actor import PlainActor
-from ringrl.agents.parts.q_network import Estimates, QNetwork, QValues, ReturnDistribution
+from ringrl.agents.parts.q_network import (
+    AdvantageLearning,
+    Estimates,
+    QNetwork,
+    QValues,
+    ReturnDistribution,
+)
 from ringrl.agents.parts.returns import masks_at, observations_at, steps_until_cut
 from ringrl.agents.parts.shifts import shifted_images
 from ringrl.agents.parts.stochastic_actor import StochasticActor
@@ -42,6 +47,7 @@ from ringrl.core.spaces import Array, ImageLayout, PartPath, Space
 from ringrl.core.transfers import download, upload
 
 __all__ = [
+    "AdvantageLearning",
     "Array",
     "Backbone",
     "CenteredRMSprop",
@@ -88,7 +94,6 @@ __all__ = [
     "scale_rows_to_one",
     "set_noise",
     "shifted_images",
-    "soft_values",
     "squash",
     "step_weights",
     "steps_until_cut",

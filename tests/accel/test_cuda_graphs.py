@@ -35,10 +35,12 @@ CONFIGURATIONS = {
     "ppo with a gru": (PPO, TORQUES, {"recurrent": "gru", "sequence_length": 2}),
     "sac": (SAC, TORQUES, {}),
     "sac with plain critics": (SAC, TORQUES, {"atoms": 0, "cloning": 0.1, "prioritized": True}),
+    "sac without costs": (SAC, TORQUES, {"pessimistic": False, "n_step": 3}),
     "sac with choices": (SAC, MASKED, {}),
     "sac on images": (SAC, replace(FRAMES, action=TORQUES.action), {}),
     "sac with a gru": (SAC, TORQUES, {"recurrent": "gru", **SEQUENCES}),
     "muzero": (MuZero, MASKED, {"unroll": 2}),
+    "muzero on categories": (MuZero, CATEGORIES, {}),
     "muzero on grids": (MuZero, GRIDS, {"unroll": 2}),
     "muzero on images": (MuZero, FRAMES, {"unroll": 1}),
 }
@@ -48,7 +50,7 @@ def trace_of(name, device):
     kind, env, settings = CONFIGURATIONS[name]
     agent = replace(kind.defaults_for(env), **settings)
     trainer = agent.make_trainer(env, device, torch.float32)
-    batch = random_batch(agent, env, 4, 0, device)
+    batch = replace(random_batch(agent, env, 4, 0, device), is_searching=bool(agent.curiosity))
     return Trace(lambda: trainer.learn(batch), Journal(device))
 
 

@@ -48,7 +48,9 @@ def test_losses_on_values_worked_out_by_hand():
     assert divergence.item() == pytest.approx(0.5 * math.log(2))
 
     twins, log_densities = tensor([[1.0, 3.0], [5.0, 4.0]]), tensor([2.0, -1.0])
-    assert losses.soft_values(twins, log_densities, tensor(0.5)).tolist() == [0, 4.5]
+    for pessimistic, expected in (True, [0, -4.5]), (False, [-1, -5]):
+        sac = SAC(pessimistic=pessimistic)
+        assert sac.policy_loss(twins, log_densities, tensor(0.5)).tolist() == expected
     assert losses.critic_loss(twins, tensor([2.0, 2.0])).tolist() == [1, 6.5]
     assert losses.temperature_loss(tensor(2.0), log_densities, entropy=-2) == 3
 
@@ -61,7 +63,6 @@ def test_losses_on_values_worked_out_by_hand():
         lambda flat, table: losses.quantile_huber_loss(table, flat, 1),
         lambda flat, table: losses.project(table, flat, flat),
         lambda flat, table: losses.divergence(table, flat),
-        lambda flat, table: losses.soft_values(table, table[:, :1], flat[0]),
         lambda flat, table: losses.critic_loss(table, table[:, :1]),
     ],
 )

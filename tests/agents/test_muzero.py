@@ -1,6 +1,7 @@
 import copy
 import shlex
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -156,6 +157,34 @@ def test_a_greedy_value_is_that_of_the_best_allowed_step():
         best = max(step.rewards + muzero.gamma * step.values for step in steps)
         assert values[i, k].item() == pytest.approx(best.item(), abs=1e-3)
     assert counts >= {0, 1, 2}
+
+
+def test_an_actions_own_layer_changes_only_that_actions_step():
+    torch.manual_seed(0)
+    model = replace(SMALL, action_layers=True).make_network(VECTORS)
+    latents, actions = model.represent(torch.randn(1, 4)).expand(3, -1), torch.arange(3)
+    before = model.advance(latents, actions)
+    model.action_layers.weight.data.view(3, -1)[1].normal_()
+    assert (model.advance(latents, actions) != before).any(1).tolist() == [False, True, False]
+
+
+def test_advantage_learning_widens_the_models_gaps_and_not_the_policys_values():
+    """Every episode is one step, which pays its action's number divided by 10."""
+    torch.manual_seed(0)
+    table = replace(VECTORS, observation=Space.discrete(1))
+    muzero = MuZero(lr=2e-3, target_every=10, normalize_rewards=False, hidden=(16,))
+    trainer, batch = muzero.make_trainer(table, CPU, torch.float32), random_batch(muzero, table, 32)
+    batch.steps.fill_(1), batch.terminated.fill_(True), batch.frames.zero_()
+    batch.rewards.zero_()[:, 0] = batch.actions[:, 0] / 10
+    for _ in range(300):
+        trainer.update(batch)
+    policy = muzero.make_policy(table, 0)
+    policy.network.load_state_dict(trainer.acting_network.state_dict())
+    start, model = batch.frames[:1, 0], policy.network
+    widened = model.action_values(model.represent(start), torch.arange(3)[None], 0.99)
+    assert widened[0].tolist() == pytest.approx([0.2 - 0.2 / 0.3, 0.2 - 0.1 / 0.3, 0.2], abs=0.02)
+    inputs = SimpleNamespace(observations=start, action_masks=None, env_steps=0)
+    assert policy.values(inputs)[0].tolist() == pytest.approx([0, 0.1, 0.2], abs=0.02)
 
 
 @pytest.mark.parametrize(

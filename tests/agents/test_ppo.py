@@ -219,6 +219,14 @@ def test_exploration_has_a_floor_that_falls_with_the_cooldown():
         assert trainer.acting_network.log_std.exp().tolist() == pytest.approx([least] * 2)
 
 
+def test_a_cooldown_narrows_the_exploration_and_a_longer_run_does_not_widen_it_again():
+    trainer = PPO(lr="1e-9,cooldown:100", initial_std=0.5).make_trainer(TORQUES, CPU, torch.float32)
+    for step, std in [(50, 0.5), (75, 0.25), (75, 0.25), (0, 0.25)]:
+        trainer.set_progress(step)
+        trainer.update(random_batch(trainer.agent, TORQUES, 8))
+        assert trainer.acting_network.log_std.exp().tolist() == pytest.approx([std] * 2)
+
+
 def test_a_mean_outside_its_bounds_comes_back_with_no_reward_to_guide_it():
     trainer = PPO(lr=0.02).make_trainer(TORQUES, CPU, torch.float32)
     trainer.acting_network.head[-1].bias.data[:] = torch.tensor([-3, 3])
@@ -253,7 +261,9 @@ def test_the_rewards_scale_does_not_change_the_policy(scale):
     torch.testing.assert_close(outputs_after(scale), outputs_after(1), atol=1e-4, rtol=1e-3)
 
 
-@pytest.mark.parametrize("setting", [{"her": "future"}, {"prioritized": True}, {"n_step": 3}])
+@pytest.mark.parametrize(
+    "setting", [{"her": "future"}, {"prioritized": True}, {"n_step": 3}, {"curiosity": 1}]
+)
 def test_an_off_policy_setting_is_refused(setting):
     with pytest.raises(RefusedError, match=f"--set {next(iter(setting))} is for off-policy agents"):
         PPO(**setting).with_preset(VECTORS)

@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import re
+import tomllib
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from ringrl.agents.registry import find_algorithm, name_and_settings
 from ringrl.core.settings import list_settings
 from ringrl.core.spaces import Space
 from ringrl.core.user_code.loading import load_object
+from tools.learning.control import Regulator
 
 from rigs import CPU, FRAMES, TORQUES, VECTORS, random_batch
 
@@ -62,6 +64,13 @@ def tasks_of(name):
             yield env, {"recurrent": "gru"}, []
             yield env, {"her": "future"}, ["demonstrations"]
             yield env, {"encoder": "torch.nn:Flatten"}, ["dataset"]
+
+
+@pytest.mark.parametrize(("pays", "pessimistic"), [(False, True), (True, False)])
+@pytest.mark.usefixtures("nothing_left")
+def test_sac_keeps_to_the_lesser_critic_where_it_has_seen_a_cost(pays, pessimistic):
+    run = ringrl.train(env=Regulator, env_kwargs={"pays": pays}, steps=10, serial=True, quiet=True)
+    assert tomllib.loads((run.dir / "config.toml").read_text())["set"]["pessimistic"] is pessimistic
 
 
 @pytest.mark.parametrize("name", AGENTS)

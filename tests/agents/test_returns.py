@@ -64,7 +64,7 @@ def test_each_step_of_a_sequence_is_cut_on_its_own():
 @pytest.mark.parametrize("n_step", [1, 3])
 def test_muzeros_value_of_a_state_is_cut_before_its_own_action_too(n_step):
     batch = random_batch(bare(MuZero, unroll=2, n_step=n_step), VECTORS, 60)
-    found = unroll_targets(batch, 2, GAMMA, lambda ends: 10.0 + ends, False, batch.actions == 2)
+    found = unroll_targets(batch, 2, GAMMA, lambda ends: 10.0 + ends, batch.actions == 2)
     for row in range(60):
         for state in range(min(3, int(batch.steps[row]))):
             total, discount, end = plain_return(batch, row, state, n_step, first_checked=0)

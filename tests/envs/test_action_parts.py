@@ -121,7 +121,7 @@ def test_the_gradient_of_a_choice_is_that_of_its_expected_value():
     logits, values = torch.tensor([0.5, 0, -1], requires_grad=True), torch.tensor([1.0, 3, 8])
     policy = Hybrid(logits.expand(200_000, 3), torch.randn_like, ActionParts(env), None)
     actions, _ = policy.sample()
-    loss = policy.choice_loss(actions, values[actions, None], lambda other: values[other, None])
+    loss = policy.choice_loss(actions, values[actions], lambda other: values[other])
     (found,) = torch.autograd.grad(loss.mean(), logits)
     (expected,) = torch.autograd.grad(-logits.softmax(0) @ values, logits)
     torch.testing.assert_close(found, expected, atol=0.02, rtol=0)

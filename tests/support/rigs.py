@@ -33,7 +33,7 @@ FRAMES = EnvSpec(observation=Space((84, 84), "uint8"), action=Space.discrete(6),
 SMALL_RING = RingShape(blocks=24, block_bytes=8192, rows_per_block=40)
 
 
-_NO_EXTRAS = {"mean_head": False, "normalize_observations": False}
+_NO_EXTRAS = {"mean_head": False, "normalize_observations": False, "curiosity": 0.0}
 _BARE = {
     DQN: {"lr": 1e-3, "n_step": 5, "target_every": 100, "advantage_learning": 0.0},
     MuZero: {"lr": 1e-3, "n_step": 5, "target_every": 100, "epsilon": 0.0, "entropy": 0.0}

@@ -24,7 +24,7 @@ from tools.learning.commands import ringrl
 from tools.learning.curves import Curve, draw_curves
 from tools.learning.known_answers import QUESTIONS, format_answers, is_right
 from tools.learning.race import RACES, format_races
-from tools.learning.targets import TARGETS, Target
+from tools.learning.targets import LEAST_MEANS, TARGETS, Target
 
 _EPISODES, _EPISODES_FOR_A_SUCCESS_RATE = 30, 100
 _KNOWN_SEEDS = 3
@@ -68,6 +68,16 @@ def score_json(target: Target, folder: Path) -> str:
 
 def is_met(target: Target, curves: list[Curve]) -> bool:
     return target.least is None or statistics.median(c.score for c in curves) >= target.least
+
+
+def mean_is_met(group: str, results: dict[Target, list[Curve]]) -> bool:
+    """Prints and checks a group's mean, if all of its tasks were run."""
+    targets = [target for target in results if target.group == group]
+    if len(targets) < sum(target.group == group for target in TARGETS):
+        return True
+    mean = statistics.fmean(statistics.median(c.score for c in results[t]) for t in targets)
+    print(f"{group} has a mean of {mean:,.0f}, and a target of {LEAST_MEANS[group]:,}.")
+    return mean >= LEAST_MEANS[group]
 
 
 def format_table(results: dict[Target, list[Curve]]) -> str:
@@ -136,6 +146,8 @@ def main() -> int:
     if races:
         print(format_races(races))
     passed = all(is_met(*result) for result in results.items())
+    for group in LEAST_MEANS:
+        passed &= mean_is_met(group, results)
     passed &= all(map(is_right, answers.values()))
     return 0 if passed and all(race.is_won(*pair) for race, pair in races.items()) else 1
 

@@ -58,14 +58,18 @@ class Bandit(gymnasium.Env[Array, Array]):
 
 
 class Regulator(gymnasium.Env[Array, Array]):
-    """A linear-quadratic regulator: a force brings a mass to rest at 0, from a random start."""
+    """A linear-quadratic regulator: a force brings a mass to rest at 0, from a random start.
+
+    With `pays`, a step's reward is 1 less a tenth of its cost, and never negative. The best policy
+    is the same, since its costs stay under 10. `value` and `optimum` are always in costs."""
 
     STEPS, GAMMA = 50, 0.99
     MOVES, PUSHES = np.array([[1, 0.2], [0, 1]]), np.array([[0.02], [0.2]])
     STATE_COST, FORCE_COST = np.diag([1, 0.2]), np.array([[0.3]])
     _STARTS = np.stack(np.meshgrid(*[np.linspace(-0.8, 0.8, 5)] * 2), -1).reshape(-1, 2)
 
-    def __init__(self) -> None:
+    def __init__(self, pays: bool = False) -> None:
+        self._pays = pays
         self.observation_space = spaces.Box(-np.inf, np.inf, (2,), np.float64)
         self.action_space = spaces.Box(-4, 4, (1,))
 
@@ -79,6 +83,7 @@ class Regulator(gymnasium.Env[Array, Array]):
     def step(self, action: Array) -> Step:
         self._state, reward = self._advance(self._state, action)
         self._steps += 1
+        reward = max(1 + reward / 10, 0) if self._pays else reward
         return self._state, reward, False, self._steps == self.STEPS, {}
 
     def optimum(self) -> float:

@@ -22,7 +22,7 @@ from tools.learning.targets import env_flags
 
 TOLERANCE = 0.05
 GAMMA = 0.99
-_PPO_STEPS_FACTOR, _LEAST_PPO_STEPS = 4, 120_000
+_PPO_STEPS_FACTOR, _LEAST_PPO_STEPS = 4, 200_000
 """PPO gets more steps. It uses each only while it is fresh, and a rollout moves it only so far."""
 
 
@@ -85,12 +85,17 @@ def _tabular(algo: str) -> list[Question]:
 
 
 def _continuous(algo: str) -> list[Question]:
-    bandits = [
-        Question(algo, f"{control.__name__}:Bandit", steps, (("kind", kind), ("contexts", count)))
-        for kind, steps in (("peak", 10_000), ("edge", 10_000), ("gamble", 50_000))
-        for count in (1, 5)
+    def bandit(kind: str, contexts: int, steps: int) -> Question:
+        options = ("kind", kind), ("contexts", contexts)
+        return Question(algo, f"{control.__name__}:Bandit", steps, options)
+
+    return [
+        *(bandit(kind, count, 10_000) for kind in ("peak", "edge") for count in (1, 5)),
+        # A gamble's noise is seven times its optimum, so each context needs this many samples.
+        *(bandit("gamble", count, count * 50_000) for count in (1, 5)),
+        Question(algo, f"{control.__name__}:Regulator", 50_000),
+        Question(algo, f"{control.__name__}:Regulator", 50_000, (("pays", True),)),
     ]
-    return [*bandits, Question(algo, f"{control.__name__}:Regulator", 50_000)]
 
 
 QUESTIONS = [

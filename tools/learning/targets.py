@@ -65,6 +65,18 @@ def _sticky(game: str, least: float) -> Target:
     return target._replace(policy="", last_steps=50_000)
 
 
+def _dm_control(group: str, task: str) -> Target:
+    return Target(group, "sac", task, 100_000, None, (f"--env=shimmy:dm_control/{task}-v0",))
+
+
+def _door_key(size: str, steps: int, seeds: int) -> Target:
+    flags = (
+        f"--env=minigrid:MiniGrid-DoorKey-{size}-v0",
+        "--wrapper=minigrid.wrappers:ImgObsWrapper",
+    )
+    return Target("sparse", "dqn", f"DoorKey-{size}", steps, 0.9, flags, seeds)
+
+
 _VALUE_AGENTS = "dqn", "qrdqn", "rainbow"
 _MUJOCO = {"HalfCheetah": 8000, "Hopper": 2800, "Walker2d": 3000, "Ant": 2500, "Humanoid": 2000}
 _MINATAR = {"asterix": 17, "breakout": 15, "space_invaders": 50}
@@ -72,7 +84,11 @@ _ATARI = {"Breakout": 32, "Boxing": 52, "Seaquest": 830, "MsPacman": 1760, "Qber
 _SHORT_BREAKOUT = Target(
     "planning", "dqn", "breakout", 200_000, None, env_flags("minatar.gym:BaseEnv", game="breakout")
 )
-_DOOR_KEY = "--env=minigrid:MiniGrid-DoorKey-5x5-v0", "--wrapper=minigrid.wrappers:ImgObsWrapper"
+_CONTROL = "quadruped-walk", "walker-run", "cheetah-run"
+_FINE_CONTROL = "finger-turn_hard", "cartpole-swingup_sparse", "acrobot-swingup"
+_HELD_OUT_CONTROL = "reacher-hard", "ball_in_cup-catch", "pendulum-swingup"
+LEAST_MEANS = {"dm_control": 500}
+"""The groups whose target is a mean of their tasks' medians."""
 _SHORT_HORIZON = "--set=gamma=0.9", "--set=n_step=1"
 _DECAY = "--set=lr=linear:1e-3:0"
 _REPEAT_FIRST = *env_flags("popgym.envs:RepeatFirstEasy"), *_SHORT_HORIZON
@@ -103,7 +119,11 @@ TARGETS = [
         )
         for game, least in _MINATAR.items()
     ),
-    Target("grids", "dqn", "DoorKey-5x5", 100_000, 0.9, _DOOR_KEY, 1),
+    *(_dm_control("dm_control", task) for task in (*_CONTROL, *_FINE_CONTROL)),
+    *(_dm_control("held_out_control", task) for task in _HELD_OUT_CONTROL),
+    _door_key("5x5", 100_000, 1),
+    _door_key("8x8", 500_000, 3),
+    Target("sparse", "dqn", "DeepSea", 200_000, 0.98, env_flags("tools.learning.sparse:DeepSea")),
     _SHORT_BREAKOUT,
     _SHORT_BREAKOUT._replace(algo="muzero", least=15),  # above DQN's median
     _pong("dqn", 500_000, 18),

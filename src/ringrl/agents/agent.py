@@ -90,7 +90,7 @@ class Agent(AgentSettings):
     def with_preset(self, env: EnvSpec, data: Collection[str] = ()) -> Self:
         """Returns a copy in which each setting that was left out has its preset's value.
 
-        `data` names those of "dataset", "demonstrations" and "prefill" that the run has."""
+        `data` names the kinds of task that only the run knows, such as "dataset" or "gains"."""
         if not (left_out := self._left_out()):
             return self
         values = look_up(self.presets, self.kinds_of_task(env, data), env)
@@ -143,6 +143,8 @@ class Agent(AgentSettings):
     def replay_spec(self, env: EnvSpec) -> ReplaySpec:
         agent = self.with_preset(env)
         agent.policy_env(env)  # This refuses a `critic_only` that cannot work.
+        if env.takes_turns:
+            require(agent, "0 in a two-player game", lambda value: not value, "curiosity")
         spec = ReplaySpec(
             history=env.frame_stack,
             lookahead=agent.n_step,

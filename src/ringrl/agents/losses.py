@@ -109,13 +109,6 @@ def squashed_sample(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tenso
     return sample.tanh(), -mean.shape[1] * math.log(4 * math.sqrt(2 * math.pi)) - varying
 
 
-def soft_values(twins: Tensor, log_densities: Tensor, temperature: Tensor) -> Tensor:
-    """The lesser critic plus the entropy bonus (Haarnoja et al. 2018, equation 3). The policy's
-    loss, in equation 9, is its negative. [B, 2], [B], [] -> [B]."""
-    _require("[B, 2] and [B]", (*log_densities.shape, 2) == twins.shape, twins, log_densities)
-    return twins.min(1).values - temperature * log_densities
-
-
 def critic_loss(twins: Tensor, targets: Tensor) -> Tensor:
     """Haarnoja et al. 2018, equation 5, summed over both critics. [B, 2], [B] -> [B]."""
     _require("[B, 2] and [B]", (*targets.shape, 2) == twins.shape, twins, targets)

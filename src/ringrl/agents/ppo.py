@@ -21,7 +21,7 @@ _LEAST_STD_FRACTION = 0.1
 """Until the cooldown, exploration stays wider than the noise of the updates. Otherwise that noise
 can move the mean to where no draw finds a better action."""
 _ONLY_OFF_POLICY = {"her": "none", "prioritized": False, "n_step": 1, "recency": 1, "tau": 1}
-_ONLY_OFF_POLICY |= {"mean_head": False, "cut_returns": False, "unseen_penalty": 0}
+_ONLY_OFF_POLICY |= {"mean_head": False, "cut_returns": False, "unseen_penalty": 0, "curiosity": 0}
 
 
 class PPOStep(NamedTuple):
@@ -140,11 +140,14 @@ class PPOPolicy(ringrl.AgentPolicy[PPO, parts.PlainActor]):
 
 
 class PPOTrainer(ringrl.AgentTrainer[PPO, parts.PlainActor]):
+    narrowing: Tensor
+
     def __init__(self, agent: PPO, env: EnvSpec, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(agent, env, device, dtype)
         ppo, policy = self.agent, self.acting_network
         width = policy.width + (self.privileged.width if self.privileged else 0)
         self.critic = parts.StateValues(ppo, width, ppo.normalize_returns).to(device)
+        self.register_buffer("narrowing", torch.ones((), device=device))
         self.advantage_units = parts.RunningMoments().to(device)
         self.optimizer = self.add_optimizer(policy, self.critic, self.privileged)
 
@@ -172,5 +175,9 @@ class PPOTrainer(ringrl.AgentTrainer[PPO, parts.PlainActor]):
         flat = log_ratios.flatten(), advantages.flatten(), errors.flatten(), entropies
         loss = ppo.loss(PPOStep(acted, *flat, policy.excesses(outputs), self.cooldown, self.extras))
         update = self.minimize(self.optimizer, *parts.weighted(loss, weights.flatten()))
-        policy.limit_std(_LEAST_STD_FRACTION * ppo.initial_std * self.cooldown.sqrt())
+        # A cooldown narrows the exploration, since the best mean of wide draws keeps off any edge.
+        narrowing = self.cooldown.sqrt()
+        least = _LEAST_STD_FRACTION * ppo.initial_std * narrowing
+        policy.scale_std((narrowing / self.narrowing).clamp_max(1), least)
+        self.narrowing.copy_(narrowing)
         return update

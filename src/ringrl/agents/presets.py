@@ -32,6 +32,7 @@ _KINDS = {
     "prefill": "The run has --prefill",
     "real_time": "The run has --real-time",
     "interventions": "The environment overrode an action while the run was planned",
+    "gains": "No reward was negative while the run was planned",
     "paper": "The user asked for preset=paper",
 }
 
@@ -63,7 +64,7 @@ def kinds_of_environment(env: EnvSpec) -> set[str]:
     holds = {
         "images" if space.has_image else "grids" if space.has_grid else "vectors": True,
         "categories": space.is_tabular,
-        "measurements": any(leaf.is_measurement for leaf in leaves),
+        "measurements": space.has_measurement,
         "atari": env.is_atari,
         "games": env.takes_turns,
         "actions_in_parts": bool(coding.choices) and not coding.is_one_choice,
@@ -94,7 +95,7 @@ _EVERY_AGENT = (
         lr=1e-3, adam_eps=1e-8, weight_decay=0.0, max_grad_norm=0.0, tau=1.0, target_every=100,
         gamma=0.99, n_step=1, cut_returns=True, regret_tolerance=0.1, mean_head=True,
         normalize_observations=False, clip_observations=False,
-        normalize_rewards=True, clip_rewards=False,
+        normalize_rewards=True, clip_rewards=False, curiosity=0.0,
         prioritized=False, priority_exponent=0.6, importance_exponent=1.0,
         recency=1, recent_share=1.0, demonstration_share=0.5, unseen_penalty=0.0,
         # Layer norm stops a few terminal penalties from lowering the values of nearby states.
@@ -122,6 +123,12 @@ _EVERY_TASK = (
     Preset("recurrent", shift=0, unseen_penalty=0.0),
     # A return's later actions aimed at another goal, and relabelled goals are never far away.
     Preset("hindsight", n_step=1, gamma=0.95),
+    # Random hyperplanes tell images apart poorly. In the other cases something else explores, or
+    # the bonus would be paid to one player at the other's expense.
+    Preset(
+        "images|recurrent|games|hindsight|dataset|demonstrations|real_time|interventions|paper",
+        curiosity=0.0,
+    ),
 )
 
 # Epsilon-greedy exploration for tables. One category says nothing about another, so each state
@@ -143,13 +150,16 @@ _DQN = (
     Preset(
         double=True, dueling=True, noisy=False, advantage_learning=0.7, conservative=0.0,
         epsilon="auto", epsilon_final=0.02, epsilon_steps=10_000, longest_hold=1, n_step=3,
-        optimizer="adam",
+        optimizer="adam", curiosity=0.01,
     ),
     Preset("vectors", lr="linear:1e-3:2e-4:100k,cooldown", target_every=25),
     _TABULAR_EXPLORATION,
     Preset(
-        "grids", lr="linear:1e-3:2e-4:1M,cooldown", target_every=250, epsilon_steps=100_000,
+        "grids", lr="linear:1e-3:2e-4:1M,cooldown", target_every=50,
         hidden=(128,), global_pool=True,
+        # Where a view hides part of the world, a greedy policy can go round in circles. Longer
+        # returns and more random actions show it the way out.
+        n_step=5, epsilon_final=0.1, epsilon_steps=100_000,
         batch_size=64, samples_per_insert=8, replay_capacity=200_000,
     ),
     Preset(
@@ -192,25 +202,36 @@ _SAC = (
         recency=4, recent_share=0.5,
         atoms=64, unit_weights=True, batch_norm=False, policy_batch_norm=False, features=64,
         temperature=0.2, learn_temperature=True, entropy_per_action=-0.5, choice_entropy=0.2,
-        policy_share=0.5, noise_repeat=0.5, damp_spikes=True, cloning=0.0,
+        policy_share=0.5, noise_repeat=0.5, damp_spikes=True, cloning=0.0, curiosity=0.01,
+        pessimistic=True,
         # With too few random steps, a body may learn to move on its back and never recover.
         random_steps=lambda env: 1_000 * min(max(env.action_coding.dimensions, 1), 5),
         learning_starts=1_000,
     ),
     Preset("vectors|grids", samples_per_insert=128, replay_capacity=1_000_000, few_envs=True),
-    # Batch norm learns a gait much sooner than layer norm. But its noise costs the precision that
-    # small control tasks need.
-    Preset("vectors|grids", "body", batch_norm=True, layer_norm=False),
+    # The lesser critic is lowest where data is scarce, which keeps a policy from trying a swing or
+    # a turn that it has rarely made. Longer returns help where one step changes little. With
+    # costs, an untried action already looks too good, and a regulator's optimum is missed.
+    Preset("vectors", "gains", pessimistic=False, n_step=3, regret_tolerance=1.0),
+    # A body can fall, and needs that caution. Batch norm learns a gait much sooner than layer norm,
+    # but its noise costs the precision that small control tasks need.
+    Preset(
+        "vectors|grids", "body", batch_norm=True, layer_norm=False,
+        pessimistic=True, n_step=1, regret_tolerance=0.1,
+    ),
+    Preset(
+        "recurrent|dataset|demonstrations|real_time|interventions", n_step=1, regret_tolerance=0.1,
+    ),
     # One step says little about each of many joints. Such a body is also still learning to stand
     # when a cooldown would begin.
     Preset(
         "vectors|grids", "many_joints", n_step=3, regret_tolerance=1.0, lr="linear:1e-3:3e-4:100k",
     ),
-    # The settings above were tuned for locomotion from vectors. Other tasks get plain critics.
+    # The settings above were tuned for control from vectors. Other tasks get plain critics.
     Preset(
         "images|recurrent|hindsight|dataset|demonstrations|real_time|interventions",
         atoms=0, unit_weights=False, batch_norm=False, layer_norm=True, tau=0.01, recency=1,
-        random_steps=1_000, bf16_products=False,
+        random_steps=1_000, bf16_products=False, pessimistic=True,
     ),
     Preset(
         "images", lr="5e-4,cooldown", hidden=(256, 256), n_step=5, entropy_per_action=-1.0,
@@ -237,15 +258,21 @@ _PPO = (
         max_grad_norm=0.0,
         hidden=(64, 64), layer_norm=False, features=256,
         clip_range=0.2, gae_lambda=0.95, value_weight=0.5, bound_weight=1.0, initial_std=0.6,
-        entropy_weight=lambda env: 0.002 if env.is_continuous else 0.01,
+        entropy_weight=0.01,
         # Values are learnt in their own units, so the rewards' scale does not matter.
         normalize_returns=True, normalize_rewards=False, mean_head=False, cut_returns=False,
         # A stored recurrent state is as fresh as the rollout, so it needs no burn-in.
         burn_in=0,
-        minibatches=8, batch_size=256, samples_per_insert=8, learning_starts=0,
+        # Clipping follows the sign of a rollout's gradient more than its size, which discounts
+        # rare, large rewards. That shifts a continuous action, and a longer rollout shifts it less.
+        minibatches=lambda env: 32 if env.is_continuous else 8,
+        batch_size=256, samples_per_insert=8, learning_starts=0,
         steps=2_000_000, eval_every=20_000, publish_every=64,
     ),
-    Preset("body", hidden=(128, 128), gamma=0.99, steps=5_000_000, eval_every=200_000),
+    Preset(
+        "body", hidden=(128, 128), gamma=0.99, entropy_weight=0.002, minibatches=8,
+        steps=5_000_000, eval_every=200_000,
+    ),
     # One category says nothing about another, so each state needs its own visits.
     Preset("categories", entropy_weight=0.1, gamma=0.99),
     Preset(
@@ -265,6 +292,7 @@ _MUZERO = (
         # Clipping the gradient would discount the batches that hold a rare, large reward.
         max_grad_norm=0.0,
         hidden=(64, 64), channels=64, latent_map=True, blocks=1, support=30,
+        action_layers=False, advantage_learning=0.0,
         search="gumbel", simulations=8, considered=16, entropy=0.05, temperature=0.25,
         dirichlet_alpha=0.3, dirichlet_share=0.25, epsilon=0.0, noise_repeat=0.0, random_steps=0,
     ),
@@ -275,7 +303,11 @@ _MUZERO = (
         "categories", epsilon="linear:1:0.1:20k", noise_repeat=0.9,
         # A table's values are exact one step ahead. A deeper search averages in poor actions, and
         # cannot see which of a step's random outcomes occurred.
-        simulations=lambda env: min(env.action_count, 16),
+        simulations=lambda env: min(env.action_count, 16), n_step=1, unroll=1,
+        # The values alone then choose, and must resolve small gaps that differ from state to state.
+        # Each action's own layer is computed for every action, so many actions would be slow.
+        action_layers=lambda env: env.action_count <= 8, advantage_learning=0.7,
+        value_weight=1000.0, entropy=0.005, hidden=(128,),
     ),
     Preset(
         "grids|images", prioritized=True, temperature=1.0,
@@ -294,6 +326,7 @@ _MUZERO = (
     Preset(
         "games", lr="linear:2e-3:5e-4:500k,cooldown", gamma=0.97, prioritized=True, support=2,
         simulations=16, noise_repeat=0.0, fresh_values=False, reanalyse=0.0, n_step=6,
+        unroll=2, value_weight=10.0, entropy=0.05, action_layers=False, advantage_learning=0.0,
         replay_capacity=30_000,
     ),
     Preset("games", "vectors", hidden=(128, 128), epsilon="linear:1:0.3:10k"),
@@ -326,7 +359,7 @@ _QRDQN_PAPER = Preset(
 # Haarnoja et al. 2018, with the first temperature of Stable-Baselines3.
 _SAC_PAPER = Preset(
     "paper", hidden=(256, 256), atoms=0, unit_weights=False, batch_norm=False, lr=3e-4, tau=0.005,
-    temperature=1.0, entropy_per_action=-1.0, policy_share=1.0, noise_repeat=0.0,
+    temperature=1.0, entropy_per_action=-1.0, policy_share=1.0, noise_repeat=0.0, pessimistic=True,
     batch_size=256, samples_per_insert=256,
 )
 

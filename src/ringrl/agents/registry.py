@@ -36,7 +36,7 @@ def find_algorithm(
 ) -> Algorithm:
     """Builds the algorithm with the user's settings on top of its defaults.
 
-    `data` names those of "dataset", "demonstrations" and "prefill" that the run has."""
+    `data` names the kinds of task that only the run knows, such as "dataset" or "gains"."""
     if name in _BUILT_IN:
         kind = _BUILT_IN[name]
     elif ":" in name:

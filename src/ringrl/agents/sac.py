@@ -8,7 +8,6 @@ gives the paper's set-up.
 
 import math
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -33,6 +32,8 @@ class SAC(ringrl.Agent):
     """The target entropy for each continuous action dimension."""
     choice_entropy: float = setting(at_least=0, below=1)
     """The target entropy for discrete choices, as a fraction of the most that they can have."""
+    pessimistic: bool = setting()
+    """Whether an action is worth the lesser of the two critics' values, or else their mean."""
     policy_share: float = setting(above=0, at_most=1)
     """The fraction of each batch that the policy learns from."""
     cloning: float = setting(at_least=0)
@@ -60,13 +61,19 @@ class SAC(ringrl.Agent):
             next_features = networks.features(step.next_observations)
             next_actions, log_densities = policy.sample(next_features, step.next_action_masks)
             target_features = networks.target_features(step.next_observations)
-            following = networks.target_critics.lesser(target_features, next_actions, beside=stored)
+            twins = networks.target_critics
+            returns_of = twins.lesser if self.pessimistic else twins.mixed
+            following = returns_of(target_features, next_actions, beside=stored)
             targets = step.rewards + step.discounts * (following - temperature * log_densities)
         return networks.critics.loss(*stored, targets, beside=(next_features, next_actions))
 
     def policy_loss(self, q: Tensor, log_densities: Tensor, temperature: Tensor) -> Tensor:
         """`q` [B, 2] has both critics' values of actions that the policy just drew. -> [B]"""
-        return -parts.soft_values(q, log_densities, temperature)
+        return temperature * log_densities - self.worth(q)
+
+    def worth(self, q: Tensor) -> Tensor:
+        """What an action is worth, given both critics' values. [B, 2] -> [B]"""
+        return q.min(1).values if self.pessimistic else q.mean(1)
 
     def make_network(
         self, env: EnvSpec, dtype: torch.dtype = torch.float32
@@ -175,9 +182,12 @@ class SACTrainer(ringrl.AgentTrainer[SAC, parts.StochasticActor]):
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Draws actions, and returns their losses, their values and their log densities."""
         actions, log_densities = drawn.sample()
-        q = self.critics(features, actions)
+        q, worth = self.critics(features, actions), self.agent.worth
         losses = self.agent.policy_loss(q, log_densities, temperature)
-        losses = losses + drawn.choice_loss(actions, q, partial(self.critics, features))
+        if self.acting_network.parts.coding.choices:
+            losses = losses + drawn.choice_loss(
+                actions, worth(q), lambda others: worth(self.critics(features, others))
+            )
         return losses, q, log_densities
 
     def _pull_of_policy(self, features: Tensor, step: Transitions) -> Tensor:

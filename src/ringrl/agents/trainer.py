@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from ringrl.agents.agent import Agent
 from ringrl.agents.parts.backbone import Backbone, Features
+from ringrl.agents.parts.curiosity import Curiosity
 from ringrl.agents.parts.optimizers import Optimizer, TorchOptimizer, descend
 from ringrl.agents.parts.privileged import make_privileged
 from ringrl.agents.parts.progress import Progress
@@ -59,6 +60,9 @@ class AgentTrainer(nn.Module, ABC, Generic[Settings, Network]):
         """The normalizer and the encoder of the parts that `critic_only` hides, if any."""
         if self.privileged:
             self.privileged.to(device)
+        self.curiosity = None
+        if agent.curiosity:
+            self.curiosity = Curiosity(self._backbone.normalizer, agent.curiosity).to(device)
         # Extras have a random stream of their own, so adding them changes no other weights.
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(torch.initial_seed() + 1)
@@ -75,6 +79,9 @@ class AgentTrainer(nn.Module, ABC, Generic[Settings, Network]):
         # The first update copies too, since the networks may have been given another run's weights.
         if not progress.updates or (agent.tau == 1 and not progress.updates % agent.target_every):
             self._targets.copy()
+        if self.curiosity:
+            cooldown = agent.schedules["lr"].cooldown_factor(progress.env_steps)
+            batch = self.curiosity.marked(batch, progress.env_steps, progress.updates, cooldown)
         progress.updates += 1
         return self.train_step(batch)
 
@@ -96,15 +103,23 @@ class AgentTrainer(nn.Module, ABC, Generic[Settings, Network]):
 
     # Batches
 
-    def transitions(self, batch: Batch) -> Transitions:
-        """Updates the normalizer, and turns the batch into transitions with normalised rewards
-        and cut returns. For a recurrent agent, each step of each sequence is a transition."""
-        agent, features = self.agent, self.critic_features
-        if features.privileged:
-            features.privileged.normalizer.observe(batch)
-        batch = features.normalizer.observe(batch)
-        if agent.clip_rewards:
+    def with_learning_rewards(self, batch: Batch) -> Batch:
+        """Updates the normalizer. Returns the batch with its rewards normalised and clipped as the
+        settings say, and with any bonus of `curiosity`."""
+        normalizer = self._backbone.normalizer
+        if self.privileged:
+            self.privileged.normalizer.observe(batch)
+        raw, batch = batch, normalizer.observe(batch)
+        if self.agent.clip_rewards:
             batch = replace(batch, rewards=batch.rewards.clamp(-1, 1))
+        if batch.is_searching and self.curiosity:
+            batch = self.curiosity.with_bonus(raw, batch, normalizer)
+        return batch
+
+    def transitions(self, batch: Batch) -> Transitions:
+        """Turns the batch into transitions, `with_learning_rewards` and with cut returns. For a
+        recurrent agent, each step of each sequence is a transition."""
+        agent, features, batch = self.agent, self.critic_features, self.with_learning_rewards(batch)
         cuts = self._is_off_policy if agent.cut_returns and agent.n_step > 1 else None
         if features.core:
             unrolled = unroll(batch, features, self._target_features)

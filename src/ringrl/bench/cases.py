@@ -6,6 +6,7 @@ from typing import Any
 CARTPOLE, PONG = "CartPole-v1", "PongNoFrameskip-v4"
 _LIKE_THE_PEERS = {
     "n_step": 1,
+    "curiosity": 0,
     "prioritized": False,
     "recency": 1,
     "mean_head": False,
@@ -50,7 +51,8 @@ _DQN: dict[str, Any] = {"algo": "dqn", "settings": _PLAIN | {"max_grad_norm": 10
 _SAC: dict[str, Any] = {
     "algo": "sac",
     "env": "Pendulum-v1",
-    "settings": {"layer_norm": False, "unit_weights": False, "policy_share": 1, "lr": 3e-4},
+    "settings": {"layer_norm": False, "unit_weights": False, "policy_share": 1, "lr": 3e-4}
+    | {"pessimistic": True},
 }
 _ATARI: dict[str, Any] = {"batch_size": 32, "samples_per_insert": 8}
 _NATURE: dict[str, Any] = _ATARI | {"channels": 32, "hidden": (512,)}

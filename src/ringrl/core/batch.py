@@ -96,6 +96,8 @@ class Batch:
     seats: Tensor | None = None
     """[B, 1 + L], from the start on: true where the second player of a turn-based game is to move.
     None for any other environment."""
+    is_searching: bool = False
+    """Whether a built-in trainer adds the bonus of `curiosity` to the rewards."""
 
     def signs(self) -> Tensor | None:
         """[B, 1 + L]: 1 where the start's player is to move, and -1 where the other one is. These

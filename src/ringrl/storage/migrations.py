@@ -4,8 +4,9 @@ A run's config, policies and models share one format version, and `CHANGES` list
 changed. To add a flag or a setting, or to rename a tensor, add an entry for the next version.
 That raises `FORMAT_VERSION`, and older files are upgraded as they are read.
 
-Replay files are at version 2, and need no upgrade. The pickled buffer has its own version. Status,
-metrics, the CSV tables and `calls.json` are still at version 1. All readers refuse a newer version.
+Replay files, status and metrics are at version 2, which only added optional content. The pickled
+buffer has its own version. The CSV tables and `calls.json` are still at version 1. All readers
+refuse a newer version.
 """
 
 import copy
@@ -122,8 +123,10 @@ CHANGES = {
     3: Change(
         added_flags={"action_repeat": 1, "real_time": False, "restart_actor": False},
         added_settings={
-            ALL_AGENTS: {"preset": "tuned", "critic_only": [], "board_layers": 0},
+            ALL_AGENTS: {"preset": "tuned", "critic_only": [], "board_layers": 0, "curiosity": 0.0},
             VALUE_AGENTS: {"optimizer": "adam"},
+            ("sac",): {"pessimistic": True},
+            ("muzero",): {"action_layers": False, "advantage_learning": 0.0},
         },
     ),
 }

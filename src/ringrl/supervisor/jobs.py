@@ -66,8 +66,8 @@ class ProbeActor:
     resume: bool = False
     run_dir: str | None = None
     actor_buffer: int | None = None
-    has_interventions: bool = False
-    """Whether the probe has seen the environment override an action."""
+    observed: tuple[str, ...] = ()
+    """The kinds of task, as presets name them, that the probe's own steps have shown."""
     robot: "RobotFacts | None" = None
     """A real-time environment is never made by a probe, so this describes it."""
 

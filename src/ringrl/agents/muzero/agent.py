@@ -100,6 +100,9 @@ class Planner:
         q = network.action_values(
             latents, actions, self.agent.schedules["gamma"].at(inputs.env_steps)
         )
+        if self.agent.widening:
+            best = only_allowed(q, inputs.action_masks).amax(1, keepdim=True)
+            q = q + network.advantage_learning(best - q)
         return only_allowed(network.normalizer.in_reward_units(q), inputs.action_masks)
 
     def tune(self, **settings: Any) -> None:

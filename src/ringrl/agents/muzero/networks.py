@@ -15,6 +15,7 @@ from ringrl.agents.muzero.search import Inferred
 from ringrl.agents.muzero.settings import MuZeroSettings
 from ringrl.agents.muzero.turns import predicted_signs
 from ringrl.parts import (
+    AdvantageLearning,
     ImageLayout,
     MeanHead,
     Normalizer,
@@ -89,11 +90,13 @@ class Model(nn.Module):
         super().__init__()
         self.normalizer = Normalizer(muzero, env)
         self._sizes = [env.action_count, *[2 * muzero.support + 1] * 2]
+        self.advantage_learning = AdvantageLearning(muzero.widening)
         self.mean_head = MeanHead() if muzero.mean_head else None
         self._sizes += [MeanHead.OUTPUTS] * 2 if muzero.mean_head else []
         self._takes_turns = env.takes_turns
         self._sizes += [2] * env.takes_turns
         self.register_buffer("support", torch.arange(-muzero.support, muzero.support + 1.0), False)
+        self.action_layers: nn.Module | None = None
         self._add_layers(muzero, self.normalizer.env)
         self.head = muzero.make_head(muzero.hidden[-1], sum(self._sizes))
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
@@ -117,6 +120,8 @@ class Model(nn.Module):
         self.norm = nn.GroupNorm(1, width) if is_map else nn.LayerNorm(width)
         self.actions = nn.Embedding(env.action_count, width)
         self.mixing = layer(width, width)
+        if muzero.action_layers and not is_map:
+            self.action_layers = nn.Linear(width, env.action_count * width)
         self.dynamics = nn.Sequential(*(Residual(width, layer) for _ in range(muzero.blocks)))
         self.reading = nn.Sequential(*reading, *dense_layers(read, muzero.hidden[-1:]))
 
@@ -130,6 +135,10 @@ class Model(nn.Module):
         pushes = self.actions(actions)
         mixed = self.mixing(latents) + (pushes[:, :, None, None] if self._is_map else pushes)
         new = self.dynamics(mixed.relu_())
+        if self.action_layers:
+            each = self.action_layers(latents).view(len(latents), -1, latents.shape[1])
+            is_taken = actions[:, None] == torch.arange(each.shape[1], device=actions.device)
+            new = new + (each * is_taken[..., None]).sum(1)
         # A move swaps the two players' features, so in a game the old state is not added.
         return self.norm(new if self._takes_turns else latents + new)  # type: ignore[no-any-return]
 

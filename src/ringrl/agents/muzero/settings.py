@@ -23,6 +23,8 @@ class MuZeroSettings(Agent):
     Otherwise it is a vector from DQN's CNN, which costs far less."""
     blocks: int = setting()
     """The residual blocks in the dynamics, and at each image size on the way to a latent map."""
+    action_layers: bool = setting()
+    """Whether each action also has a dense layer of its own in the dynamics of a latent vector."""
     support: int = setting(above=0)
     """The range of squashed values and rewards, on either side of 0. 30 stands for about 900."""
 
@@ -49,6 +51,9 @@ class MuZeroSettings(Agent):
     greedy_values: bool = setting()
     """Whether a fresh value is that of the best imagined step, as in Q-learning. Otherwise it is
     the value of the stored play, with its exploration and its old policies."""
+    advantage_learning: float = setting(at_least=0, below=1)
+    """A reward's target is lowered by this fraction of its action's gap to the best action. Only
+    fresh, greedy values give those gaps."""
     reanalyse: float = setting(at_least=0, at_most=1)
     """The fraction of each batch whose policies are searched again."""
 
@@ -67,6 +72,11 @@ class MuZeroSettings(Agent):
     @cached_property
     def schedules(self) -> dict[str, Schedule]:
         return super().schedules | {"epsilon": Schedule.parse("epsilon", self.epsilon)}
+
+    @property
+    def widening(self) -> float:
+        """The strength of advantage learning that is in effect."""
+        return self.advantage_learning if self.fresh_values and self.greedy_values else 0.0
 
     def search_settings(self, env_steps: int = 0) -> SearchSettings:
         return SearchSettings(

@@ -48,14 +48,12 @@ def unroll_targets(
     unroll: int,
     gamma: float | Tensor,
     values_at: Callable[[Tensor], Tensor],
-    clip_rewards: bool = False,
     is_off_policy: Tensor | None = None,
 ) -> Unroll:
     """`values_at` takes offsets [B, U + 1] from the start, and values the states there. A return
     is cut before a step for which `is_off_policy` [B, L] is true. The targets are state values, so
     a return can be cut before its first step too."""
-    lookahead, device = batch.rewards.shape[1], batch.rewards.device
-    rewards = batch.rewards.clamp(-1, 1) if clip_rewards else batch.rewards
+    rewards, lookahead, device = batch.rewards, batch.rewards.shape[1], batch.rewards.device
     n_step, states = lookahead - unroll, torch.arange(unroll + 1, device=device)
     steps, terminated = batch.steps[:, None], batch.terminated[:, None]
     powers = gamma ** torch.arange(n_step + 1.0, device=device)

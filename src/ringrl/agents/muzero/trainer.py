@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -30,6 +31,15 @@ _MOST_IMAGINED_ACTIONS, _LIKELIEST_ACTIONS = 32, 8
 """Imagining more actions would take most of an update, so then only the likeliest are tried."""
 _FAVOURED = 0.5
 """A search favours each action that has at least this fraction of the largest probability."""
+
+
+class _Bootstrap(NamedTuple):
+    values_at: Callable[[Tensor], Tensor]
+    """Values the states at offsets [B, K] from each start."""
+    is_off_policy: Tensor | None = None
+    """[B, L]: the steps before which returns are cut."""
+    widening: Tensor | None = None
+    """[B, L]: what advantage learning subtracts from each step's reward."""
 
 
 def from_stored_searches(batch: Batch) -> tuple[Callable[[Tensor], Tensor], Tensor]:
@@ -78,12 +88,13 @@ class MuZeroTrainer(AgentTrainer[MuZeroSettings, Model]):
 
     def learn(self, batch: Batch) -> Update:
         muzero, model = self.agent, self.acting_network
-        batch = model.normalizer.observe(batch)
+        batch = self.with_learning_rewards(batch)
         with torch.no_grad():
-            values_at, is_off_policy = self._bootstrap(batch)
-            targets = unroll_targets(
-                batch, muzero.unroll, self.gamma, values_at, muzero.clip_rewards, is_off_policy
-            )
+            values_at, is_off_policy, widening = self._bootstrap(batch)
+            targets = unroll_targets(batch, muzero.unroll, self.gamma, values_at, is_off_policy)
+            if widening is not None:
+                lowered = widening[:, : muzero.unroll] * targets.happened[:, :-1]
+                targets = targets._replace(rewards=targets.rewards - lowered)
         latents = self._imagine(batch, targets)
         flat = model.predict(latents.flatten(0, 1))
         outputs = [each.reshape(*latents.shape[:2], -1) for each in flat]
@@ -158,23 +169,24 @@ class MuZeroTrainer(AgentTrainer[MuZeroSettings, Model]):
         losses: Tensor = self.consistency(latents[:, 1:].flatten(0, 1), seen.flatten(0, 1))
         return losses.view(offsets.shape)
 
-    def _bootstrap(self, batch: Batch) -> tuple[Callable[[Tensor], Tensor], Tensor | None]:
-        """Returns a function that values the states at offsets [B, K] from each start, and a mask
-        of the steps before which returns are cut."""
-        muzero = self.agent
+    def _bootstrap(self, batch: Batch) -> _Bootstrap:
+        muzero, target = self.agent, self.target_network
         if muzero.greedy_values and muzero.cut_returns and not muzero.fresh_values:
-            return from_stored_searches(batch)
+            return _Bootstrap(*from_stored_searches(batch))
         if not (muzero.fresh_values and muzero.greedy_values):
-            return partial(self._values_at, batch), None
+            return _Bootstrap(partial(self._values_at, batch))
         count, lookahead = batch.rewards.shape
         offsets = torch.arange(lookahead + 1, device=self.device).minimum(batch.steps[:, None])
-        latents = self._each(batch, offsets, self.target_network.represent)
+        latents = self._each(batch, offsets, target.represent)
         values = self._state_values(latents, masks_at(batch, offsets))
-        if not muzero.cut_returns:
-            return partial(values.gather, 1), None
+        if not (muzero.cut_returns or muzero.widening):
+            return _Bootstrap(partial(values.gather, 1))
         left, taken = latents[:, :-1].flatten(0, 1), batch.actions.reshape(-1, 1)
-        q = self.target_network.action_values(left, taken, self.gamma).view(count, -1)
-        return partial(values.gather, 1), values[:, :-1] - q > self.regret_tolerance()
+        gaps = values[:, :-1] - target.action_values(left, taken, self.gamma).view(count, -1)
+        widening = target.advantage_learning(gaps.relu()) if muzero.widening else None
+        regrets = gaps if widening is None else gaps - widening
+        is_off_policy = regrets > self.regret_tolerance() if muzero.cut_returns else None
+        return _Bootstrap(partial(values.gather, 1), is_off_policy, widening)
 
     def _values_at(self, batch: Batch, ends: Tensor) -> Tensor:
         def fresh(offsets: Tensor) -> Tensor:

@@ -112,6 +112,15 @@ class Critics(nn.Module):
         logits = torch.where(q[:, :1] < q[:, 1:], first, second)
         return Returns(q.min(1).values, self.support, logits.softmax(1))
 
+    def mixed(self, features: Tensor, actions: Tensor, beside: Pairs | None = None) -> Returns:
+        """An even mixture of both critics' returns, which has no bias from their disagreement."""
+        outputs = self._outputs((features, actions), beside, is_training=beside is not None)
+        mean = self._values(outputs).mean(1)
+        if self.support is None:
+            return Returns(mean)
+        first, second = (self._logits(each).softmax(1) for each in outputs)
+        return Returns(mean, self.support, (first + second) / 2)
+
     def loss(
         self,
         features: Tensor,

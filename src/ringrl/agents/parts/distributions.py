@@ -44,9 +44,6 @@ class SquashedGaussian:
         """Draws actions [B, D] by reparameterisation, and returns their log densities [B] too."""
         return squashed_sample(self.mean, self.log_std, self._draw_noise(self.mean))
 
-    def choice_loss(self, actions: Tensor, q: Tensor, q_of: Callable[[Tensor], Tensor]) -> float:
-        return 0.0
-
     def target_entropy(self, per_dimension: float, fraction_of_choices: float) -> float:
         return per_dimension * self.mean.shape[1]
 
@@ -114,7 +111,7 @@ class Hybrid:
         with torch.no_grad():
             numbers = actions[:, : self._dimensions] if self._dimensions else None
             others = self._parts.join(numbers, _draw(self._log_p))
-            advantages = q.amin(1) - q_of(others).amin(1)
+            advantages = q - q_of(others)
         return advantages * (self._log_probability(others) - self._log_probability(actions)) / 2
 
     def target_entropy(self, per_dimension: float, fraction_of_choices: float) -> Tensor:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ringrl.agents.parts.backbone import Backbone
 from ringrl.agents.parts.dense import dense_layers
-from ringrl.agents.parts.returns import observations_at
+from ringrl.agents.parts.returns import newest_at, observations_at
 from ringrl.agents.parts.sequences import unroll
 from ringrl.agents.parts.settings import AgentSettings
 from ringrl.core.algorithm import Loss
@@ -47,8 +47,7 @@ def window_features(
     places, steps = torch.arange(length + 1, device=batch.steps.device), batch.steps[:, None]
     offsets = places % (steps + 1)
     if features.core:
-        frames = map_parts(lambda each: each[:, batch.history - 1 :], batch.frames)
-        newest = observations_at(replace(batch, history=1, frames=frames), offsets)
+        newest = newest_at(batch, offsets)
     else:
         newest = stacks = observations_at(batch, offsets)
         if batch.history > 1:

@@ -78,10 +78,12 @@ class PlainActor(Backbone):
         return (outputs[:, : self._dimensions].abs() - 1).relu().square().sum(1)
 
     @torch.no_grad()
-    def limit_std(self, least: Tensor) -> None:
-        """Keeps the standard deviations from falling below `least`, or growing without bound."""
+    def scale_std(self, factor: Tensor, least: Tensor) -> None:
+        """Scales the standard deviations, and keeps them from falling below `least` or growing
+        without bound."""
         if self._dimensions:
-            self.log_std.copy_(self.log_std.maximum(least.log()).clamp(max=_LARGEST_LOG_STD))
+            scaled = self.log_std + factor.log()
+            self.log_std.copy_(scaled.maximum(least.log()).clamp(max=_LARGEST_LOG_STD))
 
     def evaluate(
         self, outputs: Tensor, masks: Tensor | None, draws: Tensor

@@ -59,6 +59,12 @@ def observations_at(batch: Batch, offsets: Tensor) -> Observations:
     return map_parts(stacks, batch.frames)
 
 
+def newest_at(batch: Batch, offsets: Tensor) -> Observations:
+    """Like `observations_at`, but with only the newest frame of each stack."""
+    frames = map_parts(lambda each: each[:, batch.history - 1 :], batch.frames)
+    return observations_at(replace(batch, history=1, frames=frames), offsets)
+
+
 def masks_at(batch: Batch, offsets: Tensor) -> Tensor | None:
     """The action masks at these offsets. An empty mask, as at an episode's end, becomes full."""
     if batch.action_masks is None:

@@ -55,6 +55,8 @@ class AgentSettings(Algorithm):
     """Whether normalised outliers are clipped to 10 standard deviations, and not compressed."""
     normalize_rewards: bool = setting()
     clip_rewards: bool = setting()
+    curiosity: float = setting(at_least=0)
+    """The size of a bonus for novel observations, which lasts until rewards are found."""
 
     prioritized: bool = setting()
     priority_exponent: float = setting(at_least=0, at_most=1)

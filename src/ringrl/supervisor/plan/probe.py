@@ -91,7 +91,7 @@ def probe_actor(job: ProbeActor) -> ActorFacts:
 
 def _data_of(job: ProbeActor) -> list[str]:
     data = [key for key in ("demonstrations", "dataset", "prefill") if getattr(job, key)]
-    return data + ["real_time"] * bool(job.robot) + ["interventions"] * job.has_interventions
+    return data + ["real_time"] * bool(job.robot) + list(job.observed)
 
 
 def _preset_of(job: ProbeActor, algorithm: Algorithm, env: EnvSpec) -> UsedPreset | None:
@@ -233,11 +233,12 @@ def _play(job: ProbeActor) -> ActorFacts:
             guard.doing = "Stepping the environment"
             # A time limit would make the ring's shape, and so a serial run, depend on the clock.
             patience_s = 0 if job.is_brief else math.inf if job.serial else _PLAY_FOR_S
-            rows, step_s = measure_rows(environments, int(begun.argmax()), env, replay, patience_s)
-            if environments.was_ever_overridden:
-                job = replace(job, has_interventions=True)
-                _, algorithm = _choose_algorithm(job, env, guard)
-                replay = algorithm.replay_spec(env)
+            stream = int(begun.argmax())
+            rows, step_s, has_charged = measure_rows(environments, stream, env, replay, patience_s)
+            seen = {"interventions": environments.was_ever_overridden, "gains": not has_charged}
+            job = replace(job, observed=tuple(filter(seen.get, seen)))
+            _, algorithm = _choose_algorithm(job, env, guard)
+            replay = algorithm.replay_spec(env)
             vector_envs = environments.envs if environments.is_vector else None
             sizing = size_actors(job, defaults, step_s, vector_envs)
             if not job.serial and leaves_learner_idle(env, replay, step_s / environments.count):

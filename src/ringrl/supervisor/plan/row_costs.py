@@ -19,16 +19,16 @@ _MOST_PROBED_BYTES = 64 << 20
 
 def measure_rows(
     environments: Environments, stream: int, env: EnvSpec, replay: ReplaySpec, patience_s: float
-) -> tuple[RowCosts, float]:
+) -> tuple[RowCosts, float, bool]:
     """Plays at random, and measures the rows of `stream`, whose episode has just begun. Also
-    returns the median time that the steps of one action take."""
+    returns the median time of one action's steps, and whether any reward was negative."""
     record = np.zeros(1, record_dtype(env, replay))
     words, rng = as_words(record)[0], np.random.default_rng(0)
     most_steps = _STEPS_FOR_SMALL if record.itemsize < _SMALL_RECORD_BYTES else _STEPS_FOR_LARGE
     most_steps = max(min(most_steps, _MOST_PROBED_BYTES // record.itemsize), 2)
     table_rows, previous = 2 * most_steps + 1, np.zeros_like(words)
     block = np.zeros(table_rows * (1 + len(words)), np.int64)
-    steps, rows, times_s = 0, 0, list[float]()
+    steps, rows, times_s, has_charged = 0, 0, list[float](), False
 
     def append() -> None:
         nonlocal rows
@@ -49,7 +49,7 @@ def measure_rows(
             record["action"], record["reward"] = actions[stream], environments.rewards[stream]
             for name in replay.extras:  # plan for the worst case, in which extras never compress
                 record[name] = steps // (replay.stride if name == STATE else 1) % 2 == 0
-            steps += 1
+            steps, has_charged = steps + 1, has_charged or bool(record["reward"][0] < 0)
             append()
         if (ended.any() or environments.has_stream_episodes) and environments.reset(ended)[stream]:
             append()
@@ -59,4 +59,4 @@ def measure_rows(
         typical_bytes=(used - first) * WORD_BYTES / (rows - 1),
         rows_per_step=(rows - 1) / steps,
     )
-    return costs, statistics.median(times_s) * env.action_repeat
+    return costs, statistics.median(times_s) * env.action_repeat, has_charged
