@@ -237,6 +237,17 @@ def test_a_mean_outside_its_bounds_comes_back_with_no_reward_to_guide_it():
     assert trainer.acting_network(batch.frames[:, 0]).abs().mean() < 1
 
 
+def test_a_rare_large_advantage_does_not_shrink_itself_but_a_first_reward_does():
+    units, weights = parts.RunningMoments(), torch.ones(2)
+    for _ in range(200):
+        assert units.standardize(torch.tensor([-3.0, 3.0]), weights).tolist() == pytest.approx(
+            [-1, 1]
+        )
+    rare = units.standardize(torch.tensor([-300.0, 3.0]), weights)
+    assert rare.tolist() == pytest.approx([-100, 1], rel=1e-4)
+    assert units.standardize(torch.tensor([1e9, 0.0]), weights).max() < 20
+
+
 def test_values_keep_their_meaning_when_their_units_change():
     torch.manual_seed(0)
     head, features = shaken(parts.StateValues(PPO().with_preset(VECTORS), 4)), torch.randn(5, 3, 4)

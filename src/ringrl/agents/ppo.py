@@ -169,8 +169,7 @@ class PPOTrainer(ringrl.AgentTrainer[PPO, parts.PlainActor]):
         targets = values[:, :-1] + ratios.clamp(max=1) * advantages
         errors = self.critic.errors(hidden, targets, weights)
         if ppo.normalize_returns:
-            self.advantage_units.observe(advantages, weights)
-            advantages = (advantages - self.advantage_units.mean) / self.advantage_units.scale
+            advantages = self.advantage_units.standardize(advantages, weights)
 
         flat = log_ratios.flatten(), advantages.flatten(), errors.flatten(), entropies
         loss = ppo.loss(PPOStep(acted, *flat, policy.excesses(outputs), self.cooldown, self.extras))

@@ -256,7 +256,9 @@ _PPO = (
         lr="linear:1e-3:2e-4:1M,cooldown", gamma=0.995,
         # Clipping the gradient would discount the batches that hold a rare, large reward.
         max_grad_norm=0.0,
-        hidden=(64, 64), layer_norm=False, features=256,
+        # Nothing is learnt about the state in which a time limit ends an episode. Without layer
+        # norm, its value can be far above all others, and then raises its own target for ever.
+        hidden=(64, 64), layer_norm=True, features=256,
         clip_range=0.2, gae_lambda=0.95, value_weight=0.5, bound_weight=1.0, initial_std=0.6,
         entropy_weight=0.01,
         # Values are learnt in their own units, so the rewards' scale does not matter.
@@ -279,7 +281,7 @@ _PPO = (
         "grids|images", gamma=0.99, samples_per_insert=4, steps=10_000_000, eval_every=200_000,
     ),
     Preset(
-        "grids", lr="linear:1.5e-3:3e-4:2M,cooldown", gae_lambda=0.8, layer_norm=True,
+        "grids", lr="linear:1.5e-3:3e-4:2M,cooldown", gae_lambda=0.8,
         global_pool=True, bf16_products=True,
     ),
     Preset("images", lr="linear:5e-4:1e-4:5M,cooldown"),

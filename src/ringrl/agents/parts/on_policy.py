@@ -16,6 +16,8 @@ from ringrl.core.spaces import map_parts
 
 _LEAST_RATE = 0.01
 """The least weight of a new batch in running moments, which so span about 100 updates."""
+_LEAP = 10.0
+"""A batch that raises the scale by this factor, such as a first reward, would swamp Adam."""
 _FINEST_SCALE = 1e-3
 """The least standard deviation of running moments, as a fraction of their mean."""
 
@@ -96,6 +98,15 @@ class RunningMoments(nn.Module):
         super().__init__()
         for name, value in {"count": 0.0, "mean": 0.0, "scale": 1.0}.items():
             self.register_buffer(name, torch.tensor(value))
+
+    def standardize(self, values: Tensor, weights: Tensor) -> Tensor:
+        """Observes the values, and returns them in the units that held before. Units that a rare,
+        large value had itself raised would discount it. Only a leap in scale counts at once."""
+        mean, scale = self.mean.clone(), self.scale.clone()
+        self.observe(values, weights)
+        has_leapt = (self.count == 1) | (self.scale > _LEAP * scale)
+        mean = torch.where(has_leapt, self.mean, mean)
+        return (values - mean) / torch.where(has_leapt, self.scale, scale)
 
     def observe(self, values: Tensor, weights: Tensor) -> None:
         """`weights` must have a mean of 1."""
