@@ -28,6 +28,9 @@ _MOST_REWARDS = 2.0**24
 """The reward count stops here, which avoids the same drift."""
 _HEAVY_TAIL = 16.0
 """Rewards have a heavy tail once their root mean square is this many times their typical size."""
+_RARE = 1 / 64
+"""The large rewards must also be this rare, or up to twice as common. A shaped reward such as a
+Gaussian of a distance is often tiny, yet its common large values are all that matters."""
 _FINEST_RESOLUTION = 1e-6
 _MEAN_DEVIATION_OF_NORMAL = math.sqrt(2 / math.pi)
 
@@ -106,12 +109,14 @@ class RewardScale(nn.Module):
     count: Tensor
     mean_square: Tensor
     mean_log: Tensor | None
+    mean_size: Tensor | None
 
     def __init__(self, measures_tail: bool = False) -> None:
         super().__init__()
         self.register_buffer("count", torch.zeros(()))
         self.register_buffer("mean_square", torch.zeros(()))
-        self.register_buffer("mean_log", torch.zeros(()) if measures_tail else None)
+        for name in ("mean_log", "mean_size"):
+            self.register_buffer(name, torch.zeros(()) if measures_tail else None)
 
     def forward(self) -> Tensor:
         return torch.where(self.mean_square > 0, self.mean_square, 1.0).sqrt()
@@ -119,16 +124,20 @@ class RewardScale(nn.Module):
     def resolution(self) -> Tensor:
         """How finely values must be resolved, in normalised rewards. It is 1 for ordinary rewards.
         If a few are far larger than the rest, it is proportional to their geometric mean."""
-        assert self.mean_log is not None
+        assert self.mean_log is not None and self.mean_size is not None
         typical: Tensor = self.mean_log.exp() / self()
-        return (_HEAVY_TAIL * typical).clamp(_FINEST_RESOLUTION, 1.0)
+        # If the rewards had only two sizes, far apart, this would be the larger one's share.
+        share_of_large = (self.mean_size / self()).square()
+        rarity = (2 - share_of_large / _RARE).clamp(0, 1)
+        return (rarity * (_HEAVY_TAIL * typical).clamp(_FINEST_RESOLUTION, 1.0).log()).exp()
 
     def observe(self, rewards: Tensor) -> None:
         is_paid = rewards != 0
         count = is_paid.float().sum()
         total = self.count.add_(count).clamp_max_(_MOST_REWARDS).clamp_min(1)
         self.mean_square.add_((rewards.square().sum() - count * self.mean_square) / total)
-        if self.mean_log is not None:
+        if self.mean_log is not None and self.mean_size is not None:
+            self.mean_size.add_((rewards.abs().sum() - count * self.mean_size) / total)
             logs = torch.where(is_paid, rewards.abs(), 1.0).log()
             self.mean_log.add_((logs.sum() - count * self.mean_log) / total)
 
