@@ -14,7 +14,7 @@ _NETWORK_SETTINGS = (
     *("dueling", "quantiles", "atoms", "blocks", "support", "recurrent", "recurrent_size"),
     *("normalize_observations", "normalize_rewards", "damp_spikes"),
     *("subtract_background", "global_pool", "latent_map", "mean_head", "clip_observations"),
-    *("policy_batch_norm", "critic_only", "board_layers"),
+    *("policy_batch_norm", "critic_only", "board_layers", "action_layers"),
 )
 
 
