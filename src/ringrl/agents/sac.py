@@ -58,12 +58,12 @@ class SAC(ringrl.Agent):
         policy, stored = networks.acting_network, (features, step.actions)
         temperature = policy.normalizer.at_resolution(networks.temperature)
         with torch.no_grad():
-            next_features = networks.features(step.next_observations)
+            # The policy reads the target's features too, which saves a pass through the encoder.
+            next_features = networks.target_features(step.next_observations)
             next_actions, log_densities = policy.sample(next_features, step.next_action_masks)
-            target_features = networks.target_features(step.next_observations)
             twins = networks.target_critics
             returns_of = twins.lesser if self.pessimistic else twins.mixed
-            following = returns_of(target_features, next_actions, beside=stored)
+            following = returns_of(next_features, next_actions, beside=stored)
             targets = step.rewards + step.discounts * (following - temperature * log_densities)
         return networks.critics.loss(*stored, targets, beside=(next_features, next_actions))
 
@@ -156,8 +156,9 @@ class SACTrainer(ringrl.AgentTrainer[SAC, parts.StochasticActor]):
         return update
 
     def regrets(self, observations: Observations, actions: Tensor, masks: Tensor | None) -> Tensor:
-        drawn, _ = self.acting_network.sample(self.features(observations), masks)
-        return self.target_critics.regrets(self.target_features(observations), drawn, actions)
+        features = self.target_features(observations)
+        drawn, _ = self.acting_network.sample(features, masks)
+        return self.target_critics.regrets(features, drawn, actions)
 
     def _improve_policy(self, features: Tensor, step: Transitions) -> dict[str, Tensor]:
         sac, policy, temperature = self.agent, self.acting_network, self.temperature

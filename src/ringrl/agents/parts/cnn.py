@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ringrl.agents.parts.dense import dense_layers
 from ringrl.agents.parts.settings import AgentSettings
-from ringrl.agents.parts.shifts import shifted_patches
+from ringrl.agents.parts.shifts import shifted_bands
 from ringrl.core.spaces import SMALLEST_IMAGE, ImageLayout, Space
 
 PATCH = 4
@@ -19,21 +19,35 @@ def input_scale(observation: Space) -> float:
     return 1 / 255 if (observation.kind, observation.dtype) == ("Box", "uint8") else 1.0
 
 
+def _bands(planes: Tensor) -> Tensor:
+    """[B, planes, height, length] -> [B, height / 4, planes, 4, length]"""
+    return planes.unflatten(2, (-1, PATCH)).transpose(1, 2)
+
+
+def _patches(bands: Tensor, columns: int) -> Tensor:
+    """Going through bands of four pixel rows is three times as fast as a single transpose."""
+    return bands.flatten(2, 3).unflatten(3, (columns, -1)).transpose(2, 3).flatten(3).float()
+
+
 class Background(nn.Module):
-    """Subtracts each input's mean over training so far, which leaves only moving objects."""
+    """Each input's mean over training so far. Subtracting it leaves only moving objects."""
 
     count: Tensor
     mean: Tensor
+    """[rows, columns, a patch's values]"""
 
     def __init__(self, *shape: int) -> None:
         super().__init__()
         self.register_buffer("count", torch.zeros((), dtype=torch.int64))
         self.register_buffer("mean", torch.zeros(shape))
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        moving = inputs - self.mean
+    def forward(self, planes: Tensor) -> Tensor:
+        """Subtracts the mean from [B, planes, height, length]."""
+        rows, columns, _ = self.mean.shape
+        mean = self.mean.view(rows, columns, planes.shape[1], PATCH, -1).permute(2, 0, 3, 1, 4)
+        moving = planes - mean.reshape(planes.shape[1:])
         if self.training:  # One sample is enough, and it saves a pass over the batch.
-            self.mean.add_(moving[0].detach() / self.count.add_(1))
+            self.mean.add_(_patches(_bands(moving[:1].detach()), columns)[0] / self.count.add_(1))
         return moving
 
 
@@ -73,14 +87,11 @@ class PatchConv(nn.Conv2d):
         count, rows, columns = stacks.shape[0], height // PATCH, width // PATCH
         planes = stacks.reshape(count, -1, height, width * per_pixel)
         whole = planes[:, :, : rows * PATCH, : columns * PATCH * per_pixel]
-        # Going through bands of four pixel rows is three times as fast as a single transpose.
-        bands = whole.reshape(count, -1, rows, PATCH, columns, PATCH * per_pixel).transpose(1, 2)
-        patches = bands.flatten(2, 3).transpose(2, 3).flatten(3).float()
-        patches = self.background(patches) if self.background else patches
+        whole = self.background(whole) if self.background else whole
         # Shifting comes after the subtraction, which needs the background to stay in place.
-        if self.shift and self.training:
-            pixels = patches.unflatten(3, (-1, PATCH, PATCH, per_pixel))
-            patches = shifted_patches(pixels, self.shift).flatten(3)
+        shift = self.shift if self.training else 0
+        bands = shifted_bands(whole, per_pixel, PATCH, shift) if shift else _bands(whole)
+        patches = _patches(bands, columns)
         return torch.conv2d(patches.permute(0, 3, 1, 2), self.filters(), self.bias).relu()
 
 

@@ -24,22 +24,21 @@ def shifted_images(stacks: Observations, space: Space, shift: int) -> Observatio
     return map_leaves(shifted, space, stacks)
 
 
-def shifted_patches(patches: Tensor, shift: int) -> Tensor:
-    """Shifts, in one pass, images that are split into patches as
-    [B, rows, columns, planes, a patch's height, its width, channels]."""
-    count, rows, columns, _, height, width, _ = patches.shape
-    places = torch.arange(patches[0].numel(), device=patches.device).view(patches.shape[1:])
-    # A value's flat index is the sum of a term for its row, one for its column, and a fixed rest.
-    down, across = (
-        terms.flatten().take(_sources(count, terms.numel(), shift, patches.device))
-        for terms in (places[:, 0, 0, :, 0, 0], places[0, :, 0, 0, :, 0])
-    )
-    sources = (
-        down.view(count, rows, 1, 1, height, 1, 1)
-        + across.view(count, 1, columns, 1, 1, width, 1)
-        + places[:1, :1, :, :1, :1]
-    )
-    return patches.flatten(1).gather(1, sources.flatten(1)).view(patches.shape)
+def shifted_bands(planes: Tensor, per_pixel: int, band: int, shift: int) -> Tensor:
+    """Shifts images, and groups their rows into bands. It copies whole rows, which is several
+    times as fast as picking each pixel.
+
+    [B, planes, height, width x per_pixel] -> [B, height / band, planes, band, width x per_pixel]
+    """
+    count, depth, height, length = planes.shape
+    device, width = planes.device, length // per_pixel
+    left, right = planes[..., :per_pixel], planes[..., -per_pixel:]
+    padded = torch.cat([*[left] * shift, planes, *[right] * shift], -1)
+    down = _sources(count, height, shift, device).view(count, -1, 1, band)
+    across = torch.randint(2 * shift + 1, (count, 1, 1, 1), device=device)
+    first_rows = height * torch.arange(count * depth, device=device).view(count, 1, depth, 1)
+    starts = (first_rows + down) * (width + 2 * shift) + across
+    return padded.view(-1).unfold(0, length, per_pixel)[starts]
 
 
 def _sources(count: int, side: int, shift: int, device: torch.device) -> Tensor:
