@@ -17,6 +17,9 @@ from ringrl.agents.registry import find_algorithm, name_and_settings
 from ringrl.core.settings import list_settings
 from ringrl.core.spaces import Space
 from ringrl.core.user_code.loading import load_object
+from ringrl.supervisor.jobs import ProbeActor
+from ringrl.supervisor.plan.algorithm_choice import follow_width_and_steps
+from ringrl.supervisor.plan.width import Width
 from tools.learning.control import Regulator
 
 from rigs import CPU, FRAMES, TORQUES, VECTORS, random_batch
@@ -32,7 +35,7 @@ ENVS = {
     "images": FRAMES,
     "atari": replace(FRAMES, is_atari=True),
 }
-CHOOSING = {"preset", "encoder", "recurrent", "her"}
+CHOOSING = {"preset", "encoder", "recurrent", "her", "run_length"}
 """These settings say what kind of task it is, so they may change others."""
 
 
@@ -221,6 +224,32 @@ def test_the_run_says_where_it_differs_from_its_preset(ringrl):
     assert line("--set preset=paper --set hidden=8,8 --batch-size 64").endswith(
         "paper, except hidden=8,8 (preset 256,256), --batch-size 64 (preset 256)"
     )
+
+
+@pytest.mark.parametrize(
+    ("flags", "envs", "expected"),
+    [
+        ({"steps": 249_999}, 8, "short"),
+        ({"steps": 250_000}, 8, "medium"),
+        ({"steps": 2_000_000}, 8, "long"),
+        ({"steps": 2_000_000}, 16, "medium"),
+        ({"has_stop_criterion": False}, 8, "long"),
+        ({}, 8, "short"),
+        ({"set": {"run_length": "long"}, "steps": 10}, 8, "long"),
+    ],
+)
+def test_the_defaults_follow_the_steps_that_a_narrow_run_would_take(flags, envs, expected):
+    job = dict.fromkeys(field.name for field in dataclasses.fields(ProbeActor))
+    job |= {"algo": "dqn", "set": {}, "observed": (), "has_stop_criterion": True}
+    job = ProbeActor(**job | {"actors": 1, "max_actors": 1, "remote_actors": 0} | flags)
+    env = ENVS["atari"]
+    given = find_algorithm("dqn", job.set, env)
+    dqn, defaults, preset = follow_width_and_steps(Width(job, envs, 1, 1e-6), given, env)
+    assert dqn.run_length == expected
+    assert (dqn.schedules["gamma"].end, defaults.replay_capacity) == (
+        (0.99, 1_000_000) if expected == "long" else (0.97, 100_000)
+    )
+    assert preset.settings == list_settings(dqn)
 
 
 def test_no_agent_has_a_tuned_default_outside_the_table():

@@ -69,6 +69,12 @@ def _dm_control(group: str, task: str) -> Target:
     return Target(group, "sac", task, 100_000, None, (f"--env=shimmy:dm_control/{task}-v0",))
 
 
+def _from_pixels(task: str, least: float) -> Target:
+    flags = env_flags("tools.learning.pixels:FromPixels", task=task, draw_every=2)
+    flags += "--action-repeat=2", "--frame-stack=3"
+    return Target("pixels", "sac", task, 100_000, least, flags, 1)
+
+
 def _door_key(size: str, steps: int, seeds: int) -> Target:
     flags = (
         f"--env=minigrid:MiniGrid-DoorKey-{size}-v0",
@@ -79,8 +85,11 @@ def _door_key(size: str, steps: int, seeds: int) -> Target:
 
 _VALUE_AGENTS = "dqn", "qrdqn", "rainbow"
 _MUJOCO = {"HalfCheetah": 8000, "Hopper": 2800, "Walker2d": 3000, "Ant": 2500, "Humanoid": 2000}
+_XQC = {"HalfCheetah": 10_622, "Walker2d": 5_668, "Humanoid": 9_088}
+_DRQ_V2 = {"cartpole-swingup": 626, "finger-spin": 325, "cheetah-run": 273}
 _MINATAR = {"asterix": 17, "breakout": 15, "space_invaders": 50}
-_ATARI = {"Breakout": 32, "Boxing": 52, "Seaquest": 830, "MsPacman": 1760, "Qbert": 2090}
+_ATARI = {"Breakout": 32, "Boxing": 52, "Seaquest": 830, "MsPacman": 2500, "Qbert": 2090}
+_ATARI |= {"SpaceInvaders": 550}
 _SHORT_BREAKOUT = Target(
     "planning", "dqn", "breakout", 200_000, None, env_flags("minatar.gym:BaseEnv", game="breakout")
 )
@@ -121,6 +130,9 @@ TARGETS = [
     ),
     *(_dm_control("dm_control", task) for task in (*_CONTROL, *_FINE_CONTROL)),
     *(_dm_control("held_out_control", task) for task in _HELD_OUT_CONTROL),
+    *(_from_pixels(task, least) for task, least in _DRQ_V2.items()),
+    *(_by_id("longer", "sac", f"{task}-v5", 300_000, least) for task, least in _XQC.items()),
+    _sticky("Seaquest", 3_222)._replace(group="longer", steps=2_000_000),
     _door_key("5x5", 100_000, 1),
     _door_key("8x8", 500_000, 3),
     Target("sparse", "dqn", "DeepSea", 200_000, 0.98, env_flags("tools.learning.sparse:DeepSea")),

@@ -113,7 +113,7 @@ class Agent(AgentSettings):
             "hindsight": self.her != "none",
             "paper": self.preset == "paper",
         }
-        return {*kinds_of_environment(env), *data, *filter(holds.get, holds)}
+        return {*kinds_of_environment(env), self.run_length, *data, *filter(holds.get, holds)}
 
     def with_settings(self, settings: dict[str, Any]) -> Self:
         """Returns a copy with other settings, which may be text as `--set` gives it."""

@@ -33,6 +33,9 @@ _KINDS = {
     "real_time": "The run has --real-time",
     "interventions": "The environment overrode an action while the run was planned",
     "gains": "No reward was negative while the run was planned",
+    "short": "The run has under 250,000 steps",
+    "medium": "The run has under 2,000,000 steps, and is not short",
+    "long": "The run has 2,000,000 steps or more",
     "paper": "The user asked for preset=paper",
 }
 
@@ -72,6 +75,10 @@ def kinds_of_environment(env: EnvSpec) -> set[str]:
         "many_joints": coding.dimensions >= 12,
     }
     return {kind for kind in holds if holds[kind]}
+
+
+def run_length_of(steps: float) -> str:
+    return "short" if steps < 250_000 else "medium" if steps < 2_000_000 else "long"
 
 
 def name_of_preset(rows: Iterable[Preset], kinds: Collection[str]) -> str:
@@ -173,6 +180,11 @@ _DQN = (
         # rewards and short horizon limit.
         importance_exponent="linear:0.4:1:10M", regret_tolerance=0.5,
     ),
+    # A short horizon is learnt sooner, and a long one ends higher.
+    Preset(
+        "images", "atari", "long", lr="linear:5e-4:1e-4:500k,cooldown",
+        gamma="linear:0.97:0.99:1M", replay_capacity=1_000_000,
+    ),
     *_VALUE_GAMES,
     Preset("dataset", advantage_learning=0.0, unseen_penalty=1.0),
 )
@@ -212,7 +224,7 @@ _SAC = (
     # The lesser critic is lowest where data is scarce, which keeps a policy from trying a swing or
     # a turn that it has rarely made. Longer returns help where one step changes little. With
     # costs, an untried action already looks too good, and a regulator's optimum is missed.
-    Preset("vectors", "gains", pessimistic=False, n_step=3, regret_tolerance=1.0),
+    Preset("vectors|images", "gains", pessimistic=False, n_step=3, regret_tolerance=1.0),
     # A body can fall, and needs that caution. Batch norm learns a gait much sooner than layer norm,
     # but its noise costs the precision that small control tasks need.
     Preset(
@@ -227,16 +239,16 @@ _SAC = (
     Preset(
         "vectors|grids", "many_joints", n_step=3, regret_tolerance=1.0, lr="linear:1e-3:3e-4:100k",
     ),
-    # The settings above were tuned for control from vectors. Other tasks get plain critics.
     Preset(
-        "images|recurrent|hindsight|dataset|demonstrations|real_time|interventions",
+        "images", hidden=(256, 256), unit_weights=False, recency=1, random_steps=1_000,
+        bf16_products=False, shift=4, subtract_background=True,
+        batch_size=64, samples_per_insert=32, steps=1_000_000,
+    ),
+    # The settings above were tuned for plain control. Other tasks get plain critics.
+    Preset(
+        "recurrent|hindsight|dataset|demonstrations|real_time|interventions",
         atoms=0, unit_weights=False, batch_norm=False, layer_norm=True, tau=0.01, recency=1,
         random_steps=1_000, bf16_products=False, pessimistic=True,
-    ),
-    Preset(
-        "images", lr="5e-4,cooldown", hidden=(256, 256), n_step=5, entropy_per_action=-1.0,
-        policy_share=1.0, noise_repeat=0.0,
-        batch_size=64, samples_per_insert=32, steps=1_000_000,
     ),
     Preset("vectors|grids", "recurrent", samples_per_insert=64, few_envs=False),
     # Repeated noise and damped spikes make reaching a goal less precise.

@@ -60,9 +60,8 @@ def usual_settings(algorithm: Algorithm, env: EnvSpec, data: Collection[str]) ->
     usual = list_settings(type(algorithm).defaults_for(env))
     if isinstance(algorithm, Agent):
         tuned = look_up(algorithm.presets, algorithm.kinds_of_task(env, data), env)
-        tuned |= {
-            name: getattr(algorithm, name) for name in ("preset", "encoder", "recurrent", "her")
-        }
+        choosing = "preset", "encoder", "recurrent", "her", "run_length"
+        tuned |= {name: getattr(algorithm, name) for name in choosing}
         usual |= {name: storable(tuned[name]) for name in usual.keys() & tuned.keys()}
     return usual
 

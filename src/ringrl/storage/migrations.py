@@ -123,7 +123,13 @@ CHANGES = {
     3: Change(
         added_flags={"action_repeat": 1, "real_time": False, "restart_actor": False},
         added_settings={
-            ALL_AGENTS: {"preset": "tuned", "critic_only": [], "board_layers": 0, "curiosity": 0.0},
+            ALL_AGENTS: {
+                "preset": "tuned",
+                "run_length": "short",
+                "critic_only": [],
+                "board_layers": 0,
+                "curiosity": 0.0,
+            },
             VALUE_AGENTS: {"optimizer": "adam"},
             ("sac",): {"pessimistic": True},
             ("muzero",): {"action_layers": False, "advantage_learning": 0.0},

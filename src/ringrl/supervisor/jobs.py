@@ -61,6 +61,8 @@ class ProbeActor:
     samples_per_insert: float | None = None
     is_width_given: bool = False
     """Whether the user passed `--envs-per-actor`."""
+    has_stop_criterion: bool = True
+    """Whether the user said when to stop. If not, the run takes its algorithm's default steps."""
     is_brief: bool = False
     """Whether to play as little as possible, because the environment failed in a longer probe."""
     resume: bool = False

@@ -16,13 +16,15 @@ from ringrl.core.specs import EnvSpec
 
 @dataclass(frozen=True, kw_only=True)
 class AgentSettings(Algorithm):
-    # These four settings say what kind of task it is, and so choose among the presets.
+    # These five settings say what kind of task it is, and so choose among the presets.
     preset: Literal["tuned", "paper"] = "tuned"
     encoder: str = ""
     """The user's own network for observations, as `--encoder` names it."""
     recurrent: Literal["none", "lstm", "gru"] = "none"
     her: Literal["none", "future", "final"] = "none"
     """Which of an episode's achieved goals may replace the goal that it was given."""
+    run_length: Literal["short", "medium", "long"] = "short"
+    """A run that is not given this setting chooses it from its steps."""
 
     critic_only: tuple[str, ...] = ()
     """The keys of a Dict observation that the critics see, and the policy does not."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Protocol
 
-from ringrl.core.config import CORES, Flags, RunConfig, flag_name
+from ringrl.core.config import CORES, STOP_CRITERIA, Flags, RunConfig, flag_name
 from ringrl.core.errors import RefusedError
 from ringrl.core.quantities import format_duration, format_size
 from ringrl.core.specs import RunSpec, backlog_rows
@@ -135,6 +135,7 @@ def make_plan(flags: Flags, call: Caller, *, own_actors: bool = True, host_bytes
     job = ProbeActor(
         limits=limits,
         is_width_given="envs_per_actor" in flags,
+        has_stop_criterion=not STOP_CRITERIA.isdisjoint(flags),
         **{name: values[name] for name in names},
     )
     purpose = f"torch to load, kernels to compile (the first time only) and {job.env} to start"

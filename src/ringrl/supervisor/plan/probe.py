@@ -20,15 +20,14 @@ from ringrl.accel.function import set_enabled
 from ringrl.actors.playing import ActionSelector, Decision, seed_process
 from ringrl.actors.rehearsal import rehearse_policy
 from ringrl.agents.agent import Agent
-from ringrl.agents.presets import name_of_preset
-from ringrl.agents.registry import find_algorithm, usual_settings
-from ringrl.core.algorithm import Algorithm, Policy, RunDefaults
+from ringrl.agents.registry import find_algorithm
+from ringrl.core.algorithm import Algorithm, Policy
 from ringrl.core.config import NO_ENV, RunConfig
 from ringrl.core.errors import RefusedError
 from ringrl.core.networks import frozen_parameters, weights_of
 from ringrl.core.settings import ATARI_PREFIX, list_settings
 from ringrl.core.spaces import pick
-from ringrl.core.specs import EnvSpec, ReplaySpec, backlog_rows, chosen_algo, specs_of
+from ringrl.core.specs import EnvSpec, ReplaySpec, backlog_rows, specs_of
 from ringrl.core.system import libc
 from ringrl.core.system.process_memory import can_see_sharing, unshared_tree_bytes
 from ringrl.core.user_code import script_modules
@@ -63,18 +62,22 @@ from ringrl.supervisor.jobs import (
     ProbeLearner,
     RobotFacts,
     RowCosts,
-    UsedPreset,
 )
 from ringrl.supervisor.plan.actor_sizing import leaves_learner_idle, size_actors
+from ringrl.supervisor.plan.algorithm_choice import (
+    AS_SETTING,
+    choose_algorithm,
+    follow_width_and_steps,
+    preset_of,
+)
 from ringrl.supervisor.plan.device import choose_device
-from ringrl.supervisor.plan.games import choose_opponent, require_fit_for_turns
+from ringrl.supervisor.plan.games import choose_opponent
 from ringrl.supervisor.plan.guard import Guard
 from ringrl.supervisor.plan.ring_sizing import RingSizer
 from ringrl.supervisor.plan.row_costs import measure_rows
 from ringrl.supervisor.plan.sizes import Raised, raised_sizes
-from ringrl.supervisor.plan.width import Width, stretched_settings
+from ringrl.supervisor.plan.width import Width
 
-_AS_SETTING = "--set {}={}"
 _PLAY_FOR_S = 1.0
 _MOST_WARM_UP_UPDATES = 64
 
@@ -89,41 +92,6 @@ def probe_actor(job: ProbeActor) -> ActorFacts:
     return _with_data(_play(job) if is_played else _probe_without_env(job), job)
 
 
-def _data_of(job: ProbeActor) -> list[str]:
-    data = [key for key in ("demonstrations", "dataset", "prefill") if getattr(job, key)]
-    return data + ["real_time"] * bool(job.robot) + list(job.observed)
-
-
-def _preset_of(job: ProbeActor, algorithm: Algorithm, env: EnvSpec) -> UsedPreset | None:
-    if not isinstance(algorithm, Agent):
-        return None
-    name = name_of_preset(algorithm.presets, algorithm.kinds_of_task(env, _data_of(job)))
-    return UsedPreset(name, usual_settings(algorithm, env, _data_of(job)))
-
-
-def _choose_algorithm(job: ProbeActor, env: EnvSpec, guard: Guard) -> tuple[str, Algorithm]:
-    algorithm = find_algorithm(algo := chosen_algo(job.algo, env), job.set, env, _data_of(job))
-    require_fit_for_turns(job, algo, algorithm, env)
-    usual = usual_settings(algorithm, env, _data_of(job))
-    guard.suspect(raised_sizes(list_settings(algorithm), usual, _AS_SETTING))
-    return algo, algorithm
-
-
-def _follow_width(
-    width: Width, algorithm: Algorithm, env: EnvSpec
-) -> tuple[Algorithm, RunDefaults, UsedPreset | None]:
-    """Only an agent's run is stretched, since another algorithm's settings are unknown."""
-    job, narrow, replay = width.job, algorithm.run_defaults(env), algorithm.replay_spec(env)
-    may_stretch = isinstance(algorithm, Agent) and algorithm.preset == "tuned"
-    defaults, factor = width.defaults(narrow, replay, may_stretch)
-    if (preset := _preset_of(job, algorithm, env)) and defaults != narrow:
-        longer = stretched_settings(preset.settings, factor)
-        algorithm = find_algorithm(chosen_algo(job.algo, env), longer | job.set, env, _data_of(job))
-        name = f"{preset.name}, with {width.envs:,} environments in an actor"
-        preset = UsedPreset(name, preset.settings | longer)
-    return algorithm, defaults, preset
-
-
 def _probe_without_env(job: ProbeActor) -> ActorFacts:
     guard = Guard(job.limits)
     guard.doing = f"Reading --dataset {job.dataset}"
@@ -132,7 +100,7 @@ def _probe_without_env(job: ProbeActor) -> ActorFacts:
         env = replace(env, action_repeat=job.action_repeat)
         if (had_masks := _resumed_with_masks(job)) is not None:
             env = replace(env, has_action_masks=had_masks)
-        algo, algorithm = _choose_algorithm(job, env, guard)
+        algo, algorithm = choose_algorithm(job, env, guard)
         guard.doing = "The network"
         with guard.counting_parameters():
             network = algorithm.make_policy(env, seed=0).network
@@ -154,7 +122,7 @@ def _probe_for_robot(job: ProbeActor, robot: RobotFacts) -> ActorFacts:
     frames that do not compress, as a real camera's do not."""
     before, guard, env = _bytes_before(job.serial), Guard(job.limits), robot.env
     with guard.watching():
-        algo, algorithm = _choose_algorithm(job, env, guard)
+        algo, algorithm = choose_algorithm(job, env, guard)
         replay = algorithm.replay_spec(env)
         _require_real_time(algorithm, replay, job)
         row_bytes = record_dtype(env, replay).itemsize
@@ -204,7 +172,7 @@ def _facts_of(
     return {
         "env": env,
         "algo": algo,
-        "preset": _preset_of(job, algorithm, env),
+        "preset": preset_of(job, algorithm, env),
         "replay": algorithm.replay_spec(env),
         "defaults": algorithm.run_defaults(env),
         "weights": specs_of(weights_of(network)),
@@ -227,7 +195,7 @@ def _play(job: ProbeActor) -> ActorFacts:
                 environments.match_masks_of(replace(environments.spec, has_action_masks=had_masks))
             begun = environments.reset_all([0])
             env = replace(environments.spec, has_action_masks=environments.gives_action_masks)
-            algo, algorithm = _choose_algorithm(job, env, guard)
+            algo, algorithm = choose_algorithm(job, env, guard)
             defaults, replay = algorithm.run_defaults(env), algorithm.replay_spec(env)
 
             guard.doing = "Stepping the environment"
@@ -237,7 +205,7 @@ def _play(job: ProbeActor) -> ActorFacts:
             rows, step_s, has_charged = measure_rows(environments, stream, env, replay, patience_s)
             seen = {"interventions": environments.was_ever_overridden, "gains": not has_charged}
             job = replace(job, observed=tuple(filter(seen.get, seen)))
-            _, algorithm = _choose_algorithm(job, env, guard)
+            _, algorithm = choose_algorithm(job, env, guard)
             replay = algorithm.replay_spec(env)
             vector_envs = environments.envs if environments.is_vector else None
             sizing = size_actors(job, defaults, step_s, vector_envs)
@@ -246,7 +214,7 @@ def _play(job: ProbeActor) -> ActorFacts:
             count = sizing.envs_per_actor
             streams = count * environments.agents
             width = Width(job, count, environments.agents, step_s * count / environments.envs)
-            algorithm, defaults, preset = _follow_width(width, algorithm, env)
+            algorithm, defaults, preset = follow_width_and_steps(width, algorithm, env)
             sizer = RingSizer(rows, replay, (job.max_actors + job.remote_actors) * streams)
             default_capacity = None if job.replay_memory else defaults.replay_capacity
             # Too small a ring is refused here, before the network is built.
@@ -327,7 +295,7 @@ def _raised_flags(job: ProbeActor, source: EnvSource) -> Raised:
     usual_atari = list_settings(AtariSettings(), ATARI_PREFIX)
     if job.frame_stack:  # the refusal names --frame-stack, so it need not name this too
         del usual_atari[f"{ATARI_PREFIX}frame_stack"]
-    return raised | raised_sizes(source.settings, usual_atari, _AS_SETTING)
+    return raised | raised_sizes(source.settings, usual_atari, AS_SETTING)
 
 
 def _chooser(
