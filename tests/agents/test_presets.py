@@ -1,5 +1,6 @@
 """The same request trains the same agent, however it is worded."""
 
+import contextlib
 import dataclasses
 import inspect
 import re
@@ -19,6 +20,7 @@ from ringrl.core.spaces import Space
 from ringrl.core.user_code.loading import load_object
 from ringrl.supervisor.jobs import ProbeActor
 from ringrl.supervisor.plan.algorithm_choice import follow_width_and_steps
+from ringrl.supervisor.plan.init_from import NETWORK_SETTINGS
 from ringrl.supervisor.plan.width import Width
 from tools.learning.control import Regulator
 
@@ -86,28 +88,48 @@ def test_naming_any_setting_with_its_default_changes_nothing(name):
             assert find_algorithm(name, task | {key: text}, env, data) == usual, key
 
 
+def other_values(usual):
+    """Another allowed value for each setting that does not choose among the presets."""
+    others = {"optimizer": "rmsprop", "search": "puct", "graph": "false", "recency": 2, "shift": 2}
+    others["critic_only"] = ["state"]
+    for key in usual.keys() - CHOOSING:
+        match value := usual[key]:
+            case _ if key in others:
+                yield key, others[key]
+            case bool():
+                yield key, not value
+            case int():
+                yield key, value + 1
+            case float():
+                yield key, value / 2 or 0.25
+            case _:
+                yield key, [3] if isinstance(value, list) else 0.125
+
+
 @pytest.mark.parametrize("name", AGENTS)
 def test_changing_one_setting_changes_no_other(name):
     env = BODY if name == "sac" else VECTORS
-    usual, tried = list_settings(find_algorithm(name, {}, env)), set()
-    texts = {"optimizer": "rmsprop", "search": "puct", "graph": "false", "recency": 2, "shift": 2}
-    texts["critic_only"] = ["state"]
-    for key in usual.keys() - CHOOSING:
-        match value := usual[key]:
-            case _ if key in texts:
-                other = texts[key]
-            case bool():
-                other = not value
-            case int():
-                other = value + 1
-            case float():
-                other = value / 2 or 0.25
-            case _:
-                other = [3] if isinstance(value, list) else 0.125
-        assert other != value
+    usual = list_settings(find_algorithm(name, {}, env))
+    others = dict(other_values(usual))
+    for key, other in others.items():
+        assert other != usual[key]
         assert list_settings(find_algorithm(name, {key: other}, env)) == usual | {key: other}
-        tried.add(key)
-    assert len(tried) > 40
+    assert len(others) > 40
+
+
+@pytest.mark.filterwarnings("ignore:normalize_observations has no effect")
+@pytest.mark.parametrize("name", [*AGENTS, "ppo"])
+def test_init_from_inherits_every_setting_that_shapes_the_weights(name):
+    def shapes(settings, env):
+        network = find_algorithm(name, settings, env).make_network(env)
+        return {key: weight.shape for key, weight in network.state_dict().items()}
+
+    for env in (VECTORS, FRAMES, *([BODY] if name in ("sac", "ppo") else [])):
+        usual = shapes({}, env)
+        for key, other in other_values(list_settings(find_algorithm(name, {}, env))):
+            if key not in NETWORK_SETTINGS:
+                with contextlib.suppress(RefusedError):  # PPO refuses the off-policy settings.
+                    assert shapes({key: other}, env) == usual, key
 
 
 @pytest.mark.parametrize("name", AGENTS)

@@ -9,12 +9,12 @@ from ringrl.core.specs import RunSpec, chosen_algo, first_difference, specs_of, 
 from ringrl.core.user_code.moved_code import is_same_code
 from ringrl.storage.policy_file import FINAL_POLICY, read_policy
 
-_NETWORK_SETTINGS = (
+NETWORK_SETTINGS = (
     *("hidden", "channels", "features", "small_cnn", "layer_norm", "batch_norm", "unit_weights"),
     *("dueling", "quantiles", "atoms", "blocks", "support", "recurrent", "recurrent_size"),
     *("normalize_observations", "normalize_rewards", "damp_spikes"),
     *("subtract_background", "global_pool", "latent_map", "mean_head", "clip_observations"),
-    *("policy_batch_norm", "critic_only", "board_layers", "action_layers"),
+    *("policy_batch_norm", "critic_only", "board_layers", "action_layers", "noisy"),
 )
 
 
@@ -29,7 +29,7 @@ def with_inherited_network(flags: Flags) -> Flags:
     is_same_algo = policy.algo == algo or is_same_code(policy.algo or "", algo)
     if policy.settings is None or not is_same_algo:
         return flags
-    network = {name: value for name, value in policy.settings.items() if name in _NETWORK_SETTINGS}
+    network = {name: value for name, value in policy.settings.items() if name in NETWORK_SETTINGS}
     return flags | {"set": network | flags.get("set", {})}
 
 
