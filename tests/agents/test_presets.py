@@ -37,7 +37,7 @@ ENVS = {
     "images": FRAMES,
     "atari": replace(FRAMES, is_atari=True),
 }
-CHOOSING = {"preset", "encoder", "recurrent", "her", "run_length"}
+CHOOSING = {"preset", "encoder", "recurrent", "her", "long_run"}
 """These settings say what kind of task it is, so they may change others."""
 
 
@@ -249,27 +249,26 @@ def test_the_run_says_where_it_differs_from_its_preset(ringrl):
 
 
 @pytest.mark.parametrize(
-    ("flags", "envs", "expected"),
+    ("flags", "envs", "is_long"),
     [
-        ({"steps": 249_999}, 8, "short"),
-        ({"steps": 250_000}, 8, "medium"),
-        ({"steps": 2_000_000}, 8, "long"),
-        ({"steps": 2_000_000}, 16, "medium"),
-        ({"has_stop_criterion": False}, 8, "long"),
-        ({}, 8, "short"),
-        ({"set": {"run_length": "long"}, "steps": 10}, 8, "long"),
+        ({"steps": 1_999_999}, 8, False),
+        ({"steps": 2_000_000}, 8, True),
+        ({"steps": 2_000_000}, 16, False),
+        ({"has_stop_criterion": False}, 8, True),
+        ({}, 8, False),
+        ({"set": {"long_run": True}, "steps": 10}, 8, True),
     ],
 )
-def test_the_defaults_follow_the_steps_that_a_narrow_run_would_take(flags, envs, expected):
+def test_the_defaults_follow_the_steps_that_a_narrow_run_would_take(flags, envs, is_long):
     job = dict.fromkeys(field.name for field in dataclasses.fields(ProbeActor))
     job |= {"algo": "dqn", "set": {}, "observed": (), "has_stop_criterion": True}
     job = ProbeActor(**job | {"actors": 1, "max_actors": 1, "remote_actors": 0} | flags)
     env = ENVS["atari"]
     given = find_algorithm("dqn", job.set, env)
     dqn, defaults, preset = follow_width_and_steps(Width(job, envs, 1, 1e-6), given, env)
-    assert dqn.run_length == expected
+    assert dqn.long_run is is_long
     assert (dqn.schedules["gamma"].end, defaults.replay_capacity) == (
-        (0.99, 1_000_000) if expected == "long" else (0.97, 100_000)
+        (0.99, 1_000_000) if is_long else (0.97, 100_000)
     )
     assert preset.settings == list_settings(dqn)
 

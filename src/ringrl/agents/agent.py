@@ -111,9 +111,10 @@ class Agent(AgentSettings):
             "own_encoder": bool(self.encoder),
             "recurrent": self.recurrent != "none",
             "hindsight": self.her != "none",
+            "long": self.long_run,
             "paper": self.preset == "paper",
         }
-        return {*kinds_of_environment(env), self.run_length, *data, *filter(holds.get, holds)}
+        return {*kinds_of_environment(env), *data, *filter(holds.get, holds)}
 
     def with_settings(self, settings: dict[str, Any]) -> Self:
         """Returns a copy with other settings, which may be text as `--set` gives it."""

@@ -13,6 +13,7 @@ from typing import Any
 from ringrl.core.errors import unknown_name
 from ringrl.core.specs import EnvSpec
 
+LONG_RUN_STEPS = 2_000_000
 _KINDS = {
     "vectors": "The observation has no image and no grid",
     "grids": "The observation has a small image, such as a board, and no large one",
@@ -33,9 +34,7 @@ _KINDS = {
     "real_time": "The run has --real-time",
     "interventions": "The environment overrode an action while the run was planned",
     "gains": "No reward was negative while the run was planned",
-    "short": "The run has under 250,000 steps",
-    "medium": "The run has under 2,000,000 steps, and is not short",
-    "long": "The run has 2,000,000 steps or more",
+    "long": f"The run has at least {LONG_RUN_STEPS:,} steps",
     "paper": "The user asked for preset=paper",
 }
 
@@ -75,10 +74,6 @@ def kinds_of_environment(env: EnvSpec) -> set[str]:
         "many_joints": coding.dimensions >= 12,
     }
     return {kind for kind in holds if holds[kind]}
-
-
-def run_length_of(steps: float) -> str:
-    return "short" if steps < 250_000 else "medium" if steps < 2_000_000 else "long"
 
 
 def name_of_preset(rows: Iterable[Preset], kinds: Collection[str]) -> str:

@@ -60,7 +60,7 @@ def usual_settings(algorithm: Algorithm, env: EnvSpec, data: Collection[str]) ->
     usual = list_settings(type(algorithm).defaults_for(env))
     if isinstance(algorithm, Agent):
         tuned = look_up(algorithm.presets, algorithm.kinds_of_task(env, data), env)
-        choosing = "preset", "encoder", "recurrent", "her", "run_length"
+        choosing = "preset", "encoder", "recurrent", "her", "long_run"
         tuned |= {name: getattr(algorithm, name) for name in choosing}
         usual |= {name: storable(tuned[name]) for name in usual.keys() & tuned.keys()}
     return usual

@@ -125,7 +125,7 @@ CHANGES = {
         added_settings={
             ALL_AGENTS: {
                 "preset": "tuned",
-                "run_length": "short",
+                "long_run": False,
                 "critic_only": [],
                 "board_layers": 0,
                 "curiosity": 0.0,

@@ -23,7 +23,7 @@ class AgentSettings(Algorithm):
     recurrent: Literal["none", "lstm", "gru"] = "none"
     her: Literal["none", "future", "final"] = "none"
     """Which of an episode's achieved goals may replace the goal that it was given."""
-    run_length: Literal["short", "medium", "long"] = "short"
+    long_run: bool = False
     """A run that is not given this setting chooses it from its steps."""
 
     critic_only: tuple[str, ...] = ()
