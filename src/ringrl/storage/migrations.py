@@ -46,6 +46,8 @@ class Change:
     A policy's weights are matched as `acting_network.NAME`, so one rule serves both files. The
     tensors of a user's own `Algorithm` are never renamed.
     """
+    copied_tensors: Sequence[tuple[str, str]] = ()
+    """Like `renamed_tensors`, but the old key stays too. A new tensor then starts as a copy."""
 
 
 CHANGES = {
@@ -134,6 +136,8 @@ CHANGES = {
             ("sac",): {"pessimistic": True},
             ("muzero",): {"action_layers": False, "advantage_learning": 0.0},
         },
+        # With the geometric mean as the mean size, large rewards count as rare, as they always did.
+        copied_tensors=[(r"(?<=reward_scale\.)mean_log$", "log_mean_size")],
     ),
 }
 FORMAT_VERSION = max(CHANGES)
@@ -217,7 +221,7 @@ def _without_script_values(flags: Flags) -> Flags:
 
 # Policies and models
 
-_ACTING = "acting_network."
+_ACTING, _WEIGHTS = "acting_network.", "weights "
 _UPDATE_COUNT = "_extra_state"
 """The key under which a built-in trainer's state dict holds its number of updates."""
 _SAC_KEYS = {"log_temperature", "critic_optimizer.step_0", "policy_optimizer.step_0"}
@@ -242,7 +246,7 @@ def upgrade_policy(
     if note["settings"] is None:
         return note, weights
     if _built_in_agent(note["algo"], note["settings"]):
-        weights = {_renamed_weight(name, version): array for name, array in weights.items()}
+        weights = {new: x for name, x in weights.items() for new in _weight_names(name, version)}
     return note | {"settings": _upgrade_settings(note["algo"], note["settings"], version)}, weights
 
 
@@ -279,11 +283,10 @@ def upgrade_model(note: Note, version: int) -> Note:
         if keys >= _SAC_KEYS and _UPDATE_COUNT not in keys:
             entries.append([_UPDATE_COUNT, note["updates"]])
     if any(key == _UPDATE_COUNT and isinstance(value, int) for key, value in entries):
-        entries[:] = [[_renamed(key, version), value] for key, value in entries]
-        note["fixed"] = {
-            re.sub("(?<=^weights ).*", lambda name: _renamed_weight(name[0], version), key): value
-            for key, value in note["fixed"].items()
-        }
+        entries[:] = [[new, value] for key, value in entries for new in _keys(key, version)]
+        for key in [key for key in note["fixed"] if key.startswith(_WEIGHTS)]:
+            names, spec = _weight_names(key.removeprefix(_WEIGHTS), version), note["fixed"].pop(key)
+            note["fixed"] |= {_WEIGHTS + name: spec for name in names}
     return note
 
 
@@ -297,15 +300,19 @@ def _trainer_entries(state: Any) -> list[list[Any]]:
     return []
 
 
-def _renamed(key: str, version: int) -> str:
+def _keys(key: str, version: int) -> list[str]:
+    """Returns today's keys for the tensor that an older file stored under `key`."""
+    keys = [key]
     for change in _changes_since(version):
         for pattern, replacement in change.renamed_tensors:
-            key = re.sub(pattern, replacement, key)
-    return key
+            keys = [re.sub(pattern, replacement, each) for each in keys]
+        for pattern, replacement in change.copied_tensors:
+            keys += [re.sub(pattern, replacement, k) for k in keys if re.search(pattern, k)]
+    return keys
 
 
-def _renamed_weight(name: str, version: int) -> str:
-    return _renamed(_ACTING + name, version).removeprefix(_ACTING)
+def _weight_names(name: str, version: int) -> list[str]:
+    return [key.removeprefix(_ACTING) for key in _keys(_ACTING + name, version)]
 
 
 # Results

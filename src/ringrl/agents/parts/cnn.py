@@ -21,12 +21,12 @@ def input_scale(observation: Space) -> float:
 
 def _bands(planes: Tensor) -> Tensor:
     """[B, planes, height, length] -> [B, height / 4, planes, 4, length]"""
-    return planes.unflatten(2, (-1, PATCH)).transpose(1, 2)
+    return torch.unflatten(planes, 2, (-1, PATCH)).transpose(1, 2)
 
 
 def _patches(bands: Tensor, columns: int) -> Tensor:
     """Going through bands of four pixel rows is three times as fast as a single transpose."""
-    return bands.flatten(2, 3).unflatten(3, (columns, -1)).transpose(2, 3).flatten(3).float()
+    return torch.unflatten(bands.flatten(2, 3), 3, (columns, -1)).transpose(2, 3).flatten(3).float()
 
 
 class Background(nn.Module):

@@ -109,13 +109,13 @@ class RewardScale(nn.Module):
     count: Tensor
     mean_square: Tensor
     mean_log: Tensor | None
-    mean_size: Tensor | None
+    log_mean_size: Tensor | None
 
     def __init__(self, measures_tail: bool = False) -> None:
         super().__init__()
         self.register_buffer("count", torch.zeros(()))
         self.register_buffer("mean_square", torch.zeros(()))
-        for name in ("mean_log", "mean_size"):
+        for name in ("mean_log", "log_mean_size"):
             self.register_buffer(name, torch.zeros(()) if measures_tail else None)
 
     def forward(self) -> Tensor:
@@ -124,11 +124,12 @@ class RewardScale(nn.Module):
     def resolution(self) -> Tensor:
         """How finely values must be resolved, in normalised rewards. It is 1 for ordinary rewards.
         If a few are far larger than the rest, it is proportional to their geometric mean."""
-        assert self.mean_log is not None and self.mean_size is not None
+        assert self.mean_log is not None
+        assert self.log_mean_size is not None
         typical: Tensor = self.mean_log.exp() / self()
         # If the rewards had only two sizes, far apart, this would be the larger one's share.
-        share_of_large = (self.mean_size / self()).square()
-        rarity = (2 - share_of_large / _RARE).clamp(0, 1)
+        share_of_large = (self.log_mean_size.exp() / self()).square()
+        rarity: Tensor = (2 - share_of_large / _RARE).clamp(0, 1)
         return (rarity * (_HEAVY_TAIL * typical).clamp(_FINEST_RESOLUTION, 1.0).log()).exp()
 
     def observe(self, rewards: Tensor) -> None:
@@ -136,8 +137,9 @@ class RewardScale(nn.Module):
         count = is_paid.float().sum()
         total = self.count.add_(count).clamp_max_(_MOST_REWARDS).clamp_min(1)
         self.mean_square.add_((rewards.square().sum() - count * self.mean_square) / total)
-        if self.mean_log is not None and self.mean_size is not None:
-            self.mean_size.add_((rewards.abs().sum() - count * self.mean_size) / total)
+        if self.mean_log is not None and self.log_mean_size is not None:
+            kept = (1 - count / total) * self.log_mean_size.exp()
+            self.log_mean_size.copy_((kept + rewards.abs().sum() / total).log())
             logs = torch.where(is_paid, rewards.abs(), 1.0).log()
             self.mean_log.add_((logs.sum() - count * self.mean_log) / total)
 
