@@ -63,7 +63,7 @@ def test_the_hidden_parts_change_the_critics_and_no_action(kind, env, settings):
 
     def actions_for(evaluation, **changed):
         policy, inputs = agent.make_policy(env, 0), example_inputs(env, 2)
-        policy.network.load_state_dict(trainer.acting_network.state_dict())
+        policy.network.eval().load_state_dict(trainer.acting_network.state_dict())
         observations = map_parts(lambda part: part + 1, inputs.observations)
         for key, change in changed.items():
             observations[key] = change(observations[key])

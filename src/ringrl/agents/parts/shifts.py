@@ -35,7 +35,7 @@ def shifted_bands(planes: Tensor, per_pixel: int, band: int, shift: int) -> Tens
     left, right = planes[..., :per_pixel], planes[..., -per_pixel:]
     padded = torch.cat([*[left] * shift, planes, *[right] * shift], -1)
     down = _sources(count, height, shift, device).view(count, -1, 1, band)
-    across = torch.randint(2 * shift + 1, (count, 1, 1, 1), device=device)
+    across = torch.randint(0, 2 * shift + 1, (count, 1, 1, 1), device=device)
     first_rows = height * torch.arange(count * depth, device=device).view(count, 1, depth, 1)
     starts = (first_rows + down) * (width + 2 * shift) + across
     return padded.view(-1).unfold(0, length, per_pixel)[starts]
