@@ -130,4 +130,5 @@ def test_each_step_of_a_window_gets_the_bonus_of_the_frame_that_it_reached(histo
 def test_it_finds_a_treasure_that_random_actions_miss(settings, score):
     sea, flags = functools.partial(DeepSea, 14), {"serial": True, "threads": 1, "quiet": True}
     run = ringrl.train(env=sea, algo=DQN(**settings), steps=60_000, **flags)
-    assert ringrl.evaluate(run.dir, episodes=1).mean_return == pytest.approx(score, abs=0.005)
+    evaluation = ringrl.evaluate(run.dir, env=sea, episodes=1)
+    assert evaluation.mean_return == pytest.approx(score, abs=0.005)

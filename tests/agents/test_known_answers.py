@@ -84,6 +84,7 @@ def test_sac_finds_the_best_action_of_a_bandit(kind):
     assert is_right([errors_of(trained(bandit, steps=5_000), bandit())])
 
 
+@pytest.mark.training
 def test_ppo_steadies_a_regulator_whose_episodes_end_far_from_all_other_states():
     paying = functools.partial(control.Regulator, pays=True)
     assert is_right([errors_of(trained(paying, algo="ppo", steps=200_000), paying())])

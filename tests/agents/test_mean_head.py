@@ -61,3 +61,10 @@ def test_a_large_value_does_not_depend_on_the_resolution():
 def test_a_shaped_reward_that_is_mostly_tiny_has_no_heavy_tail():
     distances = torch.linspace(0, 8, 1000)
     assert scale_of((-distances.square()).exp().tolist()).resolution() == 1
+
+
+def test_a_rare_reward_stays_rare_when_priorities_draw_it_often():
+    rewards, weights = torch.tensor([[1.0] * 90 + [1e6] * 10, [1.11] * 90 + [0.01] * 10])
+    scale = RewardScale(measures_tail=True)
+    scale.observe(rewards, weights)
+    assert scale.resolution() < 1e-3

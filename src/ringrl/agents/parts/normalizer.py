@@ -132,14 +132,15 @@ class RewardScale(nn.Module):
         rarity: Tensor = (2 - share_of_large / _RARE).clamp(0, 1)
         return (rarity * (_HEAVY_TAIL * typical).clamp(_FINEST_RESOLUTION, 1.0).log()).exp()
 
-    def observe(self, rewards: Tensor) -> None:
+    def observe(self, rewards: Tensor, weights: Tensor | float = 1.0) -> None:
         is_paid = rewards != 0
         count = is_paid.float().sum()
         total = self.count.add_(count).clamp_max_(_MOST_REWARDS).clamp_min(1)
         self.mean_square.add_((rewards.square().sum() - count * self.mean_square) / total)
         if self.mean_log is not None and self.log_mean_size is not None:
             kept = (1 - count / total) * self.log_mean_size.exp()
-            self.log_mean_size.copy_((kept + rewards.abs().sum() / total).log())
+            # Without the importance weights, prioritized replay would make rare rewards common.
+            self.log_mean_size.copy_((kept + (weights * rewards.abs()).sum() / total).log())
             logs = torch.where(is_paid, rewards.abs(), 1.0).log()
             self.mean_log.add_((logs.sum() - count * self.mean_log) / total)
 
@@ -185,7 +186,7 @@ class Normalizer(nn.Module):
             part.observe(pick(batch.frames, path)[:, batch.history - 1])  # type: ignore[operator]
         if self.reward_scale is None:
             return batch
-        self.reward_scale.observe(batch.rewards[:, 0])
+        self.reward_scale.observe(batch.rewards[:, 0], batch.weights / batch.weights.mean())
         return replace(batch, rewards=batch.rewards / self.reward_scale())
 
     def resolution(self) -> Tensor | None:
