@@ -292,6 +292,7 @@ def test_a_run_that_cannot_be_on_policy_is_refused(ringrl, flags, reason):
     assert reason in ringrl(f"train --algo ppo --no-accelerate {flags}").exits(2).error
 
 
+@pytest.mark.training
 def test_it_solves_cartpole_through_kills_and_a_resume_and_is_exported(ringrl):
     run = ringrl("train --algo ppo --actors 2 --time 1h --eval-every 0")
     for count, name in enumerate(("actor 0", "learner"), 1):

@@ -160,10 +160,8 @@ def test_a_pass_through_subclass_learns_the_same_weights(name):
     torch.testing.assert_close(weights(passing_through(kind)), weights(kind), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(
-    ("kind", "env"),
-    [(DQN, "CartPole-v1"), pytest.param(SAC, "Pendulum-v1", marks=pytest.mark.training)],
-)
+@pytest.mark.training
+@pytest.mark.parametrize(("kind", "env"), [(DQN, "CartPole-v1"), (SAC, "Pendulum-v1")])
 def test_every_wording_of_a_serial_run_gives_the_same_bits(kind, env, tmp_path):
     def weights(algo, **flags):
         folder = tmp_path / str(len(list(tmp_path.iterdir())))
