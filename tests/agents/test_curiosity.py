@@ -131,4 +131,4 @@ def test_it_finds_a_treasure_that_random_actions_miss(settings, score):
     sea, flags = functools.partial(DeepSea, 14), {"serial": True, "threads": 1, "quiet": True}
     run = ringrl.train(env=sea, algo=DQN(**settings), steps=60_000, **flags)
     evaluation = ringrl.evaluate(run.dir, env=sea, episodes=1)
-    assert evaluation.mean_return == pytest.approx(score, abs=0.005)
+    assert evaluation["mean_return"] == pytest.approx(score, abs=0.005)
