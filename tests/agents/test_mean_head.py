@@ -52,10 +52,9 @@ def test_one_huge_error_is_clipped_and_one_that_keeps_coming_is_not():
     assert head.threshold < 1.1e3
 
 
-def test_a_large_value_does_not_depend_on_the_resolution():
-    outputs = torch.tensor([-400.0, -20, 20, 150])
-    for resolution in torch.tensor([1e-6, 0.3, 1]):
-        torch.testing.assert_close(MeanHead()(outputs, resolution), outputs)
+def test_a_shaped_cost_that_is_mostly_tiny_is_resolved_finely():
+    distances = torch.linspace(0, 8, 1000)
+    assert scale_of((-(-distances.square()).exp()).tolist()).resolution() < 1e-3
 
 
 def test_a_shaped_reward_that_is_mostly_tiny_has_no_heavy_tail():

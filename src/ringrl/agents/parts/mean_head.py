@@ -5,7 +5,7 @@ of atoms all discount rare, large outcomes. With ordinary rewards, this is a squ
 more. With a heavy tail, the errors of a few states would swamp all the others, so two things
 change, neither of which moves the minimum:
 
-- A small value is a cubic of the network's output, which has a fine resolution near 0.
+- The value is a cubic of the network's output, which has a fine resolution near 0.
 - A second output learns how small the errors of each state and action are, and they are weighted
   by that precision. Unlike a Huber loss's, this weight does not depend on the outcome.
 """
@@ -14,8 +14,7 @@ import torch
 from torch import Tensor, nn
 
 _KNEE = 20.0
-"""From this size on, a value is the output itself. A cubic would magnify the network's errors
-there, and any change of the resolution, until bootstrapping diverged."""
+"""The output that the cubic leaves unchanged, at every resolution."""
 _TARGET_ERROR = 1 / 16
 """The mean size of a weighted error, towards which the precision is trained."""
 _THRESHOLD_GROWTH = 1.03
@@ -39,7 +38,7 @@ class MeanHead(nn.Module):
         if resolution is None:
             return outputs
         fixed = outputs.detach()
-        values = fixed * (resolution + (1 - resolution) * (fixed / _KNEE).square().clamp_max(1))
+        values = fixed * (resolution + (1 - resolution) * (fixed / _KNEE).square())
         return values + (outputs - fixed)
 
     def loss(self, errors: Tensor, precisions: Tensor, resolution: Tensor | None) -> Tensor:

@@ -29,8 +29,9 @@ _MOST_REWARDS = 2.0**24
 _HEAVY_TAIL = 16.0
 """Rewards have a heavy tail once their root mean square is this many times their typical size."""
 _RARE = 1 / 64
-"""The large rewards must also be this rare, or up to twice as common. A shaped reward such as a
-Gaussian of a distance is often tiny, yet its common large values are all that matters."""
+"""Large gains must also be this rare, or up to twice as common. A shaped reward such as a Gaussian
+of a distance is often tiny, yet only its large values matter. Costs are left out of this test,
+because a good policy stays where they are tiny."""
 _FINEST_RESOLUTION = 1e-6
 _MEAN_DEVIATION_OF_NORMAL = math.sqrt(2 / math.pi)
 
@@ -130,7 +131,8 @@ class RewardScale(nn.Module):
         # If the rewards had only two sizes, far apart, this would be the larger one's share.
         share_of_large = (self.log_mean_size.exp() / self()).square()
         rarity: Tensor = (2 - share_of_large / _RARE).clamp(0, 1)
-        return (rarity * (_HEAVY_TAIL * typical).clamp(_FINEST_RESOLUTION, 1.0).log()).exp()
+        finest = (_HEAVY_TAIL * typical).clamp(_FINEST_RESOLUTION, 1.0)
+        return torch.where(rarity < 1, (rarity * finest.log()).exp(), finest)
 
     def observe(self, rewards: Tensor, weights: Tensor | float = 1.0) -> None:
         is_paid = rewards != 0
@@ -140,7 +142,8 @@ class RewardScale(nn.Module):
         if self.mean_log is not None and self.log_mean_size is not None:
             kept = (1 - count / total) * self.log_mean_size.exp()
             # Without the importance weights, prioritized replay would make rare rewards common.
-            self.log_mean_size.copy_((kept + (weights * rewards.abs()).sum() / total).log())
+            gained = (weights * rewards.clamp_min(0)).sum() / total
+            self.log_mean_size.copy_((kept + gained + 1e-30).log())
             logs = torch.where(is_paid, rewards.abs(), 1.0).log()
             self.mean_log.add_((logs.sum() - count * self.mean_log) / total)
 
