@@ -175,7 +175,7 @@ _DQN = (
         # rewards and short horizon limit.
         importance_exponent="linear:0.4:1:10M", regret_tolerance=0.5,
     ),
-    # A short horizon is learnt sooner, and a long one ends higher.
+    # A short horizon is learnt sooner, but cannot see rewards that lie far ahead.
     Preset(
         "images", "atari", "long", lr="linear:5e-4:1e-4:500k,cooldown",
         gamma="linear:0.97:0.99:1M", replay_capacity=1_000_000,

@@ -136,8 +136,8 @@ CHANGES = {
             ("sac",): {"pessimistic": True},
             ("muzero",): {"action_layers": False, "advantage_learning": 0.0},
         },
-        # With the geometric mean as the mean size, large rewards count as rare, as they always did.
-        copied_tensors=[(r"(?<=reward_scale\.)mean_log$", "log_mean_size")],
+        # With the geometric mean as the mean gain, large rewards count as rare, as they always did.
+        copied_tensors=[(r"(?<=reward_scale\.)mean_log$", "log_mean_gain")],
     ),
 }
 FORMAT_VERSION = max(CHANGES)

@@ -110,13 +110,13 @@ class RewardScale(nn.Module):
     count: Tensor
     mean_square: Tensor
     mean_log: Tensor | None
-    log_mean_size: Tensor | None
+    log_mean_gain: Tensor | None
 
     def __init__(self, measures_tail: bool = False) -> None:
         super().__init__()
         self.register_buffer("count", torch.zeros(()))
         self.register_buffer("mean_square", torch.zeros(()))
-        for name in ("mean_log", "log_mean_size"):
+        for name in ("mean_log", "log_mean_gain"):
             self.register_buffer(name, torch.zeros(()) if measures_tail else None)
 
     def forward(self) -> Tensor:
@@ -126,12 +126,13 @@ class RewardScale(nn.Module):
         """How finely values must be resolved, in normalised rewards. It is 1 for ordinary rewards.
         If a few are far larger than the rest, it is proportional to their geometric mean."""
         assert self.mean_log is not None
-        assert self.log_mean_size is not None
+        assert self.log_mean_gain is not None
         typical: Tensor = self.mean_log.exp() / self()
         # If the rewards had only two sizes, far apart, this would be the larger one's share.
-        share_of_large = (self.log_mean_size.exp() / self()).square()
+        share_of_large = (self.log_mean_gain.exp() / self()).square()
         rarity: Tensor = (2 - share_of_large / _RARE).clamp(0, 1)
         finest = (_HEAVY_TAIL * typical).clamp(_FINEST_RESOLUTION, 1.0)
+        # The power would round a resolution that it should leave alone, and SAC is sensitive to it.
         return torch.where(rarity < 1, (rarity * finest.log()).exp(), finest)
 
     def observe(self, rewards: Tensor, weights: Tensor | float = 1.0) -> None:
@@ -139,11 +140,11 @@ class RewardScale(nn.Module):
         count = is_paid.float().sum()
         total = self.count.add_(count).clamp_max_(_MOST_REWARDS).clamp_min(1)
         self.mean_square.add_((rewards.square().sum() - count * self.mean_square) / total)
-        if self.mean_log is not None and self.log_mean_size is not None:
-            kept = (1 - count / total) * self.log_mean_size.exp()
+        if self.mean_log is not None and self.log_mean_gain is not None:
+            kept = (1 - count / total) * self.log_mean_gain.exp()
             # Without the importance weights, prioritized replay would make rare rewards common.
             gained = (weights * rewards.clamp_min(0)).sum() / total
-            self.log_mean_size.copy_((kept + gained + 1e-30).log())
+            self.log_mean_gain.copy_((kept + gained + 1e-30).log())
             logs = torch.where(is_paid, rewards.abs(), 1.0).log()
             self.mean_log.add_((logs.sum() - count * self.mean_log) / total)
 
