@@ -214,13 +214,20 @@ class RobotActor(Actor):
             self._sink.commit_again()
             self._player.environments.close()
 
+    def _are_steps_stored(self) -> bool:
+        """Whether the learner has confirmed every step that was not dropped."""
+        stored = self._sink.env_steps - (self._first_env_steps or 0)
+        return not len(self._backlog) and stored + self._lost_steps >= self._forwarded_steps
+
     def _hand_over_last_rows(self) -> None:
+        """Waits for the learner's answer. Otherwise the news of this process's end could overtake
+        its last commit, which the learner would then ignore."""
         deadline_s = time.monotonic() + _LAST_ROWS_PATIENCE_S
-        while len(self._backlog) and time.monotonic() < deadline_s:
-            self._forward()
-            if not self._sink.has_room():
+        while not self._are_steps_stored() and time.monotonic() < deadline_s:
+            self._forward(commits=not len(self._backlog))
+            if not (len(self._backlog) and self._sink.has_room()):
                 time.sleep(0.01)
-        self._forward()
+            self._forward()
         self._sink.commit_last()
         if lost := self._backlog.waiting_steps:
             text = f"The robot's last {lost:,} steps never reached the learner, and are dropped."
