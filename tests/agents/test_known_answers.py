@@ -85,6 +85,12 @@ def test_sac_finds_the_best_action_of_a_bandit(kind):
 
 
 @pytest.mark.training
+def test_sac_finds_the_regulators_optimum_although_its_first_episodes_blow_up():
+    policy = trained(control.Regulator, steps=25_000, seed=4)
+    assert is_right([errors_of(policy, control.Regulator())])
+
+
+@pytest.mark.training
 def test_ppo_steadies_a_regulator_whose_episodes_end_far_from_all_other_states():
     paying = functools.partial(control.Regulator, pays=True)
     assert is_right([errors_of(trained(paying, algo="ppo", steps=200_000), paying())])

@@ -18,7 +18,7 @@ def test_with_ordinary_rewards_it_is_a_squared_error(resolution):
     head, outputs = MeanHead(), torch.randn(2, 50, requires_grad=True)
     head.threshold.fill_(100)
     targets = torch.randn(50)
-    found = head.loss(head(outputs[0], resolution) - targets, outputs[1], resolution)
+    found = head.loss(head(outputs[0], resolution), targets, outputs[1], resolution)
     expected = (outputs[0] - targets).square() / 2
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(*(torch.autograd.grad(x.sum(), outputs) for x in (found, expected)))
@@ -33,19 +33,29 @@ def test_a_table_learns_the_means_of_rare_outcomes_at_every_scale():
     optimizer = torch.optim.Adam([table], betas=(0.9, 0.9))
     assert scale.resolution() < 1e-3
     for lr in torch.logspace(-1, -3.5, 1500).tolist():
-        errors = head(table[0], scale.resolution()) - rewards / scale()
+        values = head(table[0], scale.resolution())
         optimizer.param_groups[0]["lr"] = lr
         optimizer.zero_grad()
-        head.loss(errors, table[1].expand_as(errors), scale.resolution()).mean().backward()
+        head.loss(values, rewards / scale(), table[1], scale.resolution()).mean().backward()
         optimizer.step()
     found = head(table[0], scale.resolution()).detach() * scale()
     torch.testing.assert_close(found, -2.01 * sizes, rtol=0.01, atol=0)
 
 
+def test_a_state_with_a_huge_value_pulls_as_hard_as_its_output_is_wrong():
+    head, resolution = MeanHead(), torch.tensor(1e-3)
+    head.threshold.fill_(1e6)
+    outputs = torch.tensor([20.0, 100.0, -500.0], requires_grad=True)
+    values, targets = head(outputs, resolution), head(outputs - 0.1, resolution)
+    head.loss(values, targets, torch.zeros(3), resolution).sum().backward()
+    torch.testing.assert_close(outputs.grad, torch.full((3,), 0.1), rtol=0.01, atol=0)
+
+
 def test_one_huge_error_is_clipped_and_one_that_keeps_coming_is_not():
     head, errors = MeanHead(), torch.tensor([0.5, -1e3], requires_grad=True)
     slopes = [
-        torch.autograd.grad(head.loss(errors, errors, None).sum(), errors)[0] for _ in range(300)
+        torch.autograd.grad(head.loss(errors, torch.zeros(2), errors, None).sum(), errors)[0]
+        for _ in range(300)
     ]
     assert slopes[0].tolist() == [0.5, -1]
     assert slopes[-1].tolist() == [0.5, -1e3]

@@ -135,12 +135,11 @@ class MuZeroTrainer(AgentTrainer[MuZeroSettings, Model]):
     ) -> Tensor:
         """The mean head's loss over all states' values and all steps' rewards. -> [B]"""
         values, rewards = scalars
-        errors = torch.cat([values - targets.values, rewards[:, 1:] - targets.rewards], 1)
-        precisions = torch.cat([outputs[3][..., 1], outputs[4][:, 1:, 1]], 1)
         is_known = torch.cat([targets.is_known, targets.is_known[:, :-1]], 1)
-        losses = head.loss(
-            errors * is_known, precisions, self.acting_network.normalizer.resolution()
-        )
+        found = torch.cat([values, rewards[:, 1:]], 1) * is_known
+        wanted = torch.cat([targets.values, targets.rewards], 1) * is_known
+        precisions = torch.cat([outputs[3][..., 1], outputs[4][:, 1:, 1]], 1)
+        losses = head.loss(found, wanted, precisions, self.acting_network.normalizer.resolution())
         return self.agent.value_weight * (losses * is_known).sum(1) / self.agent.unroll
 
     def _imagine(self, batch: Batch, targets: Unroll) -> Tensor:

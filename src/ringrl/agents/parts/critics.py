@@ -196,9 +196,8 @@ class Critics(nn.Module):
         q = torch.stack([self._mean(each) for each in outputs], 1)
         if self.mean_head is None:
             return critic_loss(q, targets)
-        errors = q - targets.detach()[:, None]
         precisions = torch.stack([each[:, -1] for each in outputs], 1)
-        return self.mean_head.loss(errors, precisions, self._resolution()).sum(1)
+        return self.mean_head.loss(q, targets[:, None], precisions, self._resolution()).sum(1)
 
     def _joined(self, features: Tensor, actions: Tensor) -> Tensor:
         return torch.cat([features, self.parts.encode(actions)], 1)

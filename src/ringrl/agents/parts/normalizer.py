@@ -131,9 +131,7 @@ class RewardScale(nn.Module):
         # If the rewards had only two sizes, far apart, this would be the larger one's share.
         share_of_large = (self.log_mean_gain.exp() / self()).square()
         rarity: Tensor = (2 - share_of_large / _RARE).clamp(0, 1)
-        finest = (_HEAVY_TAIL * typical).clamp(_FINEST_RESOLUTION, 1.0)
-        # The power would round a resolution that it should leave alone, and SAC is sensitive to it.
-        return torch.where(rarity < 1, (rarity * finest.log()).exp(), finest)
+        return (_HEAVY_TAIL * typical).clamp(_FINEST_RESOLUTION, 1.0) ** rarity
 
     def observe(self, rewards: Tensor, weights: Tensor | float = 1.0) -> None:
         is_paid = rewards != 0

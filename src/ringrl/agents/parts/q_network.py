@@ -173,7 +173,8 @@ class QNetwork(Backbone):
         targets = lowered + step.discounts * following.q
         errors, terms = taken.q - targets, []
         if self.mean_head:
-            terms += [self.mean_head.loss(errors, taken.precisions, self.normalizer.resolution())]
+            resolution = self.normalizer.resolution()
+            terms += [self.mean_head.loss(taken.q, targets, taken.precisions, resolution)]
         if distribution := self.distribution:
             # Only the values that the policy acts on need wider gaps.
             rewards = step.rewards if self.mean_head else lowered
