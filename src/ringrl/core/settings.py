@@ -10,7 +10,7 @@ import sys
 from collections import ChainMap
 from collections.abc import Callable, Mapping
 from enum import Enum
-from functools import partial
+from functools import cache, partial
 from types import SimpleNamespace, UnionType
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
@@ -61,11 +61,20 @@ def setting(
 
 def require_limits(settings: object) -> None:
     """Refuses a value outside the limits that `setting` declared, in this class or in a base."""
-    for kind in type(settings).__mro__:
-        for name, field in vars(kind).get("__dataclass_fields__", {}).items():
+    for (name, allowed), is_within in _limits_of(type(settings)).items():
+        require(settings, allowed, is_within, name)
+
+
+@cache
+def _limits_of(kind: type) -> dict[tuple[str, str], Callable[[Any], bool]]:
+    """Each test of a field's limits, by the field's name and the limits in words."""
+    tests: dict[tuple[str, str], Callable[[Any], bool]] = {}
+    for base in kind.__mro__:
+        for name, field in vars(base).get("__dataclass_fields__", {}).items():
             if limits := field.metadata.get("limits"):
                 allowed = " and ".join(f"{words} {limit:,}" for words, limit in limits.items())
-                require(settings, allowed, partial(_is_within, limits), name)
+                tests[name, allowed] = partial(_is_within, limits)
+    return tests
 
 
 def _is_within(limits: Mapping[str, float], value: Any) -> bool:
