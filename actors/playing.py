@@ -65,7 +65,7 @@ class ActionSelector:
         space, self._env = env.observation, env
         self._action_shape = (len(streams), *env.policy_action.shape)
         self._action_kinds = "f" if env.action_coding.dimensions else "iu"
-        self.policy, self.is_real_time = policy, False
+        self.policy = policy
         policy.network.eval()
         self._stacks = np.zeros((len(streams), history), space.stored)
         self._starts = np.ones(len(streams), bool)
@@ -118,7 +118,6 @@ class ActionSelector:
             env_steps=env_steps,
             evaluation=evaluation,
             state=self._state_tensor,
-            real_time=self.is_real_time,
         )
 
     def choose(self, masks: Array | None, env_steps: int, evaluation: bool) -> Decision:
@@ -143,13 +142,10 @@ class ActionSelector:
         return Decision(actions, extras, which)
 
     def _checked(self, actions: Array) -> Array:
-        count, *size = self._action_shape
+        (count, *size), coding = self._action_shape, self._env.action_coding
         if actions.shape != self._action_shape or actions.dtype.kind not in self._action_kinds:
-            numbers, choices = (
-                self._env.action_coding.dimensions,
-                len(self._env.action_coding.choices),
-            )
-            wanted = [f"{numbers} floats from -1 to 1"] * bool(numbers)
+            floats, choices = coding.dimensions, len(coding.choices)
+            wanted = [f"{floats} floats from -1 to 1"] * bool(floats)
             wanted += [f"{choices} whole numbers" if size else "one whole number"] * bool(choices)
             raise RingrlError(
                 f"act() must give {' and '.join(wanted)} for each of its {count} observations, but "
@@ -159,10 +155,10 @@ class ActionSelector:
             return actions
         if np.count_nonzero(np.isnan(actions)):
             raise RingrlError("act() gave an action with NaN in it.")
-        coding = self._env.action_coding
         if coding.dimensions:  # clipped here, so that the stored action is the one that was taken
             actions = actions.astype(np.float32, copy=False)
-            actions[:, : coding.dimensions].clip(-1, 1, out=actions[:, : coding.dimensions])
+            numbers = actions[:, : coding.dimensions]
+            numbers.clip(-1, 1, out=numbers)
         if coding.choices:
             chosen = actions[:, coding.dimensions :]
             if ((chosen < 0) | (chosen >= coding.choices) | (chosen % 1 != 0)).any():
@@ -177,14 +173,11 @@ class Player:
         policy: Policy,
         history: int,
         first_stream: int = 0,
-        *,
-        is_real_time: bool = False,
     ) -> None:
         self.environments = environments
         self.policy = policy
         streams = range(first_stream, first_stream + environments.count)
         self._selector = ActionSelector(policy, environments.spec, history, streams)
-        self._selector.is_real_time = is_real_time
         self._held = HeldActions(environments) if environments.spec.action_repeat > 1 else None
 
     @property
