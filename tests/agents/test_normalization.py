@@ -8,7 +8,7 @@ import torch
 
 from ringrl import DQN, QRDQN, SAC, MuZero, Rainbow
 from ringrl.agents.parts.factories import example_inputs
-from ringrl.agents.parts.normalizer import Normalizer, RewardScale, Standardizer
+from ringrl.agents.parts.normalizer import Normalizer, RewardScale, Runaways, Standardizer
 from ringrl.core.errors import RingrlWarning
 from ringrl.core.networks import WeightsLoader, weights_of
 from ringrl.core.spaces import Space
@@ -43,6 +43,24 @@ def test_a_damped_spike_has_one_size_however_rare_and_a_normal_value_is_standard
     ones = torch.tensor([unit, unit, unit, 0])
     assert plain(ones).tolist() == pytest.approx([7.5, 10.3, 1, 0], abs=0.06)
     assert damped(ones).tolist() == pytest.approx([2.5, 2.5, 1, 0], abs=0.06)
+
+
+@pytest.mark.parametrize("unit", [1e-6, 1, 1e6])
+def test_states_that_ran_away_do_not_set_the_scale(unit):
+    agent = DQN().with_preset(VECTORS)
+    batch, normalizer = random_batch(agent, VECTORS, 1000), Normalizer(agent, VECTORS)
+    batch.rewards[:] = 0
+    assert normalizer.runaways(batch.rewards[:, 0]).eq(1).all()
+    batch.frames[::2] *= 1e4
+    batch.rewards[:, 0] = -unit * batch.frames[:, 0].square().sum(1)
+    normalizer.observe(batch)
+    assert normalizer(batch.frames[1::2, 0]).std() == pytest.approx(1, abs=0.1)
+
+
+def test_ordinary_costs_all_count_in_full():
+    runaways = Runaways()
+    for rewards in (torch.linspace(-3, 1, 1000), torch.linspace(-20, 50, 1000)):
+        assert runaways(rewards).eq(1).all()
 
 
 def standardized(seen, given, dtype="float32"):

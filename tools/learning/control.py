@@ -61,15 +61,16 @@ class Regulator(gymnasium.Env[Array, Array]):
     """A linear-quadratic regulator: a force brings a mass to rest at 0, from a random start.
 
     With `pays`, a step's reward is 1 less a tenth of its cost, and never negative. The best policy
-    is the same, since its costs stay under 10. `value` and `optimum` are always in costs."""
+    is the same, since its costs stay under 10. `value` and `optimum` are always in costs.
+    A `push` drives the mass away from 0, in proportion to its distance."""
 
     STEPS, GAMMA = 50, 0.99
     MOVES, PUSHES = np.array([[1, 0.2], [0, 1]]), np.array([[0.02], [0.2]])
     STATE_COST, FORCE_COST = np.diag([1, 0.2]), np.array([[0.3]])
     _STARTS = np.stack(np.meshgrid(*[np.linspace(-0.8, 0.8, 5)] * 2), -1).reshape(-1, 2)
 
-    def __init__(self, pays: bool = False) -> None:
-        self._pays = pays
+    def __init__(self, pays: bool = False, push: float = 0.0) -> None:
+        self._pays, self._moves = pays, self.MOVES + np.array([[0, 0], [push, 0]])
         self.observation_space = spaces.Box(-np.inf, np.inf, (2,), np.float64)
         self.action_space = spaces.Box(-4, 4, (1,))
 
@@ -88,7 +89,7 @@ class Regulator(gymnasium.Env[Array, Array]):
 
     def optimum(self) -> float:
         """Solves the discounted Riccati equation. The optimal forces stay within the bounds."""
-        a, b = self.MOVES * self.GAMMA**0.5, self.PUSHES * self.GAMMA**0.5
+        a, b = self._moves * self.GAMMA**0.5, self.PUSHES * self.GAMMA**0.5
         cost = np.zeros((2, 2))
         for _ in range(self.STEPS):
             gain = np.linalg.solve(self.FORCE_COST + b.T @ cost @ b, b.T @ cost @ a)
@@ -105,4 +106,4 @@ class Regulator(gymnasium.Env[Array, Array]):
 
     def _advance(self, state: Array, force: Array) -> tuple[Array, float]:
         cost = state @ self.STATE_COST @ state + force @ self.FORCE_COST @ force
-        return self.MOVES @ state + self.PUSHES @ force, -float(cost)
+        return self._moves @ state + self.PUSHES @ force, -float(cost)

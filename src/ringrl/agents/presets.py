@@ -96,7 +96,7 @@ _EVERY_AGENT = (
     Preset(
         lr=1e-3, adam_eps=1e-8, weight_decay=0.0, max_grad_norm=0.0, tau=1.0, target_every=100,
         gamma=0.99, n_step=1, cut_returns=True, regret_tolerance=0.1, mean_head=True,
-        normalize_observations=False, clip_observations=False,
+        normalize_observations=False, clip_observations=False, damp_runaways=True,
         normalize_rewards=True, clip_rewards=False, curiosity=0.0,
         prioritized=False, priority_exponent=0.6, importance_exponent=1.0,
         recency=1, recent_share=1.0, demonstration_share=0.5, unseen_penalty=0.0,

@@ -131,6 +131,7 @@ CHANGES = {
                 "critic_only": [],
                 "board_layers": 0,
                 "curiosity": 0.0,
+                "damp_runaways": False,
             },
             VALUE_AGENTS: {"optimizer": "adam"},
             ("sac",): {"pessimistic": True},

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ringrl.agents.parts.settings import AgentSettings
-from ringrl.core.batch import Batch, Observations, map_leaves
+from ringrl.core.batch import Batch, Observations, map_leaves, map_parts
 from ringrl.core.errors import RingrlWarning
 from ringrl.core.spaces import Space, pick
 from ringrl.core.specs import EnvSpec
@@ -32,6 +32,8 @@ _RARE = 1 / 64
 """Large gains must also be this rare, or up to twice as common. A shaped reward such as a Gaussian
 of a distance is often tiny, yet only its large values matter. Costs are left out of this test,
 because a good policy stays where they are tiny."""
+_RUNAWAY = 32.0
+"""A cost has run away once it is this many times the small rewards of a run's first batch."""
 _FINEST_RESOLUTION = 1e-6
 _MEAN_DEVIATION_OF_NORMAL = math.sqrt(2 / math.pi)
 
@@ -76,18 +78,25 @@ class Standardizer(nn.Module):
         # The network has learnt nothing about an element that never changed, so it never sees one.
         return _compress_outliers(torch.where(self.variance > 0, centred / scale, 0.0))
 
-    def observe(self, values: Tensor) -> None:
-        """Merges the moments of [B, *shape] with those so far (Chan et al. 1979)."""
+    def observe(self, values: Tensor, emphasis: Tensor | None = None) -> None:
+        """Merges the moments of [B, *shape] with those so far (Chan et al. 1979). `emphasis` [B]
+        weights the samples, and has a mean of 1."""
+
+        def average(each: Tensor) -> Tensor:
+            if emphasis is not None:
+                each = each * emphasis.view(-1, *[1] * (each.ndim - 1))
+            return each.mean(0)
+
         self.origin.copy_(torch.where(self.count > 0, self.origin, values[0]))
         values = (values - self.origin).float()
-        mean = values.mean(0)
-        variance = (values - mean).square().mean(0)
+        mean = average(values)
+        variance = average((values - mean).square())
         weight = (len(values) / self.count.add_(len(values))).clamp_min(_LEAST_WEIGHT)
         shift = mean - self.mean
         self.variance.copy_(_mix(self.variance, variance + (1 - weight) * shift**2, weight))
         self.mean.add_(weight * shift)
         if self.deviation is not None:
-            deviation = (values - self.mean).abs().mean(0) / _MEAN_DEVIATION_OF_NORMAL
+            deviation = average((values - self.mean).abs()) / _MEAN_DEVIATION_OF_NORMAL
             self.deviation.copy_(_mix(self.deviation, deviation, weight))
 
 
@@ -101,6 +110,31 @@ def _compress_outliers(values: Tensor) -> Tensor:
     inner = values.clamp(-_LINEAR_RANGE, _LINEAR_RANGE)
     excess = 2 * ((values - inner).abs() / 2).log1p()
     return inner + torch.where(values < 0, -excess, excess)
+
+
+class Runaways(nn.Module):
+    """Discounts the steps in which a system has run away, which their huge costs show.
+
+    An unstable system goes very far under a poor policy. If those states set the scale, the states
+    that a good policy visits would all look the same to the network."""
+
+    ceiling: Tensor
+    """The largest cost that counts in full. It is 0 until a reward is seen, and then fixed."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("ceiling", torch.zeros(()))
+
+    def forward(self, rewards: Tensor) -> Tensor:
+        """Returns each step's weight in the observations' statistics. [B] -> [B]"""
+        # Rewards that change sign pass close to 0, so none counts as less than the largest gain.
+        sizes = rewards.abs().maximum(rewards.amax())
+        is_paid = sizes > 0
+        harmonic_mean = is_paid.float().sum() / (torch.where(is_paid, 1 / sizes, 0.0).sum() + 1e-30)
+        ceiling = self.ceiling
+        ceiling.copy_(torch.where(ceiling > 0, ceiling, _RUNAWAY * harmonic_mean))
+        weights = torch.where(-rewards > ceiling, (ceiling / rewards).square() + 1e-30, 1.0)
+        return weights / weights.mean()
 
 
 class RewardScale(nn.Module):
@@ -167,6 +201,7 @@ class Normalizer(nn.Module):
         self.parts = nn.ModuleList(
             Standardizer(leaves[path], damp_spikes, agent.clip_observations) for path in self._paths
         )
+        self.runaways = Runaways() if self._paths and agent.damp_runaways else None
         self.reward_scale = RewardScale(agent.mean_head) if agent.normalize_rewards else None
         self.env = replace(env, observation=_standardized(env.observation)) if self._paths else env
         """The environment as the encoder sees it."""
@@ -184,12 +219,19 @@ class Normalizer(nn.Module):
     def observe(self, batch: Batch) -> Batch:
         """Adds each window's first step to the statistics, and returns the batch with its rewards
         scaled. The networks normalise the observations themselves."""
-        for path, part in zip(self._paths, self.parts, strict=True):
-            part.observe(pick(batch.frames, path)[:, batch.history - 1])  # type: ignore[operator]
+        newest = map_parts(lambda each: each[:, batch.history - 1], batch.frames)
+        self.observe_frames(newest, batch.rewards[:, 0])
         if self.reward_scale is None:
             return batch
         self.reward_scale.observe(batch.rewards[:, 0], batch.weights / batch.weights.mean())
         return replace(batch, rewards=batch.rewards / self.reward_scale())
+
+    @torch.no_grad()
+    def observe_frames(self, frames: Observations, rewards: Tensor) -> None:
+        """Adds B single frames to the statistics. `rewards` are those of their steps."""
+        emphasis = self.runaways(rewards) if self.runaways else None
+        for path, part in zip(self._paths, self.parts, strict=True):
+            part.observe(pick(frames, path), emphasis)  # type: ignore[operator]
 
     def resolution(self) -> Tensor | None:
         """The rewards' resolution, or None unless they are normalised for a mean head."""

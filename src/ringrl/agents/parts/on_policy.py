@@ -1,7 +1,5 @@
 """What an on-policy loss needs from a batch: every step of each window, and its advantage."""
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor, nn
 
@@ -54,16 +52,20 @@ def window_features(
         newest = stacks = observations_at(batch, offsets)
         if batch.history > 1:
             newest = map_parts(lambda each: each[:, -1], stacks)
-    frames, rewards = map_parts(lambda each: each[:, None], newest), batch.rewards.reshape(-1, 1)
-    singly = features.normalizer.observe(replace(batch, history=1, frames=frames, rewards=rewards))
+    paid = batch.rewards.gather(1, offsets.minimum(steps - 1)).flatten()
+    features.normalizer.observe_frames(newest, paid)
     if privileged:
         features = features._replace(privileged=privileged.features)
-        privileged.normalizer.observe(replace(batch, history=1, frames=frames))
+        privileged.normalizer.observe_frames(newest, paid)
+    rewards = batch.rewards
+    if scale := features.normalizer.reward_scale:
+        scale.observe(rewards.flatten())
+        rewards = rewards / scale()
     if features.core:
         encoded = unroll(batch, features, ()).by_core[features.core]
     else:
         encoded = features(stacks).reshape(count, length + 1, -1)
-    return encoded, singly.rewards.view(count, length)
+    return encoded, rewards
 
 
 def vtrace_advantages(

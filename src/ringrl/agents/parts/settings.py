@@ -55,6 +55,8 @@ class AgentSettings(Algorithm):
     normalize_observations: bool = setting()
     clip_observations: bool = setting()
     """Whether normalised outliers are clipped to 10 standard deviations, and not compressed."""
+    damp_runaways: bool = setting()
+    """Whether steps with huge costs count for less in the observations' statistics."""
     normalize_rewards: bool = setting()
     clip_rewards: bool = setting()
     curiosity: float = setting(at_least=0)

@@ -12,7 +12,7 @@ from ringrl.storage.policy_file import FINAL_POLICY, read_policy
 NETWORK_SETTINGS = (
     *("hidden", "channels", "features", "small_cnn", "layer_norm", "batch_norm", "unit_weights"),
     *("dueling", "quantiles", "atoms", "blocks", "support", "recurrent", "recurrent_size"),
-    *("normalize_observations", "normalize_rewards", "damp_spikes"),
+    *("normalize_observations", "normalize_rewards", "damp_spikes", "damp_runaways"),
     *("subtract_background", "global_pool", "latent_map", "mean_head", "clip_observations"),
     *("policy_batch_norm", "critic_only", "board_layers", "action_layers", "noisy"),
 )
