@@ -71,12 +71,14 @@ class GaussianNoise:
 
     def __init__(self, seed: int, repeat: float = 0.0) -> None:
         self.generator = torch.Generator().manual_seed(seed)
-        self._rng = np.random.default_rng(seed)
         self._repeat, self._repeated = repeat, RepeatedNoise()
 
     def __call__(self, shape: tuple[int, ...]) -> Tensor:
         return torch.from_numpy(self.as_array(shape))
 
     def as_array(self, shape: tuple[int, ...]) -> Array:
-        fresh = self._rng.standard_normal(shape, np.float32)
-        return self._repeated(fresh, self._repeat, self._rng.random)
+        fresh = torch.randn(shape, generator=self.generator).numpy()
+        return self._repeated(fresh, self._repeat, self._uniform)
+
+    def _uniform(self, shape: tuple[int, int]) -> Array:
+        return torch.rand(shape, generator=self.generator).numpy()
