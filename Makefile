@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet $(PIP_FLAGS) --constraint constraints.txt --editable
 IS_NEW_ENOUGH := import sys; sys.exit(sys.version_info < (3, 11))
 
-.PHONY: setup venv compiled run bench marks test test-training test-slow test-gpu test-arm soak lint
+.PHONY: setup venv compiled run bench marks test test-extended test-slow test-gpu test-arm soak lint
 
 setup: .venv/ready
 
@@ -46,8 +46,8 @@ compiled: setup
 test: compiled
 	$(BIN)/pytest --numprocesses 4 --dist worksteal $(ARGS)
 
-test-training: compiled
-	$(BIN)/pytest --numprocesses 2 -m training $(ARGS)
+test-extended: compiled
+	$(BIN)/pytest --numprocesses 2 -m extended $(ARGS)
 
 test-slow: .venv/ready-dev-slow
 	$(BIN)/pytest -m slow $(ARGS)

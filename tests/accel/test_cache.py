@@ -143,6 +143,7 @@ def test_with_no_home_nothing_is_cached(tmp_path, monkeypatch, setting):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.extended
 def test_a_changed_compiler_does_not_use_what_the_one_before_made(tmp_path):
     compiler = tmp_path / "compiler"
     shutil.copytree(Path(cache.__file__).parent, compiler)

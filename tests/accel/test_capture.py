@@ -18,6 +18,7 @@ from ringrl.accel.apply import accelerate
 from ringrl.accel.compiler.pointwise import POINTWISE
 from ringrl.accel.compiler.schedule import Target
 
+from marks import extended
 from rigs import CPU, FRAMES, TORQUES, VECTORS, random_batch
 from runs import TESTS
 
@@ -90,20 +91,24 @@ def history(agent, env, is_accelerated, dtype=torch.float32, tune=None, updates=
     return bool(captured and all(step.replay for step in captured)), (results, trainer.state_dict())
 
 
-@pytest.mark.parametrize("name", AGENTS)
+MORE_AGENTS = "qrdqn", "muzero", "rmsprop", "choices"
+
+
+@pytest.mark.parametrize("name", [extended(x) if x in MORE_AGENTS else x for x in AGENTS])
 def test_acceleration_changes_nothing_in_an_update(name):
     is_captured, found = history(*AGENTS[name], True)
     assert is_captured
     torch.testing.assert_close(found, history(*AGENTS[name], False)[1], **CLOSE)
 
 
+@pytest.mark.extended
 def test_bf16_differs_only_by_its_rounding():
     found, expected = (history(*AGENTS["dqn"], each, torch.bfloat16) for each in (True, False))
     assert found[0]
     torch.testing.assert_close(found[1][0], expected[1][0], atol=0.02, rtol=0.02)
 
 
-@pytest.mark.parametrize("may_round", [False, True])
+@pytest.mark.parametrize("may_round", [extended(False), True])
 def test_wide_products_are_rounded_only_where_the_agent_and_the_cpu_allow(may_round):
     sac = SAC(hidden=(64, 64), adam_eps=1e-3, normalize_rewards=True, bf16_products=may_round)
     found, expected = (

@@ -124,7 +124,7 @@ def test_each_step_of_a_window_gets_the_bonus_of_the_frame_that_it_reached(histo
     assert not bonus[:, 2:].any()
 
 
-@pytest.mark.training
+@pytest.mark.extended
 @pytest.mark.usefixtures("nothing_left")
 @pytest.mark.parametrize(("settings", "score"), [({}, 0.99), ({"curiosity": 0}, 0)])
 def test_it_finds_a_treasure_that_random_actions_miss(settings, score):

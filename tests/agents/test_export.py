@@ -19,6 +19,7 @@ from ringrl.core.spaces import map_parts, pick
 from ringrl.core.specs import RingShape
 from ringrl.envs.gym import GymEnvironments
 
+from marks import extended
 from rigs import CPU, VECTORS, Ring, Writer
 from runs import strict_loads
 from spaces_zoo import Zoo
@@ -33,12 +34,12 @@ SMALL = {"hidden": (16,), "channels": 4, "normalize_observations": True}
         (Rainbow(**SMALL), "nested", "Discrete", 2),
         (SAC(**SMALL), "float64", "Box", 1),
         (DQN(**SMALL), "HWC", "MultiDiscrete", 3),
-        (DQN(**SMALL), "int16", "MultiBinary", 1),
-        (DQN(encoder="torch.nn:Flatten"), "bool", "Discrete", 1),
-        (QRDQN(**SMALL), "MultiDiscrete", "Discrete", 1),
-        (QRDQN(**SMALL), "HW", "Discrete", 4),
-        (SAC(**SMALL), "CHW", "whole", 1),
-        (SAC(**SMALL), "Tuple", "scalar", 1),
+        extended(DQN(**SMALL), "int16", "MultiBinary", 1),
+        extended(DQN(encoder="torch.nn:Flatten"), "bool", "Discrete", 1),
+        extended(QRDQN(**SMALL), "MultiDiscrete", "Discrete", 1),
+        extended(QRDQN(**SMALL), "HW", "Discrete", 4),
+        extended(SAC(**SMALL), "CHW", "whole", 1),
+        extended(SAC(**SMALL), "Tuple", "scalar", 1),
     ],
 )
 def test_onnx_chooses_as_the_policy_does(agent, observations, actions, history, tmp_path, capfd):
@@ -88,7 +89,7 @@ def test_onnx_chooses_as_the_policy_does(agent, observations, actions, history, 
 
 @pytest.mark.parametrize(
     ("agent", "actions"),
-    [(SAC(**SMALL), "Box"), (DQN(**SMALL), "MultiDiscrete")],
+    [(SAC(**SMALL), "Box"), extended(DQN(**SMALL), "MultiDiscrete")],
 )
 def test_a_policy_of_float32_is_exported_without_float64_or_source_files(agent, actions, tmp_path):
     env = GymEnvironments(lambda: Zoo("Tuple", actions, False), 1, None, 0, 1).spec

@@ -155,7 +155,7 @@ def test_a_board_of_bytes_is_scaled_by_its_bounds():
     assert torch.equal(planes[..., 0], inputs.observations / 2)
 
 
-@pytest.mark.training
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("slip", "flags"),
     [

@@ -142,6 +142,6 @@ def test_the_environment_that_gives_the_rewards_is_closed(nothing_left, serial):
     assert not list(Path().glob("open-*"))
 
 
-@pytest.mark.training
+@pytest.mark.extended
 def test_the_example_reaches_its_goals(ringrl):
     assert float(ringrl.example("hindsight.py").out.split()[-1]) > 0.9

@@ -13,8 +13,9 @@ import ringrl
 from tools.learning import control, tabular
 from tools.learning.known_answers import GAMMA, TOLERANCE, Errors, errors_of, is_right
 
+from marks import extended
+
 pytestmark = pytest.mark.usefixtures("nothing_left")
-training = functools.partial(pytest.param, marks=pytest.mark.training)
 
 
 def trained(env, **flags):
@@ -58,13 +59,13 @@ def test_an_answer_is_right_by_the_median_size_of_each_error():
     [
         ("dqn", tabular.ledge, 12_000),
         ("dqn", tabular.jackpot, 15_000),
-        training("qrdqn", tabular.bets, 20_000),
-        training("dqn", tabular.bets, 20_000),
-        training("qrdqn", tabular.jackpot, 15_000),
-        training("rainbow", tabular.bets, 20_000),
-        training("rainbow", tabular.jackpot, 15_000),
-        training("muzero", tabular.ledge, 30_000),
-        training("muzero", tabular.bets, 20_000),
+        extended("qrdqn", tabular.bets, 20_000),
+        extended("dqn", tabular.bets, 20_000),
+        extended("qrdqn", tabular.jackpot, 15_000),
+        extended("rainbow", tabular.bets, 20_000),
+        extended("rainbow", tabular.jackpot, 15_000),
+        extended("muzero", tabular.ledge, 30_000),
+        extended("muzero", tabular.bets, 20_000),
     ],
 )
 def test_a_discrete_agent_finds_the_best_action_of_every_state(algo, task, steps):
@@ -78,19 +79,19 @@ def test_a_discrete_agent_finds_the_best_action_of_every_state(algo, task, steps
     np.testing.assert_allclose(found, expected, rtol=tolerance)
 
 
-@pytest.mark.parametrize("kind", ["peak", training("edge")])
+@pytest.mark.parametrize("kind", ["peak", extended("edge")])
 def test_sac_finds_the_best_action_of_a_bandit(kind):
     bandit = functools.partial(control.Bandit, kind)
     assert is_right([errors_of(trained(bandit, steps=5_000), bandit())])
 
 
-@pytest.mark.training
+@pytest.mark.extended
 def test_sac_finds_the_regulators_optimum_although_its_first_episodes_blow_up():
     policy = trained(control.Regulator, steps=25_000, seed=4)
     assert is_right([errors_of(policy, control.Regulator())])
 
 
-@pytest.mark.training
+@pytest.mark.extended
 def test_ppo_steadies_a_regulator_whose_episodes_end_far_from_all_other_states():
     paying = functools.partial(control.Regulator, pays=True)
     assert is_right([errors_of(trained(paying, algo="ppo", steps=200_000), paying())])
@@ -120,8 +121,9 @@ def test_offline_dqn_beats_the_data_and_keeps_to_the_actions_in_it():
 
 
 @pytest.mark.parametrize(
-    ("high", "least", "most"), [(4, 0.95, 1), training(1, 0, 0.6)], ids=["complete", "narrow"]
+    ("high", "least", "most"), [(4, 0.95, 1), (1, 0, 0.6)], ids=["complete", "narrow"]
 )
+@pytest.mark.extended
 def test_offline_sac_beats_the_data_as_far_as_that_reaches(high, least, most):
     """The best action is (1, 3.5), and the data's are uniform from 0 to `high`."""
     rng, bandit = np.random.default_rng(0), control.Bandit()

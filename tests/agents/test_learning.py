@@ -86,7 +86,7 @@ def test_normalisation_and_a_schedule_hold_across_processes_and_a_resume(ringrl,
     assert policy.values(FarFromZero.observe(CHOICE))[0] / unit == pytest.approx(0, abs=0.25)
 
 
-@pytest.mark.training
+@pytest.mark.extended
 def test_an_algorithm_from_one_file_learns_and_resumes(ringrl):
     example = shlex.quote(str(TESTS.parent / "examples/own_algorithm.py"))
     run = ringrl(f"train --algo {example}:SoftQ --stop-return 100 --steps 60k --serial")

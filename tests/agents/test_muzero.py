@@ -347,7 +347,7 @@ def test_its_update_stays_on_its_device(fresh_values, monkeypatch):
     )
 
 
-@pytest.mark.training
+@pytest.mark.extended
 def test_it_learns_known_values_through_real_actors(ringrl):
     run = ringrl(
         f"train --env {shlex.quote(str(SUPPORT))}/known.py:Known --algo muzero --actors 2 "

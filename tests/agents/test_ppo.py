@@ -292,7 +292,7 @@ def test_a_run_that_cannot_be_on_policy_is_refused(ringrl, flags, reason):
     assert reason in ringrl(f"train --algo ppo --no-accelerate {flags}").exits(2).error
 
 
-@pytest.mark.training
+@pytest.mark.extended
 def test_it_solves_cartpole_through_kills_and_a_resume_and_is_exported(ringrl):
     run = ringrl("train --algo ppo --actors 2 --time 1h --eval-every 0")
     for count, name in enumerate(("actor 0", "learner"), 1):
@@ -324,7 +324,7 @@ def test_a_remote_actor_of_many_agents_teaches_it_the_best_action(ringrl):
     assert [policy(env.reset(seed=seed)[0]) for seed in range(3)] == [3] * 3  # it pays the most
 
 
-@pytest.mark.training
+@pytest.mark.extended
 def test_a_recurrent_policy_balances_a_pole_without_velocities():
     from tools.learning.tasks import without_velocities
 

@@ -74,7 +74,8 @@ def tasks_of(name):
 @pytest.mark.parametrize(("pays", "pessimistic"), [(False, True), (True, False)])
 @pytest.mark.usefixtures("nothing_left")
 def test_sac_keeps_to_the_lesser_critic_where_it_has_seen_a_cost(pays, pessimistic):
-    run = ringrl.train(env=Regulator, env_kwargs={"pays": pays}, steps=10, serial=True, quiet=True)
+    flags = {"steps": 10, "serial": True, "quiet": True, "accelerate": False}
+    run = ringrl.train(env=Regulator, env_kwargs={"pays": pays}, **flags)
     assert tomllib.loads((run.dir / "config.toml").read_text())["set"]["pessimistic"] is pessimistic
 
 
@@ -160,7 +161,7 @@ def test_a_pass_through_subclass_learns_the_same_weights(name):
     torch.testing.assert_close(weights(passing_through(kind)), weights(kind), rtol=0, atol=0)
 
 
-@pytest.mark.training
+@pytest.mark.extended
 @pytest.mark.parametrize(("kind", "env"), [(DQN, "CartPole-v1"), (SAC, "Pendulum-v1")])
 def test_every_wording_of_a_serial_run_gives_the_same_bits(kind, env, tmp_path):
     def weights(algo, **flags):

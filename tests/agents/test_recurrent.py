@@ -162,7 +162,7 @@ def test_an_export_takes_and_gives_the_state(suffix, tmp_path):
     np.testing.assert_allclose(found[1], extras[STATE], atol=1e-5)
 
 
-@pytest.mark.training
+@pytest.mark.extended
 def test_the_example_remembers_its_cue_and_resumes(ringrl):
     ringrl.example("memory.py")
     policy = package.load_policy(ringrl.folder / "runs/memory")

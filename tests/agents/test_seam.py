@@ -20,6 +20,7 @@ from ringrl.core.networks import load_weights, weights_of
 from ringrl.core.spaces import Space
 from ringrl.core.user_code.loading import load_object
 
+from marks import extended
 from rigs import CPU, TORQUES, VECTORS, random_batch
 from runs import TESTS
 
@@ -66,8 +67,8 @@ def trained(agent, env, updates=8, is_accelerated=False):
     ("settings", "env"),
     [
         ({"n_step": 3}, TORQUES),
-        ({"channels": 2, "shift": 1}, CAMERA),
-        ({"recurrent": "gru", "sequence_length": 2, "burn_in": 1}, TORQUES),
+        extended({"channels": 2, "shift": 1}, CAMERA),
+        extended({"recurrent": "gru", "sequence_length": 2, "burn_in": 1}, TORQUES),
     ],
     ids=["vectors", "images", "recurrent"],
 )
@@ -111,7 +112,7 @@ class Reach(gymnasium.Env):
         return (abs(achieved - desired)[..., 0] < 0.1) - 1.0
 
 
-@pytest.mark.training
+@pytest.mark.extended
 def test_td3_learns_with_hindsight_and_resumes_and_exports(tmp_path):
     flags = {"env": Reach, "max_episode_steps": 12, "serial": True, "quiet": True}
     flags |= {"run_dir": tmp_path / "run", "algo": f"{EXAMPLES}/td3.py:TD3"}

@@ -144,7 +144,7 @@ def test_a_wrong_opponent_is_refused_before_the_run_starts(ringrl):
     assert not run.run_dir.exists()
 
 
-@pytest.mark.training
+@pytest.mark.extended
 def test_the_example_learns_tic_tac_toe(ringrl):
     run = ringrl.start([sys.executable, TESTS.parent / "examples/two_players.py"])
     assert "lost 0" in run.exits(patience_s=600).out

@@ -47,7 +47,7 @@ def test_the_corridor_is_learnt_with_its_own_network(ringrl):
         api.load_policy(run.run_dir)
 
 
-@pytest.mark.training
+@pytest.mark.extended
 def test_the_corridor_from_the_command_line(ringrl):
     ringrl(
         f"train --env {EXAMPLES}/corridor.py:Corridor --env-kwargs '{{\"length\": 4}}' "
@@ -58,7 +58,7 @@ def test_the_corridor_from_the_command_line(ringrl):
     assert policy.network.encoder.own[0].num_embeddings == 4
 
 
-@pytest.mark.training
+@pytest.mark.extended
 def test_a_script_without_a_main_guard_runs_its_own_loop(ringrl):
     run = run_of(ringrl.start([sys.executable, EXAMPLES / "own_loop.py"]).exits())
     assert (run.summary["status"], run.summary["reached"]) == ("finished", "stop_return")
@@ -242,7 +242,7 @@ def test_an_own_loop_is_called_back_between_batches(nothing_left):
     assert list(learner.dir.glob("checkpoints/model-000002-*"))
 
 
-@pytest.mark.training
+@pytest.mark.extended
 def test_a_search_prunes_its_hopeless_trials(nothing_left):
     search = runpy.run_path(EXAMPLES / "optuna_search.py")
     study = optuna.create_study(direction="maximize", pruner=optuna.pruners.ThresholdPruner(501))

@@ -94,7 +94,7 @@ def test_an_offline_run_needs_no_environment_and_resumes(ringrl):
     assert again.summary["best_eval_steps"] == 50
 
 
-@pytest.mark.training
+@pytest.mark.extended
 def test_the_example_drives_up_the_hill_offline(ringrl):
     run = ringrl.start([sys.executable, TESTS.parent / "examples/demonstrations.py", "offline"])
     assert float(run.exits().out.split()[-1]) > -150

@@ -21,6 +21,7 @@ from ringrl.storage.datasets.reading import read_rows
 from ringrl.storage.datasets.writing import export_replay
 from ringrl.storage.replay_file import open_replay
 
+from marks import extended
 from rigs import CPU, SMALL_RING, Ring, Scripted, Writer, bare
 
 WIDE = MultiDiscrete([3, 5] * 4, start=[-1, 2] * 4)
@@ -92,7 +93,7 @@ def test_actions_respect_their_masks_and_round_trip_through_the_ring(name, agent
 
 
 @pytest.mark.parametrize(
-    ("name", "agent"), [("wide", bare(DQN, **SMALL)), ("hybrid", bare(SAC, **SMALL))]
+    ("name", "agent"), [extended("wide", bare(DQN, **SMALL)), ("hybrid", bare(SAC, **SMALL))]
 )
 def test_an_export_gives_the_environments_own_actions(name, agent, tmp_path):
     env = replace(spec_of(name), has_action_masks=True)
@@ -139,7 +140,7 @@ def test_an_agent_or_mask_that_needs_every_combination_is_refused():
         MaskReader(spec_of("hybrid")).read(np.ones(7, bool))
 
 
-@pytest.mark.training
+@pytest.mark.extended
 def test_the_example_finds_each_jobs_tool_and_force(ringrl):
     ringrl.example("hybrid_actions.py")
     policy = package.load_policy(ringrl.folder / "runs/workshop")

@@ -14,6 +14,7 @@ from ringrl import RefusedError
 from ringrl.envs.goals import GoalRules, in_this_process
 from ringrl.envs.interfaces import host
 
+from marks import extended
 from vectors import VECTORS
 
 PLACE = Box(0, 9, (1,))
@@ -248,7 +249,7 @@ class Telling(Slots):
         return super().compute_reward(achieved, desired, info)
 
 
-@pytest.mark.parametrize("serial", [pytest.param(False, marks=pytest.mark.training), True])
+@pytest.mark.parametrize("serial", [extended(False), True])
 def test_a_callbacks_call_reaches_hindsight_on_a_vector(nothing_left, tmp_path, serial):
     def widen(event):
         if event.kind == "episode" and not calls:

@@ -71,6 +71,7 @@ def test_kills_lose_no_step_of_agents_that_leave_or_of_sequences(ringrl):
     assert batch.steps.clamp(max=3).sum() == run.summary["env_steps"]
 
 
+@pytest.mark.extended
 def test_the_example_runs_on_the_real_package(ringrl):
     run = ringrl.start([sys.executable, TESTS.parent / "examples/many_agents.py", "1500"]).exits()
     assert "of 3 agents" in run.out

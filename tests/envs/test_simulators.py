@@ -142,7 +142,7 @@ def test_hindsight_is_refused_where_a_final_goal_may_be_lost():
         GoalRules(host(make, 1, None, 0, 1))
 
 
-@pytest.mark.training
+@pytest.mark.extended
 def test_sac_learns_in_a_simulator_with_isaacs_conventions(ringrl):
     ringrl(f"train --env {SUPPORT}/simulators.py:reacher --steps 4000").exits()
     result = strict_loads(ringrl("eval run --episodes 40 --json").exits().out)

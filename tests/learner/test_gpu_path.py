@@ -200,6 +200,7 @@ def on_a_bare_machine(folder, *arguments):
     return done
 
 
+@pytest.mark.extended
 def test_the_gpu_command_rehearses_with_only_torch_numpy_and_numba(tmp_path):
     done = on_a_bare_machine(tmp_path, "-m", "tools.gpu", "--rehearse", "--no-peers")
     assert "of its bare graph's rate" in done.stdout

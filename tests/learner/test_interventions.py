@@ -212,7 +212,7 @@ def test_a_run_logs_its_overridden_steps_and_keeps_them_through_a_resume(ringrl)
     assert run.metrics[-1]["trainer"]["persons_share"] == pytest.approx(0.55, abs=0.05)
 
 
-@pytest.mark.training
+@pytest.mark.extended
 def test_a_person_teaches_the_default_agent_a_sparse_task(ringrl):
     tasks = TESTS.parent / "tools/robot/tasks.py"
     flags = "--serial --steps 40k --updates 6k --eval-every 500 --stop-return 0.9"

@@ -21,7 +21,7 @@ warm._requests, subprocess.Popen = socket.socket(fileno={fd}), warm.Popen
 """
 
 
-@pytest.mark.training
+@pytest.mark.extended
 def test_the_trading_example_runs_in_a_notebook_that_shows_progress_in_place(tmp_path):
     market, trading = ((EXAMPLES / name).read_text() for name in ("market.py", "trading.py"))
     assert trading.count("\n") < 40

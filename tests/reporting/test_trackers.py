@@ -207,6 +207,7 @@ def test_one_that_fails_or_dies_is_named_once(folder, monkeypatch):
     assert "--track wandb failed: Invalid project name" in failed
 
 
+@pytest.mark.extended
 def test_a_killed_supervisor_leaves_no_tracker_behind(ringrl):
     slowly = """--env-kwargs '{"step_s": 0.01}' --envs-per-actor 1"""
     run = ringrl(f"train {COUNTING} {CHECKER} {slowly} --serial --time 1h --track wandb")

@@ -183,7 +183,7 @@ def test_a_resume_with_shorter_episodes_is_not_solved_by_them(ringrl):
     assert "-110 no longer stops the run" in run.out
 
 
-@pytest.mark.training
+@pytest.mark.extended
 def test_a_serial_run_keeps_its_return_across_an_interrupt(ringrl):
     before = (
         ringrl(f"train --env {FAULTY}:InterruptedCartPole --serial --time 1h").exits(130).summary

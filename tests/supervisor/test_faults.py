@@ -69,6 +69,7 @@ def test_a_failing_constructor_shows_its_traceback_once(ringrl):
     assert "faulty.py" in run.error
 
 
+@pytest.mark.extended
 def test_a_slow_environment_and_a_throttled_actor_are_no_hang(ringrl):
     # One step of all eight environments takes longer than the timeout, and so does an update.
     run = ringrl(

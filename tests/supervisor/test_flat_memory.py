@@ -61,6 +61,7 @@ def test_no_process_grows(ringrl, flags):
     assert leaking(growth) == [], growth
 
 
+@pytest.mark.extended
 def test_a_leak_of_200_bytes_a_step_is_noticed(ringrl):
     growth = growth_by_process(ringrl, f"{VECTORS} --wrapper {shlex.quote(__file__)}:Leaking")
     assert "ringrl actor 0" in leaking(growth), growth

@@ -19,6 +19,7 @@ from ringrl.supervisor.plan.actor_sizing import leaves_learner_idle, size_actors
 from ringrl.supervisor.plan.plan import make_plan
 from ringrl.supervisor.serial import call_here
 
+from marks import extended
 from runs import SUPPORT
 
 GREEDY = f"{SUPPORT}/greedy.py"
@@ -205,9 +206,9 @@ def test_a_cpu_build_of_torch_is_warned_of_only_beside_a_gpu(has_driver, monkeyp
     [
         ({}, True),
         ({"precision": "fp32"}, False),
-        ({"set": ["recurrent=gru"]}, False),
-        ({"env": "CartPole-v1"}, False),
-        ({"env": "CartPole-v1", "set": ["bf16_products=true"]}, True),
+        extended({"set": ["recurrent=gru"]}, False),
+        extended({"env": "CartPole-v1"}, False),
+        extended({"env": "CartPole-v1", "set": ["bf16_products=true"]}, True),
     ],
 )
 def test_sac_may_round_its_products_unless_fp32_is_asked_for_and_says_so(flags, may_round):
@@ -222,6 +223,7 @@ def test_an_update_that_is_not_compiled_is_not_said_to_round():
     assert "bf16 products" not in plan.describe()
 
 
+@pytest.mark.extended
 def test_the_plan_has_room_for_the_compiler_even_if_the_probe_finds_all_cached(ringrl, tmp_path):
     line, env = "plan --env Pendulum-v1 --device cpu --json", {"XDG_CACHE_HOME": str(tmp_path)}
     cold, warm = (json.loads(ringrl(line, env=env).exits().out)["parts"] for _ in range(2))

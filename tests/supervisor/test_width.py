@@ -87,7 +87,7 @@ def test_the_vector_of_pendulums_is_gymnasiums():
             np.testing.assert_allclose(own[1], other, atol=1e-4)
 
 
-@pytest.mark.training
+@pytest.mark.extended
 @pytest.mark.parametrize("algo", ["sac", "ppo"])
 def test_a_thousand_pendulums_are_solved_with_default_settings(algo):
     run = library.train(env=Pendulums, algo=algo, stop_return=-200, updates=20_000, quiet=True)

@@ -141,7 +141,7 @@ def _type_of(settings: Any, name: str) -> Any:
     names = ChainMap(*(vars(module) for module in modules if module))
     try:
         alone = SimpleNamespace(__annotations__={name: field.type})
-        return get_type_hints(alone, dict(names))[name]
+        return get_type_hints(alone, {}, names)[name]
     except NameError:
         return type(getattr(settings, name))
 
