@@ -250,15 +250,15 @@ def test_the_run_says_where_it_differs_from_its_preset(ringrl):
 @pytest.mark.parametrize(
     ("flags", "envs", "is_long"),
     [
-        ({"steps": 1_999_999}, 8, False),
-        ({"steps": 2_000_000}, 8, True),
+        ({"steps": 1_199_999}, 8, False),
+        ({"steps": 1_200_000}, 8, True),
         ({"steps": 2_000_000}, 16, False),
         ({"has_stop_criterion": False}, 8, True),
         ({}, 8, False),
         ({"set": {"long_run": True}, "steps": 10}, 8, True),
     ],
 )
-def test_the_defaults_follow_the_steps_that_a_narrow_run_would_take(flags, envs, is_long):
+def test_the_defaults_follow_the_updates_that_a_run_has_steps_for(flags, envs, is_long):
     job = dict.fromkeys(field.name for field in dataclasses.fields(ProbeActor))
     job |= {"algo": "dqn", "set": {}, "observed": (), "has_stop_criterion": True}
     job = ProbeActor(**job | {"actors": 1, "max_actors": 1, "remote_actors": 0} | flags)

@@ -95,7 +95,7 @@ def _continuous(algo: str) -> list[Question]:
         *(bandit("gamble", count, count * 50_000) for count in (1, 5)),
         Question(algo, f"{control.__name__}:Regulator", 50_000),
         Question(algo, f"{control.__name__}:Regulator", 50_000, (("pays", True),)),
-        Question(algo, f"{control.__name__}:Regulator", 50_000, (("push", 0.05),)),
+        Question(algo, f"{control.__name__}:Regulator", 100_000, (("push", 0.05),)),
     ]
 
 

@@ -13,7 +13,7 @@ from typing import Any
 from ringrl.core.errors import unknown_name
 from ringrl.core.specs import EnvSpec
 
-LONG_RUN_STEPS = 2_000_000
+LONG_RUN_UPDATES = 300_000
 _KINDS = {
     "vectors": "The observation has no image and no grid",
     "grids": "The observation has a small image, such as a board, and no large one",
@@ -34,7 +34,7 @@ _KINDS = {
     "real_time": "The run has --real-time",
     "interventions": "The environment overrode an action while the run was planned",
     "gains": "No reward was negative while the run was planned",
-    "long": f"The run has at least {LONG_RUN_STEPS:,} steps",
+    "long": f"The run's steps are enough for {LONG_RUN_UPDATES:,} updates",
     "paper": "The user asked for preset=paper",
 }
 
@@ -229,11 +229,13 @@ _SAC = (
     Preset(
         "recurrent|dataset|demonstrations|real_time|interventions", n_step=1, regret_tolerance=0.1,
     ),
-    # One step says little about each of many joints. Such a body is also still learning to stand
-    # when a cooldown would begin.
+    # One step says little about each of many joints, and narrow networks often fail to balance
+    # them. Such a body is also still learning to stand when a short run's cooldown would begin.
     Preset(
-        "vectors|grids", "many_joints", n_step=3, regret_tolerance=1.0, lr="linear:1e-3:3e-4:100k",
+        "vectors|grids", "many_joints", hidden=(256, 256), n_step=3, regret_tolerance=1.0,
+        lr="linear:1e-3:3e-4:100k",
     ),
+    Preset("vectors|grids", "body", "long", hidden=(256, 256), lr="linear:1e-3:3e-4:100k,cooldown"),
     Preset(
         "images", hidden=(256, 256), unit_weights=False, recency=1, random_steps=1_000,
         bf16_products=False, shift=4, subtract_background=True,

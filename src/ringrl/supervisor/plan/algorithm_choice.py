@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from ringrl.agents.agent import Agent
-from ringrl.agents.presets import LONG_RUN_STEPS, name_of_preset
+from ringrl.agents.presets import LONG_RUN_UPDATES, name_of_preset
 from ringrl.agents.registry import find_algorithm, usual_settings
 from ringrl.core.algorithm import Algorithm, RunDefaults
 from ringrl.core.settings import list_settings
@@ -47,7 +47,8 @@ def follow_width_and_steps(
     defaults, factor = width.defaults(narrow, replay, may_stretch)
     if may_stretch:
         steps = (job.steps or 0) if job.has_stop_criterion else defaults.steps
-        job = replace(job, set={"long_run": steps >= factor * LONG_RUN_STEPS} | job.set)
+        updates = steps * defaults.samples_per_insert / defaults.batch_size / env.action_repeat
+        job = replace(job, set={"long_run": updates >= LONG_RUN_UPDATES} | job.set)
         algorithm = find_algorithm(algo, job.set, env, data)
         narrow = algorithm.run_defaults(env)
         defaults, factor = width.defaults(narrow, replay, may_stretch)
