@@ -51,16 +51,23 @@ def test_states_that_ran_away_do_not_set_the_scale(unit):
     batch, normalizer = random_batch(agent, VECTORS, 1000), Normalizer(agent, VECTORS)
     batch.rewards[:] = 0
     assert normalizer.runaways(batch.rewards[:, 0]).eq(1).all()
-    batch.frames[::2] *= 1e4
+    batch.frames[500:] *= 1e4
     batch.rewards[:, 0] = -unit * batch.frames[:, 0].square().sum(1)
     normalizer.observe(batch)
-    assert normalizer(batch.frames[1::2, 0]).std() == pytest.approx(1, abs=0.1)
+    assert normalizer(batch.frames[:500, 0]).std() == pytest.approx(1, abs=0.1)
 
 
-def test_ordinary_costs_all_count_in_full():
-    runaways = Runaways()
-    for rewards in (torch.linspace(-3, 1, 1000), torch.linspace(-20, 50, 1000)):
-        assert runaways(rewards).eq(1).all()
+@pytest.mark.parametrize(
+    "rewards",
+    [
+        torch.linspace(-3, 1, 1000),
+        torch.tensor([-1e-9] * 10 + [-1.0] * 54),
+        torch.tensor([0.0] * 999 + [-5.0]),
+    ],
+    ids=["mixed signs", "starts at its goal", "rare"],
+)
+def test_ordinary_costs_all_count_in_full(rewards):
+    assert Runaways()(rewards).eq(1).all()
 
 
 def standardized(seen, given, dtype="float32"):

@@ -32,8 +32,9 @@ _RARE = 1 / 64
 """Large gains must also be this rare, or up to twice as common. A shaped reward such as a Gaussian
 of a distance is often tiny, yet only its large values matter. Costs are left out of this test,
 because a good policy stays where they are tiny."""
-_RUNAWAY = 32.0
-"""A cost has run away once it is this many times the small rewards of a run's first batch."""
+_RUNAWAY = 16.0
+"""A cost has run away once it is this many times the lower quartile of a run's first rewards."""
+_RANKED_REWARDS = 64
 _FINEST_RESOLUTION = 1e-6
 _MEAN_DEVIATION_OF_NORMAL = math.sqrt(2 / math.pi)
 
@@ -128,13 +129,19 @@ class Runaways(nn.Module):
     def forward(self, rewards: Tensor) -> Tensor:
         """Returns each step's weight in the observations' statistics. [B] -> [B]"""
         # Rewards that change sign pass close to 0, so none counts as less than the largest gain.
-        sizes = rewards.abs().maximum(rewards.amax())
-        is_paid = sizes > 0
-        harmonic_mean = is_paid.float().sum() / (torch.where(is_paid, 1 / sizes, 0.0).sum() + 1e-30)
+        sizes = rewards[:: math.ceil(len(rewards) / _RANKED_REWARDS)].abs().maximum(rewards.amax())
         ceiling = self.ceiling
-        ceiling.copy_(torch.where(ceiling > 0, ceiling, _RUNAWAY * harmonic_mean))
-        weights = torch.where(-rewards > ceiling, (ceiling / rewards).square() + 1e-30, 1.0)
+        ceiling.copy_(torch.where(ceiling > 0, ceiling, _RUNAWAY * _lower_quartile(sizes)))
+        has_run_away = (ceiling > 0) & (-rewards > ceiling)
+        weights = torch.where(has_run_away, (ceiling / rewards).square() + 1e-30, 1.0)
         return weights / weights.mean()
+
+
+def _lower_quartile(sizes: Tensor) -> Tensor:
+    """Of the sizes that are not 0. It counts ranks, because a sort would not be compiled."""
+    is_counted = sizes > 0
+    ranks = ((sizes < sizes[:, None]) & is_counted).float().sum(1)
+    return torch.where(ranks <= is_counted.float().sum() / 4, sizes, 0.0).amax()
 
 
 class RewardScale(nn.Module):
