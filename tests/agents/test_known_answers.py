@@ -86,9 +86,10 @@ def test_sac_finds_the_best_action_of_a_bandit(kind):
 
 
 @pytest.mark.extended
-def test_sac_finds_the_regulators_optimum_although_its_first_episodes_blow_up():
-    policy = trained(control.Regulator, steps=25_000, seed=4)
-    assert is_right([errors_of(policy, control.Regulator())])
+@pytest.mark.parametrize(("push", "steps", "seed"), [(0, 25_000, 4), (0.05, 100_000, 2)])
+def test_sac_finds_a_regulators_optimum_although_its_first_episodes_blow_up(push, steps, seed):
+    regulator = functools.partial(control.Regulator, push=push)
+    assert is_right([errors_of(trained(regulator, steps=steps, seed=seed), regulator())])
 
 
 @pytest.mark.extended

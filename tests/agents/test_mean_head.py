@@ -42,13 +42,12 @@ def test_a_table_learns_the_means_of_rare_outcomes_at_every_scale():
     torch.testing.assert_close(found, -2.01 * sizes, rtol=0.01, atol=0)
 
 
-def test_a_state_with_a_huge_value_pulls_as_hard_as_its_output_is_wrong():
+def test_a_state_with_a_huge_value_pulls_by_its_relative_error():
     head, resolution = MeanHead(), torch.tensor(1e-3)
-    head.threshold.fill_(1e6)
     outputs = torch.tensor([20.0, 100.0, -500.0], requires_grad=True)
-    values, targets = head(outputs, resolution), head(outputs - 0.1, resolution)
-    head.loss(values, targets, torch.zeros(3), resolution).sum().backward()
-    torch.testing.assert_close(outputs.grad, torch.full((3,), 0.1), rtol=0.01, atol=0)
+    values = head(outputs, resolution)
+    head.loss(values, 0.9 * values, torch.zeros(3), resolution).sum().backward()
+    torch.testing.assert_close(outputs.grad, torch.tensor([0.1, 0.1, -0.1]), rtol=0.01, atol=0)
 
 
 def test_one_huge_error_is_clipped_and_one_that_keeps_coming_is_not():

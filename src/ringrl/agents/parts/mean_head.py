@@ -5,8 +5,8 @@ of atoms all discount rare, large outcomes. With ordinary rewards, this is a squ
 more. With a heavy tail, the errors of a few states would swamp all the others, so two things
 change, neither of which moves the minimum:
 
-- The value is a cubic of the network's output, which has a fine resolution near 0. Where the cubic
-  is steep, errors are divided by its slope.
+- The value is a cubic of the network's output, which has a fine resolution near 0. Where the value
+  is large, its error is divided by it.
 - A second output learns how small the errors of each state and action are, and they are weighted
   by that precision. Unlike a Huber loss's, this weight does not depend on the outcome.
 """
@@ -50,12 +50,12 @@ class MeanHead(nn.Module):
         if resolution is None:
             clipped = self._clip(errors.detach())
             return _with_gradient(clipped.square() / 2, clipped * errors)
-        # A slight error in a large output is a huge error in its value. Undivided, a few such
-        # states would drown all the others.
-        steepness = 3 * (1 - resolution) * (values.detach().abs() / _KNEE) ** (2 / 3)
+        # The cubic turns a slight error in a large output into a huge one. Undivided, the errors of
+        # a few such states would drown all the others.
+        sizes = ((1 - resolution) * values.detach().abs()).clamp_min(1)
         # A precision runs from 0 to 1, and its weight from 1 to the inverse of the resolution.
         depth, fixed = -resolution.log(), precisions.detach()
-        weights = (depth * fixed.clamp(0, 1)).exp() / steepness.clamp_min(1)
+        weights = (depth * fixed.clamp(0, 1)).exp() / sizes
         clipped = self._clip(errors.detach() * weights)
         excess = clipped.abs() - _TARGET_ERROR
         is_at_limit = torch.where(excess > 0, fixed <= 0, fixed >= 1)
