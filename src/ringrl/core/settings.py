@@ -61,7 +61,8 @@ def setting(
 
 def require_limits(settings: object) -> None:
     """Refuses a value outside the limits that `setting` declared, in this class or in a base."""
-    for (name, allowed), is_within in _limits_of(type(settings)).items():
+    kind: type = type(settings)
+    for (name, allowed), is_within in _limits_of(kind).items():
         require(settings, allowed, is_within, name)
 
 

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from ringrl.agents.parts.settings import AgentSettings
-from ringrl.core.batch import Batch, Observations, map_leaves, map_parts
+from ringrl.core.batch import Batch, Observations, map_leaves
 from ringrl.core.errors import RingrlWarning
-from ringrl.core.spaces import Space, pick
+from ringrl.core.spaces import Space, map_parts, pick
 from ringrl.core.specs import EnvSpec
 
 _CLIP = 10.0
