@@ -138,7 +138,7 @@ class Runaways(nn.Module):
 
 
 def _lower_quartile(sizes: Tensor) -> Tensor:
-    """Of the sizes that are not 0. It counts ranks, because a sort would not be compiled."""
+    """Leaves out sizes of 0. It counts ranks, because a sort would not be compiled."""
     is_counted = sizes > 0
     ranks = ((sizes < sizes[:, None]) & is_counted).float().sum(1)
     return torch.where(ranks <= is_counted.float().sum() / 4, sizes, 0.0).amax()
