@@ -95,6 +95,8 @@ def test_a_robot_never_waits_for_its_learner_and_the_steps_that_it_drops_are_cou
     time.sleep(1.5)
     os.kill(learner, signal.SIGKILL)
     run.wait_until(lambda: status_of(run)["real_time"]["dropped_steps"])
+    past_the_gap = status_of(run)["env_steps"] + 100  # The buffer holds fewer steps than this.
+    run.wait_until(lambda: status_of(run)["env_steps"] > past_the_gap)
     run.process.terminate()
     assert "steps were dropped" in run.exits(143).out
     assert check_rows(run) > 0
