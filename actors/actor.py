@@ -43,7 +43,13 @@ class Actor:
         self._supervisor = membership.supervisor
         self._epoch = membership.epoch
         self._seeds = environment_seeds(run.config, membership.epoch)
-        self._player = Player(environments, policy, run.replay.history, membership.slot * count)
+        self._player = Player(
+            environments,
+            policy,
+            run.replay.history,
+            membership.slot * count,
+            is_real_time=run.config.real_time,
+        )
         self._weights = WeightsReader(membership.weights_fd, run.weights)
         self._loader = WeightsLoader(policy.network)
         self._sink = sink

@@ -65,7 +65,7 @@ class ActionSelector:
         space, self._env = env.observation, env
         self._action_shape = (len(streams), *env.policy_action.shape)
         self._action_kinds = "f" if env.action_coding.dimensions else "iu"
-        self.policy = policy
+        self.policy, self.is_real_time = policy, False
         policy.network.eval()
         self._stacks = np.zeros((len(streams), history), space.stored)
         self._starts = np.ones(len(streams), bool)
@@ -118,6 +118,7 @@ class ActionSelector:
             env_steps=env_steps,
             evaluation=evaluation,
             state=self._state_tensor,
+            real_time=self.is_real_time,
         )
 
     def choose(self, masks: Array | None, env_steps: int, evaluation: bool) -> Decision:
@@ -142,10 +143,13 @@ class ActionSelector:
         return Decision(actions, extras, which)
 
     def _checked(self, actions: Array) -> Array:
-        (count, *size), coding = self._action_shape, self._env.action_coding
+        count, *size = self._action_shape
         if actions.shape != self._action_shape or actions.dtype.kind not in self._action_kinds:
-            floats, choices = coding.dimensions, len(coding.choices)
-            wanted = [f"{floats} floats from -1 to 1"] * bool(floats)
+            numbers, choices = (
+                self._env.action_coding.dimensions,
+                len(self._env.action_coding.choices),
+            )
+            wanted = [f"{numbers} floats from -1 to 1"] * bool(numbers)
             wanted += [f"{choices} whole numbers" if size else "one whole number"] * bool(choices)
             raise RingrlError(
                 f"act() must give {' and '.join(wanted)} for each of its {count} observations, but "
@@ -155,10 +159,10 @@ class ActionSelector:
             return actions
         if np.count_nonzero(np.isnan(actions)):
             raise RingrlError("act() gave an action with NaN in it.")
+        coding = self._env.action_coding
         if coding.dimensions:  # clipped here, so that the stored action is the one that was taken
             actions = actions.astype(np.float32, copy=False)
-            numbers = actions[:, : coding.dimensions]
-            numbers.clip(-1, 1, out=numbers)
+            actions[:, : coding.dimensions].clip(-1, 1, out=actions[:, : coding.dimensions])
         if coding.choices:
             chosen = actions[:, coding.dimensions :]
             if ((chosen < 0) | (chosen >= coding.choices) | (chosen % 1 != 0)).any():
@@ -173,11 +177,14 @@ class Player:
         policy: Policy,
         history: int,
         first_stream: int = 0,
+        *,
+        is_real_time: bool = False,
     ) -> None:
         self.environments = environments
         self.policy = policy
         streams = range(first_stream, first_stream + environments.count)
         self._selector = ActionSelector(policy, environments.spec, history, streams)
+        self._selector.is_real_time = is_real_time
         self._held = HeldActions(environments) if environments.spec.action_repeat > 1 else None
 
     @property

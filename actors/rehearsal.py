@@ -22,6 +22,7 @@ def rehearse_policy(policy: Policy, env: EnvSpec, history: int) -> None:
     """Chooses actions for a blank observation. They go nowhere."""
     ObservationStore(env.observation, blank := np.zeros(1, env.observation.stored)).check_values()
     selector = ActionSelector(policy, env, history, range(1))
+    selector.is_real_time = True
     selector.begin_episodes(np.ones(1, bool), blank)
     masks = np.ones((1, env.action_coding.options), bool) if env.has_action_masks else None
     # A policy need not use its network in a run's first steps.

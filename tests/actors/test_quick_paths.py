@@ -1,4 +1,4 @@
-"""Holds a policy's quick paths to the plain ones."""
+"""Holds the paths that only a robot's policy takes to the ordinary ones."""
 
 import numpy as np
 import pytest
@@ -16,14 +16,16 @@ from ringrl.agents.sac import SACPolicy
 from rigs import TORQUES
 
 
-def test_exploration_draws_as_training_does_and_repeats_its_noise():
-    outputs, noise = torch.tensor([[0.5, -1.0, 0.0, -1.0, 9.0, -2.0]]), GaussianNoise(0, repeat=0.5)
-    twin = GaussianNoise(0, repeat=0.5)
-    gaussian = SquashedGaussian(outputs, lambda mean: twin(mean.shape))
-    explored = torch.cat([gaussian.explore(noise, False) for _ in range(2000)])
-    torch.testing.assert_close(explored, torch.cat([gaussian.sample()[0] for _ in range(2000)]))
-    assert (explored.diff(dim=0) == 0).all(1).float().mean() == pytest.approx(0.5, abs=0.03)
-    assert noise((10_000, 1)).std() == pytest.approx(1, abs=0.03)
+def test_urgent_exploration_draws_as_the_ordinary_one_does():
+    outputs, draws = torch.tensor([[0.5, -1.0, 0.0, -1.0, 9.0, -2.0]]), []
+    for is_urgent in (False, True):
+        noise = GaussianNoise(0, repeat=0.5)
+        noise.is_urgent = is_urgent
+        each = [SquashedGaussian(outputs, None).explore(noise, False) for _ in range(4000)]
+        draws.append(torch.cat(each))
+    torch.testing.assert_close(*(each.mean(0) for each in draws), atol=0.08, rtol=0)
+    torch.testing.assert_close(*(each.std(0) for each in draws), atol=0, rtol=0.08)
+    assert (draws[1].diff(dim=0) == 0).all(1).float().mean() == pytest.approx(0.5, abs=0.03)
 
 
 class Amplified(SACPolicy):

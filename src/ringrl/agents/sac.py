@@ -110,6 +110,7 @@ class SACPolicy(ringrl.AgentPolicy[SAC, parts.StochasticActor]):
         distribution = self.network.distribution(outputs, inputs.action_masks)
         if inputs.evaluation:
             return distribution.greedy()
+        self._noise.is_urgent = inputs.real_time
         return distribution.explore(self._noise, inputs.env_steps < self.agent.random_steps)
 
 

@@ -43,6 +43,8 @@ class PolicyInputs:
     evaluation: bool
     state: torch.Tensor | None = None
     """[N, size]: what a recurrent agent kept from its last step; zeros at an episode's start."""
+    real_time: bool = False
+    """Whether a robot waits for the action. Speed then counts for more than repeating a seed."""
 
 
 class Policy(Protocol):

@@ -1,5 +1,6 @@
 """The action distributions of a stochastic policy, built from its head's outputs."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -35,11 +36,9 @@ class SquashedGaussian:
     def explore(self, noise: GaussianNoise, is_uniform: bool) -> Tensor:
         if is_uniform:
             return torch.empty(self.mean.shape).uniform_(-1, 1, generator=noise.generator)
-        # This runs in every step, and on so few numbers NumPy is several times as fast as torch.
-        outputs = self._outputs.detach().numpy()
-        size = outputs.shape[1] // 2
-        mean, log_std = outputs[:, :size], outputs[:, size:].clip(*_LOG_STD_RANGE)
-        return torch.from_numpy(np.tanh(mean + np.exp(log_std) * noise.as_array(mean.shape)))
+        if noise.is_urgent:
+            return self._explore_in_python(noise)
+        return (self.mean + self.log_std.exp() * noise(self.mean.shape)).tanh()
 
     def sample(self) -> tuple[Tensor, Tensor]:
         """Draws actions [B, D] by reparameterisation, and returns their log densities [B] too."""
@@ -59,6 +58,19 @@ class SquashedGaussian:
             mean, log_std = self._outputs.chunk(2, 1)
             self._halves = mean, log_std.clamp(*_LOG_STD_RANGE)
         return self._halves
+
+    def _explore_in_python(self, noise: GaussianNoise) -> Tensor:
+        """Draws one robot's action. The caches go cold while a robot moves, and each of torch's
+        operators then takes about as long as all of this."""
+        (outputs,), (least, most) = self._outputs.tolist(), _LOG_STD_RANGE
+        size = len(outputs) // 2
+        actions = [
+            math.tanh(mean + math.exp(min(max(log_std, least), most)) * draw)
+            for mean, log_std, draw in zip(
+                outputs, outputs[size:], noise.as_list(size), strict=False
+            )
+        ]
+        return torch.from_numpy(np.array([actions], np.float32))
 
 
 class Hybrid:

@@ -4,6 +4,7 @@ Noise that is new in every step mostly cancels itself out. Noise that persists f
 reaches distant states, so each class here can keep it.
 """
 
+import random
 from collections.abc import Callable
 
 import numpy as np
@@ -72,13 +73,19 @@ class GaussianNoise:
     def __init__(self, seed: int, repeat: float = 0.0) -> None:
         self.generator = torch.Generator().manual_seed(seed)
         self._repeat, self._repeated = repeat, RepeatedNoise()
+        self.is_urgent = False
+        """Whether one robot waits for this noise, so that `as_list` should be used."""
+        self._random, self._last = random.Random(seed), list[float]()
 
-    def __call__(self, shape: tuple[int, ...]) -> Tensor:
-        return torch.from_numpy(self.as_array(shape))
-
-    def as_array(self, shape: tuple[int, ...]) -> Array:
+    def __call__(self, shape: torch.Size) -> Tensor:
         fresh = torch.randn(shape, generator=self.generator).numpy()
-        return self._repeated(fresh, self._repeat, self._uniform)
+        return torch.from_numpy(self._repeated(fresh, self._repeat, self._uniform))
+
+    def as_list(self, size: int) -> list[float]:
+        """Returns one environment's noise, from a generator of its own."""
+        if len(self._last) != size or self._random.random() >= self._repeat:
+            self._last = [self._random.gauss() for _ in range(size)]
+        return self._last
 
     def _uniform(self, shape: tuple[int, int]) -> Array:
         return torch.rand(shape, generator=self.generator).numpy()
