@@ -194,21 +194,28 @@ class Kernel(Function):
         return self._call(vector, f"llvm.masked.{how}", address, *rest, do=do)
 
     def _gather(self, place: Place, view: View, index: Any, stride: int, size: int) -> str:
-        indices, mask = self._value(index, place, torch.int64), self._mask(place)
+        along, mask = self._plan.vector_dim, self._mask(place)
+        element, address = TYPES[view.dtype], self._address(view, place)
+        if isinstance(index, View) and index.dtype == torch.int64 and not index.strides[along]:
+            # All lanes have one index, so they read a row and need no gather instruction.
+            row = self._do("i64", f"load i64, {self._address(index, place)}, align 1")
+            is_bad = self._binary("icmp uge", row, f"i64 {size}", "i1")
+            self._flag_if(is_bad)
+            offset = self._binary("mul", self._select(is_bad, "i64 0", row), f"i64 {stride}")
+            address = self._element(element, address, offset)
+            return self._read(view, address, view.strides[along], mask)
+        indices = self._value(index, place, torch.int64)
         is_bad = self._compare("icmp uge", indices, self._constant(size, "i64"))
         indices = self._select(is_bad, self._constant(0, "i64"), indices)
         is_bad = self._binary("and", is_bad, mask) if mask else is_bad
-        with self._if(self._call("i1", "llvm.vector.reduce.or", is_bad)):
-            self._lines.append(f"store i8 1, {self._flag}")
+        self._flag_if(self._call("i1", "llvm.vector.reduce.or", is_bad))
         offsets = self._binary("mul", indices, self._constant(stride, "i64"))
-        element, address = TYPES[view.dtype], self._address(view, place)
-        if isinstance(index, View) and not index.strides[self._plan.vector_dim]:
-            # All lanes have one index, so they read a row and need no gather instruction.
-            offset = self._do("i64", f"extractelement {offsets}, i64 0")
-            address = self._element(element, address, offset)
-            return self._read(view, address, view.strides[self._plan.vector_dim], mask)
         addresses = self._do(self._vector("ptr"), f"getelementptr {element}, {address}, {offsets}")
         return self._read(view, addresses, 2, mask)
+
+    def _flag_if(self, is_out_of_range: str) -> None:
+        with self._if(is_out_of_range):
+            self._lines.append(f"store i8 1, {self._flag}")
 
     def _stored(self, value: Any, place: Place, dtype: torch.dtype) -> str:
         """Returns the value in the type in which `dtype` is stored in memory."""

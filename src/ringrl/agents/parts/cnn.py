@@ -26,7 +26,12 @@ def _bands(planes: Tensor) -> Tensor:
 
 def _patches(bands: Tensor, columns: int) -> Tensor:
     """Going through bands of four pixel rows is three times as fast as a single transpose."""
-    return torch.unflatten(bands.flatten(2, 3), 3, (columns, -1)).transpose(2, 3).flatten(3).float()
+    return torch.unflatten(bands.flatten(2, 3), 3, (columns, -1)).transpose(2, 3).flatten(3)
+
+
+def _convolution_dtype(device: str) -> torch.dtype:
+    is_autocast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if is_autocast else torch.float32
 
 
 class Background(nn.Module):
@@ -42,13 +47,14 @@ class Background(nn.Module):
         self.register_buffer("mean", torch.zeros(shape))
 
     def forward(self, planes: Tensor) -> Tensor:
-        """Subtracts the mean from [B, planes, height, length]."""
+        """Observes [B, planes, height, length], and returns the earlier mean as one such image."""
         rows, columns, _ = self.mean.shape
         mean = self.mean.view(rows, columns, planes.shape[1], PATCH, -1).permute(2, 0, 3, 1, 4)
-        moving = planes - mean.reshape(planes.shape[1:])
+        image = mean.clone(memory_format=torch.contiguous_format).view(1, *planes.shape[1:])
         if self.training:  # One sample is enough, and it saves a pass over the batch.
-            self.mean.add_(_patches(_bands(moving[:1].detach()), columns)[0] / self.count.add_(1))
-        return moving
+            moving = _patches(_bands(planes[:1].detach() - image), columns)[0]
+            self.mean.add_(moving / self.count.add_(1))
+        return image
 
 
 class PatchConv(nn.Conv2d):
@@ -87,11 +93,14 @@ class PatchConv(nn.Conv2d):
         count, rows, columns = stacks.shape[0], height // PATCH, width // PATCH
         planes = stacks.reshape(count, -1, height, width * per_pixel)
         whole = planes[:, :, : rows * PATCH, : columns * PATCH * per_pixel]
-        whole = self.background(whole) if self.background else whole
-        # Shifting comes after the subtraction, which needs the background to stay in place.
-        shift = self.shift if self.training else 0
-        bands = shifted_bands(whole, per_pixel, PATCH, shift) if shift else _bands(whole)
-        patches = _patches(bands, columns)
+        images = [whole, self.background(whole)] if self.background else [whole]
+        if self.shift and self.training:  # The background moves with each image.
+            bands = shifted_bands(images, per_pixel, PATCH, self.shift)
+        else:
+            bands = list(map(_bands, images))
+        moving = bands[0] - bands[1] if self.background else bands[0]
+        # Moving pixels costs as much as the convolution, so they stay as small as they can.
+        patches = _patches(moving.to(_convolution_dtype(moving.device.type)), columns)
         return torch.conv2d(patches.permute(0, 3, 1, 2), self.filters(), self.bias).relu()
 
 

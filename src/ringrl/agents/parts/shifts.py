@@ -3,6 +3,8 @@
 A whole stack moves together, by up to `shift` pixels either way, and its edges are repeated.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -24,21 +26,26 @@ def shifted_images(stacks: Observations, space: Space, shift: int) -> Observatio
     return map_leaves(shifted, space, stacks)
 
 
-def shifted_bands(planes: Tensor, per_pixel: int, band: int, shift: int) -> Tensor:
-    """Shifts images, and groups their rows into bands. It copies whole rows, which is several
-    times as fast as picking each pixel.
+def shifted_bands(images: Sequence[Tensor], per_pixel: int, band: int, shift: int) -> list[Tensor]:
+    """Shifts each batch of images by the same B moves, and groups their rows into bands. A later
+    batch may hold a single image. Copying whole rows is several times as fast as picking pixels.
 
     [B, planes, height, width x per_pixel] -> [B, height / band, planes, band, width x per_pixel]
     """
-    count, depth, height, length = planes.shape
-    device, width = planes.device, length // per_pixel
-    left, right = planes[..., :per_pixel], planes[..., -per_pixel:]
-    padded = torch.cat([*[left] * shift, planes, *[right] * shift], -1)
+    count, depth, height, length = images[0].shape
+    device, width = images[0].device, length // per_pixel
     down = _sources(count, height, shift, device).view(count, -1, 1, band)
     across = torch.randint(0, 2 * shift + 1, (count, 1, 1, 1), device=device)
-    first_rows = height * torch.arange(count * depth, device=device).view(count, 1, depth, 1)
-    starts = (first_rows + down) * (width + 2 * shift) + across
-    return padded.view(-1).unfold(0, length, per_pixel)[starts]
+
+    def shifted(planes: Tensor) -> Tensor:
+        left, right = planes[..., :per_pixel], planes[..., -per_pixel:]
+        padded = torch.cat([*[left] * shift, planes, *[right] * shift], -1)
+        first_rows = height * torch.arange(len(planes) * depth, device=device).view(-1, 1, depth, 1)
+        starts = (first_rows + down) * (width + 2 * shift) + across
+        rows = padded.view(-1).unfold(0, length, per_pixel).index_select(0, starts.flatten())
+        return rows.view(*starts.shape, length)
+
+    return list(map(shifted, images))
 
 
 def _sources(count: int, side: int, shift: int, device: torch.device) -> Tensor:
