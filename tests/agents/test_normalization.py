@@ -8,7 +8,8 @@ import torch
 
 from ringrl import DQN, QRDQN, SAC, MuZero, Rainbow
 from ringrl.agents.parts.factories import example_inputs
-from ringrl.agents.parts.normalizer import Normalizer, RewardScale, Runaways, Standardizer
+from ringrl.agents.parts.normalizer import Normalizer, RewardScale, Standardizer
+from ringrl.agents.parts.runaways import Runaways
 from ringrl.core.errors import RingrlWarning
 from ringrl.core.networks import WeightsLoader, weights_of
 from ringrl.core.spaces import Space

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ringrl.agents.parts.runaways import Runaways
 from ringrl.agents.parts.settings import AgentSettings
 from ringrl.core.batch import Batch, Observations, map_leaves
 from ringrl.core.errors import RingrlWarning
@@ -32,9 +33,6 @@ _RARE = 1 / 64
 """Large gains must also be this rare, or up to twice as common. A shaped reward such as a Gaussian
 of a distance is often tiny, yet only its large values matter. Costs are left out of this test,
 because a good policy stays where they are tiny."""
-_RUNAWAY = 16.0
-"""A cost has run away once it is this many times the lower quartile of a run's first rewards."""
-_RANKED_REWARDS = 64
 _FINEST_RESOLUTION = 1e-6
 _MEAN_DEVIATION_OF_NORMAL = math.sqrt(2 / math.pi)
 
@@ -111,37 +109,6 @@ def _compress_outliers(values: Tensor) -> Tensor:
     inner = values.clamp(-_LINEAR_RANGE, _LINEAR_RANGE)
     excess = 2 * ((values - inner).abs() / 2).log1p()
     return inner + torch.where(values < 0, -excess, excess)
-
-
-class Runaways(nn.Module):
-    """Discounts the steps in which a system has run away, which their huge costs show.
-
-    An unstable system goes very far under a poor policy. If those states set the scale, the states
-    that a good policy visits would all look the same to the network."""
-
-    ceiling: Tensor
-    """The largest cost that counts in full. It is 0 until a reward is seen, and then fixed."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.register_buffer("ceiling", torch.zeros(()))
-
-    def forward(self, rewards: Tensor) -> Tensor:
-        """Returns each step's weight in the observations' statistics. [B] -> [B]"""
-        # Rewards that change sign pass close to 0, so none counts as less than the largest gain.
-        sizes = rewards[:: math.ceil(len(rewards) / _RANKED_REWARDS)].abs().maximum(rewards.amax())
-        ceiling = self.ceiling
-        ceiling.copy_(torch.where(ceiling > 0, ceiling, _RUNAWAY * _lower_quartile(sizes)))
-        has_run_away = (ceiling > 0) & (-rewards > ceiling)
-        weights = torch.where(has_run_away, (ceiling / rewards).square() + 1e-30, 1.0)
-        return weights / weights.mean()
-
-
-def _lower_quartile(sizes: Tensor) -> Tensor:
-    """Leaves out sizes of 0. It counts ranks, because a sort would not be compiled."""
-    is_counted = sizes > 0
-    ranks = ((sizes < sizes[:, None]) & is_counted).float().sum(1)
-    return torch.where(ranks <= is_counted.float().sum() / 4, sizes, 0.0).amax()
 
 
 class RewardScale(nn.Module):
@@ -228,10 +195,18 @@ class Normalizer(nn.Module):
         scaled. The networks normalise the observations themselves."""
         newest = map_parts(lambda each: each[:, batch.history - 1], batch.frames)
         self.observe_frames(newest, batch.rewards[:, 0])
+        counted = batch.rewards[:, 0], batch.weights / batch.weights.mean()
+        return replace(batch, rewards=self.scaled_after_observing(batch.rewards, *counted))
+
+    @torch.no_grad()
+    def scaled_after_observing(
+        self, rewards: Tensor, counted: Tensor, weights: Tensor | float = 1.0
+    ) -> Tensor:
+        """Adds the `counted` rewards [N] to the statistics, and returns `rewards` as normalised."""
         if self.reward_scale is None:
-            return batch
-        self.reward_scale.observe(batch.rewards[:, 0], batch.weights / batch.weights.mean())
-        return replace(batch, rewards=batch.rewards / self.reward_scale())
+            return rewards
+        self.reward_scale.observe(counted, weights)
+        return rewards / self.reward_scale()  # type: ignore[no-any-return]
 
     @torch.no_grad()
     def observe_frames(self, frames: Observations, rewards: Tensor) -> None:

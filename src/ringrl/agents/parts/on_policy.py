@@ -57,10 +57,7 @@ def window_features(
     if privileged:
         features = features._replace(privileged=privileged.features)
         privileged.normalizer.observe_frames(newest, paid)
-    rewards = batch.rewards
-    if scale := features.normalizer.reward_scale:
-        scale.observe(rewards.flatten())
-        rewards = rewards / scale()
+    rewards = features.normalizer.scaled_after_observing(batch.rewards, batch.rewards.flatten())
     if features.core:
         encoded = unroll(batch, features, ()).by_core[features.core]
     else:
