@@ -268,10 +268,14 @@ def test_float64_is_centred_before_it_is_rounded(target):
     check(centred, [*inputs, torch.tensor([4, 0, 2])], target, by_torch=["gt", "exp"])
 
 
-def test_an_index_out_of_range_is_an_error(target):
-    x, index = torch.randn(5, 3), torch.zeros(5, 1, dtype=torch.int64)
-    program = check(lambda x, index: x.gather(1, index), [x, index], target)
-    index[4] = 3
+@pytest.mark.parametrize("bad", [40, -1, 2**40])
+@pytest.mark.parametrize(
+    "pick", [lambda x, index: x.gather(1, index), lambda x, index: x.index_select(0, index[:, 0])]
+)
+def test_an_index_out_of_range_is_an_error(target, pick, bad):
+    x, index = torch.randn(40, 40), torch.zeros(5, 1, dtype=torch.int64)
+    program = check(pick, [x, index], target)
+    index[4] = bad
     with pytest.raises(IndexError, match="out of range"):
         program()
 

@@ -99,27 +99,23 @@ def test_training_moves_each_stack_as_a_whole_and_leaves_the_background_out(shap
     torch.manual_seed(0)
     space, agent = Space(shape, "uint8"), bare(DQN, channels=2, subtract_background=True)
     layer = NatureCnn(space, 2, agent, (8,), shift=1).first
-    layer.background.count.fill_(2**40)  # so that it stays as it is
-    layer.background.mean.fill_(7)
     stacks = torch.randint(256, (60, 2, *shape)).byte()
-    found = layer(stacks)
+    layer(stacks)  # The first stack becomes the background.
+    layer.background.count.fill_(2**40)  # so that it stays as it is
+    found, moving = layer(stacks), (stacks.float() - stacks[:1]).numpy()
+    assert not layer(stacks[:1].expand_as(stacks)).any()
 
     def moved(down, across):
-        axes, images = ((-3, -2) if space.image_layout.channels_last else (-2, -1)), stacks.numpy()
+        axes, images = ((-3, -2) if space.image_layout.channels_last else (-2, -1)), moving
         for axis, move in zip(axes, (down, across), strict=True):
             images = images.take(np.arange(images.shape[axis]) + move, axis, mode="clip")
         return torch.from_numpy(images)
 
-    layer.eval()
+    layer.eval().background.mean.zero_()
     each = torch.stack([layer(moved(*move)) for move in itertools.product((-1, 0, 1), repeat=2)])
     matches = (each - found).abs().flatten(2).amax(2) < 1e-4
-    assert matches.sum(0).eq(1).all()
-    assert matches.any(1).all()
-
-    still = stacks[:1].expand_as(stacks)
-    layer.background.count.zero_()
-    layer.train()(still)
-    assert not layer(still).any()
+    assert matches[:, 1:].sum(0).eq(1).all()
+    assert matches[:, 1:].any(1).all()
 
 
 def test_a_users_encoder_gets_shifts_only_in_training_and_only_if_asked():
