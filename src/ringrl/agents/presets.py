@@ -155,6 +155,8 @@ _DQN = (
         optimizer="adam", curiosity=0.01,
     ),
     Preset("vectors", lr="linear:1e-3:2e-4:100k,cooldown", target_every=25),
+    # A recurrent core is followed by a dense layer of its own, so one before it is enough.
+    Preset("vectors", "recurrent", hidden=(128,)),
     _TABULAR_EXPLORATION,
     Preset(
         "grids", lr="linear:1e-3:2e-4:1M,cooldown", target_every=50,
