@@ -179,3 +179,20 @@ def test_a_body_with_more_joints_gets_more_random_steps_and_longer_returns(numbe
     env = replace(TORQUES, action=Space((numbers,), "float32", "Box", (-1,), (1,)))
     sac = find_algorithm("sac", {}, env)
     assert (sac.random_steps, sac.n_step) == expected
+
+
+def test_many_joints_with_only_costs_get_the_settings_of_a_small_regulator():
+    action = Space((17,), "float32", "Box", (-1,), (1,))
+    body = replace(TORQUES, observation=Space((40,), "float32"), action=action)
+    small, large = (find_algorithm("sac", {}, env, ["costs"]) for env in (TORQUES, body))
+    assert replace(large, hidden=small.hidden, random_steps=small.random_steps) == small
+    assert find_algorithm("sac", {}, body).batch_norm
+
+
+@pytest.mark.parametrize("kind", ["prefill", "dataset", "demonstrations", "real_time"])
+@pytest.mark.parametrize("observation", [TORQUES.observation, FRAMES.observation])
+def test_returns_are_cut_wherever_the_data_may_come_from_another_policy(kind, observation):
+    action = Space((17,), "float32", "Box", (-1,), (1,))
+    env = replace(TORQUES, observation=observation, action=action)
+    assert not find_algorithm("sac", {}, env, ["gains"]).cut_returns
+    assert find_algorithm("sac", {}, env, ["gains", kind]).cut_returns

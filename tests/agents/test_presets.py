@@ -241,7 +241,7 @@ def test_the_run_says_where_it_differs_from_its_preset(ringrl):
         output = ringrl(f"plan --env Pendulum-v1 --steps 5k {flags}").exits().out
         return re.search("Settings: (.*)", output)[1]
 
-    assert line("--set tau=0.03") == "the preset for vectors, measurements"
+    assert line("--set tau=0.03") == "the preset for vectors, measurements, costs"
     assert line("--set preset=paper --set hidden=8,8 --batch-size 64").endswith(
         "paper, except hidden=8,8 (preset 256,256), --batch-size 64 (preset 256)"
     )

@@ -34,6 +34,7 @@ _KINDS = {
     "real_time": "The run has --real-time",
     "interventions": "The environment overrode an action while the run was planned",
     "gains": "No reward was negative while the run was planned",
+    "costs": "Some reward was negative while the run was planned, and none was positive",
     "long": f"The run's steps are enough for {LONG_RUN_UPDATES:,} updates",
     "paper": "The user asked for preset=paper",
 }
@@ -220,7 +221,7 @@ _SAC = (
     Preset("vectors|grids", samples_per_insert=128, replay_capacity=1_000_000, few_envs=True),
     # The lesser critic is lowest where data is scarce, which keeps a policy from trying a swing or
     # a turn that it has rarely made. Longer returns help where one step changes little. With
-    # costs, an untried action already looks too good, and a regulator's optimum is missed.
+    # costs, an untried action already looks too good.
     Preset("vectors|images", "gains", pessimistic=False, n_step=3, regret_tolerance=1.0),
     # A body can fall, and needs that caution. Batch norm learns a gait much sooner than layer norm,
     # but its noise costs the precision that small control tasks need.
@@ -233,29 +234,39 @@ _SAC = (
     ),
     # One step says little about each of many joints, and narrow networks often fail to balance
     # them. Such a body is also still learning to stand when a short run's cooldown would begin.
+    # It finds its balance sooner with more entropy, and with uncut returns.
     Preset(
         "vectors|grids", "many_joints", hidden=(256, 256), n_step=3, regret_tolerance=1.0,
-        lr="linear:1e-3:3e-4:100k",
+        lr="linear:1e-3:3e-4:100k", cut_returns=False, entropy_per_action=0.0,
     ),
     Preset("vectors|grids", "body", "long", hidden=(256, 256), lr="linear:1e-3:3e-4:100k,cooldown"),
+    # A task with only costs asks for precision near a goal, however many joints there are.
+    Preset(
+        "vectors|grids", "costs", batch_norm=False, layer_norm=True, entropy_per_action=-0.5,
+        n_step=1, regret_tolerance=0.1, cut_returns=True, lr="linear:1e-3:3e-4:100k,cooldown",
+    ),
     Preset(
         "images", hidden=(256, 256), unit_weights=False, recency=1, random_steps=1_000,
         bf16_products=False, shift=4, subtract_background=True,
-        batch_size=64, samples_per_insert=32, steps=1_000_000,
+        batch_size=64, samples_per_insert=64, steps=1_000_000,
     ),
-    # The settings above were tuned for plain control. Other tasks get plain critics.
+    # Cutting returns would double the passes through the encoder, and running is learnt later.
+    Preset("images", "gains", cut_returns=False),
+    # The settings above were tuned for plain control. Other tasks get plain critics. Their data may
+    # be far from the policy, so their returns are always cut.
     Preset(
         "recurrent|hindsight|dataset|demonstrations|real_time|interventions",
         atoms=0, unit_weights=False, batch_norm=False, layer_norm=True, tau=0.01, recency=1,
         random_steps=1_000, bf16_products=False, pessimistic=True,
+        cut_returns=True, entropy_per_action=-0.5,
     ),
     Preset("vectors|grids", "recurrent", samples_per_insert=64, few_envs=False),
     # Repeated noise and damped spikes make reaching a goal less precise.
     Preset("hindsight", noise_repeat=0.0, damp_spikes=False, few_envs=False),
     # Demonstrations come last in a batch, so the policy must learn from all of it.
     Preset("demonstrations", policy_share=1.0),
-    # A file's rows are all equally old.
-    Preset("prefill", recency=1),
+    # A file's rows are all equally old, and come from another policy.
+    Preset("prefill", recency=1, cut_returns=True),
     # A robot is moved only by its policy, and a person does the exploring. Success usually pays
     # once and ends the episode, so a larger entropy bonus would teach the policy to put it off.
     Preset("real_time|interventions", random_steps=0, temperature=0.01, policy_share=1.0),

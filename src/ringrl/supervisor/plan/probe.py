@@ -202,8 +202,12 @@ def _play(job: ProbeActor) -> ActorFacts:
             # A time limit would make the ring's shape, and so a serial run, depend on the clock.
             patience_s = 0 if job.is_brief else math.inf if job.serial else _PLAY_FOR_S
             stream = int(begun.argmax())
-            rows, step_s, has_charged = measure_rows(environments, stream, env, replay, patience_s)
-            seen = {"interventions": environments.was_ever_overridden, "gains": not has_charged}
+            rows, step_s, rewards = measure_rows(environments, stream, env, replay, patience_s)
+            seen = {
+                "interventions": environments.was_ever_overridden,
+                "gains": min(rewards) >= 0,
+                "costs": min(rewards) < 0 and max(rewards) <= 0,
+            }
             job = replace(job, observed=tuple(filter(seen.get, seen)))
             _, algorithm = choose_algorithm(job, env, guard)
             replay = algorithm.replay_spec(env)

@@ -19,16 +19,16 @@ _MOST_PROBED_BYTES = 64 << 20
 
 def measure_rows(
     environments: Environments, stream: int, env: EnvSpec, replay: ReplaySpec, patience_s: float
-) -> tuple[RowCosts, float, bool]:
+) -> tuple[RowCosts, float, list[float]]:
     """Plays at random, and measures the rows of `stream`, whose episode has just begun. Also
-    returns the median time of one action's steps, and whether any reward was negative."""
+    returns the median time of one action's steps, and the rewards."""
     record = np.zeros(1, record_dtype(env, replay))
     words, rng = as_words(record)[0], np.random.default_rng(0)
     most_steps = _STEPS_FOR_SMALL if record.itemsize < _SMALL_RECORD_BYTES else _STEPS_FOR_LARGE
     most_steps = max(min(most_steps, _MOST_PROBED_BYTES // record.itemsize), 2)
     table_rows, previous = 2 * most_steps + 1, np.zeros_like(words)
     block = np.zeros(table_rows * (1 + len(words)), np.int64)
-    steps, rows, times_s, has_charged = 0, 0, list[float](), False
+    rows, times_s, rewards = 0, list[float](), list[float]()
 
     def append() -> None:
         nonlocal rows
@@ -48,8 +48,8 @@ def measure_rows(
         if environments.acted[stream] and is_last:
             record["action"], record["reward"] = actions[stream], environments.rewards[stream]
             for name in replay.extras:  # plan for the worst case, in which extras never compress
-                record[name] = steps // (replay.stride if name == STATE else 1) % 2 == 0
-            steps, has_charged = steps + 1, has_charged or bool(record["reward"][0] < 0)
+                record[name] = len(rewards) // (replay.stride if name == STATE else 1) % 2 == 0
+            rewards.append(record["reward"].item())
             append()
         if (ended.any() or environments.has_stream_episodes) and environments.reset(ended)[stream]:
             append()
@@ -57,6 +57,6 @@ def measure_rows(
     costs = RowCosts(
         raw_bytes=record.itemsize,
         typical_bytes=(used - first) * WORD_BYTES / (rows - 1),
-        rows_per_step=(rows - 1) / steps,
+        rows_per_step=(rows - 1) / len(rewards),
     )
-    return costs, statistics.median(times_s) * env.action_repeat, has_charged
+    return costs, statistics.median(times_s) * env.action_repeat, rewards
