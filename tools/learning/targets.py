@@ -108,7 +108,7 @@ _BLIND_CARTPOLE = Target(
     "CartPole, no velocities",
     150_000,
     475,
-    (*_own("without_velocities", id="CartPole-v1"), _DECAY),
+    _own("without_velocities", id="CartPole-v1"),
 )
 _BLIND_PENDULUM = _own("without_velocities", id="Pendulum-v1")
 _PARKING = *_own("parking"), "--max-episode-steps=100", "--set=gamma=0.98", _DECAY
