@@ -195,17 +195,17 @@ class Normalizer(nn.Module):
         scaled. The networks normalise the observations themselves."""
         newest = map_parts(lambda each: each[:, batch.history - 1], batch.frames)
         self.observe_frames(newest, batch.rewards[:, 0])
-        counted = batch.rewards[:, 0], batch.weights / batch.weights.mean()
-        return replace(batch, rewards=self.scaled_after_observing(batch.rewards, *counted))
+        rewards = self.scaled_after_observing(batch.rewards, batch.rewards[:, 0], batch.weights)
+        return replace(batch, rewards=rewards)
 
     @torch.no_grad()
     def scaled_after_observing(
-        self, rewards: Tensor, counted: Tensor, weights: Tensor | float = 1.0
+        self, rewards: Tensor, counted: Tensor, weights: Tensor | None = None
     ) -> Tensor:
         """Adds the `counted` rewards [N] to the statistics, and returns `rewards` as normalised."""
         if self.reward_scale is None:
             return rewards
-        self.reward_scale.observe(counted, weights)
+        self.reward_scale.observe(counted, 1.0 if weights is None else weights / weights.mean())
         return rewards / self.reward_scale()  # type: ignore[no-any-return]
 
     @torch.no_grad()
