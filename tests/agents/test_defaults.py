@@ -196,3 +196,4 @@ def test_returns_are_cut_wherever_the_data_may_come_from_another_policy(kind, ob
     env = replace(TORQUES, observation=observation, action=action)
     assert not find_algorithm("sac", {}, env, ["gains"]).cut_returns
     assert find_algorithm("sac", {}, env, ["gains", kind]).cut_returns
+    assert find_algorithm("sac", {}, env, ["gains", kind]).n_step == (3 if kind == "prefill" else 1)

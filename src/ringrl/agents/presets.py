@@ -229,9 +229,6 @@ _SAC = (
         "vectors|grids", "body", batch_norm=True, layer_norm=False,
         pessimistic=True, n_step=1, regret_tolerance=0.1,
     ),
-    Preset(
-        "recurrent|dataset|demonstrations|real_time|interventions", n_step=1, regret_tolerance=0.1,
-    ),
     # One step says little about each of many joints, and narrow networks often fail to balance
     # them. Such a body is also still learning to stand when a short run's cooldown would begin.
     # It finds its balance sooner with more entropy, and with uncut returns.
@@ -253,12 +250,12 @@ _SAC = (
     # Cutting returns would double the passes through the encoder, and running is learnt later.
     Preset("images", "gains", cut_returns=False),
     # The settings above were tuned for plain control. Other tasks get plain critics. Their data may
-    # be far from the policy, so their returns are always cut.
+    # be far from the policy, so their returns have one step, and longer ones are cut.
     Preset(
         "recurrent|hindsight|dataset|demonstrations|real_time|interventions",
         atoms=0, unit_weights=False, batch_norm=False, layer_norm=True, tau=0.01, recency=1,
         random_steps=1_000, bf16_products=False, pessimistic=True,
-        cut_returns=True, entropy_per_action=-0.5,
+        n_step=1, regret_tolerance=0.1, cut_returns=True, entropy_per_action=-0.5,
     ),
     Preset("vectors|grids", "recurrent", samples_per_insert=64, few_envs=False),
     # Repeated noise and damped spikes make reaching a goal less precise.
