@@ -13,6 +13,7 @@ from ringrl.agents.losses import (
 from ringrl.agents.parts import boards
 from ringrl.agents.parts.backbone import Backbone
 from ringrl.agents.parts.behaviour import make_behaviour
+from ringrl.agents.parts.categorical import CategoricalReturns
 from ringrl.agents.parts.cnn import input_scale
 from ringrl.agents.parts.critics import Critics, Returns
 from ringrl.agents.parts.dense import dense_layers, scale_rows_to_one, set_noise, value_layer
@@ -50,6 +51,7 @@ __all__ = [
     "AdvantageLearning",
     "Array",
     "Backbone",
+    "CategoricalReturns",
     "CenteredRMSprop",
     "Critics",
     "Estimates",

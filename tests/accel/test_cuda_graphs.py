@@ -24,6 +24,7 @@ SEQUENCES = {"sequence_length": 2, "burn_in": 1, "n_step": 2}
 CONFIGURATIONS = {
     "dqn": (DQN, VECTORS, {}),
     "dqn on images": (DQN, FRAMES, {"shift": 4}),
+    "dqn on atari": (DQN, replace(FRAMES, is_atari=True), {}),
     "dqn on grids": (DQN, GRIDS, {}),
     "dqn on categories": (DQN, CATEGORIES, {"tau": 0.1, "max_grad_norm": 1.0}),
     "dqn offline": (DQN, MASKED, {"conservative": 1.0}),

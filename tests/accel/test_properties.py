@@ -129,6 +129,7 @@ HUMANOID = replace(
 SHIPPED = {
     "dqn": (DQN, VECTORS),
     "dqn on images": (DQN, FRAMES),
+    "dqn on atari": (DQN, replace(FRAMES, is_atari=True)),
     "qrdqn": (QRDQN, VECTORS),
     "rainbow": (Rainbow, VECTORS),
     "sac": (SAC, TORQUES),

@@ -54,7 +54,8 @@ def test_the_small_cnn_sees_each_frames_channels_as_planes(channels_last):
     ("env", "chosen", "observations", "rewards"),
     [
         (VECTORS, {}, True, True),
-        (replace(FRAMES, is_atari=True), {}, False, False),
+        (replace(FRAMES, is_atari=True), {}, False, True),
+        (replace(FRAMES, is_atari=True), {"preset": "paper"}, False, False),
         (replace(VECTORS, observation=Space.discrete(5)), {}, False, True),
         (VECTORS, {"encoder": "torch.nn:Flatten"}, False, True),
         (VECTORS, {"encoder": "torch.nn:Flatten", "normalize_observations": True}, True, True),

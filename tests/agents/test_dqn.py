@@ -15,6 +15,7 @@ from ringrl.agents.parts.factories import example_inputs
 from ringrl.agents.parts.optimizers import AdamW, CenteredRMSprop, descend
 from ringrl.agents.rainbow import Rainbow
 from ringrl.agents.registry import find_algorithm
+from ringrl.core.errors import RefusedError
 from ringrl.core.networks import WeightsLoader, weights_of
 from ringrl.core.spaces import Space
 from ringrl.learner.sampler import Sample
@@ -181,13 +182,13 @@ def test_the_papers_rmsprop_equals_torchs_but_for_the_place_of_its_epsilon():
     assert tiny.item() == pytest.approx(-1e-6 * 32 / 0.1, rel=1e-4)
 
 
-def terminal_batch(env, dqn):
+def terminal_batch(env, dqn, rewards=None):
     """Eight random states whose values are their rewards."""
     rng = np.random.default_rng(0)
     sample = Sample(env, dqn.replay_spec(env), 8)
     observations = sample.windows["observation"]
-    observations[:] = rng.integers(256 if env is FRAMES else 5, size=observations.shape)
-    sample.windows["reward"][:, env.frame_stack] = np.linspace(-1, 1, 8)
+    observations[:] = rng.integers(256 if env.observation.has_image else 5, size=observations.shape)
+    sample.windows["reward"][:, env.frame_stack] = rewards or np.linspace(-1, 1, 8)
     sample.steps[:], sample.terminated[:] = 1, True
     return Staging(sample, CPU).batch
 
@@ -213,6 +214,40 @@ def test_the_trainer_fits_a_batch_and_the_policy_takes_its_weights(env, dtype, o
     WeightsLoader(policy.network).load(weights)
     values = policy.network(batch.transitions(1).observations)[:, 0]
     torch.testing.assert_close(values, batch.rewards[:, 0], atol=0.15, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("chosen", "expected"),
+    [
+        ({}, [-10, -3, -1, 0, 1, 2, 5, 20]),
+        ({"normalize_rewards": False, "clip_rewards": True}, [-1, -1, -1, 0, 1, 1, 1, 1]),
+    ],
+)
+def test_on_atari_a_larger_prize_is_worth_more_unless_rewards_are_clipped(chosen, expected):
+    torch.manual_seed(0)
+    env = replace(FRAMES, is_atari=True)
+    small = {"channels": 4, "hidden": (32,), "lr": 3e-3, "shift": 0, "advantage_learning": 0}
+    dqn = find_algorithm("dqn", small | chosen, env)
+    trainer = dqn.make_trainer(env, CPU, torch.float32)
+    batch = terminal_batch(env, dqn, [-100, -9, -1, 0, 1, 4, 25, 400])
+    for _ in range(400):
+        trainer.update(batch)
+    values = trainer.acting_network(batch.transitions(1).observations)[:, 0]
+    np.testing.assert_allclose(values.detach(), expected, atol=0.2)
+
+
+@pytest.mark.parametrize(
+    ("algo", "chosen", "words"),
+    [
+        ("dqn", {"atoms": 1}, "0 for none, or at least 2"),
+        ("dqn", {"atoms": 5, "v_min": 1, "v_max": 1}, "above v_min"),
+        ("rainbow", {"atoms": 0}, "at least 2"),
+        ("qrdqn", {"atoms": 51}, "--set quantiles"),
+    ],
+)
+def test_atoms_that_make_no_distribution_are_refused(algo, chosen, words):
+    with pytest.raises(RefusedError, match=words):
+        find_algorithm(algo, chosen, VECTORS)
 
 
 @pytest.mark.parametrize(

@@ -92,8 +92,9 @@ def test_naming_any_setting_with_its_default_changes_nothing(name):
 def other_values(usual):
     """Another allowed value for each setting that does not choose among the presets."""
     others = {"optimizer": "rmsprop", "search": "puct", "graph": "false", "recency": 2, "shift": 2}
-    others["critic_only"] = ["state"]
-    for key in usual.keys() - CHOOSING:
+    others |= {"critic_only": ["state"], "atoms": 7}
+    refused = {"atoms"} if "quantiles" in usual else set()
+    for key in usual.keys() - CHOOSING - refused:
         match value := usual[key]:
             case _ if key in others:
                 yield key, others[key]
@@ -233,6 +234,7 @@ def test_the_paper_preset_is_mnihs_dqn_and_gives_way_to_the_user():
     assert sum(x.numel() for x in network.state_dict().values()) == expected
     assert (dqn.lr, dqn.optimizer, dqn.gamma, dqn.n_step) == (1e-4, "rmsprop", 0.99, 1)
     assert (dqn.clip_rewards, dqn.double, dqn.prioritized, dqn.shift) == (True, False, False, 0)
+    assert (dqn.atoms, dqn.compress_rewards, dqn.normalize_rewards) == (0, False, False)
     assert dqn.target_every * flags.batch_size / flags.samples_per_insert == 10_000
 
 
@@ -266,9 +268,8 @@ def test_the_defaults_follow_the_updates_that_a_run_has_steps_for(flags, envs, i
     given = find_algorithm("dqn", job.set, env)
     dqn, defaults, preset = follow_width_and_steps(Width(job, envs, 1, 1e-6), given, env)
     assert dqn.long_run is is_long
-    assert (dqn.schedules["gamma"].end, defaults.replay_capacity) == (
-        (0.99, 1_000_000) if is_long else (0.97, 100_000)
-    )
+    assert dqn.lr.endswith("cooldown") is is_long
+    assert defaults.replay_capacity == (1_000_000 if is_long else 100_000)
     assert preset.settings == list_settings(dqn)
 
 

@@ -10,7 +10,9 @@ from importlib import import_module
 import numpy as np
 import pytest
 
+from ringrl.agents.registry import find_algorithm
 from ringrl.bench import parts
+from ringrl.bench.cases import PONG_DQN
 from ringrl.bench.parts import PARTS, environments, planning
 from ringrl.bench.parts.own_env import fewest_that_suffice
 from ringrl.bench.parts.replay import UNIFORM
@@ -24,7 +26,7 @@ from tools.learning.curves import Curve
 from tools.learning.race import Finish, Race, format_races
 from tools.learning.targets import TARGETS
 
-from rigs import read_everything
+from rigs import FRAMES, read_everything
 from runs import strict_loads
 
 
@@ -41,6 +43,16 @@ def test_turns_are_interleaved_and_the_table_says_when_a_peer_wins():
     ]
     assert "ringrl 20.0 ±50%" in lines
     assert lines[-2:] == ["Race 0.50 ±50% 2 MISSED, Quick WINS", "Easy 4.00 ±50% 2"]
+
+
+def test_a_race_on_atari_has_the_peers_network_whatever_the_defaults_are():
+    env = replace(FRAMES, is_atari=True)
+
+    def shapes(settings):
+        weights = find_algorithm("dqn", settings, env).make_network(env).state_dict()
+        return {name: weight.shape for name, weight in weights.items()}
+
+    assert shapes(PONG_DQN.agent_settings()) == shapes({"preset": "paper"})
 
 
 def test_the_fewest_processes_that_do_nearly_as_well_are_recommended():

@@ -3,7 +3,7 @@
 QR-DQN and Rainbow are subclasses. `preset="paper"` gives the paper's set-up.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar, Literal
 
@@ -26,6 +26,14 @@ class DQN(ringrl.Agent):
     double: bool = setting()
     dueling: bool = setting()
     noisy: bool = setting()
+    atoms: int = setting(at_least=0)
+    """How many values from `v_min` to `v_max` a return can take. 0 learns no distribution."""
+    v_min: float = setting()
+    v_max: float = setting()
+    compress_values: bool = setting()
+    """Puts the atoms closer together near 0, so that one support suits rewards of many sizes."""
+    compress_rewards: bool = setting()
+    """Learns from each reward's square root. Unlike clipping, that keeps larger rewards better."""
     advantage_learning: float = setting(at_least=0, below=1)
     """A target is lowered by this fraction of its action's gap to the best action."""
     conservative: float = setting(at_least=0)
@@ -37,6 +45,15 @@ class DQN(ringrl.Agent):
     epsilon_steps: int = setting()
     longest_hold: int = setting(at_least=1, at_most=10_000)
     """The most steps for which an environment keeps a random action."""
+
+    def check_settings(self) -> None:
+        super().check_settings()
+        if self.atoms == 1:
+            raise ringrl.RefusedError("--set atoms got 1, but must be 0 for none, or at least 2.")
+        if self.atoms and self.v_max <= self.v_min:
+            raise ringrl.RefusedError(
+                f"--set v_max got {self.v_max}, but must be above v_min, {self.v_min}."
+            )
 
     def loss(
         self, online: parts.QValues, target: parts.QValues, step: Transitions
@@ -64,7 +81,10 @@ class DQN(ringrl.Agent):
         )
 
     def make_distribution(self, env: EnvSpec) -> parts.ReturnDistribution | None:
-        return None
+        if not self.atoms:
+            return None
+        env.require_one_choice()  # A mean of several choices' logits has no best option.
+        return parts.CategoricalReturns(self.v_min, self.v_max, self.atoms, self.compress_values)
 
     def make_head(self, features: int, outputs: int) -> nn.Module:
         return parts.value_layer(features, outputs, self.noisy)
@@ -128,6 +148,8 @@ class DQNTrainer(ringrl.AgentTrainer[DQN, parts.QNetwork]):
         self.optimizer = self.add_optimizer(online, self.behaviour)
 
     def learn(self, batch: Batch) -> Update:
+        if self.agent.compress_rewards:
+            batch = replace(batch, rewards=batch.rewards.abs().sqrt().copysign(batch.rewards))
         agent, online, step = self.agent, self.acting_network, self.transitions(batch)
         # Evaluation has no noise, so noisy layers must fade for the final values to be right.
         self._noise_scale.copy_(online.normalizer.at_resolution(self.cooldown))

@@ -153,7 +153,8 @@ _DQN = (
     Preset(
         double=True, dueling=True, noisy=False, advantage_learning=0.7, conservative=0.0,
         epsilon="auto", epsilon_final=0.02, epsilon_steps=10_000, longest_hold=1, n_step=3,
-        optimizer="adam", curiosity=0.01,
+        optimizer="adam", curiosity=0.01, compress_rewards=False,
+        atoms=0, v_min=-300.0, v_max=300.0, compress_values=True,
     ),
     Preset("vectors", lr="linear:1e-3:2e-4:100k,cooldown", target_every=25),
     # A recurrent core is followed by a dense layer of its own, so one before it is enough.
@@ -173,35 +174,37 @@ _DQN = (
         hidden=(256,), global_pool=True, subtract_background=True,
     ),
     Preset(
-        "images", "atari", lr="linear:5e-4:1e-4:500k", gamma=0.97, n_step=3, shift=4,
-        # Pong is not learnt quickly without these two. Both add a bias, which Atari's clipped
-        # rewards and short horizon limit.
-        importance_exponent="linear:0.4:1:10M", regret_tolerance=0.5,
+        "images", "atari", lr="linear:5e-4:1e-4:500k", shift=4,
+        # A convolutional network learns far sooner from a distribution than from a squared error,
+        # whose noise would drown it.
+        atoms=51, v_min=-10.0, v_max=100.0, mean_head=False,
+        # Clipping would hide which prizes are worth most, and their full sizes are learnt slowly.
+        compress_rewards=True, normalize_rewards=True, clip_rewards=False,
+        # Both add a bias, in exchange for learning sooner.
+        importance_exponent="linear:0.4:1:10M", cut_returns=False,
     ),
-    # A short horizon is learnt sooner, but cannot see rewards that lie far ahead.
     Preset(
-        "images", "atari", "long", lr="linear:5e-4:1e-4:500k,cooldown",
-        gamma="linear:0.97:0.99:1M", replay_capacity=1_000_000,
+        "images", "atari", "long", lr="linear:5e-4:1e-4:500k,cooldown", replay_capacity=1_000_000,
     ),
+    # A file's actions come from another policy.
+    Preset("dataset|demonstrations|prefill", cut_returns=True),
     *_VALUE_GAMES,
     Preset("dataset", advantage_learning=0.0, unseen_penalty=1.0),
 )
 
-_QRDQN = (*_DQN, Preset(quantiles=32, kappa=1.0))
+_QRDQN = (*_DQN, Preset(atoms=0, quantiles=32, kappa=1.0))
 
 _RAINBOW = (
     *_DQN,
     Preset(
         double=True, noisy=True, prioritized=True, priority_exponent=0.5,
-        epsilon_final=0.0, epsilon_steps=0,
-        atoms=51, v_min=-300.0, v_max=300.0, compress_values=True,
+        epsilon_final=0.0, epsilon_steps=0, atoms=51,
     ),
     _TABULAR_EXPLORATION,  # Noisy layers alone would leave many states of a table unvisited.
     # Noise opens a gap between two equal actions. Advantage learning subtracts that gap in every
     # step, and a table's long horizon adds it up to values that are too low.
     Preset("categories", advantage_learning=0.0),
     *_VALUE_GAMES,
-    Preset("atari", v_min=-10.0, v_max=10.0, compress_values=False),
 )
 
 _SAC = (
@@ -366,6 +369,7 @@ _NO_ADDITIONS = Preset(
 # learning starts, and the target network is copied every 10,000 steps.
 _DQN_PAPER = Preset(
     "paper", double=False, dueling=False, advantage_learning=0.0, channels=32, hidden=(512,),
+    atoms=0, compress_rewards=False, clip_rewards=lambda env: env.is_atari,
     optimizer="rmsprop", lr=2.5e-4, target_every=2_500,
     epsilon_final=0.1, epsilon_steps=1_050_000, longest_hold=1,
     batch_size=32, samples_per_insert=8, learning_starts=50_000,

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ringrl import DQN, PRESETS, EnvSpec, parts, setting
+from ringrl import DQN, PRESETS, EnvSpec, RefusedError, parts, setting
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,6 +14,11 @@ class QRDQN(DQN):
     quantiles: int = setting(above=0)
     kappa: float = setting(at_least=0)
     """The error at which the Huber loss turns linear. 0 gives plain quantile regression."""
+
+    def check_settings(self) -> None:
+        if self.atoms:
+            raise RefusedError("QR-DQN has no atoms. Use --set quantiles, or --algo dqn.")
+        super().check_settings()
 
     def make_distribution(self, env: EnvSpec) -> "Quantiles":
         return Quantiles(self.quantiles, self.kappa)

@@ -15,6 +15,7 @@ NETWORK_SETTINGS = (
     *("normalize_observations", "normalize_rewards", "damp_spikes", "damp_runaways"),
     *("subtract_background", "global_pool", "latent_map", "mean_head", "clip_observations"),
     *("policy_batch_norm", "critic_only", "board_layers", "action_layers", "noisy"),
+    *("v_min", "v_max", "compress_values", "compress_rewards", "clip_rewards"),
 )
 
 
