@@ -226,8 +226,9 @@ def test_the_trainer_fits_a_batch_and_the_policy_takes_its_weights(env, dtype, o
 def test_on_atari_a_larger_prize_is_worth_more_unless_rewards_are_clipped(chosen, expected):
     torch.manual_seed(0)
     env = replace(FRAMES, is_atari=True)
-    small = {"channels": 4, "hidden": (32,), "lr": 3e-3, "shift": 0, "advantage_learning": 0}
-    dqn = find_algorithm("dqn", small | chosen, env)
+    small = {"channels": 4, "hidden": (32,), "lr": 3e-3}
+    exact = {"shift": 0, "advantage_learning": 0, "weight_decay": 0}
+    dqn = find_algorithm("dqn", small | exact | chosen, env)
     trainer = dqn.make_trainer(env, CPU, torch.float32)
     batch = terminal_batch(env, dqn, [-100, -9, -1, 0, 1, 4, 25, 400])
     for _ in range(400):

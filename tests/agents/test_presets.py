@@ -227,7 +227,7 @@ def test_a_mistake_in_a_preset_is_refused_by_name():
 
 def test_the_paper_preset_is_mnihs_dqn_and_gives_way_to_the_user():
     env = ENVS["atari"]
-    dqn = find_algorithm("dqn", {"preset": "paper", "lr": 1e-4}, env)
+    dqn = find_algorithm("dqn", {"preset": "paper", "lr": 1e-4, "long_run": True}, env)
     network, flags = dqn.make_network(env), dqn.run_defaults(env)
     layers = [(8 * 8 * 4, 32), (4 * 4 * 32, 64), (3 * 3 * 64, 64), (7 * 7 * 64, 512), (512, 6)]
     expected = sum((inputs + 1) * outputs for inputs, outputs in layers)
@@ -235,6 +235,7 @@ def test_the_paper_preset_is_mnihs_dqn_and_gives_way_to_the_user():
     assert (dqn.lr, dqn.optimizer, dqn.gamma, dqn.n_step) == (1e-4, "rmsprop", 0.99, 1)
     assert (dqn.clip_rewards, dqn.double, dqn.prioritized, dqn.shift) == (True, False, False, 0)
     assert (dqn.atoms, dqn.compress_rewards, dqn.normalize_rewards) == (0, False, False)
+    assert dqn.weight_decay == 0
     assert dqn.target_every * flags.batch_size / flags.samples_per_insert == 10_000
 
 

@@ -174,20 +174,22 @@ _DQN = (
         hidden=(256,), global_pool=True, subtract_background=True,
     ),
     Preset(
-        "images", "atari", lr="linear:5e-4:1e-4:500k", shift=4,
+        "images", "atari", lr="linear:5e-4:1e-4:150k", shift=4,
         # A convolutional network learns far sooner from a distribution than from a squared error,
         # whose noise would drown it.
         atoms=51, v_min=-10.0, v_max=100.0, mean_head=False,
         # Clipping would hide which prizes are worth most, and their full sizes are learnt slowly.
         compress_rewards=True, normalize_rewards=True, clip_rewards=False,
-        # Both add a bias, in exchange for learning sooner.
-        importance_exponent="linear:0.4:1:10M", cut_returns=False,
+        # These add a bias, in exchange for learning sooner.
+        importance_exponent="linear:0.4:1:10M", n_step=10, cut_returns=False,
+        # Decay keeps the weights small, so that late updates can still change the policy.
+        weight_decay=0.1,
     ),
     Preset(
         "images", "atari", "long", lr="linear:5e-4:1e-4:500k,cooldown", replay_capacity=1_000_000,
     ),
     # A file's actions come from another policy.
-    Preset("dataset|demonstrations|prefill", cut_returns=True),
+    Preset("images", "atari", "dataset|demonstrations|prefill", n_step=3, cut_returns=True),
     *_VALUE_GAMES,
     Preset("dataset", advantage_learning=0.0, unseen_penalty=1.0),
 )
@@ -362,7 +364,7 @@ _NO_ADDITIONS = Preset(
     "paper", gamma=0.99, n_step=1, cut_returns=False, mean_head=False, layer_norm=False,
     normalize_observations=False, normalize_rewards=False, prioritized=False, recency=1,
     subtract_background=False, global_pool=False, shift=0, unseen_penalty=0.0, bf16_products=False,
-    replay_capacity=1_000_000,
+    weight_decay=0.0, replay_capacity=1_000_000,
 )
 
 # Mnih et al. 2015, with the values of DeepMind's dqn_zoo. Epsilon falls for 1,000,000 steps after

@@ -47,7 +47,7 @@ class Case:
 
 _PLAIN: dict[str, Any] = {"double": False, "dueling": False, "advantage_learning": 0}
 _PLAIN |= {"layer_norm": False, "global_pool": False, "subtract_background": False, "shift": 0}
-_PLAIN |= {"atoms": 0, "compress_rewards": False, "clip_rewards": True}
+_PLAIN |= {"atoms": 0, "compress_rewards": False, "clip_rewards": True, "weight_decay": 0}
 _DQN: dict[str, Any] = {"algo": "dqn", "settings": _PLAIN | {"max_grad_norm": 10}}
 _SAC: dict[str, Any] = {
     "algo": "sac",
