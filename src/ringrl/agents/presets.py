@@ -180,8 +180,8 @@ _DQN = (
         atoms=51, v_min=-10.0, v_max=100.0, mean_head=False,
         # Clipping would hide which prizes are worth most, and their full sizes are learnt slowly.
         compress_rewards=True, normalize_rewards=True, clip_rewards=False,
-        # These add a bias, in exchange for learning sooner.
-        importance_exponent="linear:0.4:1:10M", n_step=10, cut_returns=False,
+        # Both add a bias, in exchange for learning sooner.
+        importance_exponent="linear:0.4:1:10M", cut_returns=False,
         # Decay keeps the weights small, so that late updates can still change the policy.
         weight_decay=0.1,
     ),
@@ -189,7 +189,7 @@ _DQN = (
         "images", "atari", "long", lr="linear:5e-4:1e-4:500k,cooldown", replay_capacity=1_000_000,
     ),
     # A file's actions come from another policy.
-    Preset("images", "atari", "dataset|demonstrations|prefill", n_step=3, cut_returns=True),
+    Preset("dataset|demonstrations|prefill", cut_returns=True),
     *_VALUE_GAMES,
     Preset("dataset", advantage_learning=0.0, unseen_penalty=1.0),
 )
